@@ -1,6 +1,6 @@
 """GPU kernels as Python functions, with tensors, autodiff and neural networks on top.
 
-The public API is `__all__` here and in `cubepy.nn`. Other modules are internal.
+The public API is `__all__` here, in `cubepy.nn` and in `cubepy.deploy`. Other modules are internal.
 """
 
 import importlib as _importlib
@@ -519,11 +519,12 @@ __all__ = [
 
 
 if _typing.TYPE_CHECKING:
+    from cubepy import deploy as deploy
     from cubepy import nn as nn
 else:
 
     def __getattr__(name):
-        """`nn` is imported when it is first used, which keeps `import cubepy` quick."""
-        if name == "nn":
-            return _importlib.import_module("cubepy.nn")
+        """`nn` and `deploy` are imported when they are first used, which keeps `import cubepy` quick."""
+        if name in ("nn", "deploy"):
+            return _importlib.import_module(f"cubepy.{name}")
         raise AttributeError(f"module 'cubepy' has no attribute {name!r}")
