@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from PIL import Image, ImageOps
-from skimage import data
 
 import cubepy as cb
 from cubepy import nn
@@ -47,16 +44,24 @@ class ResNet18(nn.Module):
 
 
 def pretrained() -> ResNet18:
+    from huggingface_hub import hf_hub_download
+
     return ResNet18().load(hf_hub_download(NAME, "model.safetensors")).eval()
 
 
-def prepared(photograph: Image.Image) -> Any:
-    """Its central square, standardized, of shape `(3, 224, 224)`."""
+def prepared(photograph: Any) -> Any:
+    """A Pillow image's central square, standardized, of shape `(3, 224, 224)`."""
+    from PIL import ImageOps
+
     pixels = np.asarray(ImageOps.fit(photograph.convert("RGB"), (224, 224)))
     return ((pixels / 255 - MEAN) / STD).transpose(2, 0, 1).astype(np.float32)
 
 
 def main() -> None:
+    from huggingface_hub import hf_hub_download
+    from PIL import Image
+    from skimage import data
+
     # By default, Rachel Michetti's photograph of a cup of coffee, which comes with scikit-image.
     photograph = Image.open(sys.argv[1]) if sys.argv[1:] else Image.fromarray(data.coffee())
     names = json.loads(Path(hf_hub_download(CLASS_NAMES, "config.json")).read_bytes())["id2label"]

@@ -4,9 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import cubepy as cb
 from cubepy import nn
@@ -47,6 +45,8 @@ class MiniLM(nn.Module):
 
 
 def pretrained() -> MiniLM:
+    from huggingface_hub import hf_hub_download
+
     saved = load_file(hf_hub_download(NAME, "model.safetensors"))
     tables = ("word", "position", "token_type")
     weights = {f"{table}.weight": saved[f"embeddings.{table}_embeddings.weight"] for table in tables}
@@ -63,6 +63,9 @@ def pretrained() -> MiniLM:
 
 
 def embed(model: MiniLM, sentences: list[str]) -> Any:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
     tokenizer.enable_padding()  # to the longest in the batch
     tokenizer.enable_truncation(256)

@@ -1,12 +1,10 @@
 """Continues a text one token at a time, with distilgpt2's weights from Hugging Face (353 MB) and a key-value cache."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import cubepy as cb
 from cubepy import nn
@@ -41,6 +39,8 @@ class GPT2(nn.Module):
 
 
 def pretrained() -> GPT2:
+    from huggingface_hub import hf_hub_download
+
     file = load_file(hf_hub_download(NAME, "model.safetensors"))
     saved = {name.removeprefix("transformer."): array for name, array in file.items()}
     weights = {f"words.{number}.weight": half for number, half in enumerate(np.hsplit(saved["wte.weight"], 2))}
@@ -55,9 +55,8 @@ def pretrained() -> GPT2:
     return model.eval()
 
 
-def generate(model: GPT2, prompt: list[int], count: int) -> Iterator[int]:
-    """The likeliest token each time. There are two plans: one for the prompt, and one for every later step."""
-    cache = model.stack.make_cache(batch_size=1, capacity=len(prompt) + count)
+def greedy(model: GPT2, cache: list[nn.KeyValueCache]) -> Callable[[cb.Tensor], cb.Tensor]:
+    """Gives the likeliest next token. There are two plans: one for the prompt, and one for every later step."""
 
     @cb.jit
     def step(tokens: cb.Tensor) -> cb.Tensor:
@@ -65,6 +64,11 @@ def generate(model: GPT2, prompt: list[int], count: int) -> Iterator[int]:
             logits: cb.Tensor = model(tokens, cache)
         return logits.argmax(axis=-1)[:, None].copy()
 
+    return step
+
+
+def generate(model: GPT2, prompt: list[int], count: int) -> Iterator[int]:
+    step = greedy(model, model.stack.make_cache(batch_size=1, capacity=len(prompt) + count))
     tokens = cb.tensor([prompt])
     for _ in range(count):
         tokens = step(tokens)
@@ -74,6 +78,9 @@ def generate(model: GPT2, prompt: list[int], count: int) -> Iterator[int]:
 
 
 def main() -> None:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The best way to learn a new language is")
     parser.add_argument("--tokens", type=int, default=30)

@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.numpy import load_file
 from skimage import data
@@ -16,8 +17,8 @@ from tests import rigs
 def resnet():
     try:
         example = importlib.import_module("examples.resnet")
-        example.hf_hub_download(example.NAME, "model.safetensors")
-        example.hf_hub_download(example.CLASS_NAMES, "config.json")
+        hf_hub_download(example.NAME, "model.safetensors")
+        hf_hub_download(example.CLASS_NAMES, "config.json")
     except (ImportError, OSError):
         rigs.lacking("ResNet-18", 'pip install ".[examples]", and let this machine reach Hugging Face')
     return example
@@ -45,7 +46,7 @@ def test_logits(kind, resnet, torch):
     images = np.stack([resnet.prepared(Image.fromarray(each())) for each in (data.chelsea, data.coffee)])
     with rigs.open_device(kind), cb.no_grad():
         logits = resnet.pretrained()(cb.tensor(images)).numpy()
-    expected = their_logits(torch, resnet.hf_hub_download(resnet.NAME, "model.safetensors"), images)
+    expected = their_logits(torch, hf_hub_download(resnet.NAME, "model.safetensors"), images)
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
 

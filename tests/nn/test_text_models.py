@@ -25,7 +25,7 @@ def example(name):
     module = imported(f"examples.{name}")
     try:
         for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            module.hf_hub_download(module.NAME, file)
+            imported("huggingface_hub").hf_hub_download(module.NAME, file)
     except OSError:
         rigs.lacking(module.NAME, "let this machine reach Hugging Face")
     return module
