@@ -135,6 +135,7 @@ from cubepy.errors import (
 )
 from cubepy.runtime.device import Device, device, device_async, devices, set_device
 from cubepy.runtime.kernel import Kernel, kernel
+from cubepy.runtime.profiler import Profile, profile
 from cubepy.runtime.raw import raw_kernel
 from cubepy.tensors import Tensor
 from cubepy.tensors.arithmetic import astype
@@ -266,6 +267,7 @@ __all__ = [
     "KernelAssertionError",
     "LaunchError",
     "OutOfMemoryError",
+    "Profile",
     "RaceError",
     "Tensor",
     "abs",
@@ -442,6 +444,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
     "randint",
     "random_bits",
     "random_normal",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,10 @@ from cubepy.dsl.types import HostArray
 
 # Every allocation is a multiple of this, so the last vector of an array is always inside it.
 GRANULE = 256
+# Commands that may be timed between two calls of `timings`. WebGPU allows a set 4,096 timestamps.
+MAX_TIMED = 2048
+
+Span = tuple[float, float]  # a start and an end, in seconds
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Driver(abc.ABC):
     identity: str
     # Whether allocations are NumPy arrays of bytes, on which tensor ops can run directly.
     is_host = False
+    _host_spans: tuple[Span, ...] = ()
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Any:
@@ -98,11 +104,27 @@ class Driver(abc.ABC):
 
     def replay(self, recorded: Any) -> None:
         """Queue prerecorded commands."""
-        for pipeline, allocations, scalars, cubes in recorded:
+        self.record_all(recorded)
+
+    def record_all(self, commands: Sequence[Command]) -> None:
+        for pipeline, allocations, scalars, cubes in commands:
             if pipeline is None:
                 self.copy(allocations[0], allocations[1], cubes)
             else:
                 (self.record if type(cubes) is int else self.record_raw)(pipeline, allocations, scalars, cubes)
+
+    def record_timed(self, command: Command) -> None:
+        """Queue a command that runs alone, and measure it. This is the way of a device with no clock of its own."""
+        self.wait()
+        start = time.perf_counter()
+        self.record_all([command])
+        self.wait()
+        self._host_spans += ((start, time.perf_counter()),)
+
+    def timings(self) -> Sequence[Span]:
+        """Finish queued work, and tell when each command ran that was timed since the last call."""
+        spans, self._host_spans = self._host_spans, ()
+        return spans
 
     @abc.abstractmethod
     def submit(self) -> None:

@@ -19,7 +19,7 @@ from cubepy.dsl.signature import Argument, Checks
 from cubepy.dsl.target import FEATURES, Target
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import DeviceError, LaunchError
-from cubepy.runtime import arguments, transfers
+from cubepy.runtime import arguments, notes, transfers
 from cubepy.runtime.arguments import NO_ANNOTATION, Binder, HostArgument
 from cubepy.runtime.arrays import MAX_ELEMENTS
 from cubepy.runtime.device import queue_of
@@ -191,12 +191,13 @@ def _geometry(layout: int | Cube, target: Target) -> Geometry:
 class Launcher:
     """A kernel with its launch size. Call it with the kernel's arguments."""
 
-    __slots__ = ("_kernel", "_layout", "_scalars")
+    __slots__ = ("_kernel", "_layout", "_note", "_scalars")
 
     def __init__(self, kernel: Kernel, layout: int | Cube, scalars: list[Any]) -> None:
         self._kernel = kernel
         self._layout = layout  # the rank of a `forall`, or the cube's size
         self._scalars = scalars
+        self._note: notes.Note | None = None
 
     def _bind(
         self, args: Sequence[Any], keywords: Mapping[str, Any], scalars: list[Any], arrays: list[Any]
@@ -245,6 +246,8 @@ class Launcher:
             buffers[position] = operands[argument]._buffer_to_read()
         for position, argument in program.writes:
             buffers[position] = operands[argument]._buffer_to_write(definition.name, operands)
+        if stream is not stream.queue or notes.are_wanted():
+            scalars.append(notes.for_launch(self._note, [operands[k] for k in program.arrays], stream is stream.queue))
         stream.dispatch(program, buffers, scalars, cubes)
         if has_host_arrays:
             transfers.copy_back(stream, program, arrays, operands)

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cubepy.runtime.arguments import LateScalar
+from cubepy.runtime.notes import user_line
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue, Stream
+
+Cause = tuple[str, str]  # for a profile: the ops that a plan runs, and the user's line that asked for them
 
 
 class Step(NamedTuple):
@@ -27,12 +30,16 @@ class Plan:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
 
-    def run(self, stream: Stream, inputs: list[Any], late_scalars: Sequence[Any]) -> list[Any]:
+    def run(
+        self, stream: Stream, inputs: list[Any], late_scalars: Sequence[Any], cause: Cause | None = None
+    ) -> list[Any]:
         slots = [*inputs, *map(stream.allocate, self.sizes)]
         for program, bound, scalars, late, cubes in self.steps:
             scalars = scalars.copy()  # the queue writes its token there
             for position, index in late:
                 scalars[position] = late_scalars[index]
+            if cause is not None:
+                scalars[-1] = scalars[-1]._replace(ops=cause[0], line=cause[1] or user_line())
             stream.dispatch(program, [slots[slot] for slot in bound], scalars, cubes)
         return [slots[slot] for slot in self.outputs]
 

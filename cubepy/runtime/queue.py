@@ -19,9 +19,11 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.courier import Courier
+from cubepy.runtime.notes import Note, note_in
 from cubepy.runtime.pool import Buffer, MemoryUsage, Pool
 from cubepy.runtime.program import Program
 from cubepy.runtime.reports import Reports
+from cubepy.runtime.timeline import Dispatch, Timeline
 
 # A submission costs the host tens of microseconds, so those asked for in a burst are merged. The interval between them
 # starts short, so that the GPU is not kept waiting, and grows.
@@ -33,6 +35,7 @@ class Recording(NamedTuple):
     recorded: Any  # the driver's own
     reporting: tuple[Program, ...]
     held: list[Any]  # what must live as long
+    noted: list[tuple[Any, Command, Note]]  # each command with its program, for a profile
 
 
 class Stream(abc.ABC):
@@ -62,6 +65,7 @@ class Queue(Stream):
         self._tasks = 0
         self._pool = Pool(driver, memory_limit)
         self._reports = Reports(driver)
+        self.timeline: Timeline | None = None  # while a profile runs
         self.lock = threading.RLock()
         # Once queued work may have been lost, nothing that is read can be trusted.
         self._failure: str | None = None
@@ -127,6 +131,9 @@ class Queue(Stream):
     def copy(self, source: Buffer, destination: Buffer, size: int) -> None:
         if size and (capture := capturing.get()) is not None:
             capture.dispatch(self, None, (source, destination), [], size)
+        elif size and (timeline := self.timeline) is not None:
+            command = Command(None, (source.allocation, destination.allocation), b"", size)
+            self._guarded(self._task, timeline.record, None, command, Note())
         elif size:
             self._guarded(self._task, self.driver.copy, source.allocation, destination.allocation, size)
 
@@ -146,9 +153,13 @@ class Queue(Stream):
                 spilled = self.upload(np.frombuffer(packed, np.uint8))
                 allocations, packed = [*allocations, spilled.allocation], b""
             try:
-                (self.driver.record if type(cubes) is int else self.driver.record_raw)(
-                    program.pipeline, allocations, packed, cubes
-                )
+                if self.timeline is None:
+                    (self.driver.record if type(cubes) is int else self.driver.record_raw)(
+                        program.pipeline, allocations, packed, cubes
+                    )
+                else:
+                    command = Command(program.pipeline, allocations, packed, cubes)
+                    self.timeline.record(program, command, note_in(scalars))
                 self._tasks += 1
                 if self._tasks >= self._tasks_max:
                     self._submit()
@@ -174,13 +185,36 @@ class Queue(Stream):
         reporting = tuple(
             {program: None for program, *_ in steps if program is not None and program.reports and not program.prints}
         )
-        return Recording(self._guarded(self.driver.prerecord, commands), reporting, held)
+        noted = [(step[0], command, note_in(step[2])) for step, command in zip(steps, commands, strict=True)]
+        return Recording(self._guarded(self.driver.prerecord, commands), reporting, held, noted)
 
     def replay(self, recording: Recording) -> None:
         with self.lock:
             for program in recording.reporting:
                 self._reports.token(program)
-            self._guarded(self._task, self.driver.replay, recording.recorded)
+            if self.timeline is None:
+                self._guarded(self._task, self.driver.replay, recording.recorded)
+            else:
+                for step in recording.noted:
+                    self._guarded(self.timeline.record, *step)
+                self._tasks += 1
+
+    def start_timing(self) -> int:
+        """Returns how many dispatches the timeline has already, for another profile."""
+        with self.lock:
+            timeline = self.timeline or Timeline(self.driver)
+            count = len(self._guarded(timeline.dispatches))
+            timeline.readers += 1
+            self.timeline = timeline
+            return count
+
+    def stop_timing(self) -> list[Dispatch]:
+        with self.lock:
+            timeline = self.timeline
+            assert timeline is not None
+            timeline.readers -= 1
+            self.timeline = timeline if timeline.readers else None
+            return [] if self._failure else list(self._guarded(timeline.dispatches))
 
     def _task(self, action: Any, *args: Any) -> None:
         action(*args)

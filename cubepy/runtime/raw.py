@@ -15,7 +15,7 @@ from cubepy.dsl.annotations import Array
 from cubepy.dsl.passes.launch import MAX_COLUMNS
 from cubepy.dsl.types import SCALAR_TYPES
 from cubepy.errors import DeviceError, DTypeError, LaunchError
-from cubepy.runtime import transfers
+from cubepy.runtime import notes, transfers
 from cubepy.runtime.arguments import HostArgument, make_binder
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.program import Program, require_support
@@ -81,6 +81,8 @@ class RawKernel:
         sizes = tuple(self._checked_size(k, operand) for k, operand in enumerate(operands))
         buffers = {k: operands[k]._buffer_to_read() for k, _ in program.reads}
         buffers |= {k: operands[k]._buffer_to_write(self._name, operands) for k, _ in program.writes}
+        if notes.are_wanted():
+            scalars.append(notes.for_launch(None, operands, is_direct=True))
         stream.dispatch(program, [buffers[k] for k in range(len(operands))], scalars, RawLaunch(grid, sizes))
         transfers.copy_back(stream.queue, program, arrays, operands)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from sys import getrefcount
@@ -18,6 +19,7 @@ from cubepy.ops.formula import Formula, Recipe, Step
 from cubepy.ops.layout import Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.capture import Capture, capturing
+from cubepy.runtime.notes import Note, are_wanted, user_line
 from cubepy.runtime.plan import Plan
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.queue import Queue
@@ -80,11 +82,14 @@ def _run_plans(queue: Queue, roots: list[Node]) -> None:
             order[alias].settle(values[value])
     # Hold each node and value only while it is needed, so that its memory serves the kernels after it.
     waiting = {place: order[place] for place in settled}
+    lines = [node.line for node in order] if are_wanted() else None
     del order, places
-    for plan, inputs, outputs, done, label in tasks:
+    for plan, inputs, outputs, done, label, chief in tasks:
         if capture is not None:
             capture.label = label
-        buffers = plan.run(queue, [values[value] for value in inputs], numbers)
+        buffers = plan.run(
+            queue, [values[value] for value in inputs], numbers, (label, lines[chief]) if lines else None
+        )
         for value, owners in reversed(outputs):
             values[value] = buffers.pop()
             for place in owners:
@@ -107,7 +112,8 @@ def _run_one_op(node: Node) -> bool:
         plan, inputs = known
         distinct = list(dict.fromkeys(sources))
         numbers = [source.number for source in distinct]
-        node.settle(plan.run(node.queue, [distinct[place].buffer for place in inputs], numbers)[0])
+        cause = (key[1].name, node.line) if are_wanted() else None
+        node.settle(plan.run(node.queue, [distinct[place].buffer for place in inputs], numbers, cause)[0])
         return True
 
 
@@ -132,9 +138,9 @@ class _NumpyProgram:
 
     reports = spills = prints = False
 
-    def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], numbers: list[Any], results: list[int]) -> None:
+    def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
         self.pipeline, self._queue = self, queue
-        self._nodes, self._results = list(zip(structure, numbers, strict=True)), results
+        self._nodes, self._results = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)], results
 
     def pack(self, scalars: list[Any]) -> bytes:
         return b""
@@ -143,10 +149,11 @@ class _NumpyProgram:
         """The allocations are those of the nodes that have values, and then those of the results."""
         nodes: list[Node] = []
         remaining = iter(allocations)
-        for (primitive, settings, shape, dtype, sources), number in self._nodes:
+        for (primitive, settings, shape, dtype, sources), number, line in self._nodes:
             nodes.append(
                 Node(self._queue, shape, dtype, primitive, tuple([nodes[k] for k in sources]), settings, number)
             )
+            nodes[-1].line = line
             if primitive is None:
                 nodes[-1].settle(Buffer(next(remaining), 0))
         results = [nodes[place] for place in self._results]
@@ -165,7 +172,7 @@ def _capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
     capture.label = " ".join(node.primitive.name for node in order if node.primitive and node.sources)
     capture.dispatch(
         queue,
-        _NumpyProgram(queue, structure, [n.number for n in order], [places[n] for n in results]),
+        _NumpyProgram(queue, structure, order, [places[n] for n in results]),
         inputs + outputs,
         [],
         1,
@@ -186,7 +193,7 @@ def _run_numpy(queue: Queue, roots: list[Node]) -> None:
         node = order.popleft()
         sources = node.sources
         try:
-            values[node] = _value(node, [values[source] for source in sources])
+            values[node] = (_value if queue.timeline is None else _timed_value)(node, [values[s] for s in sources])
         except MemoryError as error:
             raise OutOfMemoryError(f"out of memory for a tensor of shape {node.shape}: {error}") from None
         # A costly result is kept, in case something else awaits it.
@@ -197,6 +204,15 @@ def _run_numpy(queue: Queue, roots: list[Node]) -> None:
         for source in sources:
             if last_user.get(source) == id(node):
                 del values[source], last_user[source]
+
+
+def _timed_value(node: Node, arrays: list[HostArray]) -> HostArray:
+    primitive, timeline, start = node.primitive, node.queue.timeline, time.perf_counter()
+    value = _value(node, arrays)
+    if timeline is not None and primitive is not None and primitive.numpy is not None:
+        end, size = time.perf_counter(), value.nbytes + sum(array.nbytes for array in arrays)
+        timeline.add("numpy", start, end, Note(bytes=size, ops=primitive.name, line=node.line or user_line()))
+    return value
 
 
 def _value(node: Node, arrays: list[HostArray]) -> HostArray:

@@ -11,6 +11,7 @@ from cubepy.dsl.types import ScalarType
 from cubepy.ops.formula import Reduction
 from cubepy.ops.layout import Layout, Shape
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.notes import are_wanted, user_line
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.queue import Queue
 
@@ -77,7 +78,7 @@ FLAT_INDEX = Primitive("flat_index", _no_sources, None, None)
 class Node:
     """A value: pending while it has a primitive, and realised once it has a buffer instead."""
 
-    __slots__ = ("buffer", "depth", "dtype", "number", "primitive", "queue", "settings", "shape", "sources")
+    __slots__ = ("buffer", "depth", "dtype", "line", "number", "primitive", "queue", "settings", "shape", "sources")
 
     def __init__(
         self,
@@ -97,6 +98,7 @@ class Node:
         self.settings = settings
         self.number = number  # a CONSTANT's; not a setting, so that a new one needs no new plan
         self.buffer: Buffer | None = None
+        self.line = user_line() if sources and are_wanted() else ""
         self.depth = 0
         for source in sources:
             if source.depth >= self.depth:

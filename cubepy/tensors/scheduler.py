@@ -26,6 +26,7 @@ class Task(NamedTuple):
     outputs: tuple[tuple[int, tuple[int, ...]], ...]  # each value, and the nodes that it settles
     done: list[int]  # values that no later task needs
     label: str
+    chief: int  # the node whose line a profile shows
 
 
 class Schedule(NamedTuple):
@@ -62,6 +63,7 @@ class _Planner:
             tuple((numbers[op], tuple(op.places)) for op in self.group.stored),
             [],
             " ".join(op.primitive.name for op in self.members),
+            next((op.places[0] for op in (self.group.anchor, *self.group.stored) if op and op.places), -1),
         )
 
     def launch(self) -> Sequence[Dense]:

@@ -6,6 +6,7 @@ Metal allows, so a host that touches a shared buffer too early gets wrong result
 
 import contextlib
 import sys
+import time
 import types
 from collections import deque, namedtuple
 
@@ -220,11 +221,21 @@ class MTLCommandBuffer(Object):
 
     def execute(self):
         work, self.work, self._status = self.work, [], _MTL.CommandBufferStatusCompleted
+        self._start = time.perf_counter()
         try:
             for command in work:
                 command()
         except compiler.Fault as fault:
             self.fail(str(fault), _MTL.CommandBufferErrorPageFault)
+        self._end = time.perf_counter()
+
+    @selector("d")
+    def GPUStartTime(self):
+        return self._start
+
+    @selector("d")
+    def GPUEndTime(self):
+        return self._end
 
     def fail(self, description, code):
         self._status, self._error = _MTL.CommandBufferStatusError, NSError(description, code)

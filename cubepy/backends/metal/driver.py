@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.backends.driver import Adapter, Driver
+from cubepy.backends.driver import Adapter, Command, Driver, Span
 from cubepy.backends.interrupts import uninterrupted
 from cubepy.backends.metal.gpu import Gpu
 from cubepy.backends.msl import entry_point
@@ -70,6 +70,7 @@ class MetalDriver(Driver):
         self._bound: _Pipeline | None = None
         self._running: deque[Any] = deque()
         self._batch = 0  # the open command buffer's number; the last few before it are running
+        self._timed: list[Any] = []
         atexit.register(self._end_encoder)  # Metal aborts the process if an open one is dropped
 
     def allocate(self, size: int) -> _Allocation:
@@ -140,6 +141,18 @@ class MetalDriver(Driver):
             scalars += bytes(-len(scalars) % 8)  # a struct is padded to its widest member
             encoder.setBytes_length_atIndex_(scalars, len(scalars), len(allocations))
         encoder.dispatchThreadgroups_threadsPerThreadgroup_((*fold_cubes(cubes), 1), pipeline.cube)
+
+    def record_timed(self, command: Command) -> None:
+        """Metal times whole command buffers, so it gets one to itself."""
+        self.wait()
+        self.record_all([command])
+        self._timed.append(self._commands)
+        self.submit()
+
+    def timings(self) -> Sequence[Span]:
+        self.wait()
+        timed, self._timed = self._timed, []
+        return [(commands.GPUStartTime(), commands.GPUEndTime()) for commands in timed]
 
     def _unaliased(self, allocations: Sequence[_Allocation], writes: Sequence[bool]) -> list[_Allocation]:
         """MSL forbids one buffer in two arguments, so a repeat that is only read gets a copy."""

@@ -4,7 +4,7 @@
    After a change, run scripts/compile_declarations.py. */
 
 typedef uintptr_t VkInstance, VkPhysicalDevice, VkDevice, VkQueue, VkCommandBuffer;
-typedef uint64_t VkRenderPass, VkFramebuffer;
+typedef uint64_t VkRenderPass, VkFramebuffer, VkQueryPool;
 typedef uint64_t VkBuffer, VkDeviceMemory, VkFence, VkCommandPool, VkShaderModule, VkPipeline, VkPipelineCache,
     VkPipelineLayout, VkDescriptorSetLayout, VkDescriptorPool, VkDescriptorSet, VkDescriptorUpdateTemplate;
 typedef int32_t VkResult;
@@ -59,12 +59,16 @@ enum VkConstant {
     VK_COMMAND_BUFFER_LEVEL_SECONDARY = 1,
     VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT = 0x800,
     VK_PIPELINE_STAGE_TRANSFER_BIT = 0x1000,
+    VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 0x2000,
     VK_PIPELINE_STAGE_HOST_BIT = 0x4000,
     VK_ACCESS_SHADER_READ_BIT = 0x20,
     VK_ACCESS_SHADER_WRITE_BIT = 0x40,
     VK_ACCESS_TRANSFER_READ_BIT = 0x800,
     VK_ACCESS_TRANSFER_WRITE_BIT = 0x1000,
     VK_ACCESS_HOST_READ_BIT = 0x2000,
+    VK_QUERY_TYPE_TIMESTAMP = 2,
+    VK_QUERY_RESULT_64_BIT = 1,
+    VK_QUERY_RESULT_WAIT_BIT = 2,
 
     VK_STRUCTURE_TYPE_APPLICATION_INFO = 0,
     VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO = 1,
@@ -73,6 +77,7 @@ enum VkConstant {
     VK_STRUCTURE_TYPE_SUBMIT_INFO = 4,
     VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO = 5,
     VK_STRUCTURE_TYPE_FENCE_CREATE_INFO = 8,
+    VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO = 11,
     VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO = 12,
     VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO = 16,
     VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO = 17,
@@ -115,13 +120,14 @@ typedef struct {
     uint32_t enabledLayerCount; char **ppEnabledLayerNames; uint32_t enabledExtensionCount; char **ppEnabledExtensionNames;
 } VkInstanceCreateInfo;
 typedef struct { char extensionName[256]; uint32_t specVersion; } VkExtensionProperties;
-typedef struct { uint32_t queueFlags, queueCount, unused[4]; } VkQueueFamilyProperties;
+typedef struct { uint32_t queueFlags, queueCount, timestampValidBits, unused[3]; } VkQueueFamilyProperties;
 typedef struct {
     uint32_t unused0[7], maxStorageBufferRange, maxPushConstantsSize, unused1[2];
     uint64_t unused2[2];
     uint32_t unused3[3], maxPerStageDescriptorStorageBuffers, unused4[34];
     uint32_t maxComputeSharedMemorySize, maxComputeWorkGroupCount[3], maxComputeWorkGroupInvocations, maxComputeWorkGroupSize[3];
-    uint64_t unused5[32];
+    uint64_t unused5[22];
+    float timestampPeriod; uint32_t unused6[19];
 } VkPhysicalDeviceLimits;
 typedef struct {
     uint32_t apiVersion, driverVersion, vendorID, deviceID; int deviceType;
@@ -240,6 +246,9 @@ typedef struct {
 typedef struct { int sType; void *pNext; uint32_t flags; void *pInheritanceInfo; } VkCommandBufferBeginInfo;
 typedef struct { int sType; void *pNext; uint32_t flags; } VkFenceCreateInfo;
 typedef struct {
+    int sType; void *pNext; uint32_t flags; int queryType; uint32_t queryCount, pipelineStatistics;
+} VkQueryPoolCreateInfo;
+typedef struct {
     int sType; void *pNext; uint32_t waitSemaphoreCount; void *pWaitSemaphores, *pWaitDstStageMask;
     uint32_t commandBufferCount; VkCommandBuffer *pCommandBuffers; uint32_t signalSemaphoreCount; void *pSignalSemaphores;
 } VkSubmitInfo;
@@ -292,6 +301,10 @@ typedef VkResult (*PFN_vkCreateFence)(VkDevice, VkFenceCreateInfo *, void *, VkF
 typedef VkResult (*PFN_vkResetFences)(VkDevice, uint32_t, VkFence *);
 typedef VkResult (*PFN_vkWaitForFences)(VkDevice, uint32_t, VkFence *, uint32_t, uint64_t);
 typedef VkResult (*PFN_vkQueueSubmit)(VkQueue, uint32_t, VkSubmitInfo *, VkFence);
+typedef VkResult (*PFN_vkCreateQueryPool)(VkDevice, VkQueryPoolCreateInfo *, void *, VkQueryPool *);
+typedef VkResult (*PFN_vkGetQueryPoolResults)(VkDevice, VkQueryPool, uint32_t, uint32_t, size_t, void *, uint64_t, uint32_t);
+typedef void (*PFN_vkCmdResetQueryPool)(VkCommandBuffer, VkQueryPool, uint32_t, uint32_t);
+typedef void (*PFN_vkCmdWriteTimestamp)(VkCommandBuffer, int, VkQueryPool, uint32_t);
 typedef void (*PFN_vkCmdBindPipeline)(VkCommandBuffer, int, VkPipeline);
 typedef void (*PFN_vkCmdBindDescriptorSets)(VkCommandBuffer, int, VkPipelineLayout, uint32_t, uint32_t, VkDescriptorSet *, uint32_t, void *);
 typedef void (*PFN_vkCmdPushDescriptorSetWithTemplateKHR)(VkCommandBuffer, VkDescriptorUpdateTemplate, VkPipelineLayout, uint32_t, char *);

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from cubepy.backends.driver import Adapter, Command, Driver
+from cubepy.backends.driver import Adapter, Command, Driver, Span
 from cubepy.backends.interrupts import uninterrupted
 from cubepy.backends.raw import RawLaunch
 from cubepy.backends.shader import Shader
 from cubepy.backends.vulkan.api import NULL, VK, ffi, struct
 from cubepy.backends.vulkan.batch import Batch
+from cubepy.backends.vulkan.clock import Clock
 from cubepy.backends.vulkan.memory import Allocation, Heap, Staging, describe
 from cubepy.backends.vulkan.physical import PhysicalDevice
 from cubepy.backends.vulkan.pipelines import Pipeline, Pipelines
@@ -80,6 +81,7 @@ class VulkanDriver(Driver):
         self._idle: list[Batch] = []
         self._idle_secondary: deque[Batch] = deque()  # filled by the garbage collector, on any thread
         self._download: Staging | None = None
+        self._clock: Clock | None = None
         self._region = struct("BufferCopy")
         # A barrier orders all that the queue was given before it, so this carries across batches.
         self.barriers = 0
@@ -143,7 +145,7 @@ class VulkanDriver(Driver):
     def replay(self, recorded: _Recorded) -> None:
         if not recorded.has_run:  # many arrangements of buffers never come again
             recorded.has_run = True
-            super().replay(recorded.commands)
+            self.record_all(recorded.commands)
         else:
             self._execute(self._open or self._begin(), recorded)
 
@@ -166,9 +168,26 @@ class VulkanDriver(Driver):
         batch.begin()
         self._open, self._pipeline, self._descriptors = batch, None, b""
         self.barriers += 1  # for the one that comes before each run
-        super().replay(commands)
+        self.record_all(commands)
         self._device.EndCommandBuffer(batch.commands)
         return batch
+
+    def record_timed(self, command: Command) -> None:
+        if not self._physical.tick_bits:
+            return super().record_timed(command)
+        self._clock = self._clock or Clock(self._device, self._physical.tick_nanoseconds, self._physical.tick_bits)
+        return self._between_stamps(self._open or self._begin(), self._clock, command)
+
+    @uninterrupted
+    def _between_stamps(self, batch: Batch, clock: Clock, command: Command) -> None:
+        clock.stamp(batch.commands)
+        self._separate(batch.commands)
+        self.record_all([command])
+        clock.stamp(batch.commands)
+
+    def timings(self) -> Sequence[Span]:
+        self.wait()
+        return self._clock.spans() if self._clock else super().timings()
 
     def _order(self, commands: int, allocations: Sequence[Allocation], writes: Sequence[bool]) -> bytes:
         """Put a barrier before a command that needs one. Returns the allocations' descriptors."""

@@ -83,9 +83,12 @@ def instance() -> Functions:
     return Functions(find, handle[0])
 
 
+def _families(handle: int) -> list[Any]:
+    return instance().listing("GetPhysicalDeviceQueueFamilyProperties", "QueueFamilyProperties", handle)
+
+
 def _compute_family(handle: int) -> int | None:
-    families = instance().listing("GetPhysicalDeviceQueueFamilyProperties", "QueueFamilyProperties", handle)
-    return next((k for k, family in enumerate(families) if family.queueFlags & VK.QUEUE_COMPUTE_BIT), None)
+    return next((k for k, family in enumerate(_families(handle)) if family.queueFlags & VK.QUEUE_COMPUTE_BIT), None)
 
 
 def adapters(graphics_api: str | None) -> list[Adapter]:
@@ -118,6 +121,8 @@ class PhysicalDevice:
 
         whole = self._properties("Properties2")
         properties, limits = whole.properties, whole.properties.limits
+        self.tick_nanoseconds: float = limits.timestampPeriod
+        self.tick_bits: int = _families(handle)[self.family or 0].timestampValidBits  # 0 where there is no clock
         planes = self._properties("SubgroupProperties")
         fragments = self._fragment_shapes()
         flags = {

@@ -13,7 +13,18 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import wgpu
 
-from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Driver, Limits
+from cubepy.backends.driver import (
+    DISCRETE,
+    GRANULE,
+    INTEGRATED,
+    MAX_TIMED,
+    SOFTWARE,
+    Adapter,
+    Command,
+    Driver,
+    Limits,
+    Span,
+)
 from cubepy.backends.interrupts import uninterrupted
 from cubepy.backends.raw import RawLaunch
 from cubepy.backends.shader import Shader
@@ -92,7 +103,7 @@ def _translating_errors(method: F) -> F:
 
 @_translating_errors
 def open_driver(adapter: Adapter, debug: bool) -> Driver:
-    features = [theirs for theirs in _FEATURES.values() if theirs in adapter.handle.features]
+    features = [theirs for theirs in (*_FEATURES.values(), "timestamp-query") if theirs in adapter.handle.features]
     return WgpuDriver(adapter.handle.request_device_sync(required_features=features))
 
 
@@ -148,6 +159,8 @@ class WgpuDriver(Driver):
         self._pass: Any = None
         self._bound: _Pipeline | None = None
         self._staging: Any = None
+        self._queries: Any = None
+        self._timed = 0
 
     @_translating_errors
     def allocate(self, size: int) -> _Allocation:
@@ -269,6 +282,45 @@ class WgpuDriver(Driver):
             is_awaited |= allocation.is_adopted
         if is_awaited:
             self.submit()
+
+    @_translating_errors
+    def record_timed(self, command: Command) -> None:
+        if "timestamp-query" not in self._device.features:
+            return super().record_timed(command)
+        if len(self._scalars) == _SLOT * _SLOTS:
+            self.submit()
+        self._queries = self._queries or self._device.create_query_set(type="timestamp", count=2 * MAX_TIMED)
+        start, end = (
+            {"beginning_of_pass_write_index": 2 * self._timed},
+            {"end_of_pass_write_index": 2 * self._timed + 1},
+        )
+        # Only a pass can be timed, so a copy goes between two empty ones.
+        self._begin_timed_pass(start if command.pipeline is None else start | end)
+        self.record_all([command])
+        if command.pipeline is None:
+            self._begin_timed_pass(end)
+        self._outside_pass()
+        self._timed += 1
+        return None
+
+    @uninterrupted
+    def _begin_timed_pass(self, indices: dict[str, int]) -> None:
+        writes = {"query_set": self._queries, **indices}
+        self._pass, self._bound = self._outside_pass().begin_compute_pass(timestamp_writes=writes), None
+
+    @_translating_errors
+    def timings(self) -> Sequence[Span]:
+        from wgpu.backends.wgpu_native import lib
+
+        ticks, self._timed = np.empty((self._timed, 2), np.uint64), 0
+        if not ticks.size:
+            return super().timings()
+        usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+        resolved = _Allocation(self._device.create_buffer(size=ticks.nbytes, usage=usage), -1)
+        self._outside_pass().resolve_query_set(self._queries, 0, ticks.size, resolved.buffer, 0)
+        self.read([(resolved, ticks.reshape(-1).view(np.uint8))])
+        tick = lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal) * 1e-9
+        return [(start * tick, end * tick) for start, end in ticks.tolist()]
 
     def _bind_group(self, pipeline: _Pipeline, allocations: Sequence[_Allocation], sizes: Sequence[int]) -> Any:
         ranges = [(a.buffer, size) for a, size in zip(allocations, sizes, strict=True)] + [(self._uniforms, _SLOT)]
