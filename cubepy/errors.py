@@ -94,3 +94,19 @@ class RecordAccessError(CubeError, OSError):
 
 class RecordNotFoundError(RecordAccessError, FileNotFoundError):
     """A record, or the folder to hold it, does not exist."""
+
+
+class ServingError(CubeError, RuntimeError):
+    """A `Serving` could not answer a request."""
+
+
+class OverloadError(ServingError):
+    """The queue was full, so the request was not accepted."""
+
+
+class ClosedError(ServingError):
+    """The `Serving` was closed, so the request was not accepted."""
+
+
+class DeadlineError(ServingError, TimeoutError):
+    """A request's `timeout_ms` passed before its answer came."""

@@ -1,5 +1,6 @@
 """Neural networks, with PyTorch's names, arguments and weight names."""
 
+from cubepy.errors import ClosedError, DeadlineError, OverloadError, ServingError
 from cubepy.nn import data, functional, init, optim
 from cubepy.nn.checkpoints import load_checkpoint, save_checkpoint
 from cubepy.nn.config import Config
@@ -82,6 +83,7 @@ from cubepy.nn.layers.transformer import (
 from cubepy.nn.module import Module, Parameter
 from cubepy.nn.precision import mixed_precision
 from cubepy.nn.records import read_record
+from cubepy.nn.serving.serving import Serving
 from cubepy.nn.training.callbacks import Callback, EarlyStopping
 from cubepy.nn.training.history import History
 from cubepy.nn.training.model import Model, compile
@@ -110,6 +112,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "Callback",
+    "ClosedError",
     "Config",
     "Conv1d",
     "Conv2d",
@@ -119,6 +122,7 @@ __all__ = [
     "ConvTranspose3d",
     "CosineEmbeddingLoss",
     "CrossEntropyLoss",
+    "DeadlineError",
     "Dropout",
     "EarlyStopping",
     "Embedding",
@@ -154,6 +158,7 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "OverloadError",
     "PReLU",
     "Parameter",
     "PixelShuffle",
@@ -164,6 +169,8 @@ __all__ = [
     "ReLU6",
     "RotaryEmbedding",
     "Sequential",
+    "Serving",
+    "ServingError",
     "SiLU",
     "Sigmoid",
     "SinusoidalEmbedding",

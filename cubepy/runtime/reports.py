@@ -30,6 +30,7 @@ class Reports:
         self._tokens: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self._awaited: dict[Program, int] = {}
         self._issued = 0
+        self.faults = 0  # how many looks have found one
         self._fault: CubeError | None = None
 
     def token(self, program: Program) -> int:
@@ -61,6 +62,7 @@ class Reports:
         self._driver.read([*requests, (self.allocation, header.view(np.uint8))])
         if header[CURSOR]:
             self._print(int(header[CURSOR]))
+        self.faults += bool(header[FAULT])
         if header[FAULT] and self._fault is None:
             site = self.senders[int(header[FAULT])].shader.sites[header[FAULT + 1]]
             self._fault = _FAULTS[site.kind](_render(site, iter(header[FAULT + 2 :].tolist())))

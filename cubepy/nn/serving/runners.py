@@ -1,0 +1,104 @@
+"""How each kind of model runs a batch on one device."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from cubepy.dsl.types import HostArray
+from cubepy.errors import DTypeError, TraceError
+from cubepy.nn.module import Module, local_modes
+from cubepy.nn.serving.arrays import Kind, call
+from cubepy.nn.training.model import Model
+from cubepy.runtime.device import Device
+from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff import no_grad
+from cubepy.tensors.creation import tensor
+from cubepy.tensors.jit import Jitted, jit
+
+MAX_KINDS = 16  # of request, for which a module keeps its plans
+
+
+class Runner:
+    """For any callable on NumPy arrays."""
+
+    sizes: tuple[int, ...] | None = None  # the only numbers of rows that the model takes
+
+    def __init__(self, model: Any, device: Device) -> None:
+        self.model, self.device = model, device
+
+    def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
+        """The model's result, whose tensors the device may still be computing."""
+        # Copies, since a model that writes to its inputs and then raises would spoil the second try.
+        return call(self.model, kind[0], [array.copy() for array in inputs])
+
+    def starts_at_once(self, kind: Kind, size: int) -> bool:
+        """Whether `start` will only hand work to a GPU."""
+        return False
+
+
+class ModuleRunner(Runner):
+    """In eval mode and without gradients, which other users of the module do not notice."""
+
+    def __init__(self, module: Module, device: Device, replays: bool) -> None:
+        super().__init__(_on(device, module), device)
+        self._replays = replays
+        self._float = next((item.dtype for item in self.model.parameters() if item.dtype.is_float), None)
+        self._context = contextvars.Context().run(self._for_inference)
+        # A `jit` for each kind, since the sizes of a few kinds would push each other's plans out of one.
+        self._plans: Callable[[Kind], tuple[Jitted, set[int]]] = functools.lru_cache(MAX_KINDS)(
+            lambda kind, module=self.model: (jit(module), set())
+        )
+
+    def _for_inference(self) -> contextvars.Context:
+        with self.device, local_modes(), no_grad():
+            self.model.eval()
+            return contextvars.copy_context()
+
+    def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
+        return self._context.run(self._start, kind, inputs)
+
+    def _start(self, kind: Kind, inputs: list[HostArray]) -> Any:
+        tensors = [tensor(array, self._float if array.dtype.kind == "f" else None) for array in inputs]
+        if self._replays:
+            jitted, planned = self._plans(kind)
+            try:
+                result = call(jitted, kind[0], tensors)
+            except TraceError as error:
+                self._replays = False
+                advice = "Pass jit=False to nn.Serving if that is meant."
+                warnings.warn(f"the model runs without replay, which is slower. {advice} {error}", stacklevel=1)
+            else:
+                planned.add(len(inputs[0]))
+                return result
+        return call(self.model, kind[0], tensors)
+
+    def starts_at_once(self, kind: Kind, size: int) -> bool:
+        return self._replays and not self.device._queue.driver.is_host and size in self._plans(kind)[1]
+
+
+def _on(device: Device, module: Module) -> Module:
+    """The module itself if its weights are there, and otherwise a copy."""
+    if all(item.device is device for item in (*module.parameters(), *module.buffers())):
+        return module
+    copies: dict[int, Any] = {}
+    twin = copy.deepcopy(module, copies)
+    for item in copies.values():  # also the tensors that are neither parameters nor buffers
+        if isinstance(item, Tensor):
+            item._bind(tensor(item, device=device)._node)
+    return twin
+
+
+def runner_for(model: Any, device: Device, replays: bool) -> Runner:
+    if isinstance(model, Model):
+        return ModuleRunner(model.module, device, replays and model._jit)
+    if isinstance(model, Module):
+        return ModuleRunner(model, device, replays)
+    if isinstance(model, type) or not callable(model):
+        found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise DTypeError(f"Serving takes a compiled model, a module, a loaded bundle or a function, not {found}")
+    return Runner(model, device)

@@ -1,0 +1,170 @@
+"""`nn.Serving`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from cubepy.dsl.types import HostArray
+from cubepy.errors import ArgumentError, DTypeError, ServingError
+from cubepy.nn.serving.arrays import Kind, as_arguments, as_inputs
+from cubepy.nn.serving.batches import powers_of_two
+from cubepy.nn.serving.crew import Crew
+from cubepy.nn.serving.queue import BatchQueue
+from cubepy.nn.serving.requests import Awaited, Blocking, Promised, Request
+from cubepy.nn.serving.runners import runner_for
+from cubepy.nn.serving.statistics import Statistics
+from cubepy.nn.serving.worker import Worker
+from cubepy.runtime.device import Device, device
+
+DEFAULT_BATCH_SIZE = 32
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ArgumentError(f"{name} must be an integer from 1 up, not {value!r}")
+    return int(value)
+
+
+def _seconds(name: str, milliseconds: Any) -> float:
+    if isinstance(milliseconds, bool) or not isinstance(milliseconds, numbers.Real) or not 0 <= float(milliseconds):
+        raise ArgumentError(f"{name} must be a number of milliseconds from 0 up, not {milliseconds!r}")
+    return float(milliseconds) / 1e3
+
+
+def _sizes(batch_size: int | None, pad_to: Iterable[int] | None, possible: tuple[int, ...] | None) -> tuple[int, ...]:
+    """The numbers of rows with which the model is called, rising."""
+    largest = None if batch_size is None else _count("batch_size", batch_size)
+    if pad_to is not None:
+        if not isinstance(pad_to, Iterable) or not (sizes := sorted({_count("each of pad_to", n) for n in pad_to})):
+            raise ArgumentError(f"pad_to takes a list of batch sizes, not {pad_to!r}")
+        if largest not in (None, sizes[-1]):
+            raise ArgumentError(f"the largest of pad_to must be batch_size, which is {largest}, not {sizes[-1]}")
+    elif possible is None:
+        return powers_of_two(largest or DEFAULT_BATCH_SIZE)
+    else:
+        sizes = [size for size in sorted(possible) if largest is None or size <= largest] or [largest or 0]
+    if possible is not None and (missing := [size for size in sizes if size not in possible]):
+        raise ArgumentError(f"the model takes batches of {', '.join(map(str, possible))} rows, not of {missing[0]}")
+    return tuple(sizes)
+
+
+class Serving:
+    """Joins many callers' rows into batches for `model`, and gives each caller its own rows of the result.
+
+    `model` is a compiled model, a module, a loaded bundle, or any callable on NumPy batches. A request waits at most
+    `batch_timeout_ms` for company, and is refused if `max_queue` are waiting. Batches have up to `batch_size` rows, by
+    default 32, and are padded to a power of two or to one of `pad_to`. Each of `devices` gets a worker. `before` turns
+    a request's arguments into the model's, and `after` turns its rows of the result into its answer.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        batch_size: int | None = None,
+        batch_timeout_ms: float = 2.0,
+        *,
+        max_queue: int = 4096,
+        pad_to: Iterable[int] | None = None,
+        devices: Sequence[Device | str] | None = None,
+        before: Callable[..., Any] | None = None,
+        after: Callable[[Any], Any] | None = None,
+        jit: bool = True,
+    ) -> None:
+        patience, limit = _seconds("batch_timeout_ms", batch_timeout_ms), _count("max_queue", max_queue)
+        if math.isinf(patience):
+            raise ArgumentError("batch_timeout_ms must be finite, or a lone request would wait for ever")
+        for name, hook in (("before", before), ("after", after)):
+            if hook is not None and not callable(hook):
+                raise DTypeError(f"`{name}` takes a function, not a {type(hook).__name__}")
+        if devices is not None and not (isinstance(devices, list | tuple) and devices):
+            raise ArgumentError(f'devices takes a list such as ["vulkan:0", "vulkan:1"], not {devices!r}')
+        self._devices = tuple(map(device, devices or [None]))
+        runners = [runner_for(model, each, bool(jit)) for each in self._devices]
+        self._sizes = _sizes(batch_size, pad_to, runners[0].sizes)
+        self._before = before
+        self._queue = BatchQueue(self._sizes[-1], patience, limit)
+        self._crew = Crew(self._queue, [Worker(self._queue, runner, self._sizes, after) for runner in runners])
+        weakref.finalize(self, self._queue.close)
+
+    @property
+    def batch_size(self) -> int:
+        return self._sizes[-1]
+
+    def _inputs(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Kind, list[HostArray]]:
+        if self._before is not None:
+            positional, named = as_arguments(self._before(*positional, **named))
+        return as_inputs(positional, named)
+
+    def _put(self, request: Request, inputs: Sequence[Any], named: Mapping[str, Any], timeout_ms: float | None) -> None:
+        timeout = None if timeout_ms is None else _seconds("timeout_ms", timeout_ms)
+        kind, arrays = self._inputs(inputs, named)
+        self._queue.put(request, kind, arrays, timeout)
+        if timeout is not None:
+            self._crew.deadlines.watch(request, timeout)
+
+    def _require_outsider(self) -> None:
+        if threading.get_ident() in self._crew.idents:
+            raise ServingError("a model, hook or callback would wait for ever on its own Serving. Use submit().")
+
+    def run(self, /, *inputs: Any, timeout_ms: float | None = None, **named: Any) -> Any:
+        """The model's result for these rows. After `timeout_ms` it raises `DeadlineError`."""
+        self._require_outsider()
+        request = Blocking()
+        self._put(request, inputs, named, timeout_ms)
+        try:
+            request.gate.acquire()
+        except BaseException:
+            self._queue.withdraw(request)
+            raise
+        return request.outcome()
+
+    def submit(self, /, *inputs: Any, timeout_ms: float | None = None, **named: Any) -> Future[Any]:
+        """Like `run`, without waiting. The inputs are copied. The future can be cancelled until its batch starts."""
+        request = Promised(self._queue.withdraw)
+        self._put(request, inputs, named, timeout_ms)
+        return request
+
+    async def run_async(self, /, *inputs: Any, timeout_ms: float | None = None, **named: Any) -> Any:
+        """Like `run`, for asyncio. Cancelling the task withdraws the request."""
+        import asyncio  # here, since it is slow to import
+
+        request = Awaited(asyncio.get_running_loop())
+        self._put(request, inputs, named, timeout_ms)
+        try:
+            await request.settled
+        except BaseException:
+            self._queue.withdraw(request)
+            raise
+        return request.outcome()
+
+    def warm_up(self, /, *inputs: Any, **named: Any) -> None:
+        """Run an example request at every batch size on every device, so that callers do not wait for compilers."""
+        self._require_outsider()
+        self._crew.warm_up(*self._inputs(inputs, named))
+
+    def statistics(self) -> Statistics:
+        return self._queue.statistics()
+
+    def close(self) -> None:
+        """Refuse new requests, and wait until those that were accepted are answered."""
+        self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.close)

@@ -1,0 +1,128 @@
+"""The loop that runs batches on one device, and gives each caller its rows or its own error."""
+
+from __future__ import annotations
+
+import bisect
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.types import HostArray
+from cubepy.errors import BoundsError, DeviceError, KernelAssertionError, ServingError
+from cubepy.nn.serving.arrays import Kind, Outputs, joined, read_outputs
+from cubepy.nn.serving.batches import Batch
+from cubepy.nn.serving.queue import BatchQueue, Outcome
+from cubepy.nn.serving.runners import Runner
+
+# A kernel's fault is raised by the device's next read-back, in whichever thread. So a request that met one is tried
+# again before it is blamed, and results are not trusted if another thread met one while they were computed.
+_TRIES = 4
+
+
+class _FaultElsewhereError(DeviceError):
+    pass
+
+
+def _for_caller(error: BaseException) -> BaseException:
+    """Some exceptions would end the caller's thread, task or loop, instead of reporting a failure."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
+        return error
+    wrapped = ServingError(f"the model or a hook raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Worker:
+    def __init__(
+        self, queue: BatchQueue, runner: Runner, sizes: tuple[int, ...], after: Callable[[Any], Any] | None
+    ) -> None:
+        self._queue, self._runner, self._sizes, self._after = queue, runner, sizes, after
+        self._reports = runner.device._queue._reports
+        self.warm_ups: deque[tuple[Kind, list[HostArray], Future[None]]] = deque()
+
+    def serve(self) -> None:
+        """Until the queue is closed and empty."""
+        with self._runner.device:
+            while True:
+                if (batch := self._queue.take(self.warm_ups, wait=True)) is not None:
+                    self._run_from(batch)
+                elif self.warm_ups:
+                    self._warm_up(*self.warm_ups.popleft())
+                else:
+                    return
+
+    def _warm_up(self, kind: Kind, inputs: list[HostArray], done: Future[None]) -> None:
+        try:
+            for size in self._sizes:
+                read_outputs(self._runner.start(kind, [np.repeat(x[:1], size, axis=0) for x in inputs]), size)
+        except BaseException as error:
+            done.set_exception(_for_caller(error))
+        else:
+            done.set_result(None)
+
+    def _size_for(self, batch: Batch) -> int:
+        return self._sizes[bisect.bisect_left(self._sizes, batch.rows)]
+
+    def _run_from(self, batch: Batch | None) -> None:
+        """Batch after batch, while some are due. Callers are woken once the next has started, to keep a GPU busy."""
+        held: list[tuple[Batch, Outputs]] = []
+        while batch is not None:
+            if not self._runner.starts_at_once(batch.kind, self._size_for(batch)):
+                self._release(held)
+            self._run(batch, held)
+            batch = self._queue.take(self.warm_ups, wait=False)
+        self._release(held)
+
+    def _run(self, batch: Batch, held: list[tuple[Batch, Outputs]], tries: int = _TRIES) -> None:
+        """Leaves the outputs in `held`. A batch that fails is halved until the requests at fault are alone."""
+        pieces = [piece for piece in batch.pieces if not piece[0].is_settled]
+        if not pieces:
+            return
+        try:
+            held.append(self._attempt(batch if len(pieces) == len(batch.pieces) else batch.of(pieces), held))
+            return
+        except BaseException as error:
+            self._release(held)
+            may_be_anothers = isinstance(error, BoundsError | KernelAssertionError | _FaultElsewhereError)
+            if len(pieces) == 1 and not (may_be_anothers and tries > 1):
+                self._queue.answer([(pieces[0][0], None, _for_caller(error))])
+                return
+        for half in (pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]):
+            try:
+                smaller = batch.of(half)
+            except MemoryError as error:
+                self._queue.answer([(piece[0], None, error) for piece in half])
+            else:
+                self._run(smaller, held, tries - (len(pieces) == 1))
+                self._release(held)
+
+    def _attempt(self, batch: Batch, held: list[tuple[Batch, Outputs]]) -> tuple[Batch, Outputs]:
+        size, faults = self._size_for(batch), self._reports.faults
+        result = self._runner.start(batch.kind, batch.padded(size))
+        self._release(held)
+        outputs = read_outputs(result, size)
+        if self._reports.faults != faults:
+            raise _FaultElsewhereError("a kernel failed while this request ran, and another thread was told how")
+        return batch, outputs
+
+    def _release(self, held: list[tuple[Batch, Outputs]]) -> None:
+        if not held:
+            return
+        batch, outputs = held.pop()
+        outcomes: list[Outcome] = []
+        for request, start, stop, first in batch.pieces:
+            if request.is_settled:
+                continue
+            try:
+                own = outputs.rows(start, stop)
+                if stop - start < request.rows:
+                    if (parts := self._queue.add_part(request, first, own)) is None:
+                        continue
+                    own = joined(parts)
+                outcomes.append((request, own.value() if self._after is None else self._after(own.value()), None))
+            except BaseException as error:
+                outcomes.append((request, None, _for_caller(error)))
+        self._queue.answer(outcomes)

@@ -1,0 +1,148 @@
+"""Modules and compiled models on real devices, against NumPy."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import nn
+from tests import rigs
+from tests.nn.serving.stand_ins import FOR_EVER, PATIENCE
+
+
+@pytest.fixture(params=["cpu", "vulkan", "wgpu"])
+def device(request):
+    with rigs.open_device(request.param) as opened:
+        yield opened
+
+
+def network():
+    return nn.Sequential(nn.Linear(5, 4), nn.Dropout(0.5), nn.ReLU())
+
+
+def reference(net, x):
+    weight, bias = (parameter.numpy().astype(np.float64) for parameter in net.parameters())
+    return np.maximum(x @ weight.T + bias, 0)
+
+
+def close(found, wanted):
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, nn.compile], ids=["module", "compiled"])
+def test_a_module_runs_in_eval_mode_and_is_left_as_it_was(device, rng, wrap):
+    net, requests = network(), [rng.standard_normal((count, 5)) for count in [1, 2, 9, 4, 1] * 4]
+    with nn.Serving(wrap(net), batch_size=4, batch_timeout_ms=1) as serving:
+        serving.warm_up(requests[0])
+        futures = [serving.submit(x) for x in requests]
+        with pytest.raises(ValueError, match="6"):
+            serving.run(np.ones((1, 6)))
+    for x, future in zip(requests, futures, strict=True):
+        close(future.result(0), reference(net, x))
+    assert net.training
+
+
+def test_floats_take_the_dtype_of_the_weights(cpu):
+    with nn.Serving(network().to(cb.f16), batch_timeout_ms=0) as serving:
+        assert serving.run(np.ones((1, 5))).dtype == np.float16
+
+
+def test_new_weights_are_served_at_once(device):
+    net, other, x = network(), network(), np.ones((1, 5))
+    with nn.Serving(net, batch_timeout_ms=0) as serving:
+        close(serving.run(x), reference(net, x))
+        net.load_state_dict(other.state_dict())
+        close(serving.run(x), reference(other, x))
+
+
+class Counted(nn.Module):
+    calls = 0
+
+    def forward(self, x, *, shift):
+        self.calls += 1
+        return {"sum": x + shift}
+
+
+@pytest.mark.parametrize(("jit", "calls"), [(True, 20), (False, 40)])
+def test_each_shape_is_planned_once(cpu, jit, calls):
+    with nn.Serving(net := Counted(), batch_size=8, batch_timeout_ms=0, jit=jit) as serving:
+        for x in [np.ones((count, width)) for count in (1, 2, 3, 7) for width in range(1, 6)] * 2:
+            close(serving.run(x, shift=2 * x)["sum"], 3 * x)
+    assert net.calls == calls
+
+
+def test_a_module_that_cannot_be_planned_runs_without_replay(cpu):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.max().item() > 0 else -x
+
+    with nn.Serving(Branching(), batch_timeout_ms=0) as serving, pytest.warns(UserWarning, match="without replay"):
+        assert [serving.run([value]).item() for value in (-2.0, 3.0)] == [2, 3]
+
+
+def test_it_runs_on_the_device_current_at_its_construction(cpu):
+    seen = []
+    with rigs.open_device("vulkan") as vulkan:
+        serving = nn.Serving(lambda x: seen.append(cb.device()) or cb.tensor(x) + 1, batch_timeout_ms=0)
+    with serving:
+        assert serving.run([1]) == [2]
+    assert seen == [vulkan]
+
+
+def test_each_device_has_a_worker_and_its_own_weights(vulkan, rng):
+    both, seen = threading.Barrier(2), set()
+
+    class Meeting(nn.Module):
+        def __init__(self):
+            self.net, self.plain = network(), cb.ones(4)
+
+        def forward(self, x):
+            seen.add(x.device.kind)
+            both.wait(PATIENCE)
+            return self.net(x) * self.plain
+
+    net, x = Meeting(), rng.standard_normal((4, 5))
+    with nn.Serving(net, batch_size=2, devices=["cpu", vulkan]) as serving:
+        close(serving.run(x), reference(net, x))
+    assert seen == {"cpu", "vulkan"}
+    assert net.plain.device is net.net[0].weight.device is vulkan
+
+
+def test_a_kernels_fault_fails_only_its_request(device):
+    table, ids = nn.Embedding(10, 3), [1, 2, 77, 3, 4, 5, 6, 88, 7, 8, 9, 0]
+    with nn.Serving(table, batch_size=4, batch_timeout_ms=FOR_EVER) as serving:
+        serving.warm_up([0])
+        futures = [serving.submit([k]) for k in ids]
+    for k, future in zip(ids, futures, strict=True):
+        if k < 10:
+            close(future.result(0), table.weight.numpy()[[k]])
+        else:
+            assert isinstance(future.exception(0), cb.BoundsError) and str(k) in str(future.exception(0))
+
+
+def test_a_fault_that_another_thread_reads_does_not_become_an_answer(vulkan):
+    table, stolen = nn.Embedding(10, 3), []
+
+    def steal():
+        with pytest.raises(cb.BoundsError):
+            vulkan.sync()
+        stolen.append(True)
+
+    def model(ids):
+        found = table(cb.tensor(ids))
+        if not stolen:
+            (thief := threading.Thread(target=steal)).start()
+            thief.join()
+        return found
+
+    with nn.Serving(model, batch_timeout_ms=0) as serving, pytest.raises(cb.BoundsError):
+        serving.run([77])
+    assert stolen
+
+
+def test_another_threads_fault_is_not_blamed_on_a_request(vulkan):
+    table = nn.Embedding(10, 3)
+    with nn.Serving(table, batch_timeout_ms=0) as serving:
+        cb.realize(table(cb.tensor([77])))
+        close(serving.run([1]), table.weight.numpy()[[1]])
