@@ -137,9 +137,11 @@ from cubepy.runtime.device import Device, device, device_async, devices, set_dev
 from cubepy.runtime.kernel import Kernel, kernel
 from cubepy.runtime.profiler import Profile, profile
 from cubepy.runtime.raw import raw_kernel
+from cubepy.runtime.tuning import load_tuning, save_tuning, tuning
 from cubepy.tensors import Tensor
 from cubepy.tensors.arithmetic import astype
 from cubepy.tensors.autodiff import Gradients, no_grad
+from cubepy.tensors.autotune import autotune
 from cubepy.tensors.axes import (
     broadcast_arrays,
     broadcast_shapes,
@@ -298,6 +300,7 @@ __all__ = [
     "atomic_store",
     "atomic_sub",
     "atomic_xor",
+    "autotune",
     "bernoulli",
     "bf16",
     "bitcast",
@@ -386,6 +389,7 @@ __all__ = [
     "less_equal",
     "linspace",
     "load_fragment",
+    "load_tuning",
     "local",
     "log",
     "log1p",
@@ -461,6 +465,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "save_tuning",
     "scatter",
     "scatter_add",
     "searchsorted",
@@ -495,6 +500,7 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "tuning",
     "u8",
     "u32",
     "u64",

@@ -22,6 +22,7 @@ from cubepy.backends.shader import Shader
 
 MAX_BYTES = 512 << 20
 _SUFFIX = ".shader"
+TUNING_SUFFIX = ".tuning"
 _PACKAGE = Path(__file__).parents[1]
 _IMPORTED_AT = time.time()
 
@@ -72,18 +73,34 @@ def load(key: str) -> tuple[Shader, bytes] | None:
 def store(key: str, shader: Shader, driver_data: bytes) -> None:
     header = json.dumps({**shader.metadata(), "code_bytes": len(shader.code)})
     body = header.encode() + b"\n" + shader.code + driver_data
-    folder = cache_folder()
-    draft = folder / f"{key}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}"
+    write(cache_folder() / (key + _SUFFIX), _checksum(key, body) + body)
+    if key.startswith("00"):  # one store in 256 pays for a look at the whole folder
+        with contextlib.suppress(OSError):
+            trim(cache_folder(), MAX_BYTES)
+
+
+def write(path: Path, data: bytes) -> None:
+    """An entry, if the cache can take it."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace(path, data, mode=0o600)
+
+
+def replace(path: Path, data: bytes, mode: int) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(f"{path.stem}.{os.getpid()}.{threading.get_ident()}{path.suffix}")
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(_checksum(key, body) + body)
-        os.replace(draft, folder / (key + _SUFFIX))
-        if key.startswith("00"):  # one store in 256 pays for a look at the whole folder
-            trim(folder, MAX_BYTES)
-    except OSError:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        os.replace(draft, path)
+    except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
+        raise
+
+
+def entries(suffix: str) -> list[Path]:
+    return sorted(cache_folder().glob("*" + suffix))
 
 
 def trim(folder: Path, limit: int) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import contextvars
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ class Queue(Stream):
         self._pool = Pool(driver, memory_limit)
         self._reports = Reports(driver)
         self.timeline: Timeline | None = None  # while a profile runs
+        self._poisons = False
         self.lock = threading.RLock()
         # Once queued work may have been lost, nothing that is read can be trusted.
         self._failure: str | None = None
@@ -103,7 +105,10 @@ class Queue(Stream):
         with self.lock:
             if self._failure is not None:
                 self._usable()
-            return self._pool.take(size)
+            buffer = self._pool.take(size)
+            if self._poisons:
+                self.write(buffer, np.full(buffer.size, 0xFF, np.uint8))
+            return buffer
 
     def compile(self, shader: Shader, saved: bytes) -> tuple[Any, bytes]:
         with self.lock:
@@ -215,6 +220,35 @@ class Queue(Stream):
             timeline.readers -= 1
             self.timeline = timeline if timeline.readers else None
             return [] if self._failure else list(self._guarded(timeline.dispatches))
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Work in this block is in no profile, and its faults are kept apart from those of earlier work."""
+        with self.lock:
+            self._guarded(self._reports.collect, [])
+            if self.timeline is not None:
+                self._guarded(self.timeline.dispatches)
+            before = self.timeline, self._reports.fault
+            try:
+                self.timeline = self._reports.fault = None
+                yield
+            finally:
+                self.timeline, self._reports.fault = before
+
+    def discard_fault(self) -> None:
+        with self.lock:
+            self._guarded(self._reports.collect, [])
+            self._reports.fault = None
+
+    @contextlib.contextmanager
+    def poisoning(self) -> Iterator[None]:
+        """New buffers in this block are full of NaN, or -1."""
+        with self.lock:
+            before, self._poisons = self._poisons, True
+            try:
+                yield
+            finally:
+                self._poisons = before
 
     def _task(self, action: Any, *args: Any) -> None:
         action(*args)

@@ -31,7 +31,7 @@ class Reports:
         self._awaited: dict[Program, int] = {}
         self._issued = 0
         self.faults = 0  # how many looks have found one
-        self._fault: CubeError | None = None
+        self.fault: CubeError | None = None
 
     def token(self, program: Program) -> int:
         """What a launch signs its reports with: always the same, so that it can be prerecorded.
@@ -63,16 +63,16 @@ class Reports:
         if header[CURSOR]:
             self._print(int(header[CURSOR]))
         self.faults += bool(header[FAULT])
-        if header[FAULT] and self._fault is None:
+        if header[FAULT] and self.fault is None:
             site = self.senders[int(header[FAULT])].shader.sites[header[FAULT + 1]]
-            self._fault = _FAULTS[site.kind](_render(site, iter(header[FAULT + 2 :].tolist())))
+            self.fault = _FAULTS[site.kind](_render(site, iter(header[FAULT + 2 :].tolist())))
         if header[CURSOR] or header[FAULT]:
             self._clear()
         self.senders, self._awaited = {}, {}
 
     def raise_fault(self) -> None:
-        if self._fault is not None:
-            fault, self._fault = self._fault, None
+        if self.fault is not None:
+            fault, self.fault = self.fault, None
             raise fault
 
     def _clear(self) -> None:

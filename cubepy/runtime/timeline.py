@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from cubepy.backends.driver import MAX_TIMED, Command, Driver
 from cubepy.runtime.notes import Note
 
+_COPY = "(copy)"
+
 
 class Dispatch(NamedTuple):
     """One run of a kernel. Times are in seconds, and `flops` is 0 where it is not known."""
@@ -19,6 +21,10 @@ class Dispatch(NamedTuple):
     detail: str
     ops: str
     line: str
+
+    @property
+    def is_copy(self) -> bool:
+        return self.kernel == _COPY
 
 
 class Timeline:
@@ -38,9 +44,7 @@ class Timeline:
         if len(self._awaited) == MAX_TIMED:
             self.dispatches()
         self._driver.record_timed(command)
-        self._awaited.append(
-            ("copy", Note(bytes=2 * command.cubes)) if program is None else (program.shader.name, note)
-        )
+        self._awaited.append((_COPY, Note(bytes=2 * command.cubes)) if program is None else (program.shader.name, note))
 
     def add(self, kernel: str, start: float, end: float, note: Note) -> None:
         """Work that the host did, timed by `time.perf_counter`."""

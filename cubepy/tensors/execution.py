@@ -23,6 +23,7 @@ from cubepy.runtime.notes import Note, are_wanted, user_line
 from cubepy.runtime.plan import Plan
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.tuning import ON_NEW_EPOCH
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Launching, Node, Reducing, in_order
 from cubepy.tensors.lowering import Entry
 from cubepy.tensors.scheduler import Schedule, schedule
@@ -131,6 +132,9 @@ def _one_op(
     _, given, tasks, _ = schedule(queue, entries, [len(distinct)])
     places = {value: place for value, place, _ in given}
     return (tasks[0].plan, [places[value] for value in tasks[0].inputs]) if len(tasks) == 1 else None
+
+
+ON_NEW_EPOCH.extend((_schedule.cache_clear, _one_op.cache_clear))
 
 
 class _NumpyProgram:

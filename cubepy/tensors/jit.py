@@ -12,6 +12,7 @@ import numpy as np
 
 from cubepy.errors import DTypeError
 from cubepy.runtime.device import chosen_device
+from cubepy.runtime.tuning import epoch
 from cubepy.tensors import overlay, trees
 from cubepy.tensors.autodiff import recording
 from cubepy.tensors.creation import tensor
@@ -34,6 +35,7 @@ class Jitted:
         self._plans: list[tuple[Any, Plan]] = []  # with their keys, the most recently used first
         self._last: Plan | None = None
         self._unkept = 0
+        self._epoch = epoch()
         self._lock = threading.RLock()
 
     @property
@@ -53,6 +55,8 @@ class Jitted:
         arguments = [x if isinstance(x, Tensor) else tensor(x) for x in arguments]
         key = self._key(call, arguments)
         with self._lock:
+            if self._epoch != epoch():  # tuning may have found better kernels
+                self._epoch, self._plans = epoch(), []
             for place, (known, plan) in enumerate(self._plans):
                 if known == key and plan._fits(arguments):
                     if place:

@@ -13,7 +13,7 @@ from cubepy.tensors.tensor import Tensor
 
 # A tree is None for a tensor, and otherwise a kind, its labels and its branches. Equal trees hold the same things.
 Tree = tuple[Any, Any, tuple[Any, ...]] | None
-_OTHER = "anything else"
+OTHER = "anything else"
 
 
 def flatten(value: Any, tensors: list[Any], also: Any = ()) -> Tree:
@@ -34,7 +34,7 @@ def flatten(value: Any, tensors: list[Any], also: Any = ()) -> Tree:
         labels = tuple(field.name for field in dataclasses.fields(value))
         items = [getattr(value, name) for name in labels]
     else:  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0; NaN is not equal to itself
-        return _OTHER, (kind, _Exact(value) if isinstance(value, float | np.floating) else value), ()
+        return OTHER, (kind, _Exact(value) if isinstance(value, float | np.floating) else value), ()
     return kind, labels, tuple([flatten(item, tensors, also) for item in items])
 
 
@@ -49,7 +49,7 @@ def with_arrays_copied(tree: Tree) -> Tree:
     if tree is None:
         return None
     kind, labels, branches = tree
-    if kind is _OTHER and isinstance(labels[1], np.ndarray):
+    if kind is OTHER and isinstance(labels[1], np.ndarray):
         labels = labels[0], labels[1].copy()
     return kind, labels, tuple(map(with_arrays_copied, branches))
 
@@ -76,7 +76,7 @@ def unflatten(tree: Tree, tensors: Iterator[Any], vertices: Mapping[Vertex, Any]
     if tree is None:
         return next(tensors)
     kind, labels, branches = tree
-    if kind is _OTHER:
+    if kind is OTHER:
         return labels[1].value if type(labels[1]) is _Exact else labels[1]
     items = [unflatten(branch, tensors, vertices) for branch in branches]
     if labels is None:

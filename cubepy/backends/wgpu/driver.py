@@ -146,7 +146,7 @@ class WgpuDriver(Driver):
             has_loop_faults=has_loop_faults(adapter.info["device"], _mesa_version(adapter.info["description"])),
             loses_loop_values=loses_loop_values(adapter.info["device"], _mesa_version(adapter.info["description"])),
         )
-        self.identity = f"wgpu {wgpu.__version__}"
+        self.identity = f"wgpu {wgpu.__version__} {adapter.info['description']}"
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniforms = self._device.create_buffer(size=_SLOT * _SLOTS, usage=usage)
         self._scalars = bytearray()
