@@ -88,6 +88,14 @@ class RecordError(CubeError, ValueError):
     """Saved weights are unreadable, or do not fit the model."""
 
 
+class BundleError(CubeError, ValueError):
+    """A file is not a bundle, or is truncated, altered or of a newer format."""
+
+
+class ExportError(CubeError, ValueError):
+    """A model does something that a bundle cannot."""
+
+
 class RecordAccessError(CubeError, OSError):
     """The file system refused to read or write a record."""
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cubepy.backends.raw import RawLaunch
-from cubepy.backends.shader import FragmentShape, Shader
+from cubepy.backends.shader import FragmentShape, Shader, build_shader
+from cubepy.dsl.ir import Module
 from cubepy.dsl.target import Target
 from cubepy.dsl.types import HostArray
 
@@ -85,6 +86,10 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def copy(self, source: Any, destination: Any, size: int) -> None:
         """Queue a copy."""
+
+    def build(self, module: Module) -> Shader:
+        """The front end's IR as the shader that `compile` takes."""
+        return build_shader(module, self.target)
 
     @abc.abstractmethod
     def compile(self, shader: Shader, saved: bytes) -> tuple[Any, bytes]:

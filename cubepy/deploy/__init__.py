@@ -1,3 +1,16 @@
 """Models in and out: ONNX import, and bundles that run without Python."""
 
-__all__: list[str] = []
+from cubepy.deploy.bundle import Bundle, TensorSpec, load
+from cubepy.deploy.exporting import export
+from cubepy.deploy.report import ExportReport
+from cubepy.errors import BundleError, ExportError
+
+__all__ = [
+    "Bundle",
+    "BundleError",
+    "ExportError",
+    "ExportReport",
+    "TensorSpec",
+    "export",
+    "load",
+]

@@ -72,7 +72,8 @@ class Device:
     @property
     def features(self) -> frozenset[str]:
         """Which of "f16", "i64", "f64", "planes", "fragments" and "float_atomics" it has."""
-        return frozenset(() if self._profile else self._queue.driver.target.features)
+        own = frozenset(self._queue.driver.target.features)
+        return own.intersection(find_profile(self._profile).features) if self._profile else own
 
     @property
     def limits(self) -> Limits:

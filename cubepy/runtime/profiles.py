@@ -11,14 +11,14 @@ from cubepy.errors import DeviceError
 
 @dataclass(frozen=True)
 class Profile:
-    """None has an optional feature."""
-
     limits: Limits
     parameter_bytes: int
+    features: tuple[str, ...] = ()
 
     def restricted(self, target: Target) -> Target:
         # NumPy needs no emulation to do what a device without these would.
-        features = tuple(name for name in target.features if name in EMULATED and target.language == "numpy")
+        allowed = (*self.features, *(EMULATED if target.language == "numpy" else ()))
+        features = tuple(name for name in target.features if name in allowed)
         return replace(
             target,
             features=features,
@@ -33,7 +33,8 @@ class Profile:
 
 
 # Android's baseline, but with WebGPU's 8 buffers.
-PROFILES = {"portable": Profile(Limits(128, 16 << 10, 8, 128 << 20, plane_size=None, fragments=()), 128)}
+_PHONE = Limits(128, 16 << 10, 8, 128 << 20, plane_size=None, fragments=())
+PROFILES = {"portable": Profile(_PHONE, 128), "mobile": Profile(_PHONE, 128, ("f16", "planes"))}
 
 
 def find_profile(name: object) -> Profile:

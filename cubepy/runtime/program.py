@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cubepy.backends.driver import Limits
-from cubepy.backends.shader import Shader, build_shader
+from cubepy.backends.shader import Shader
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
@@ -70,10 +70,7 @@ def compile_program(
     cached = cache.load(key)
     if cached is None:
         _log.debug("compiling %s for %s", function._name, queue.label)
-    shader, saved = cached or (
-        build_shader(compile_kernel(function, arguments, geometry, checks, captures), driver.target),
-        b"",
-    )
+    shader, saved = cached or (driver.build(compile_kernel(function, arguments, geometry, checks, captures)), b"")
     require_support(shader, queue.label, driver.target.features, driver.limits)
     pipeline, saved = queue.compile(shader, saved) if shader.bindings else (None, b"")
     if cached is None:

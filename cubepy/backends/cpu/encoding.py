@@ -1,4 +1,7 @@
-"""The IR as JSON: the `cpu` device's shader language, so that it is cached as the others are."""
+"""The IR as JSON: the `cpu` device's shader language, so that it is cached as the others are.
+
+Bundles hold it too. So a node's fields and an op's name may change only if `decode` goes on reading the old ones.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +50,18 @@ def emit(module: Module, target: Target) -> bytes:
         return numbers[id(node)]
 
     number((module.name, module.geometry, module.body))
+    return json.dumps(rows, separators=(",", ":")).encode()
+
+
+def without_locations(code: bytes) -> bytes:
+    """For a bundle, which should hold no paths or source."""
+    rows, nothing = json.loads(code), ["plain", None]
+    needed = {len(rows) - 1}
+    for number in reversed(range(len(rows))):
+        if number not in needed or rows[number][0] == Location.__name__:
+            rows[number] = nothing
+        elif isinstance(rows[number][1], list):
+            needed.update(rows[number][1])
     return json.dumps(rows, separators=(",", ":")).encode()
 
 

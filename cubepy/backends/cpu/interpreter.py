@@ -47,7 +47,7 @@ class Program:
 
     def run(self, allocations: Sequence[HostArray], scalars: bytes, cubes: int) -> None:
         arrays = {m: Storage.over(m, allocation) for m, allocation in zip(self.buffers, allocations, strict=True)}
-        values = np.frombuffer(scalars, self.scalars)[0]
+        values = np.frombuffer(scalars, self.scalars)[0] if scalars else None  # none if they spilled
         detector = RaceDetector(self.module) if self.debug else None
         with np.errstate(all="ignore"):
             for first in range(0, cubes, self.cubes_per_batch):

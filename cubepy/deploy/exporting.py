@@ -1,0 +1,103 @@
+"""`cb.deploy.export`: a model to one file."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from cubepy.deploy.bundle import OWN_NOTES, RETURNS_NOTE
+from cubepy.deploy.format import reader, writer
+from cubepy.deploy.inference import Inference
+from cubepy.deploy.linking import link
+from cubepy.deploy.planning import draft
+from cubepy.deploy.planning_device import planning_device
+from cubepy.deploy.playback import Playback
+from cubepy.deploy.report import ExportReport, deviation
+from cubepy.errors import ArgumentError, DTypeError
+from cubepy.nn import records
+from cubepy.runtime.profiles import find_profile
+
+Shapes = list[tuple[int, ...]]
+
+
+def export(
+    model: Any,
+    example_inputs: Any,
+    path: records.PathName,
+    *,
+    weights: str = "f32",
+    profile: str = "portable",
+    batch_sizes: Iterable[int] = (),
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> ExportReport:
+    """Write a module or a function as a bundle, in eval mode, for the shapes of `example_inputs`.
+
+    Those are an array, a tuple of arrays, or a dict of them by keyword. `batch_sizes` adds plans for other sizes of
+    axis 0. Kernels are held to `profile`, whatever the device here. `metadata` is text to carry along.
+    """
+    find_profile(profile)
+    records.as_path(path)
+    if weights != "f32":
+        raise ArgumentError(f'weights must be "f32", not {weights!r}')
+    inference = Inference(model, example_inputs)
+    batches = _batches([x.shape for x in inference.example], batch_sizes)
+    notes = _notes(metadata or {})
+    original, _ = inference.run({})
+    names = _names("input", input_names, inference.input_names), _names("output", output_names, original.names)
+    notes |= {RETURNS_NOTE: original.form, f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
+
+    device = planning_device(profile)
+    drafts = {size: draft(inference, shapes, names, {}, device) for size, shapes in batches.items()}
+    file = b"".join(writer.encode(link(drafts, notes)))
+    contents = reader.decode(file)
+    outputs = Playback(contents, inference.device._queue).run(0, [x.numpy() for x in inference.example])
+    errors = {n: deviation(y, x.numpy()) for n, y, x in zip(names[1], outputs, original.tensors, strict=True)}
+    records.replace_file(path, [file])
+    stored = sum(len(buffer.data) for buffer in contents.buffers)
+    return ExportReport(len(file), stored, contents.memory, len(contents.kernels), {}, errors)
+
+
+def _batches(shapes: Shapes, batch_sizes: Iterable[int]) -> dict[int, Shapes]:
+    """The shapes for each batch size, the example's first. An input is batched if its axis 0 is the first input's."""
+    sizes = list(batch_sizes) if isinstance(batch_sizes, Iterable) else None
+    if sizes is None or not all(isinstance(size, numbers.Integral) and 0 < size < 1 << 31 for size in sizes):
+        raise ArgumentError(f"batch_sizes is a list of positive integers, not {batch_sizes!r}")
+    if not (shapes and shapes[0]):
+        if sizes:
+            raise ArgumentError("batch_sizes are sizes of the first input's axis 0, and there is no such axis")
+        return {1: shapes}
+    own = shapes[0][0]
+    return {
+        size: [(size, *shape[1:]) if shape[:1] == (own,) else shape for shape in shapes]
+        for size in (own, *map(int, sizes))
+    }
+
+
+def _require_text(what: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise DTypeError(f"{what} must be a string, not a {type(text).__name__}")
+    if "\0" in text or text.encode(errors="replace").decode() != text:
+        raise ArgumentError(f"{what} cannot hold a NUL or a lone surrogate")
+
+
+def _names(what: str, given: Sequence[str] | None, default: tuple[str, ...]) -> tuple[str, ...]:
+    names = default if given is None else (given,) if isinstance(given, str) else tuple(given)
+    for name in names:
+        _require_text(f"an {what}'s name", name)
+    if not len(set(names) - {""}) == len(names) == len(default):
+        raise ArgumentError(f"the model has {len(default)} {what}s, which need distinct names, not {list(names)}")
+    return names
+
+
+def _notes(metadata: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise DTypeError(f"metadata is a dict of strings, not a {type(metadata).__name__}")
+    for key, text in metadata.items():
+        _require_text("a key of metadata", key)
+        _require_text(f"metadata[{key!r}]", text)
+        if key.startswith(OWN_NOTES):
+            raise ArgumentError(f"keys of metadata that start with {OWN_NOTES!r} are reserved, as {key!r} is")
+    return dict(metadata)

@@ -1,0 +1,122 @@
+"""What a bundle holds, and the numbers that the format fixes for ever."""
+
+from __future__ import annotations
+
+import math
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+from cubepy.dsl.types import BF16, BOOL, F16, F32, I8, I32, U8, U32, ScalarType
+from cubepy.errors import BundleError
+
+MAGIC = b"\x89CUBE\r\n\x1a"  # which a transfer as text would change
+FORMAT = 1
+# The magic, the format, a CRC-32 of all that follows it, the size of the file, and where the index ends.
+HEADER = struct.Struct("<8sIIQQ")
+CHECKED_FROM = 16
+
+ALIGNMENT = 256  # of buffers' sizes, and of their data in the file
+FAULT_BUFFER = 0
+MAX_BUFFER_BYTES = 1 << 31
+MAX_CODE_BYTES = 1 << 26
+MAX_SCALAR_BYTES = 128
+MAX_BINDINGS = 32
+MAX_RANK = 32
+MAX_CUBES_PER_AXIS = 65_535
+
+# The file gives each of these by its position.
+DTYPES = (BOOL, I8, U8, I32, U32, F16, BF16, F32)
+FEATURES = ("f16", "planes")  # as a bit
+LANGUAGES = ("spirv", "wgsl", "msl", "numpy")
+FAULT_KINDS = ("bounds", "assert")
+
+# In a fault's message, each stands for the next word that the kernel reported.
+PLACEHOLDERS = {"i32": "\x01", "u32": "\x02", "f32": "\x03", "bool": "\x04"}
+
+Bytes = bytes | memoryview
+
+
+class Buffer(NamedTuple):
+    size: int
+    data: Bytes = b""  # what it starts with; zeros follow
+
+
+class Code(NamedTuple):
+    entry_point: str
+    size: int
+    deflated: Bytes
+
+    @classmethod
+    def of(cls, entry_point: str, code: bytes) -> Self:
+        return cls(entry_point, len(code), zlib.compress(code, 9, -zlib.MAX_WBITS))
+
+    def inflated(self) -> bytes:
+        stream = zlib.decompressobj(-zlib.MAX_WBITS)
+        try:
+            code = stream.decompress(self.deflated, self.size + 1)
+        except zlib.error:
+            code = b""
+        if len(code) != self.size or not stream.eof:
+            raise BundleError("the bundle is malformed: a kernel's code does not inflate")
+        return code
+
+
+class Fault(NamedTuple):
+    kind: str
+    message: str
+
+
+class Kernel(NamedTuple):
+    name: str
+    features: tuple[str, ...]
+    units: int
+    shared_bytes: int
+    scalar_bytes: int
+    written: tuple[bool, ...]  # for each binding
+    faults: tuple[Fault, ...]
+    codes: Mapping[str, Code]  # by language
+
+
+class Port(NamedTuple):
+    """An input or an output."""
+
+    name: str
+    dtype: ScalarType
+    shape: tuple[int, ...]
+    buffer: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+class Step(NamedTuple):
+    kernel: int
+    columns: int
+    rows: int
+    buffers: tuple[int, ...]
+    scalars: bytes
+
+
+class Plan(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    steps: tuple[Step, ...]
+    batch_size: int
+
+
+class Contents(NamedTuple):
+    notes: Mapping[str, str]
+    buffers: tuple[Buffer, ...]
+    kernels: tuple[Kernel, ...]
+    plans: tuple[Plan, ...]
+
+    @property
+    def memory(self) -> int:
+        return sum(buffer.size for buffer in self.buffers)
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return size + -size % alignment

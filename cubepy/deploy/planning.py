@@ -1,0 +1,109 @@
+"""Traces a model on the planning device, which gives its launches and the values of the slots that never change."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cubepy.deploy.format.contents import DTYPES, MAX_RANK, Port
+from cubepy.deploy.inference import CHANGES_STATE, Inference, Substitutes
+from cubepy.dsl.annotations import Array, u32
+from cubepy.dsl.intrinsics import index
+from cubepy.dsl.types import U32, to_storage
+from cubepy.errors import ExportError, TraceError
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.capture import Capture, Captured, Slot, capturing
+from cubepy.runtime.device import Device
+from cubepy.runtime.kernel import kernel
+from cubepy.runtime.queue import Queue
+from cubepy.tensors import trees
+from cubepy.tensors.graph import Node
+from cubepy.tensors.handle import Handle
+from cubepy.tensors.overlay import Fields, Overlay, fields_for
+from cubepy.tensors.tensor import Tensor
+from cubepy.tensors.tracing import Trace
+
+_READS_BACK = (
+    "the model reads a tensor back, which a bundle cannot do: it is planned once, when no values exist. "
+    "Choose between values with cb.where."
+)
+
+
+class Draft(NamedTuple):
+    """A plan whose buffers are still slots, one for each value."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    steps: Sequence[Captured]
+    sizes: Sequence[int]
+    constants: dict[int, bytes]
+
+
+class _Relocating(Overlay):
+    """Shows every tensor as if it were on the planning device."""
+
+    def __init__(self, queue: Queue) -> None:
+        super().__init__()
+        self._queue = queue
+
+    def first_sight(self, handle: Handle) -> Fields:
+        node = super().first_sight(handle)["_node"]
+        return fields_for(Node(self._queue, node.shape, node.dtype), None)
+
+
+def draft(
+    inference: Inference,
+    shapes: Sequence[tuple[int, ...]],
+    names: tuple[Sequence[str], Sequence[str]],
+    substitutes: Substitutes,
+    device: Device,
+) -> Draft:
+    """`names` are those of the inputs and of the outputs."""
+    queue, nowhere = device._queue, Slot(-1, 0)
+    stand_ins = [
+        Tensor._of(Node(queue, shape, x.dtype).settle(nowhere))  # type: ignore[arg-type]
+        for shape, x in zip(shapes, inference.example, strict=True)
+    ]
+    call = trees.flatten((tuple(stand_ins), {}), [])
+    try:
+        with device, _Relocating(queue).laid():
+            trace = Trace(lambda *inputs: inference.call(inputs, substitutes)[0].tensors, call, stand_ins, ())
+    except TraceError as error:
+        raise ExportError(_READS_BACK) from error
+    if trace.kept:
+        raise ExportError(CHANGES_STATE)
+    if len(trace.results) != len(names[1]):
+        raise ExportError("the number of the model's outputs depends on the batch size")
+
+    capture, before = trace.capture, [fields["_node"] for fields in trace.before]
+    constants = {slot: buffer.allocation[: buffer.size].tobytes() for slot, buffer in capture.fixed.items()}
+    weights: Any = zip(trace.state, before[len(shapes) :], strict=True)
+    constants |= {node.buffer.number: to_storage(weight.numpy(), node.dtype).tobytes() for weight, node in weights}
+    steps = [step if step.program else contextvars.Context().run(_as_launch, step, queue) for step in capture.steps]
+    results = [value.node for value in trace.results]
+    return Draft(_ports(names[0], before), _ports(names[1], results), steps, capture.sizes, constants)
+
+
+def _ports(names: Sequence[str], nodes: Sequence[Any]) -> tuple[Port, ...]:
+    ports = tuple(Port(name, x.dtype, x.shape, x.buffer.number) for name, x in zip(names, nodes, strict=False))
+    for port in ports:
+        if port.dtype not in DTYPES:
+            raise ExportError(f"`{port.name}` is {port.dtype}, and a bundle has no 64-bit types")
+        if len(port.shape) > MAX_RANK:
+            raise ExportError(f"`{port.name}` has {len(port.shape)} axes, and a bundle allows {MAX_RANK}")
+    return ports
+
+
+@kernel(checked=False)
+def copy(source: Array[u32], destination: Array[u32]) -> None:
+    i = index()
+    destination[i] = source[i]
+
+
+def _as_launch(step: Captured, queue: Queue) -> Captured:
+    """A copy as a launch, so that players need only one kind of step."""
+    capturing.set(capture := Capture())
+    words = -(-step.cubes // 4)
+    copy.forall(words)(*(Dense(queue, Slot(slot, step.cubes), U32, (words,)) for slot in step.slots))
+    return capture.steps[0]

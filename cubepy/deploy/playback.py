@@ -1,0 +1,94 @@
+"""Runs a bundle's plans on a device."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.backends.shader import Binding, Shader
+from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, PLACEHOLDERS, Contents, Kernel
+from cubepy.dsl.types import SCALAR_TYPES, HostArray, from_storage, storage_dtype, to_storage, widened
+from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError
+from cubepy.runtime.program import Program, require_support
+from cubepy.runtime.queue import Queue
+
+_FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError}
+_VALUES = {placeholder: SCALAR_TYPES[name] for name, placeholder in PLACEHOLDERS.items()}
+_BROWSERS_ONLY = b"enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
+
+
+class Playback:
+    def __init__(self, contents: Contents, queue: Queue) -> None:
+        self._queue, self._lock = queue, threading.Lock()
+        self._plans, self._faults = contents.plans, [kernel.faults for kernel in contents.kernels]
+        programs = [_compile(kernel, queue) for kernel in contents.kernels]
+        self._buffers = [queue.allocate(buffer.size) for buffer in contents.buffers]
+        for own, buffer in zip(self._buffers, contents.buffers, strict=True):
+            start = np.zeros(buffer.size, np.uint8)
+            start[: len(buffer.data)] = np.frombuffer(buffer.data, np.uint8)
+            queue.write(own, start)
+        self._recordings = []
+        for plan in contents.plans:
+            steps: list[Any] = [
+                (
+                    programs[step.kernel],
+                    [self._buffers[number].allocation for number in step.buffers],
+                    np.frombuffer(step.scalars, "<u4").tolist(),
+                    step.columns * step.rows,
+                )
+                for step in plan.steps
+            ]
+            self._recordings.append(queue.prerecord(steps, [programs]))
+
+    def run(self, number: int, inputs: Sequence[HostArray]) -> list[HostArray]:
+        """The inputs have the shapes and dtypes of plan `number`."""
+        queue, buffers, plan = self._queue, self._buffers, self._plans[number]
+        stored = [np.empty(port.shape, storage_dtype(port.dtype)) for port in plan.outputs]
+        reads = [(buffers[port.buffer], array) for port, array in zip(plan.outputs, stored, strict=True)]
+        fault = np.zeros(ALIGNMENT // 4, np.uint32)
+        with self._lock:
+            queue.write(buffers[FAULT_BUFFER], fault)
+            for port, array in zip(plan.inputs, inputs, strict=True):
+                queue.write(buffers[port.buffer], to_storage(array, port.dtype))
+            queue.replay(self._recordings[number])
+            queue.finish([*reads, (buffers[FAULT_BUFFER], fault)])
+        if fault[0]:
+            raise self._error(*fault.tolist())
+        return [from_storage(array, port.dtype) for port, array in zip(plan.outputs, stored, strict=True)]
+
+    def _error(self, token: int, site: int, *words: int) -> CubeError:
+        if token > len(self._faults) or site >= len(self._faults[token - 1]):
+            return BundleError("a kernel reported a fault that the bundle does not list")
+        remaining = iter(words)
+
+        def value(placeholder: re.Match[str]) -> str:
+            dtype = _VALUES[placeholder[0]]
+            return str(np.uint32(next(remaining, 0)).view(widened(dtype).dtype).astype(dtype.dtype))
+
+        kind, message = self._faults[token - 1][site]
+        return _FAULTS[kind](re.sub(f"[{''.join(_VALUES)}]", value, message))
+
+
+def _compile(kernel: Kernel, queue: Queue) -> Program:
+    target = queue.driver.target
+    if target.language not in kernel.codes:
+        raise DeviceError(f"the bundle has no code of kernel `{kernel.name}` for {queue.label}. Use another device.")
+    code = kernel.codes[target.language].inflated()
+    if target.language == "wgsl" and not target.is_for_browsers:
+        code = code.replace(_BROWSERS_ONLY, b"", 1)
+    shader = Shader(
+        kernel.name,
+        code,
+        kernel.units,
+        kernel.shared_bytes,
+        tuple(Binding(number, is_written) for number, is_written in enumerate(kernel.written)),
+        tuple((word, "u32") for word in range(kernel.scalar_bytes // 4)),
+        kernel.features,
+        entry_point=kernel.codes[target.language].entry_point,
+    )
+    require_support(shader, queue.label, target.features, queue.driver.limits)
+    return Program(shader, queue.compile(shader, b"")[0])
