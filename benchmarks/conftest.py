@@ -1,39 +1,46 @@
 """Benchmarks beside their peers. `pytest benchmarks` checks every result, and ends with the ratios."""
 
+import dataclasses
 import statistics
-import time
-from dataclasses import dataclass, field
 
 import pytest
 
 import cubepy as cb
+from benchmarks import results, timing
+from benchmarks.results import OURS, Row, Target
 
 ROUNDS = 15
+PEERS = ("torch", "ncnn", "ort")
+
+_rows = []
 
 
-@dataclass
-class Case:
-    """Seconds per operation for each contender, and how fast cubepy should be against the peer."""
-
-    work: float
-    unit: str
-    peer: str
-    target: float | None
-    seconds: dict = field(default_factory=dict)
-
-    def figure(self, name):
-        seconds = self.seconds[name]
-        return f"{seconds * 1e6:,.1f} µs" if self.unit == "µs" else f"{self.work / seconds:,.1f} {self.unit}"
+def pytest_addoption(parser):
+    parser.addoption("--peers", default=",".join(PEERS), help="those to run if installed: %(default)s, or none")
+    parser.addoption("--small", action="store_true", help="try the headline cases at tiny sizes, on any driver")
 
 
-_cases = {}
+def pytest_configure(config):
+    config.addinivalue_line("markers", "headline: the main table of docs/benchmarks.md")
+    if unknown := sorted(set(config.getoption("peers").split(",")) - {*PEERS, "none"}):
+        raise pytest.UsageError(f"--peers: there is no {unknown[0]!r}. Choose from {', '.join(PEERS)}, or none.")
+
+
+@pytest.fixture(scope="session")
+def peers(pytestconfig):
+    return pytestconfig.getoption("peers").split(",")
+
+
+@pytest.fixture(scope="session")
+def small(pytestconfig):
+    return pytestconfig.getoption("small")
 
 
 @pytest.fixture(params=["vulkan", "wgpu"])
-def gpu(request):
+def gpu(request, small):
     """Each kind of device that reaches a real GPU, made current."""
     found = cb.devices()
-    hardware = found[: found.index(cb.device("cpu"))]
+    hardware = found if small else found[: found.index(cb.device("cpu"))]
     device = next((device for device in hardware if device.kind == request.param), None)
     if device is None:
         pytest.skip(f"there is no hardware GPU on {request.param}")
@@ -41,16 +48,47 @@ def gpu(request):
         yield device
 
 
-@pytest.fixture
-def torch():
-    """PyTorch with CUDA and without TF32, or None."""
+@pytest.fixture(scope="session")
+def any_torch(peers):
+    """PyTorch without TF32, or None."""
+    if "torch" not in peers:
+        return None
     try:
         import torch
     except ImportError:
         return None
-    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    return torch if torch.cuda.is_available() else None
+    return torch
+
+
+@pytest.fixture(scope="session")
+def torch(any_torch):
+    """The same, if it has CUDA."""
+    return any_torch if any_torch is not None and any_torch.cuda.is_available() else None
+
+
+@pytest.fixture
+def report(benchmark):
+    """Add a row to the table, and to the file of `--benchmark-json`."""
+
+    def add(row):
+        if not benchmark.disabled:
+            _rows.append(dataclasses.replace(row, kind=cb.device().kind, device=cb.device().name))
+            benchmark.extra_info.setdefault("rows", []).append(_rows[-1].as_json())
+
+    return add
+
+
+@pytest.fixture
+def timed(benchmark):
+    """The median seconds of a call that waits for its own result."""
+
+    def measure(call, rounds=None):
+        benchmark.pedantic(call, rounds=rounds or timing.warm_up(call))
+        return float("nan") if benchmark.disabled else benchmark.stats["median"]
+
+    return measure
 
 
 def _round(operation, wait, repeats):
@@ -60,43 +98,35 @@ def _round(operation, wait, repeats):
 
 
 @pytest.fixture
-def compare(benchmark, gpu):
-    """Time `ours` and the peer in alternating rounds, each of `repeats` calls and one wait."""
+def compare(benchmark, gpu, report):
+    """Time `ours` and its peers in alternating rounds, each of `repeats` calls and one wait.
 
-    def measure(name, ours, peer, *, repeats, work=0.0, unit="µs", target=None):
-        peer_name, theirs, their_wait = peer
-        peer_times = []
+    A peer is its name, its operation and its way to wait. The target is for the first, and holds on `vulkan`.
+    """
+
+    def measure(name, ours, *peers, repeats, work=0.0, unit="µs", target=None, group=None):
+        times = {peer_name: [] for peer_name, theirs, _ in peers if theirs is not None}
 
         def peers_round():
-            if isinstance(theirs, float):  # a stated time
-                peer_times.append(theirs * repeats)
-            elif theirs is not None:
-                start = time.perf_counter()
-                _round(theirs, their_wait, repeats)
-                peer_times.append(time.perf_counter() - start)
+            for peer_name, theirs, wait in peers:
+                if isinstance(theirs, float):  # a stated time
+                    times[peer_name].append(theirs * repeats)
+                elif theirs is not None:
+                    times[peer_name].append(timing.seconds(lambda: _round(theirs, wait, repeats)))  # noqa: B023
 
         benchmark.group = name
         benchmark.pedantic(lambda: _round(ours, gpu.sync, repeats), setup=peers_round, rounds=ROUNDS, warmup_rounds=2)
         if benchmark.disabled:
             return
-        case = _cases[name, gpu.kind, gpu.name] = Case(work, unit, peer_name, target if gpu.kind == "vulkan" else None)
-        case.seconds["cubepy"] = benchmark.stats["median"] / repeats
-        if peer_times:
-            case.seconds[peer_name] = statistics.median(peer_times[-ROUNDS:]) / repeats
-        benchmark.extra_info.update(case.seconds)
+        costs = {peer_name: statistics.median(each[-ROUNDS:]) / repeats for peer_name, each in times.items()}
+        targets = [Target((peers[0][0],), target if gpu.kind == "vulkan" else None)]
+        report(Row(name, {OURS: benchmark.stats["median"] / repeats, **costs}, targets, unit, work, group))
 
     return measure
 
 
 def pytest_terminal_summary(terminalreporter):
-    if not _cases:
-        return
-    terminalreporter.section(f"beside the peers, on {next(iter(_cases))[2]}")
-    for (name, kind, _), case in _cases.items():
-        line = f"{name:<32}{kind:<8}{case.figure('cubepy'):>15}"
-        if case.peer in case.seconds:
-            ratio = case.seconds[case.peer] / case.seconds["cubepy"]
-            line += f"   {case.peer:<14}{case.figure(case.peer):>15}   speed ratio {ratio:.3f}"
-            if case.target:
-                line += f"   target {case.target:.2f}: {'met' if ratio >= case.target else 'MISSED'}"
-        terminalreporter.write_line(line)
+    if _rows:
+        terminalreporter.section(f"beside the peers, on {' and '.join(dict.fromkeys(row.device for row in _rows))}")
+        for line in results.table(_rows):
+            terminalreporter.write_line(line)

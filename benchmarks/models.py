@@ -75,7 +75,10 @@ def _drawn(rng, name, shape):
 def weights(name):
     """A network's state, as NumPy arrays."""
     rng = np.random.default_rng(0)
-    return {key: _drawn(rng, key, value.shape) for key, value in NETWORKS[name]().state_dict().items()}
+    state = {key: _drawn(rng, key, value.shape) for key, value in NETWORKS[name]().state_dict().items()}
+    if name == "distilgpt2":
+        state["position.weight"] *= 50  # or it would write one token over and over
+    return state
 
 
 def build(name, dtype=np.float32):

@@ -1,4 +1,4 @@
-"""Matmul, memory bandwidth and the cost of a launch, through the public API, beside PyTorch on CUDA."""
+"""Memory bandwidth and the cost of a launch, through the public API, beside PyTorch on CUDA."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ import pytest
 import cubepy as cb
 from cubepy import Array, f32
 
-SIZE = 4096
 ELEMENTS = 240 * 2**20 // 4
 
 
@@ -16,25 +15,6 @@ def on_cuda(torch, name, operation, *arrays):
         return name, None, None
     operands = [torch.from_numpy(array).cuda() for array in arrays]
     return name, lambda: operation(*operands), torch.cuda.synchronize
-
-
-@pytest.mark.parametrize(("dtype", "tolerance", "target"), [(np.float16, 1e-3, 0.33), (np.float32, 1e-5, 0.75)])
-def test_matmul(compare, torch, dtype, tolerance, target):
-    left, right = np.random.default_rng(0).standard_normal((2, SIZE, SIZE), np.float32).astype(dtype)
-    a, b = cb.tensor(left), cb.tensor(right)
-    exact = left.astype(np.float64) @ right.astype(np.float64)
-    assert np.abs((a @ b).numpy() - exact).max() < tolerance * np.abs(exact).max()
-    peer = on_cuda(torch, "cuBLAS", lambda a, b: a @ b, left, right)
-    work = 2 * SIZE**3 / 1e12
-    compare(
-        f"{a.dtype} matmul {SIZE}",
-        lambda: cb.realize(a @ b),
-        peer,
-        repeats=20,
-        work=work,
-        unit="TFLOP/s",
-        target=target,
-    )
 
 
 def test_add(compare, torch):

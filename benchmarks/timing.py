@@ -1,0 +1,25 @@
+"""How a call that waits for its own result is timed, the same for every contender."""
+
+import statistics
+import time
+
+WARM_UP, BUDGET = 0.05, 0.2  # seconds
+FEWEST, MOST = 5, 300
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def warm_up(call):
+    """Returns how many calls to time."""
+    times = [seconds(call), seconds(call)]
+    while sum(times[1:]) < WARM_UP:
+        times.append(seconds(call))
+    return max(FEWEST, min(MOST, round(BUDGET / times[-1])))
+
+
+def median_seconds(call):
+    return statistics.median(seconds(call) for _ in range(warm_up(call)))
