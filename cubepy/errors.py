@@ -118,3 +118,23 @@ class ClosedError(ServingError):
 
 class DeadlineError(ServingError, TimeoutError):
     """A request's `timeout_ms` passed before its answer came."""
+
+
+class MissingExtraError(CubeError, ImportError):
+    """A feature needs a package that is not installed."""
+
+
+class OnnxError(CubeError, ValueError):
+    """An ONNX model is damaged, or breaks the standard's rules."""
+
+
+class UnsupportedOnnxError(OnnxError, NotImplementedError):
+    """An ONNX model needs an op, attribute or type that cubepy lacks."""
+
+
+class OnnxAccessError(CubeError, OSError):
+    """The file system refused to read an ONNX model or its external data."""
+
+
+class OnnxNotFoundError(OnnxAccessError, FileNotFoundError):
+    """An ONNX model or its external data does not exist."""

@@ -2,6 +2,7 @@
 
 from cubepy.deploy.bundle import Bundle, TensorSpec, load
 from cubepy.deploy.exporting import export
+from cubepy.deploy.onnx import load_onnx
 from cubepy.deploy.report import ExportReport
 from cubepy.errors import BundleError, ExportError
 
@@ -13,4 +14,5 @@ __all__ = [
     "TensorSpec",
     "export",
     "load",
+    "load_onnx",
 ]

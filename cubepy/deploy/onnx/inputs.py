@@ -1,0 +1,93 @@
+"""What a model declares of its inputs, and the checks of what it is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TypeProto
+
+from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value
+from cubepy.dsl.types import ScalarType, promote
+from cubepy.errors import DTypeError, ShapeError
+from cubepy.runtime.arrays import require_fit
+from cubepy.tensors import Tensor, creation
+
+Dimensions = tuple[int | str | None, ...]
+
+
+def innermost(declared: TypeProto) -> TypeProto:
+    """That of the tensors within sequences and optionals."""
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        declared = getattr(declared, kind).elem_type
+    return declared
+
+
+def dimensions(declared: TypeProto) -> Dimensions | None:
+    """Each is a size, or a name or None if it may vary. None if even the rank may."""
+    if not declared.tensor_type.HasField("shape"):
+        return None
+    axes = declared.tensor_type.shape.dim
+    return tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in axes)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: ScalarType
+    shape: Dimensions | None
+    is_optional: bool
+    is_sequence: bool
+    steers: bool
+
+    @classmethod
+    def of(cls, name: str, declared: TypeProto, steers: bool) -> Input:
+        is_optional = declared.HasField("optional_type")
+        is_sequence = (declared.optional_type.elem_type if is_optional else declared).HasField("sequence_type")
+        tensors = innermost(declared)
+        shape = None if is_sequence else dimensions(tensors)
+        return cls(name, DTYPES[tensors.tensor_type.elem_type], shape, is_optional, is_sequence, steers)
+
+    def accepted(self, given: Any, place: Place) -> Value:
+        if given is None:
+            if not self.is_optional:
+                raise DTypeError(f"this model needs its input `{self.name}`")
+            return None
+        if not self.is_sequence:
+            return self._one(given, place)
+        if not isinstance(given, list | tuple):
+            raise DTypeError(f"the input `{self.name}` is a list of tensors, not a {type(given).__name__}")
+        return [self._one(item, place) for item in given]
+
+    def _one(self, given: Any, place: Place) -> Value:
+        dtype = place.held(self.dtype)
+        if isinstance(given, Tensor):
+            self._require_shape(given.shape)
+            fits = given.dtype.is_float if dtype.is_float else promote(given.dtype, dtype) is dtype
+            if not fits:
+                raise DTypeError(self._mismatch(given.dtype))
+            return given if given.dtype is dtype else given.astype(dtype)
+        is_python = not isinstance(given, np.ndarray | np.generic)
+        if not is_python and given.dtype == HOST_DTYPES[self.dtype]:
+            given = np.asarray(given, self.dtype.dtype)  # NumPy does not count bfloat16 as a float
+        numbers = creation.as_numbers(given, self.dtype)
+        self._require_shape(numbers.shape)
+        kinds = ("fiu" if is_python else "f") if dtype.is_float else "b" if dtype.is_bool else "biu"
+        if numbers.dtype.kind not in kinds and numbers.size:
+            raise DTypeError(self._mismatch(numbers.dtype))
+        if self.steers and is_python:  # which `cb.jit` also takes as fixed
+            require_fit(numbers, self.dtype)
+            return numbers.astype(HOST_DTYPES[self.dtype])
+        return creation.tensor(numbers, dtype, device=place.device)
+
+    def _mismatch(self, found: object) -> str:
+        return f"the input `{self.name}` holds {self.dtype}, not {found}. Convert it with .astype()."
+
+    def _require_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape is None:
+            return
+        pairs = zip(self.shape, shape, strict=False)
+        if len(shape) != len(self.shape) or any(isinstance(own, int) and own != size for own, size in pairs):
+            wanted = ", ".join("?" if size is None else str(size) for size in self.shape)
+            raise ShapeError(f"the input `{self.name}` has shape ({wanted}) in this model, not {shape}")

@@ -1,0 +1,47 @@
+"""Linear algebra."""
+
+from __future__ import annotations
+
+from cubepy.deploy.onnx.ops.elementwise import wide
+from cubepy.deploy.onnx.ops.indexing import places
+from cubepy.deploy.onnx.ops.registry import op
+from cubepy.dsl.mathematics import where
+from cubepy.errors import ShapeError
+from cubepy.tensors import Tensor, contractions, creation, gathering, linalg, views
+
+op("MatMul")(linalg.matmul)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * (int(factor) if x.dtype.is_integer and factor.is_integer() else factor)
+
+
+@op("Gemm")
+def gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Tensor:
+    product = _scaled((a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB else b), alpha)
+    if c is not None and beta:
+        product = product + views.broadcast_to(_scaled(c, beta), product.shape)
+    return product.astype(a.dtype)
+
+
+@op("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return contractions.einsum(equation.replace(" ", ""), *operands).astype(operands[0].dtype)
+
+
+@op("Det")
+def determinant(x: Tensor) -> Tensor:
+    """By Gaussian elimination, with the largest of each column as its pivot."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ShapeError(f"a determinant needs square matrices, not shape {x.shape}")
+    rest = wide(x)
+    result = creation.ones((*x.shape[:-2], 1, 1), rest.dtype)
+    for size in range(x.shape[-1], 0, -1):
+        chosen = abs(rest[..., :1]).argmax(-2, keepdims=True)
+        row = gathering.take_along_axis(rest, chosen, -2)
+        pivot, others = row[..., :1], where(places(size, 1) == chosen, rest[..., :1, :], rest)[..., 1:, :]
+        result = result * where(chosen == 0, pivot, -pivot)
+        rest = others[..., 1:] - others[..., :1] / where(pivot == 0, 1, pivot) * row[..., 1:]
+    return result.reshape(x.shape[:-2]).astype(x.dtype)

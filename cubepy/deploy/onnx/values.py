@@ -1,0 +1,107 @@
+"""What flows between nodes, and how ONNX's element types meet a device's.
+
+A value is a tensor; or a NumPy array, if it is known when planning; or a list, for a sequence; or None.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from cubepy.dsl.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U32, U64, HostArray, ScalarType
+from cubepy.errors import TraceError, UnsupportedOnnxError
+from cubepy.runtime.capture import capturing
+from cubepy.runtime.device import Device
+from cubepy.tensors import Tensor, creation
+from cubepy.tensors.dtypes import finfo
+
+Value: TypeAlias = Any
+
+# Larger results are computed on the device even if they could be folded, unless a shape depends on them.
+MAX_FOLDED = 1024
+
+DTYPES: dict[int, ScalarType] = {
+    TensorProto.BOOL: BOOL,
+    TensorProto.INT8: I8,
+    TensorProto.UINT8: U8,
+    TensorProto.INT32: I32,
+    TensorProto.UINT32: U32,
+    TensorProto.INT64: I64,
+    TensorProto.UINT64: U64,
+    TensorProto.FLOAT16: F16,
+    TensorProto.BFLOAT16: BF16,
+    TensorProto.FLOAT: F32,
+    TensorProto.DOUBLE: F64,
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+HOST_DTYPES = {dtype: helper.tensor_dtype_to_np_dtype(code) for code, dtype in DTYPES.items()}
+_OF_HOST = {host: dtype for dtype, host in HOST_DTYPES.items()}
+_NARROWER = {I64: ("i64", I32), U64: ("i64", U32), F64: ("f64", F32)}
+
+
+def type_name(code: int) -> str:
+    known = code in TensorProto.DataType.values()
+    return f"the element type {TensorProto.DataType.Name(code).lower() if known else code}"
+
+
+def dtype_of(value: Tensor | HostArray) -> ScalarType:
+    if isinstance(value, Tensor):
+        return value._dtype
+    if value.dtype not in _OF_HOST:
+        raise UnsupportedOnnxError(f"{type_name(helper.np_dtype_to_tensor_dtype(value.dtype))} is not supported")
+    return _OF_HOST[value.dtype]
+
+
+def require_eager(what: str) -> None:
+    if capturing.get() is not None:
+        raise TraceError(
+            f"{what} depends on the values in a tensor, which do not exist yet under cb.jit or export. Call the model "
+            "eagerly, or, if that tensor is one of its inputs, pass a Python number or list."
+        )
+
+
+def read_back(value: Value, what: str) -> HostArray:
+    if isinstance(value, Tensor):
+        require_eager(what)
+    return np.asarray(value)
+
+
+class Place(NamedTuple):
+    """A device, and the dtype that stands for ONNX's `float` there, which is another after `net.to(cb.f16)`."""
+
+    device: Device
+    float: ScalarType = F32
+
+    def held(self, dtype: ScalarType) -> ScalarType:
+        """What holds values that the model gives this dtype."""
+        if dtype in _NARROWER and _NARROWER[dtype][0] not in self.device.features:
+            dtype = _NARROWER[dtype][1]
+        return self.float if dtype is F32 else dtype
+
+    def dtype(self, code: int) -> ScalarType:
+        if code not in DTYPES:
+            raise UnsupportedOnnxError(f"{type_name(code)} is not supported")
+        return self.held(DTYPES[code])
+
+    def tensor(self, value: Value) -> Value:
+        """The value on the device. One number, however often it is repeated, becomes a part of the kernels."""
+        if not isinstance(value, np.ndarray):
+            return [self.tensor(item) for item in value] if isinstance(value, list) else value
+        own = dtype_of(value)
+        dtype, numbers = self.held(own), np.asarray(value, own.dtype)
+        if dtype is not own:
+            numbers = _narrowed(numbers, own, dtype)
+        if numbers.size and numbers.tobytes() == numbers.flat[0].tobytes() * numbers.size:
+            return creation.full(numbers.shape, numbers.flat[0], dtype, device=self.device)
+        return creation.tensor(numbers, dtype, device=self.device)
+
+
+def _narrowed(numbers: HostArray, own: ScalarType, dtype: ScalarType) -> Any:
+    """Models write a dtype's extremes for "none" and "no limit", and tiny floats for "not zero". Those stay so."""
+    if dtype.is_float:
+        limits = finfo(dtype)
+        sizes = np.abs(numbers.astype(np.float64)).clip(limits.smallest_normal * limits.eps, limits.max)
+        return np.where(np.isfinite(numbers) & (numbers != 0), np.copysign(sizes, numbers), numbers)
+    return np.where(numbers == own.highest, dtype.highest, np.where(numbers == own.lowest, dtype.lowest, numbers))
