@@ -4,14 +4,16 @@ from cubepy.deploy.bundle import Bundle, TensorSpec, load
 from cubepy.deploy.exporting import export
 from cubepy.deploy.onnx import load_onnx
 from cubepy.deploy.report import ExportReport
-from cubepy.errors import BundleError, ExportError
+from cubepy.errors import BundleError, ExportError, OnnxError, UnsupportedOnnxError
 
 __all__ = [
     "Bundle",
     "BundleError",
     "ExportError",
     "ExportReport",
+    "OnnxError",
     "TensorSpec",
+    "UnsupportedOnnxError",
     "export",
     "load",
     "load_onnx",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import onnx
 from cubepy.deploy.onnx import weights
 from cubepy.deploy.onnx.files import read_tensor
 from cubepy.deploy.onnx.graph import Program
-from cubepy.deploy.onnx.inputs import Input, innermost
+from cubepy.deploy.onnx.inputs import Dimensions, Input, dimensions, innermost
 from cubepy.deploy.onnx.ops.registry import Op
 from cubepy.deploy.onnx.patterns import replace_patterns
 from cubepy.deploy.onnx.running import run_program
@@ -39,6 +39,14 @@ def _note_declared(translator: Translator, declared: onnx.TypeProto, is_input: b
         translator.unsupported[f"the type {kind.removesuffix('_type').replace('_', ' ')}"] += 1
     elif (code := innermost(declared).tensor_type.elem_type) or is_input:
         translator.note_type(code)
+
+
+def _described(
+    declared: Sequence[onnx.ValueInfoProto],
+) -> tuple[tuple[str, ...], tuple[Dimensions | None, ...], tuple[ScalarType | None, ...]]:
+    """Names, shapes and dtypes. The last two are None where they are not declared, or the value is no tensor."""
+    dtypes = tuple(DTYPES.get(each.type.tensor_type.elem_type) for each in declared)
+    return tuple(each.name for each in declared), tuple(dimensions(each.type) for each in declared), dtypes
 
 
 def _as_result(value: Value) -> Value:
@@ -72,8 +80,8 @@ class OnnxModule(Module):
         translator.require_support()
 
         steering, place = find_steering(graph), Place(find_device(device))
-        self.input_names = tuple(each.name for each in declared)
-        self.output_names = tuple(each.name for each in model.graph.output)
+        self.input_names, self.input_shapes, self.input_dtypes = _described(declared)
+        self.output_names, self.output_shapes, self.output_dtypes = _described(model.graph.output)
         self._inputs = tuple(
             Input.of(each.name, each.type, slot in steering.inputs)
             for each, slot in zip(declared, graph.inputs, strict=True)
@@ -90,16 +98,6 @@ class OnnxModule(Module):
             else:
                 self._weights[slot] = weights.attach(self, each, weight), dtype
         replace_patterns(graph, self._program.constants)
-
-    @property
-    def input_shapes(self) -> tuple[tuple[int | str | None, ...] | None, ...]:
-        """As declared. An axis that may vary is its name, or None."""
-        return tuple(each.shape for each in self._inputs)
-
-    @property
-    def input_dtypes(self) -> tuple[ScalarType, ...]:
-        """As declared."""
-        return tuple(each.dtype for each in self._inputs)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         given = dict(zip(self.input_names, inputs, strict=False))
