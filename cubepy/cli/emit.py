@@ -1,15 +1,12 @@
-"""The `cubepy` command."""
+"""`cubepy emit`: a kernel's shader."""
 
 from __future__ import annotations
 
 import argparse
 import ast
-import contextlib
 import inspect
-import itertools
 import re
 import sys
-import types
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.cli.scripts import names_in
 from cubepy.dsl.annotations import Array
 from cubepy.dsl.types import F32, SCALAR_TYPES, ScalarType, find_dtype
-from cubepy.errors import ArgumentError, CubeError
+from cubepy.errors import ArgumentError
 from cubepy.runtime.arguments import element_annotation
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.kernel import EMIT_TARGETS, Kernel, emit_shader
@@ -28,9 +26,8 @@ from cubepy.runtime.profiles import PROFILES
 _ARRAY = re.compile(r"(\w+)\[\s*((?::\s*,?\s*)*)\]")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="cubepy", description="GPU kernels as Python functions.")
-    emit = parser.add_subparsers(dest="command", required=True).add_parser(
+def add_to(commands: Any) -> None:
+    emit = commands.add_parser(
         "emit",
         help="print a kernel's shader",
         description="Run a Python file, and print the shader of one of its kernels.",
@@ -49,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     emit.add_argument("--profile", choices=PROFILES, help="use only what this profile guarantees")
     emit.add_argument("--output", "-o", type=Path, metavar="FILE", help="write it here instead")
-    return parser
+    emit.set_defaults(run=_emit)
 
 
 def _cube(text: str) -> tuple[int, ...]:
@@ -60,28 +57,11 @@ def _load(where: str) -> tuple[Kernel, dict[str, Any]]:
     file, _, name = where.rpartition(":")
     if not name.isidentifier() or not file:
         raise ArgumentError(f"name the kernel as FILE.py:KERNEL, not as {where!r}")
-    path = Path(file).resolve()
-    try:
-        code = compile(Path(file).read_bytes(), str(path), "exec", dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        raise ArgumentError(f"Python cannot read {file}: {error}. Is it valid Python, saved as UTF-8?") from None
-    # Not as `__main__`, so that a script's own work stays undone.
-    module = sys.modules["cubepy_emit"] = types.ModuleType("cubepy_emit")
-    module.__file__ = str(path)
-    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
-    module.__package__ = ".".join(folder.name for folder in reversed(packages))
-    sys.path[:0] = [str(path.parent), *(str(folder.parent) for folder in packages[-1:])]
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            exec(code, vars(module))
-    except SystemExit:
-        raise ArgumentError(
-            f'{file} exits when it is imported. Put its own work under `if __name__ == "__main__":`.'
-        ) from None
-    kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
+    names = names_in(file)
+    kernels = {key: value for key, value in names.items() if isinstance(value, Kernel)}
     if name not in kernels:
         raise ArgumentError(f"{file} has no kernel `{name}`. It has {', '.join(kernels) or 'none'}.")
-    return kernels[name], vars(module)
+    return kernels[name], names
 
 
 def _array(dtype: ScalarType, rank: int) -> Dense:
@@ -135,12 +115,3 @@ def _emit(options: argparse.Namespace) -> None:
         sys.stdout.buffer.write(code)
     else:
         options.output.write_bytes(code)
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    try:
-        _emit(_parser().parse_args(arguments))
-    except (CubeError, OSError) as error:
-        print(f"cubepy: {error}", file=sys.stderr)
-        return 1
-    return 0
