@@ -83,6 +83,10 @@ class Driver(abc.ABC):
     def read(self, requests: Sequence[tuple[Any, HostArray]]) -> None:
         """Finish queued work, and fill each array of bytes from the start of its allocation."""
 
+    def submit_for_reading(self, expected: Sequence[tuple[Any, int]]) -> None:
+        """As `submit`, with a hint that the next call reads some of these allocations, each up to its size."""
+        self.submit()
+
     @abc.abstractmethod
     def copy(self, source: Any, destination: Any, size: int) -> None:
         """Queue a copy."""

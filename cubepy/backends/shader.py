@@ -56,6 +56,7 @@ class Shader:
     products: tuple[FragmentShape, ...] = ()
     sites: tuple[Site, ...] = ()
     entry_point: str = "main"  # another only in a raw kernel
+    is_raw: bool = False  # whether it is the user's own code, which none of our passes has guarded
 
     def metadata(self) -> dict[str, Any]:
         """All but the code, fit for JSON."""

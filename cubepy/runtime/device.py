@@ -179,7 +179,8 @@ def device(
             if graphics_api or prefer:
                 raise DeviceError("graphics_api and prefer choose a GPU, and a wgpu device has chosen already")
             _require_unforked()
-            from cubepy.backends.wgpu.driver import WgpuDriver, adapter_name
+            from cubepy.backends.wgpu.driver import WgpuDriver
+            from cubepy.backends.wgpu.physical import adapter_name
 
             key = (kind, name, *settings)
             if key not in _opened:

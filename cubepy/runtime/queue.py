@@ -30,6 +30,7 @@ from cubepy.runtime.timeline import Dispatch, Timeline
 # starts short, so that the GPU is not kept waiting, and grows.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 100e-6, 1.6e-3
 _GROWTH = 1.25
+_MAX_FETCHED = 4
 
 
 class Recording(NamedTuple):
@@ -64,6 +65,7 @@ class Queue(Stream):
         self._courier: Courier | None = None
         self._tasks_max = tasks_max
         self._tasks = 0
+        self._was_read = False
         self._pool = Pool(driver, memory_limit)
         self._reports = Reports(driver)
         self.timeline: Timeline | None = None  # while a profile runs
@@ -265,8 +267,20 @@ class Queue(Stream):
     def submit(self) -> None:
         self._guarded(self._submit)
 
-    def submit_soon(self) -> None:
-        """At once, or within a few milliseconds if a submission has just been made."""
+    def _submit_for_reading(self, expected: list[tuple[Any, int]]) -> None:
+        self._tasks = 0
+        self.driver.submit_for_reading(self._reports.with_header(expected))
+        self._submitted_at = time.perf_counter()
+
+    def submit_soon(self, results: Sequence[tuple[Buffer, int]] = ()) -> None:
+        """At once, or within a few milliseconds if a submission has just been made.
+
+        A program that has just read results will most likely read these too, so they come back unasked.
+        """
+        if self._was_read and 0 < len(results) <= _MAX_FETCHED:
+            self._was_read = False
+            self._guarded(self._submit_for_reading, [(buffer.allocation, size) for buffer, size in results if size])
+            return
         if (since := time.perf_counter() - self._submitted_at) > self._interval:
             is_burst = since < self._interval + _LONGEST_INTERVAL
             self._interval = min(_GROWTH * self._interval, _LONGEST_INTERVAL) if is_burst else _SHORTEST_INTERVAL
@@ -289,7 +303,7 @@ class Queue(Stream):
             capture.refuse_reading()
         requests = [(buffer.allocation, array.reshape(-1).view(np.uint8)) for buffer, array in reads if array.size]
         with self.lock:
-            self._tasks, self._submitted_at = 0, 0.0
+            self._tasks, self._submitted_at, self._was_read = 0, 0.0, bool(requests)
             self._guarded(self._reports.collect, requests)
             self._reports.raise_fault()
 

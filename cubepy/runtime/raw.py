@@ -40,6 +40,7 @@ class RawKernel:
             scalars=tuple((k, dtype) for k, (_, dtype) in enumerate(interface.scalars)),
             features=interface.features,
             entry_point=self._name,
+            is_raw=True,
         )
         of = f"of kernel `{self._name}`"
         self._array_binders = [

@@ -73,6 +73,7 @@ class Replay:
         self._own |= capture.fixed | {slot: shared[home] for slot, home in homes.items()}
         self._copied_in = [(k, slot) for k, slot in enumerate(inputs) if slot in copied]
         self._direct_in = [(k, slot) for k, slot in enumerate(inputs) if slot in used and slot not in copied]
+        self._copied_out = [slot for slot in outputs if slot in copied]
         self._from_host, self._outputs = from_host, outputs
         self._spares: dict[int, list[Buffer]] = {slot: [] for slot in outputs if slot not in copied}
         self._direct = [slot for _, slot in self._direct_in] + list(self._spares)
@@ -96,10 +97,9 @@ class Replay:
             for k, slot in self._copied_in:
                 queue.copy(inputs[k], own[slot], sizes[slot])
             queue.replay(recording)
-            for slot in self._outputs:
-                if slot not in results:
-                    queue.copy(own[slot], results.setdefault(slot, queue.allocate(sizes[slot])), sizes[slot])
-            queue.submit_soon()
+            for slot in self._copied_out:
+                queue.copy(own[slot], results.setdefault(slot, queue.allocate(sizes[slot])), sizes[slot])
+            queue.submit_soon([(results[slot], sizes[slot]) for slot in self._copied_out])
             return [results[slot] for slot in self._outputs]
 
     def _spare(self, slot: int, spares: list[Buffer]) -> Buffer:

@@ -70,6 +70,10 @@ class Reports:
             self._clear()
         self.senders, self._awaited = {}, {}
 
+    def with_header(self, expected: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
+        """All that `collect` would read, with these."""
+        return [*expected, (self.allocation, 4 * LOG)] if self.senders else expected
+
     def raise_fault(self) -> None:
         if self.fault is not None:
             fault, self.fault = self.fault, None

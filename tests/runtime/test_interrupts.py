@@ -22,6 +22,7 @@ from tests import rigs
         ("wgpu", "GPUComputePassEncoder.set_pipeline"),
         ("wgpu", "GPUComputePassEncoder.end"),
         ("wgpu", "GPUCommandEncoder.finish"),
+        ("wgpu", "GPUQueue.submit"),
     ],
 )
 def test_ctrl_c_just_after_a_call(kind, method, ctrl_c, monkeypatch):

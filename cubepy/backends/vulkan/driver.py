@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from cubepy.backends.copying import copy_bytes
 from cubepy.backends.driver import Adapter, Command, Driver, Span
 from cubepy.backends.interrupts import uninterrupted
 from cubepy.backends.raw import RawLaunch
@@ -14,15 +15,14 @@ from cubepy.backends.shader import Shader
 from cubepy.backends.vulkan.api import NULL, VK, ffi, struct
 from cubepy.backends.vulkan.batch import Batch
 from cubepy.backends.vulkan.clock import Clock
-from cubepy.backends.vulkan.memory import Allocation, Heap, Staging, describe
+from cubepy.backends.vulkan.memory import Allocation, Heap, describe
 from cubepy.backends.vulkan.physical import PhysicalDevice
 from cubepy.backends.vulkan.pipelines import Pipeline, Pipelines
+from cubepy.backends.vulkan.staging import STAGING_BYTES, Stagings, aligned
 from cubepy.dsl.passes.launch import MAX_COLUMNS, fold_cubes
 from cubepy.dsl.types import HostArray
 
 _IN_FLIGHT = 8  # batches
-_STAGING_BYTES = 8 << 20
-_STAGING_ALIGNMENT = 64
 _COMPUTE = VK.PIPELINE_BIND_POINT_COMPUTE
 _COMPUTE_STAGE = VK.SHADER_STAGE_COMPUTE_BIT
 
@@ -51,8 +51,12 @@ _WRITES = VK.ACCESS_SHADER_WRITE_BIT | VK.ACCESS_TRANSFER_WRITE_BIT
 _BETWEEN_COMMANDS = _barrier(
     _STAGES, _STAGES, _WRITES, _WRITES | VK.ACCESS_SHADER_READ_BIT | VK.ACCESS_TRANSFER_READ_BIT
 )
+# It holds kernels back too: one could otherwise write the report buffer while it is being read.
 _BEFORE_HOST = _barrier(
-    VK.PIPELINE_STAGE_TRANSFER_BIT, VK.PIPELINE_STAGE_HOST_BIT, VK.ACCESS_TRANSFER_WRITE_BIT, VK.ACCESS_HOST_READ_BIT
+    VK.PIPELINE_STAGE_TRANSFER_BIT,
+    VK.PIPELINE_STAGE_HOST_BIT | _STAGES,
+    VK.ACCESS_TRANSFER_WRITE_BIT,
+    VK.ACCESS_HOST_READ_BIT,
 )
 
 
@@ -80,7 +84,10 @@ class VulkanDriver(Driver):
         self._running: deque[Batch] = deque()
         self._idle: list[Batch] = []
         self._idle_secondary: deque[Batch] = deque()  # filled by the garbage collector, on any thread
-        self._download: Staging | None = None
+        self._begun: Batch | None = None  # ahead of its use, while the host had to wait anyway
+        self._stagings = Stagings(self._heap, self.wait)
+        # Where the last batch left allocations in the download buffer, and how many of their bytes.
+        self._fetched: dict[Allocation, tuple[int, int]] = {}
         self._clock: Clock | None = None
         self._region = struct("BufferCopy")
         # A barrier orders all that the queue was given before it, so this carries across batches.
@@ -147,29 +154,29 @@ class VulkanDriver(Driver):
             recorded.has_run = True
             self.record_all(recorded.commands)
         else:
-            self._execute(self._open or self._begin(), recorded)
+            batch = self._open or self._begin()
+            self._separate(batch.commands)  # validation would not see one within the secondary
+            secondary = recorded.batch or self._record_secondary(batch, recorded)
+            batch.held.add(recorded)
+            self._pipeline, self._descriptors = None, b""
+            self._device.CmdExecuteCommands(batch.commands, 1, secondary.pointer)
+            self.barriers += 1
 
     @uninterrupted
-    def _execute(self, batch: Batch, recorded: _Recorded) -> None:
-        try:
-            if recorded.batch is None:
-                recorded.batch = self._secondary(recorded.commands)
-                weakref.finalize(recorded, self._idle_secondary.append, recorded.batch)
-            batch.held.add(recorded)
-            self._separate(batch.commands)
-            self._device.CmdExecuteCommands(batch.commands, 1, recorded.batch.pointer)
-            self._separate(batch.commands)
-        finally:
-            self._open, self._pipeline, self._descriptors = batch, None, b""
-
-    def _secondary(self, commands: Sequence[Command]) -> Batch:
+    def _record_secondary(self, primary: Batch, recorded: _Recorded) -> Batch:
+        """It comes after a barrier and ends with one, so it needs no account of what it touches."""
         batch = self._idle_secondary.pop() if self._idle_secondary else Batch(self._device, self._physical.family, True)
         batch.held.clear()
         batch.begin()
         self._open, self._pipeline, self._descriptors = batch, None, b""
-        self.barriers += 1  # for the one that comes before each run
-        self.record_all(commands)
-        self._device.EndCommandBuffer(batch.commands)
+        try:
+            self.record_all(recorded.commands)
+            self._separate(batch.commands)
+            self._device.EndCommandBuffer(batch.commands)
+        finally:
+            self._open, self._pipeline, self._descriptors = primary, None, b""
+        recorded.batch = batch
+        weakref.finalize(recorded, self._idle_secondary.append, batch)
         return batch
 
     def record_timed(self, command: Command) -> None:
@@ -220,50 +227,70 @@ class VulkanDriver(Driver):
         self._transfer(batch, (source.slab.buffer, source.offset), (destination.slab.buffer, destination.offset), size)
 
     def write(self, allocation: Allocation, data: HostArray) -> None:
-        for start in range(0, data.size, _STAGING_BYTES):
-            chunk = data[start : start + _STAGING_BYTES]
-            if self._open and self._open.staged + chunk.size > _STAGING_BYTES:
+        for start in range(0, data.size, STAGING_BYTES):
+            chunk = data[start : start + STAGING_BYTES]
+            if self._open and self._open.staged + chunk.size > STAGING_BYTES:
                 self.submit()
+            staging = (self._open and self._open.staging) or self._stagings.take()
             batch = self._open or self._begin()
-            staging = batch.staging = batch.staging or self._heap.staging(_STAGING_BYTES)
+            batch.staging, at = staging, batch.staged
             if start == 0:
                 self._order(batch.commands, (allocation,), (True,))
-            at = batch.staged
-            batch.staged += chunk.size + -chunk.size % _STAGING_ALIGNMENT
-            staging.bytes[at : at + chunk.size] = chunk
+            batch.staged += aligned(chunk.size)
+            copy_bytes(staging.bytes[at : at + chunk.size], chunk)
             self._transfer(batch, (staging.buffer, at), (allocation.slab.buffer, allocation.offset + start), chunk.size)
 
     def read(self, requests: Sequence[tuple[Allocation, HostArray]]) -> None:
-        pieces = deque(
-            (allocation, start, destination[start : start + _STAGING_BYTES])
-            for allocation, destination in requests
-            for start in range(0, destination.size, _STAGING_BYTES)
-        )
-        staging = self._download = self._download or self._heap.staging(_STAGING_BYTES)
-        while pieces:
-            batch, taken, at = self._open or self._begin(), [], 0
-            self._separate(batch.commands)  # always: writes to the report buffer are not tracked
-            while pieces and at + pieces[0][2].size <= _STAGING_BYTES:
-                allocation, start, chunk = pieces.popleft()
-                allocation.read_at = self.barriers
-                self._transfer(
-                    batch, (allocation.slab.buffer, allocation.offset + start), (staging.buffer, at), chunk.size
-                )
-                taken.append((at, chunk))
-                at += chunk.size + -chunk.size % _STAGING_ALIGNMENT
-            self._device.CmdPipelineBarrier(batch.commands, *_BEFORE_HOST)
+        downloaded, fetched = self._stagings.download.bytes, self._fetched
+        if all(allocation in fetched and array.size <= fetched[allocation][1] for allocation, array in requests):
             self.wait()
-            for at, chunk in taken:
-                chunk[:] = staging.bytes[at : at + chunk.size]
+            for allocation, array in requests:
+                array[:] = downloaded[(at := fetched[allocation][0]) : at + array.size]
+            return
+        pieces = deque(
+            (allocation, start, destination[start : start + STAGING_BYTES])
+            for allocation, destination in requests
+            for start in range(0, destination.size, STAGING_BYTES)
+        )
+        while pieces:
+            places = self._download([(allocation, start, chunk.size) for allocation, start, chunk in pieces])
+            self.wait()
+            for at in places:
+                chunk = pieces.popleft()[2]
+                copy_bytes(chunk, downloaded[at : at + chunk.size])
+
+    def submit_for_reading(self, expected: Sequence[tuple[Allocation, int]]) -> None:
+        places = self._download([(allocation, 0, size) for allocation, size in expected])
+        self.submit()
+        self._fetched = {allocation: (at, size) for (allocation, size), at in zip(expected, places, strict=False)}
+
+    def _download(self, pieces: Sequence[tuple[Allocation, int, int]]) -> list[int]:
+        """Queue copies to the download buffer, of as many (allocation, start, size) as fit. Returns their places."""
+        batch, staging, places, at = self._open or self._begin(), self._stagings.download, [], 0
+        self._separate(batch.commands)  # always: writes to the report buffer are not tracked
+        for allocation, start, size in pieces:
+            if at + size > STAGING_BYTES:
+                break
+            allocation.read_at = self.barriers
+            self._transfer(batch, (allocation.slab.buffer, allocation.offset + start), (staging.buffer, at), size)
+            places.append(at)
+            at += aligned(size)
+        self._device.CmdPipelineBarrier(batch.commands, *_BEFORE_HOST)
+        return places
 
     def _begin(self) -> Batch:
+        self._fetched = {}  # whatever is recorded next may change them
         while self._running and self._running[0].has_finished():
             self._retire()
         while len(self._running) >= _IN_FLIGHT:
             self._finish_oldest()
+        batch, self._begun = self._begun or self._fresh_batch(), None
+        self._pipeline, self._descriptors, self._open = None, b"", batch
+        return batch
+
+    def _fresh_batch(self) -> Batch:
         batch = self._idle.pop() if self._idle else Batch(self._device, self._physical.family)
         batch.begin()
-        self._pipeline, self._descriptors, self._open = None, b"", batch
         return batch
 
     @uninterrupted
@@ -275,6 +302,8 @@ class VulkanDriver(Driver):
 
     def wait(self) -> None:
         self.submit()
+        if self._running and self._begun is None:
+            self._begun = self._fresh_batch()
         while self._running:
             self._finish_oldest()
 
@@ -286,6 +315,9 @@ class VulkanDriver(Driver):
     def _retire(self) -> None:
         batch = self._running.popleft()
         batch.held.clear()
+        if (staging := batch.staging) is not None:
+            batch.staging = None
+            self._stagings.idle.append(staging)
         while batch.garbage:
             self._heap.release(batch.garbage.pop())
         self._idle.append(batch)

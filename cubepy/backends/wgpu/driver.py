@@ -2,109 +2,46 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import os
-import re
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import wgpu
 
+from cubepy.backends.copying import copy_bytes
 from cubepy.backends.driver import (
-    DISCRETE,
     GRANULE,
-    INTEGRATED,
     MAX_TIMED,
-    SOFTWARE,
     Adapter,
     Command,
     Driver,
-    Limits,
     Span,
 )
 from cubepy.backends.interrupts import uninterrupted
 from cubepy.backends.raw import RawLaunch
 from cubepy.backends.shader import Shader
-from cubepy.backends.software import has_loop_faults, loses_loop_values
+from cubepy.backends.wgpu import native
+from cubepy.backends.wgpu.native import translating_errors
+from cubepy.backends.wgpu.physical import SLOT, capabilities, open_device
+from cubepy.backends.wgpu.recordings import Lookahead, Recorded
 from cubepy.dsl.passes.launch import fold_cubes
-from cubepy.dsl.target import Target
 from cubepy.dsl.types import HostArray
-from cubepy.errors import ArgumentError, DeviceError, DTypeError, LaunchError, OutOfMemoryError
+from cubepy.errors import ArgumentError, DeviceError, DTypeError, LaunchError
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-# Our names for wgpu's, best first.
-GRAPHICS_APIS = {"metal": "Metal", "vulkan": "Vulkan", "dx12": "D3D12", "opengl": "OpenGL"}
-_FEATURES = {
-    "f16": "shader-f16",
-    "i64": "shader-int64",
-    "f64": "shader-f64",
-    "planes": "subgroup",
-    "float_atomics": "shader-float32-atomic",
-}
-_RANKS = {"DiscreteGPU": DISCRETE, "CPU": SOFTWARE}
-_SLOT = 256  # bytes of scalars per dispatch, and the largest offset alignment that WebGPU allows
-_SLOTS = 256
+_SLOTS = 256  # dispatches whose scalars one submission holds
 _MAX_BIND_GROUPS = 4096
-_TRANSFER_CHUNK = 64 << 20
+_STAGING_BYTES = 8 << 20
+_STAGED_UPLOAD = 1 << 20  # from this size, wgpu's own staging buffer for each upload costs more than keeping ours
+_MAX_UPLOADS = 4
 _IN_FLIGHT = 64  # submissions; waiting at that point bounds the memory that they hold
 
 
-def adapters(graphics_api: str | None) -> list[Adapter]:
-    found = wgpu.gpu.enumerate_adapters_sync()
-    by_api = [
-        [
-            Adapter(adapter_name(a), _RANKS.get(a.info["adapter_type"], INTEGRATED), a)
-            for a in found
-            if a.info["backend_type"] == name
-        ]
-        for api, name in GRAPHICS_APIS.items()
-        if graphics_api in (None, api)
-    ]
-    # Each GPU appears under every API, so keep one: the best that reaches hardware.
-    return min(filter(None, by_api), key=lambda group: all(a.rank == SOFTWARE for a in group), default=[])
-
-
-def adapter_name(adapter: Any) -> str:
-    return f"{adapter.info['device']} on {adapter.info['backend_type']}"
-
-
-def _abandon_objects() -> None:
-    """A forked child lacks the driver's threads, so releasing anything there crashes or hangs."""
-    for owner in (wgpu.GPUObjectBase, wgpu.GPUAdapter):
-        owner.__del__ = lambda self: None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_objects)
-
-
-def _mesa_version(description: str) -> tuple[int, ...]:
-    found = re.search(r"Mesa (\d+)\.(\d+)", description)
-    return tuple(map(int, found.groups())) if found else ()
-
-
-def _translating_errors(method: F) -> F:
-    @functools.wraps(method)
-    def call(*args: Any) -> Any:
-        try:
-            return method(*args)
-        except (wgpu.GPUError, RuntimeError) as error:
-            if isinstance(error, DeviceError):
-                raise
-            is_memory = isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower()
-            raise (OutOfMemoryError if is_memory else DeviceError)(f"wgpu failed: {error}") from error
-
-    return cast(F, call)
-
-
-@_translating_errors
+@translating_errors
 def open_driver(adapter: Adapter, debug: bool) -> Driver:
-    features = [theirs for theirs in (*_FEATURES.values(), "timestamp-query") if theirs in adapter.handle.features]
-    return WgpuDriver(adapter.handle.request_device_sync(required_features=features))
+    return WgpuDriver(open_device(adapter.handle))
 
 
 @dataclass(eq=False, slots=True)
@@ -122,33 +59,13 @@ class _Pipeline:
 
 
 class WgpuDriver(Driver):
-    @_translating_errors
+    @translating_errors
     def __init__(self, device: Any) -> None:
-        features = [ours for ours, theirs in _FEATURES.items() if theirs in device.features]
-        self._device, adapter, limits = device, device.adapter, device.limits
-        units = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
-        self.limits = Limits(
-            max_units=units,
-            max_shared_bytes=limits["max-compute-workgroup-storage-size"],
-            max_buffers=min(64, limits["max-storage-buffers-per-shader-stage"]),
-            max_array_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
-            // GRANULE
-            * GRANULE,
-            plane_size=None,
-            fragments=(),
-        )
-        self.target = Target(
-            "wgsl",
-            tuple(features),
-            min(256, units),
-            parameter_bytes=_SLOT,
-            lane_stores=False,
-            has_loop_faults=has_loop_faults(adapter.info["device"], _mesa_version(adapter.info["description"])),
-            loses_loop_values=loses_loop_values(adapter.info["device"], _mesa_version(adapter.info["description"])),
-        )
+        self._device, adapter = device, device.adapter
+        self.target, self.limits = capabilities(device)
         self.identity = f"wgpu {wgpu.__version__} {adapter.info['description']}"
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
-        self._uniforms = self._device.create_buffer(size=_SLOT * _SLOTS, usage=usage)
+        self._uniforms = self._device.create_buffer(size=SLOT * _SLOTS, usage=usage)
         self._scalars = bytearray()
         self._layouts: dict[tuple[bool, ...], tuple[Any, Any]] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
@@ -158,11 +75,18 @@ class WgpuDriver(Driver):
         self._encoder: Any = None
         self._pass: Any = None
         self._bound: _Pipeline | None = None
-        self._staging: Any = None
+        self._finished: list[Any] = []  # command buffers that come before the open encoder's
+        self._has_written = False  # since the last submission, which is what releases an upload's memory
+        self._has_replayed = False  # in this batch, which then counts as using every allocation
+        self._lookahead = Lookahead()
+        self._spins = adapter.info["adapter_type"] != "CPU"  # which needs the core itself
+        self._download = native.Mappable(device, _STAGING_BYTES, False, self._spins)
+        self._uploads: deque[native.Mappable] = deque()  # each asked to be mapped, the oldest first
+        self._marker = self.allocate(GRANULE)
         self._queries: Any = None
         self._timed = 0
 
-    @_translating_errors
+    @translating_errors
     def allocate(self, size: int) -> _Allocation:
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
         return _Allocation(self._device.create_buffer(size=size, usage=usage), next(self._numbers))
@@ -186,45 +110,73 @@ class WgpuDriver(Driver):
         for key in [key for key in self._bind_groups if allocation.number in key]:
             del self._bind_groups[key]
 
-    @_translating_errors
+    @translating_errors
     def write(self, allocation: _Allocation, data: HostArray) -> None:
-        if allocation.batch == self._batch:  # an upload runs ahead of whatever is not yet submitted
-            self.submit()
-        for start in range(0, data.size, _TRANSFER_CHUNK):
-            chunk = data[start : start + _TRANSFER_CHUNK]
-            self._device.queue.write_buffer(
-                allocation.buffer, start, np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk
-            )
-        self._commands()  # so that the next submit happens, and releases the upload's memory
+        for start in range(0, data.size, _STAGING_BYTES):
+            chunk = data[start : start + _STAGING_BYTES]
+            if chunk.size >= _STAGED_UPLOAD and (staging := self._upload_staging()) is not None:
+                copy_bytes(staging.wait()[: chunk.size], chunk)
+                self._send_staged(staging, allocation, start, chunk.size)
+                continue
+            if allocation.batch == self._batch or self._has_replayed:  # it runs ahead of all that is not submitted
+                self.submit()
+            padded = np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk
+            native.write(self._device, allocation.buffer, start, padded)
+            self._has_written = True
 
-    @_translating_errors
+    def _upload_staging(self) -> native.Mappable | None:
+        if not self._uploads or (len(self._uploads) < _MAX_UPLOADS and not self._uploads[0].is_ready()):
+            try:
+                fresh = native.Mappable(self._device, _STAGING_BYTES, True, self._spins)
+            except wgpu.GPUError:
+                return self._uploads[0] if self._uploads else None
+            fresh.ask(_STAGING_BYTES)
+            self._uploads.appendleft(fresh)
+        return self._uploads[0]
+
+    @uninterrupted
+    def _send_staged(self, staging: native.Mappable, allocation: _Allocation, start: int, size: int) -> None:
+        staging.unmap()
+        self._outside_pass().copy_buffer_to_buffer(staging.buffer, 0, allocation.buffer, start, size + -size % 4)
+        self._send()
+        staging.ask(_STAGING_BYTES)
+        self._uploads.rotate(-1)
+
+    @translating_errors
     def read(self, requests: Sequence[tuple[_Allocation, HostArray]]) -> None:
-        for allocation, destination in requests:
-            for start in range(0, destination.size, _TRANSFER_CHUNK):
-                chunk = destination[start : start + _TRANSFER_CHUNK]
-                chunk[:] = np.frombuffer(self._download(allocation.buffer, start, chunk.size), np.uint8, chunk.size)
-                self._staging.unmap()
+        pieces = deque(
+            (allocation.buffer, start, destination[start : start + _STAGING_BYTES])
+            for allocation, destination in requests
+            for start in range(0, destination.size, _STAGING_BYTES)
+        )
+        staging = self._download
+        while pieces:
+            staging.unmap()
+            encoder, taken, at = self._outside_pass(), [], 0
+            while pieces and at + pieces[0][2].size <= _STAGING_BYTES:
+                buffer, start, chunk = pieces.popleft()
+                encoder.copy_buffer_to_buffer(buffer, start, staging.buffer, at, chunk.size + -chunk.size % 4)
+                taken.append((at, chunk))
+                at += chunk.size + -chunk.size % 8
+            self._send()
+            staging.ask(at)
+            self._lookahead.encode()
+            downloaded, self._unfinished = staging.wait(), 0
+            for at, chunk in taken:
+                copy_bytes(chunk, downloaded[at : at + chunk.size])
 
-    def _download(self, buffer: Any, start: int, size: int) -> Any:
-        size += -size % 4
-        if self._staging is None or self._staging.size < size or self._staging.map_state != "unmapped":
-            usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-            self._staging = self._device.create_buffer(size=size, usage=usage)
-        self._outside_pass().copy_buffer_to_buffer(buffer, start, self._staging, 0, size)
-        self.submit()
-        self._staging.map_sync("READ_NOSYNC", 0, size)  # plain READ would make an empty submit first
-        self._unfinished = 0
-        return self._staging.read_mapped(0, size, copy=False)
-
-    @_translating_errors
+    @translating_errors
     def copy(self, source: _Allocation, destination: _Allocation, size: int) -> None:
         self._outside_pass().copy_buffer_to_buffer(source.buffer, 0, destination.buffer, 0, size + -size % 4)
         source.batch = destination.batch = self._batch
 
-    @_translating_errors
+    @translating_errors
     def compile(self, shader: Shader, saved: bytes) -> tuple[_Pipeline, bytes]:
         group_layout, layout = self._layout(tuple(binding.written for binding in shader.bindings))
-        module = self._device.create_shader_module(code=shader.code.decode())
+        if shader.is_raw:
+            module = self._device.create_shader_module(code=shader.code.decode())
+        else:
+            module = native.trusted_module(self._device, shader.code)
         handle = self._device.create_compute_pipeline(
             layout=layout, compute={"module": module, "entry_point": shader.entry_point}
         )
@@ -241,7 +193,7 @@ class WgpuDriver(Driver):
             self._layouts[written] = group, self._device.create_pipeline_layout(bind_group_layouts=[group])
         return self._layouts[written]
 
-    @_translating_errors
+    @translating_errors
     def record(self, pipeline: _Pipeline, allocations: Sequence[_Allocation], scalars: bytes, cubes: int) -> None:
         key = (pipeline.layout, *[allocation.number for allocation in allocations])
         group = self._bind_groups.get(key)
@@ -253,7 +205,7 @@ class WgpuDriver(Driver):
                 self._bind_groups[key] = group
         self._dispatch(pipeline, allocations, group, scalars, fold_cubes(cubes))
 
-    @_translating_errors
+    @translating_errors
     def record_raw(
         self, pipeline: _Pipeline, allocations: Sequence[_Allocation], scalars: bytes, launch: RawLaunch
     ) -> None:
@@ -264,7 +216,7 @@ class WgpuDriver(Driver):
     def _dispatch(
         self, pipeline: _Pipeline, allocations: Sequence[_Allocation], group: Any, scalars: bytes, grid: tuple[int, ...]
     ) -> None:
-        if len(self._scalars) == _SLOT * _SLOTS:
+        if len(self._scalars) == SLOT * _SLOTS:
             self.submit()
         if self._pass is None:
             self._begin_pass()
@@ -273,9 +225,8 @@ class WgpuDriver(Driver):
             self._pass.set_pipeline(pipeline.handle)
             self._bound = pipeline
         offset = len(self._scalars)
-        self._scalars += scalars.ljust(_SLOT, b"\0")
-        self._pass.set_bind_group(0, group, [offset])
-        self._pass.dispatch_workgroups(*grid)
+        self._scalars += scalars.ljust(SLOT, b"\0")
+        native.encode(self._pass, [native.encodable(None, group, offset, grid)])
         is_awaited = False
         for allocation in allocations:
             allocation.batch = self._batch
@@ -283,11 +234,28 @@ class WgpuDriver(Driver):
         if is_awaited:
             self.submit()
 
-    @_translating_errors
+    def prerecord(self, commands: Sequence[Command]) -> Recorded:
+        return Recorded(self._device, commands)
+
+    @translating_errors
+    def replay(self, recorded: Recorded) -> None:
+        if recorded.is_prepared or (recorded.has_run and recorded.prepare(self._bind_group)):
+            self._append(recorded)
+        else:
+            recorded.has_run = True  # many arrangements of buffers never come again
+            self.record_all(recorded.commands)
+
+    @uninterrupted
+    def _append(self, recorded: Recorded) -> None:
+        self._finish_encoder()
+        self._finished.append(self._lookahead.take(recorded))
+        self._has_replayed = True
+
+    @translating_errors
     def record_timed(self, command: Command) -> None:
         if "timestamp-query" not in self._device.features:
             return super().record_timed(command)
-        if len(self._scalars) == _SLOT * _SLOTS:
+        if len(self._scalars) == SLOT * _SLOTS:
             self.submit()
         self._queries = self._queries or self._device.create_query_set(type="timestamp", count=2 * MAX_TIMED)
         start, end = (
@@ -308,10 +276,8 @@ class WgpuDriver(Driver):
         writes = {"query_set": self._queries, **indices}
         self._pass, self._bound = self._outside_pass().begin_compute_pass(timestamp_writes=writes), None
 
-    @_translating_errors
+    @translating_errors
     def timings(self) -> Sequence[Span]:
-        from wgpu.backends.wgpu_native import lib
-
         ticks, self._timed = np.empty((self._timed, 2), np.uint64), 0
         if not ticks.size:
             return super().timings()
@@ -319,11 +285,14 @@ class WgpuDriver(Driver):
         resolved = _Allocation(self._device.create_buffer(size=ticks.nbytes, usage=usage), -1)
         self._outside_pass().resolve_query_set(self._queries, 0, ticks.size, resolved.buffer, 0)
         self.read([(resolved, ticks.reshape(-1).view(np.uint8))])
-        tick = lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal) * 1e-9
+        tick = native.tick_seconds(self._device)
         return [(start * tick, end * tick) for start, end in ticks.tolist()]
 
-    def _bind_group(self, pipeline: _Pipeline, allocations: Sequence[_Allocation], sizes: Sequence[int]) -> Any:
-        ranges = [(a.buffer, size) for a, size in zip(allocations, sizes, strict=True)] + [(self._uniforms, _SLOT)]
+    def _bind_group(
+        self, pipeline: _Pipeline, allocations: Sequence[_Allocation], sizes: Sequence[int], uniforms: Any = None
+    ) -> Any:
+        ranges = [(a.buffer, size) for a, size in zip(allocations, sizes, strict=True)]
+        ranges.append((uniforms or self._uniforms, SLOT))
         entries = [
             {"binding": k, "resource": {"buffer": b, "offset": 0, "size": size}} for k, (b, size) in enumerate(ranges)
         ]
@@ -348,25 +317,31 @@ class WgpuDriver(Driver):
             finished.end()
         return self._commands()
 
-    @_translating_errors
+    @translating_errors
     def submit(self) -> None:
-        if self._encoder is not None:
+        if self._encoder is not None or self._finished or self._has_written:
             self._send()
             if self._unfinished > _IN_FLIGHT:
                 self.wait()
 
+    def _finish_encoder(self) -> None:
+        if self._encoder is not None:
+            encoder, self._encoder = self._outside_pass(), None
+            self._finished.append(encoder.finish())
+
     @uninterrupted
     def _send(self) -> None:
-        encoder, scalars = self._outside_pass(), self._scalars
-        self._encoder, self._scalars = None, bytearray()
+        self._finish_encoder()
+        finished, scalars = self._finished, self._scalars
+        self._finished, self._scalars, self._has_written, self._has_replayed = [], bytearray(), False, False
         if scalars:
-            self._device.queue.write_buffer(self._uniforms, 0, scalars)
-        self._device.queue.submit([encoder.finish()])
+            native.write(self._device, self._uniforms, 0, scalars)
+        self._device.queue.submit(finished)
         self._batch += 1
         self._unfinished += 1
 
-    @_translating_errors
+    @translating_errors
     def wait(self) -> None:
-        self._unfinished = 0
-        self.submit()
-        self._device.queue.on_submitted_work_done_sync()
+        """A read is the one way to wait that tells of a lost device, and that Ctrl-C can end."""
+        if self._unfinished or self._encoder is not None or self._finished or self._has_written:
+            self.read([(self._marker, np.empty(4, np.uint8))])

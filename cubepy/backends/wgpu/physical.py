@@ -1,0 +1,77 @@
+"""Finds wgpu's adapters, opens one, and learns what it can do."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import wgpu
+
+from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Limits
+from cubepy.backends.software import has_loop_faults, loses_loop_values
+from cubepy.dsl.target import Target
+
+# Our names for wgpu's, best first.
+GRAPHICS_APIS = {"metal": "Metal", "vulkan": "Vulkan", "dx12": "D3D12", "opengl": "OpenGL"}
+_FEATURES = {
+    "f16": "shader-f16",
+    "i64": "shader-int64",
+    "f64": "shader-f64",
+    "planes": "subgroup",
+    "float_atomics": "shader-float32-atomic",
+}
+_RANKS = {"DiscreteGPU": DISCRETE, "CPU": SOFTWARE}
+SLOT = 256  # bytes of scalars per dispatch, and the largest offset alignment that WebGPU allows
+
+
+def adapters(graphics_api: str | None) -> list[Adapter]:
+    found = wgpu.gpu.enumerate_adapters_sync()
+    by_api = [
+        [
+            Adapter(adapter_name(a), _RANKS.get(a.info["adapter_type"], INTEGRATED), a)
+            for a in found
+            if a.info["backend_type"] == name
+        ]
+        for api, name in GRAPHICS_APIS.items()
+        if graphics_api in (None, api)
+    ]
+    # Each GPU appears under every API, so keep one: the best that reaches hardware.
+    return min(filter(None, by_api), key=lambda group: all(a.rank == SOFTWARE for a in group), default=[])
+
+
+def adapter_name(adapter: Any) -> str:
+    return f"{adapter.info['device']} on {adapter.info['backend_type']}"
+
+
+def _mesa_version(description: str) -> tuple[int, ...]:
+    found = re.search(r"Mesa (\d+)\.(\d+)", description)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def open_device(adapter: Any) -> Any:
+    features = [theirs for theirs in (*_FEATURES.values(), "timestamp-query") if theirs in adapter.features]
+    return adapter.request_device_sync(required_features=features)
+
+
+def capabilities(device: Any) -> tuple[Target, Limits]:
+    limits, info = device.limits, device.adapter.info
+    units = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+    driver = info["device"], _mesa_version(info["description"])
+    target = Target(
+        "wgsl",
+        tuple(ours for ours, theirs in _FEATURES.items() if theirs in device.features),
+        min(256, units),
+        parameter_bytes=SLOT,
+        lane_stores=False,
+        has_loop_faults=has_loop_faults(*driver),
+        loses_loop_values=loses_loop_values(*driver),
+    )
+    largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
+    return target, Limits(
+        max_units=units,
+        max_shared_bytes=limits["max-compute-workgroup-storage-size"],
+        max_buffers=min(64, limits["max-storage-buffers-per-shader-stage"]),
+        max_array_bytes=largest // GRANULE * GRANULE,
+        plane_size=None,
+        fragments=(),
+    )
