@@ -1,12 +1,12 @@
-"""Convolution and its two gradients, each as a matrix product whose operands are gathered as they are read.
+"""Convolution and its two gradients, each as a matrix product whose first operand is gathered as it is read.
 
 | Result | Rows | Columns | Summed over |
 | --- | --- | --- | --- |
-| Forward | output channels | images and places | input channels and taps |
-| Transposed | input channels | images and their elements | output channels and taps |
-| The weight's gradient | output channels | input channels and taps | images and places, in parts |
+| Forward | images and places | output channels | taps and input channels |
+| Transposed | images and their elements | input channels | taps and output channels |
+| The weight's gradient | taps and input channels | output channels | images and places |
 
-Each group is one product of a batch. Tiles are multiplied as in `matmul/registers.py`.
+Each group is one product of a batch. Channels lie last in memory, so that whole vectors of them are gathered.
 """
 
 from __future__ import annotations
@@ -16,34 +16,13 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Array, Const, i32, u32
 from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import CUBE_DIM, index, local, shared, sync_cube, unroll, vector, vector_type
-from cubepy.dsl.mathematics import fma
-from cubepy.dsl.types import widened
-from cubepy.ops.elementwise import contiguous
-from cubepy.ops.formula import Fused, Recipe, Reduction, finish, reading, writing
-from cubepy.ops.layout import Layout, Shape, View
-from cubepy.ops.matmul import registers
-from cubepy.ops.matmul.problem import QUAD, own_tile, store_quads
-from cubepy.ops.matmul.registers import (
-    PADDING,
-    Tiling,
-    own_quads,
-    quad_position,
-    read_line,
-    result_position,
-    stage_slab,
-)
-from cubepy.ops.reduce import reduce
-from cubepy.ops.windows import Window, ravel, unravel
-from cubepy.runtime.arrays import Dense
-from cubepy.runtime.kernel import kernel
-
-# Largest first. Channels are often few where places are many, hence the wide one.
-TILINGS = (*registers.TILINGS[:2], Tiling(32, 128, 16, unit_rows=4, unit_columns=8), registers.TILINGS[2])
-_BUSY_CUBES = 96
-_FEW_ROWS = 4  # up to which a tile would be nearly empty, as in a depthwise convolution
-_SHORTEST_PART = 256
-_PARTIAL_SUMS = 1 << 21  # enough to keep a large GPU busy
+from cubepy.ops.formula import Recipe
+from cubepy.ops.layout import Arrangement, Layout, Shape, View, channels_last, unravel
+from cubepy.ops.matmul import multiply
+from cubepy.ops.matmul.operands import Axis, factor, filled, longest_run, read_run, within_edge
+from cubepy.ops.matmul.packing import PackedRows
+from cubepy.ops.matmul.problem import pose
+from cubepy.ops.windows import Window
 
 
 class Geometry(NamedTuple):
@@ -54,235 +33,155 @@ class Geometry(NamedTuple):
 
 
 class Patches(NamedTuple):
-    """Dense images as a matrix: one axis counts images and places, and the other channels and taps."""
+    """Images as an operand: one axis counts images and places, and the other taps and a group's channels.
+
+    An element's coordinate is `(place * stride + tap * dilation - padding) / spacing`, where that is a whole number.
+    """
 
     data: Array[Any]
+    offset: i32
     image_stride: i32
-    group_stride: i32
+    channel_stride: i32
+    strides: tuple[i32, ...]
+    channels: i32
+    outer: i32
     size: tuple[i32, ...]
     grid: tuple[i32, ...]
-    span: i32  # places counted for each image, which may be rounded up from the grid's
-    outer: i32  # the length of the axis that is not summed over
-    window: Const[Window]
-    is_transposed: Const[bool]  # whether the window slides over the grid instead, and the image holds its places
+    stride: tuple[i32, ...]
+    padding: tuple[i32, ...]
+    dilation: tuple[i32, ...]
+    taps: Const[Shape]
+    spacing: Const[Shape]
     sums_places: Const[bool]
-    depth_is_inner: Const[bool]
+    inner: Const[Axis]
+    run: Const[int]
+
+    @func
+    def at_place(self, number: int) -> Any:
+        """A place's share of an element's address, and of its coordinates."""
+        place = unravel(number, (0, *self.grid))
+        steps = tuple(place[k + 1] * self.stride[k] - self.padding[k] for k in range(len(self.taps)))
+        return self.with_steps(place[0] * self.image_stride, steps)
+
+    @func
+    def at_tap(self, number: int) -> Any:
+        """The same for a tap and channel."""
+        flat, channel = (number, 0) if self.inner is Axis.BATCH else unravel(number, (0, self.channels))
+        steps = tuple(tap * dilation for tap, dilation in zip(unravel(flat, self.taps), self.dilation, strict=True))
+        return self.with_steps(channel * self.channel_stride, steps)
+
+    @func
+    def with_steps(self, address: int, steps: Any) -> Any:
+        """Along an axis with no spacing, a share of the coordinate gives a share of the address."""
+        return address + sum(step * self.strides[k] for k, step in enumerate(steps) if self.spacing[k] == 1), steps
+
+    @func
+    def line(self, batch: int, outer: int) -> Any:
+        number = within_edge(self, outer)
+        address, steps = self.at_tap(number) if self.sums_places else self.at_place(number)
+        return address + self.offset + batch * self.channels * self.channel_stride, steps
+
+    @func
+    def load(self, line: Any, k: int, dtype: Any) -> Any:
+        """Zero in the padding."""
+        address, steps = self.at_place(k) if self.sums_places else self.at_tap(k)
+        address, is_inside = address + line[0], True
+        for axis, spacing in enumerate(self.spacing):
+            coordinate = u32(line[1][axis] + steps[axis])
+            is_inside &= coordinate < u32(self.size[axis] * spacing)
+            if spacing > 1:
+                is_inside &= coordinate % spacing == 0
+                address += i32(coordinate // spacing) * self.strides[axis]
+        return read_run(self.data, self.run, address // self.run, dtype) if is_inside else filled(dtype, self.run, (0,))
 
 
-class Product(NamedTuple):
-    """The result has shape `(images, batches, rows, columns)`. A batch is a part of the depth and a group."""
-
-    images: i32
-    batches: i32
-    rows: i32
-    columns: i32
-    groups: i32
-    depth: i32
-    part_depth: i32
+def _filter_order(rank: int) -> Shape:
+    """Taps, input channels, output channels."""
+    return (*range(2, rank), 1, 0)
 
 
-@func
-def at_place(patches: Patches, number: int) -> Any:
-    """A place's share of an element's address, and of its coordinates."""
-    window, axes = patches.window, range(len(patches.size))
-    if len(patches.size) == 0:
-        return number * patches.image_stride, ()
-    image, within = unravel(number, (0, patches.span))
-    place = unravel(within, patches.grid)
-    if patches.is_transposed:
-        return image * patches.image_stride, tuple(place[k] + window.padding[k] for k in axes)
-    return image * patches.image_stride, tuple(place[k] * window.stride[k] - window.padding[k] for k in axes)
+def _image_order(images: Layout, groups: int) -> Shape | None:
+    """Channels that make no whole vectors, such as a photograph's three, are gathered from where they are."""
+    channels = images.shape[1] // groups
+    return None if (images.shape[1] if channels == 1 else channels) % 4 else channels_last(len(images.shape))
 
 
-@func
-def at_tap(patches: Patches, number: int) -> Any:
-    """The same for a channel and tap."""
-    tap, sign = unravel(number, (0, *patches.window.size)), -1 if patches.is_transposed else 1
-    steps = tuple(tap[k + 1] * (sign * dilation) for k, dilation in enumerate(patches.window.dilation))
-    return tap[0] * math.prod(patches.size), steps
+def arrange_sliding(images: Layout, filters: Layout, geometry: Geometry) -> Arrangement:
+    rank = len(images.shape)
+    return Arrangement((_image_order(images, geometry.groups), _filter_order(rank)), channels_last(rank))
 
 
-@func
-def at_outer(patches: Patches, group: int, number: int) -> Any:
-    """Past the edge, whose results are dropped, it repeats the last."""
-    clamped = min(number, patches.outer - 1)
-    address, coordinates = at_tap(patches, clamped) if patches.sums_places else at_place(patches, clamped)
-    return address + group * patches.group_stride, coordinates
+def arrange_weight_gradient(images: Layout, grad: Layout, geometry: Geometry) -> Arrangement:
+    rank = len(images.shape)
+    return Arrangement((_image_order(images, geometry.groups), channels_last(rank)), _filter_order(rank))
 
 
-@func
-def element(patches: Patches, outer: Any, k: int, end: int, dtype: Any) -> Any:
-    """Zero in the padding, and from the depth `end` on."""
-    address, steps = at_place(patches, k) if patches.sums_places else at_tap(patches, k)
-    coordinates, is_wanted = tuple(a + b for a, b in zip(outer[1], steps, strict=True)), k < end
-    if patches.is_transposed:
-        for coordinate, stride in zip(coordinates, patches.window.stride, strict=True):
-            is_wanted &= (coordinate >= 0) & (u32(coordinate) % stride == 0)
-        coordinates = tuple(i32(u32(c) // s) for c, s in zip(coordinates, patches.window.stride, strict=True))
-    position, is_inside = ravel(coordinates, patches.size)
-    return dtype(patches.data[outer[0] + address + position]) if is_wanted & is_inside else dtype(0)
+def weight_rows(filters: Layout) -> Layout | None:
+    """A row of taps and input channels for each output channel. Depthwise filters are too small to matter."""
+    outputs, inputs, *taps = filters.shape
+    rows = filters.permuted(channels_last(len(filters.shape)))
+    return rows.reshaped((outputs, inputs * math.prod(taps))) if inputs > 1 else None
 
 
-@func
-def own_part(product: Product, batch: int) -> tuple[int, int, int]:
-    """A batch's group, and where its part of the depth starts and ends."""
-    part, group = unravel(batch, (0, product.groups))
-    start = part * product.part_depth
-    return group, start, start + min(product.part_depth, product.depth - start)
+def _patches(
+    images: View, groups: int, window: Window, grid: Shape, spacing: Shape, inner: Axis, sums_places: bool
+) -> Any:
+    (count, channels, *size), (image_stride, channel_stride, *strides), offset = images.layout
+    channels, places = channels // groups, count * math.prod(grid)
+    is_pointwise = tuple(size) == grid and max(*window.size, *window.stride, *spacing) == 1 and not any(window.padding)
+    matrix = images.layout.permuted(channels_last(2 + len(size))).reshaped((places, groups, channels))
+    if is_pointwise and matrix is not None:
+        return factor(View(images.data, matrix.permuted((1, 2, 0) if sums_places else (1, 0, 2))), inner)
+    steps = [stride for stride, n in zip((image_stride, *strides), (count, *size), strict=True) if n > 1]
+    multiples = (groups if inner is Axis.BATCH else channels, offset, *steps)
+    run = longest_run(images.data.dtype, multiples) if channel_stride == 1 else 1
+    outer = channels * math.prod(window.size) if sums_places else places
+    data: Any = images.data
+    memory = offset, image_stride, channel_stride, tuple(strides)
+    sliding = window.stride, window.padding, window.dilation, window.size, spacing
+    return Patches(data, *memory, channels, outer, tuple(size), grid, *sliding, sums_places, inner, run)
 
 
-@func
-def own_lines(patches: Patches, group: int, first: int, extent: int, tiling: Any) -> Any:
-    """For each quad that this unit moves into every slab: its four outer positions, and its depth in the slab."""
-    turns = range(extent * tiling.depth // QUAD // CUBE_DIM)
-    positions = tuple(quad_position(patches, turn, extent, tiling) for turn in turns)
-    return tuple((tuple(at_outer(patches, group, first + at + n) for n in range(QUAD)), k) for at, k in positions)
+def _columns(view: View, groups: int, depth: int, columns: int, inner: Axis) -> Any:
+    """The second operand, from an array that lies as `(depth, groups, columns)`."""
+    return factor(View(view.data, Layout.dense((depth, groups, columns)).permuted((1, 2, 0))), inner)
 
 
-@func
-def fetch_slab(patches: Patches, lines: Any, start: int, end: int, dtype: Any) -> Any:
-    return tuple(vector(*tuple(element(patches, at, start + k, end, dtype) for at in quad)) for quad, k in lines)
-
-
-@func
-def whole_quads(count: int) -> int:
-    return (count + QUAD - 1) // QUAD * QUAD
-
-
-@func
-def stored_position(quad: int, top: int, left: int, batch: int, product: Product, tiling: Any) -> tuple[int, int]:
-    """A quad's row and column in the result, seen as one matrix. A row past the end drops it."""
-    row, column = result_position(quad, top, left, tiling)
-    image, within = unravel(column, (0, whole_quads(product.columns)))
-    is_real = row < product.rows and image < product.images
-    return ((image * product.batches + batch) * product.rows + row if is_real else 0x7FFFFFFF), within
-
-
-@kernel(checked=False)
-def tiled_convolution(
-    after: Fused, product: Product, a: Patches, b: Patches, tiling: Const[Tiling], dtype: Const[Any]
+def _slide(
+    images: View, filters: View | PackedRows, groups: int, window: Window, grid: Shape, spacing: Shape, after: Recipe
 ) -> None:
-    """Each image's columns are rounded up to whole quads, so that no quad of results spans two images."""
-    shape = (product.batches, product.rows, product.images * whole_quads(product.columns))
-    batch, top, left = own_tile(shape, tiling.rows, tiling.columns)
-    group, start, end = own_part(product, batch)
-    a_lines, b_lines = own_lines(a, group, top, tiling.rows, tiling), own_lines(b, group, left, tiling.columns, tiling)
-    own_row, own_column = own_quads(tiling)
-    a_slab = shared(dtype, (tiling.depth, tiling.rows + PADDING))
-    b_slab = shared(dtype, (tiling.depth, tiling.columns + PADDING))
-    sums = local(dtype, (tiling.unit_rows, tiling.unit_columns))
-
-    a_next, b_next = fetch_slab(a, a_lines, start, end, dtype), fetch_slab(b, b_lines, start, end, dtype)
-    for step in range((end - start - 1) // tiling.depth + 1):
-        stage_slab(a_slab, a, a_next, tiling)
-        stage_slab(b_slab, b, b_next, tiling)
-        sync_cube()
-        ahead = start + (step + 1) * tiling.depth
-        a_next, b_next = fetch_slab(a, a_lines, ahead, end, dtype), fetch_slab(b, b_lines, ahead, end, dtype)
-        for k in unroll(range(tiling.depth)):
-            a_values = read_line(a_slab, k, own_row, tiling.unit_rows)
-            b_values = read_line(b_slab, k, own_column, tiling.unit_columns)
-            for i, a_value in enumerate(a_values):
-                for j, b_value in enumerate(b_values):
-                    sums[i, j] = fma(a_value, b_value, sums[i, j])
-        sync_cube()
-
-    across = tiling.unit_columns // QUAD
-    quads = local(vector_type(dtype, QUAD), tiling.unit_rows * across)
-    for n in unroll(range(len(quads))):
-        quads[n] = vector(*tuple(sums[n // across, n % across * QUAD + lane] for lane in range(QUAD)))
-    matrix = (1, product.images * product.batches * product.rows, product.columns)
-    corner = top + own_row * QUAD, left + own_column * QUAD
-    store_quads(after, matrix, 0, quads, stored_position, *corner, batch, product, tiling)
+    count, channels = images.layout.shape[:2]
+    columns = (filters.rows if isinstance(filters, PackedRows) else filters.layout.shape[0]) // groups
+    depth, is_depthwise = channels // groups * math.prod(window.size), channels == groups and columns == 1
+    a = _patches(images, groups, window, grid, spacing, Axis.BATCH if is_depthwise else Axis.DEPTH, sums_places=False)
+    if isinstance(filters, PackedRows):
+        b = filters.operand(groups)
+    else:
+        b = _columns(filters, groups, depth, columns, Axis.BATCH if is_depthwise else Axis.OUTER)
+    multiply(pose((groups, count * math.prod(grid), columns, depth), a, b, images.data.dtype, after, True))
 
 
-@kernel(checked=False)
-def direct_convolution(after: Fused, product: Product, a: Patches, b: Patches, dtype: Const[Any]) -> None:
-    """One unit for each element of the result."""
-    image, batch, row, column = unravel(index(), (0, product.batches, product.rows, product.columns))
-    group, start, end = own_part(product, batch)
-    a_line, b_line = at_outer(a, group, row), at_outer(b, group, image * whole_quads(product.columns) + column)
-    total = dtype(0)
-    for k in range(start, end):
-        total = fma(element(a, a_line, k, end, dtype), element(b, b_line, k, end, dtype), total)
-    finish(after, index(), ((total,),))
-
-
-def _multiply(product: Product, a: Patches, b: Patches, after: Recipe) -> None:
-    images, batches, rows, columns = product[:4]
-    if not images * batches * rows * columns:
-        return
-    dtype, limits = widened(a.data.dtype), after.outs[0].stream.queue.driver.limits
-    if rows <= _FEW_ROWS:
-        direct_convolution.forall(images * batches * rows * columns)(after.bind(1), product, a, b, dtype)
-        return
-    width = images * whole_quads(columns)
-    options = [t for t in TILINGS if t.units <= limits.max_units and t.shared_bytes(dtype) <= limits.max_shared_bytes]
-    cubes = {t: batches * -(-rows // t.rows) * -(-width // t.columns) for t in options}
-    suited = (t for t in options if cubes[t] >= _BUSY_CUBES and 2 * max(rows, 32) > t.rows and 2 * width > t.columns)
-    tiling = next(suited, options[-1])
-    epilogue = after.bind(1 if columns % QUAD else QUAD)
-    tiled_convolution[cubes[tiling], tiling.units](epilogue, product, a, b, tiling, dtype)
-
-
-def _patches(images: View, groups: int, window: Window, grid: Shape, is_transposed: bool = False) -> Patches:
-    """To be summed over channels and taps."""
-    count, channels, *size = images.layout.shape
-    stride, span = channels * math.prod(size), whole_quads(math.prod(grid))
-    data: Any = contiguous(images)
-    return Patches(
-        data, stride, stride // groups, tuple(size), grid, span, count * span, window, is_transposed, False, False
-    )
-
-
-def _slide(images: View, filters: View, patches: Patches, groups: int, after: Recipe) -> None:
-    rows, depth = filters.layout.shape[0] // groups, math.prod(filters.layout.shape[1:])
-    data: Any = contiguous(filters)  # a plain matrix is images with no spatial axes
-    a = Patches(data, depth, rows * depth, (), (), 1, rows, Window((), (), (), ()), False, False, True)
-    product = Product(images.layout.shape[0], groups, rows, math.prod(patches.grid), groups, depth, depth)
-    _multiply(product, a, patches, after)
-
-
-def forward(images: View, filters: View, geometry: Geometry, after: Recipe) -> None:
+def forward(images: View, filters: View | PackedRows, geometry: Geometry, after: Recipe) -> None:
     """`(N, C, *size)` and `(O, C / groups, *window)` give `(N, O, *grid)`."""
     window, groups, _, grid = geometry
-    _slide(images, filters, _patches(images, groups, window, grid), groups, after)
+    _slide(images, filters, groups, window, grid, (1,) * len(grid), after)
 
 
 def transposed(images: View, filters: View, geometry: Geometry, after: Recipe) -> None:
     """`(N, O, *grid)` and `(C, O / groups, *window)` give `(N, C, *size)`."""
     window, groups, size, _ = geometry
-    _slide(images, filters, _patches(images, groups, window, size, is_transposed=True), groups, after)
-
-
-@func
-def _add(a: Any, b: Any) -> Any:
-    return a + b
+    padding, dilation = (tuple(-n for n in each) for each in (window.padding, window.dilation))
+    _slide(
+        images, filters, groups, Window(window.size, (1,) * len(size), padding, dilation), size, window.stride, after
+    )
 
 
 def weight_gradient(images: View, grad: View, geometry: Geometry, after: Recipe) -> None:
     """`(N, C, *size)` and `(N, O, *grid)` give `(O, C / groups, *window)`."""
     window, groups, _, grid = geometry
-    count, outputs, places = *grad.layout.shape[:2], math.prod(grid)
-    rows, columns = outputs // groups, images.layout.shape[1] // groups * math.prod(window.size)
-    flat = View(contiguous(grad), Layout.dense((count, outputs, places)))
-    a, b = (
-        patches._replace(span=places, outer=outer, sums_places=True, depth_is_inner=True)
-        for patches, outer in (
-            (_patches(flat, groups, Window((1,), (1,), (0,), (1,)), (places,)), rows),
-            (_patches(images, groups, window, grid), columns),
-        )
-    )
-    # The result is small and the sum long, so parts of it run side by side, and are then added in a fixed order.
-    depth, size = count * places, outputs * columns
-    part_depth = _SHORTEST_PART * max(1, depth * size // (_SHORTEST_PART * _PARTIAL_SUMS))
-    parts = max(1, -(-depth // part_depth))
-    product = Product(1, parts * groups, rows, columns, groups, depth, part_depth)
-    if parts == 1:
-        _multiply(product, a, b, after)
-        return
-    partial = Dense.empty(flat.data.stream, widened(flat.data.dtype), (parts * size,))
-    _multiply(product, a, b, writing(partial))
-    reduce(
-        reading(View(partial, Layout.dense(partial.shape))), 1, parts, size, Reduction(_add, 0, partial.dtype), after
-    )
+    (count, channels), columns = images.layout.shape[:2], grad.layout.shape[1] // groups
+    rows, depth = channels // groups * math.prod(window.size), count * math.prod(grid)
+    inner = Axis.BATCH if channels == groups and columns == 1 else Axis.OUTER
+    a = _patches(images, groups, window, grid, (1,) * len(grid), inner, sums_places=True)
+    b = _columns(grad, groups, depth, columns, inner)
+    multiply(pose((groups, rows, columns, depth), a, b, images.data.dtype, after, True))

@@ -84,7 +84,7 @@ class Access(enum.Enum):
     ROWS = "whole vectors along the last axis"
     SPLAT = "the same along the last axis"
     GATHER = "lane by lane"
-    REPEAT = "in a kernel over rows, whole vectors that are the same in every row"
+    REPEAT = "where the length of a row is given, whole vectors that are the same in every row"
 
 
 class Walk(NamedTuple):
@@ -163,10 +163,10 @@ def apply_step(step: Any, values: Any) -> Any:
 
 
 @func
-def evaluate(fused: Fused, group: int, given: Any) -> Any:
+def evaluate(fused: Fused, group: int, given: Any, within_row: int = 0) -> Any:
     """For each result, a tuple of its lanes. `given` holds such tuples too."""
     values = (
-        *tuple(fetch(operand, group, fused.lanes) for operand in fused.operands),
+        *tuple(fetch(o, within_row if o.walk.access is Access.REPEAT else group, fused.lanes) for o in fused.operands),
         *tuple(positions(walk, group, fused.lanes) for walk in fused.counters),
         *tuple((scalar,) for scalar in fused.scalars),
         *given,
@@ -185,7 +185,7 @@ def store_group(out: Array[Any], group: int, lanes: Any) -> None:
 
 
 @func
-def finish(fused: Fused, group: int, given: Any) -> None:
+def finish(fused: Fused, group: int, given: Any, within_row: int = 0) -> None:
     """Evaluate a group, and store its results."""
-    for out, lanes in zip(fused.outs, evaluate(fused, group, given), strict=True):
+    for out, lanes in zip(fused.outs, evaluate(fused, group, given, within_row), strict=True):
         store_group(out, group, lanes)

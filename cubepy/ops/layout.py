@@ -35,6 +35,12 @@ class Layout(NamedTuple):
         axes = zip(self.shape, self.strides, Layout.dense(self.shape).strides, strict=True)
         return 0 in self.shape or (self.offset == 0 and all(n == 1 or have == want for n, have, want in axes))
 
+    @property
+    def order(self) -> Shape | None:
+        """The axes from the slowest to the fastest, if the elements fill a buffer in an order other than row-major."""
+        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+        return order if not self.is_dense and self.permuted(order).is_dense else None
+
     def permuted(self, axes: Sequence[int]) -> Layout:
         return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
 
@@ -82,6 +88,22 @@ def merge_axes(layouts: Sequence[Layout]) -> list[Layout]:
     return [Layout(shape, tuple(c[k] for c in columns) or (0,), layout.offset) for k, layout in enumerate(layouts)]
 
 
+def inverse(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
+
+
+def channels_last(rank: int) -> Shape:
+    """The order in which kernels like the axes of `(images, channels, ...)`."""
+    return (0, *range(2, rank), 1)
+
+
+class Arrangement(NamedTuple):
+    """The orders in which an op needs its inputs to fill their buffers, or None for any layout; and its result's."""
+
+    inputs: tuple[Shape | None, ...]
+    result: Shape
+
+
 def row_lanes(layout: Layout) -> int:
     """4 if the last axis is made of aligned vectors of 4, and otherwise 1."""
     sizes = (layout.shape[-1], layout.offset, *layout.strides[:-1])
@@ -103,3 +125,14 @@ def locate(flat_index: Any, shape: tuple[Any, ...], strides: tuple[int, ...], of
         position += i32(rest % u32(size)) * stride
         rest //= u32(size)
     return position + i32(rest) * strides[0]
+
+
+@func
+def unravel(flat: Any, shape: Any) -> Any:
+    """Row-major coordinates. The first is not wrapped, so the first size does not matter."""
+    rest: Any = u32(flat)
+    coordinates: Any = ()
+    for size in shape[:0:-1]:
+        coordinates = (i32(rest % u32(size)), *coordinates)
+        rest //= u32(size)
+    return (i32(rest), *coordinates)

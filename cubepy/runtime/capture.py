@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from cubepy.errors import DeviceError, TraceError
@@ -36,7 +36,8 @@ class Captured(NamedTuple):
 
 
 class Capture:
-    def __init__(self) -> None:
+    def __init__(self, steady_slots: Callable[[], Collection[int]] = tuple) -> None:
+        self.steady_slots = steady_slots  # those of the state that has not been written so far
         self.queue: Queue | None = None
         self.sizes: list[int] = []
         self.steps: list[Captured] = []

@@ -93,6 +93,8 @@ CONVOLUTION: Finishing = Finishing(
         lambda: apply(WEIGHT_GRADIENT, [x, grad], geometry),
     ),
     launch=kernels.forward,
+    arrange=kernels.arrange_sliding,
+    weight_rows=kernels.weight_rows,
 )
 TRANSPOSED: Finishing = Finishing(
     "transposed_convolution",
@@ -103,6 +105,7 @@ TRANSPOSED: Finishing = Finishing(
         lambda: _channels_swapped(apply(WEIGHT_GRADIENT, [grad, y], geometry), geometry.groups),
     ),
     launch=kernels.transposed,
+    arrange=kernels.arrange_sliding,
 )
 WEIGHT_GRADIENT: Finishing = Finishing(
     "convolution_weight_gradient",
@@ -113,4 +116,5 @@ WEIGHT_GRADIENT: Finishing = Finishing(
         lambda: convolve(x, grad, geometry),
     ),
     launch=kernels.weight_gradient,
+    arrange=kernels.arrange_weight_gradient,
 )

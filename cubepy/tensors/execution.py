@@ -30,6 +30,7 @@ from cubepy.tensors.scheduler import Schedule, schedule
 
 _MAX_SCHEDULES = 512
 _COSTLY = (Launching, Reducing)
+_NOTHING: frozenset[int] = frozenset()
 
 
 def realise(nodes: Sequence[Node]) -> None:
@@ -63,19 +64,30 @@ _OWN_REFERENCES = _own_references()
 
 @functools.lru_cache(maxsize=_MAX_SCHEDULES)
 def _schedule(
-    queue: Queue, structure: tuple[Any, ...], references: tuple[int, ...], roots: tuple[int, ...]
+    queue: Queue,
+    structure: tuple[Any, ...],
+    references: tuple[int, ...],
+    roots: tuple[int, ...],
+    steady: frozenset[int],
 ) -> Schedule:
     entries = [
         Entry._make((*entry, count - _OWN_REFERENCES)) for entry, count in zip(structure, references, strict=True)
     ]
-    return schedule(queue, entries, roots)
+    return schedule(queue, entries, roots, steady)
+
+
+def _steady_places(order: list[Node], capture: Capture) -> frozenset[int]:
+    steady = capture.steady_slots()
+    return frozenset(k for k, node in enumerate(order) if getattr(node.buffer, "number", None) in steady)
 
 
 def _run_plans(queue: Queue, roots: list[Node]) -> None:
     places, structure = in_order(roots)
     order = list(places)
-    count, given, tasks, settled = _schedule(queue, tuple(structure), _references(order), tuple(map(places.get, roots)))
     numbers, capture = [node.number for node in order], capturing.get()
+    steady = _NOTHING if capture is None else _steady_places(order, capture)
+    key = queue, tuple(structure), _references(order), tuple(map(places.get, roots)), steady
+    count, given, tasks, settled, orders = _schedule(*key)
     values: list[Any] = [None] * count
     for value, place, aliases in given:
         values[value] = order[place].buffer
@@ -94,7 +106,10 @@ def _run_plans(queue: Queue, roots: list[Node]) -> None:
         for value, owners in reversed(outputs):
             values[value] = buffers.pop()
             for place in owners:
-                waiting.pop(place).settle(values[value])
+                if place in orders:
+                    waiting.pop(place).settle_in(orders[place], values[value])
+                else:
+                    waiting.pop(place).settle(values[value])
         for value in done:
             values[value] = None
     if capture is not None:
@@ -129,7 +144,7 @@ def _one_op(
         return None
     entries = [Entry(source[0], (), source[1], source[2], (), 0) for source in distinct]
     entries.append(Entry(primitive, settings, shape, dtype, tuple(map(distinct.index, sources)), 0))
-    _, given, tasks, _ = schedule(queue, entries, [len(distinct)])
+    _, given, tasks, _, _ = schedule(queue, entries, [len(distinct)])
     places = {value: place for value, place, _ in given}
     return (tasks[0].plan, [places[value] for value in tasks[0].inputs]) if len(tasks) == 1 else None
 

@@ -7,6 +7,7 @@ needed. Later readers then find it in memory.
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -38,6 +39,12 @@ class Group:
     stored: list[Op] = field(default_factory=list)
     anchor: Op | None = None  # the op whose own kernel does the work
     length: int | None = None
+
+    @functools.cached_property
+    def inputs(self) -> list[Op]:
+        """What it reads from memory, once it is complete."""
+        sources = (source.op for op in reversed(self.stages) for source in op.inputs)
+        return list(dict.fromkeys(op for op in sources if op not in self.stages and not op.is_generated))
 
     def stage_of_inputs(self, op: Op) -> Stage | None:
         """None if the op reads memory itself."""
@@ -113,7 +120,7 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
     for reader, source in reads:
         stage = home.stage_of_inputs(reader)
         if not source.is_whole:
-            length = _spread(source)
+            length = None if op.is_steady and not reader.is_steady else _spread(source)
             if stage is not Stage.ELEMENT or home.anchor or not length or grown.length not in (None, length):
                 return None
             stage, grown.length = Stage.ROW, length

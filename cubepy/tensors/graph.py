@@ -9,7 +9,7 @@ from typing import Any
 
 from cubepy.dsl.types import ScalarType
 from cubepy.ops.formula import Reduction
-from cubepy.ops.layout import Layout, Shape
+from cubepy.ops.layout import Arrangement, Layout, Shape, inverse
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.notes import are_wanted, user_line
 from cubepy.runtime.pool import Buffer
@@ -47,16 +47,30 @@ class Rearranging(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Launching(Primitive):
-    """On a GPU it has kernels of its own: `launch(*views)` gives the result."""
+    """On a GPU it has kernels of its own: `launch(*views)` gives the result.
+
+    If they read or write elements in another order than row-major, `arrange(*layouts)` says which.
+    """
 
     launch: Callable[..., Dense]
+    arrange: Callable[..., Arrangement] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacking(Launching):
+    """It gives a matrix from codes and scales, which a primitive with `weight_rows` reads in its place."""
 
 
 @dataclass(frozen=True, eq=False)
 class Finishing(Launching):
-    """Its kernels take in the elementwise ops after it: `launch(*views, *settings, recipe)` gives nothing."""
+    """Its kernels take in the elementwise ops after it: `launch(*views, *settings, recipe)` gives nothing.
+
+    With `weight_rows`, they read a second input that is narrower than the first, or packed. It gives that input's
+    layout as a row for each output, or None.
+    """
 
     launch: Callable[..., Any]
+    weight_rows: Callable[[Layout], Layout | None] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +87,19 @@ def _no_sources(*_: Any) -> Any:
 # Values that need no memory: one number everywhere, and each element's flat index.
 CONSTANT = Primitive("constant", _no_sources, None, None)
 FLAT_INDEX = Primitive("flat_index", _no_sources, None, None)
+# What a value becomes once a kernel has stored it with its axes in another order.
+ARRANGED = Rearranging("arranged", _no_sources, lambda x, axes: x.transpose(axes), None, Layout.permuted)
+
+_RECURSION_DEPTH = 200
 
 
 class Node:
     """A value: pending while it has a primitive, and realised once it has a buffer instead."""
 
-    __slots__ = ("buffer", "depth", "dtype", "line", "number", "primitive", "queue", "settings", "shape", "sources")
+    __slots__ = (
+        "__weakref__", "buffer", "depth", "dtype", "line", "number", "primitive", "queue", "settings", "shape",
+        "sources",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -113,19 +134,30 @@ class Node:
         self.buffer, self.primitive, self.sources, self.settings, self.depth = buffer, None, (), (), 0
         return self
 
+    def settle_in(self, order: Shape, buffer: Buffer) -> None:
+        """The same, for a buffer that has the axes in `order`."""
+        stored = Node(self.queue, tuple(self.shape[axis] for axis in order), self.dtype).settle(buffer)
+        self.primitive, self.sources, self.settings, self.depth = ARRANGED, (stored,), (inverse(order),), 1
+
 
 def in_order(roots: list[Node]) -> tuple[dict[Node, int], list[tuple[Any, ...]]]:
     """A place for the roots and all that they await, each after its sources; and each without its data."""
     places: dict[Node, int] = {}
     structure: list[tuple[Any, ...]] = []
     for root in roots:
-        if root not in places:
-            _visit(root, places, structure)
+        waiting = [root]
+        while waiting:
+            node = waiting[-1]
+            unseen = [s for s in node.sources if s not in places] if node.depth > _RECURSION_DEPTH else None
+            if unseen:
+                waiting.append(unseen[0])
+            elif waiting.pop() not in places:
+                _visit(node, places, structure)
     return places, structure
 
 
 def _visit(node: Node, places: dict[Node, int], structure: list[tuple[Any, ...]]) -> int:
-    """Recursion is quickest, and safe since a graph is run before it grows deep."""
+    """Recursion is quickest, and only `cb.jit` lets a graph grow too deep for it."""
     sources: tuple[int, ...] = ()
     for source in node.sources:
         sources += (places[source] if source in places else _visit(source, places, structure),)

@@ -23,6 +23,7 @@ from cubepy.tensors.graph import Node, in_order
 
 # A graph deeper than this is run, so that a loop that never reads back stays in bounded memory.
 MAX_DEPTH = 128
+_MAX_TRACED_DEPTH = 4096  # a plan is better for seeing a whole network at once
 # Each time this much has been uploaded, a graph that holds half as much in several arrays is run too.
 _UPLOADS_BETWEEN_CHECKS, _MANY_ARRAYS = 128 << 20, 8
 
@@ -46,7 +47,7 @@ class Handle(DeviceArray):
 
     def _bind(self, node: Node) -> None:
         self._node, self._dtype, self._shape, self._stream = node, node.dtype, node.shape, node.queue
-        if node.depth > MAX_DEPTH:
+        if node.depth > MAX_DEPTH and (node.depth > _MAX_TRACED_DEPTH or node.queue.runs_numpy or not capturing.get()):
             realise([node])
         elif node.buffer is None and capturing.get() is None:
             _pending.append(weakref.ref(self))
@@ -91,6 +92,8 @@ class Handle(DeviceArray):
             node = self._node
             assert node.buffer is not None
             self._node = Node(node.queue, node.shape, node.dtype).settle(node.queue.duplicate(node.buffer))
+        elif weakref.getweakrefcount(node := self._node):  # a plan has folded this value, and must see it change
+            self._node = Node(node.queue, node.shape, node.dtype).settle(node.buffer)  # type: ignore[arg-type]
         for argument in arguments:
             if getattr(argument, "_vertex", None) is not None:
                 self._lose_gradient(kernel)

@@ -28,6 +28,7 @@ MATMUL: Finishing = Finishing(
     numpy=_in_numpy,
     gradient=lambda grad, y, a, b: (lambda: grad @ b.mT, lambda: a.mT @ grad),
     launch=kernels.matmul,
+    weight_rows=kernels.weight_rows,
 )
 
 

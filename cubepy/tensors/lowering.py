@@ -1,20 +1,35 @@
-"""The first half of scheduling: views stop being nodes, and become the layouts through which ops read."""
+"""The first half of scheduling: views stop being nodes, and become the layouts through which ops read.
+
+A kernel may give its result with the axes in another order, as convolution does with channels last. Elementwise ops
+after it keep that order, so a network's layers hand their results on without a copy.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cubepy.dsl.types import ScalarType
+from cubepy.dsl.types import ScalarType, widened
 from cubepy.ops.formula import identity
-from cubepy.ops.layout import Layout, Shape
-from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Finishing, Launching, Rearranging, Reducing
+from cubepy.ops.layout import Layout, Shape, inverse
+from cubepy.tensors.graph import (
+    ARRANGED,
+    CONSTANT,
+    FLAT_INDEX,
+    Elementwise,
+    Finishing,
+    Launching,
+    Rearranging,
+    Reducing,
+    Unpacking,
+)
 
 # Under a broadcast an op is repeated for each copy, which is worth saving a kernel if it is cheap or small.
 _CHEAP_OPS, _SMALL_SIZE = 8, 1 << 16
+_DEEPEST_SINK = 128
 
 _COPY = Elementwise("copy", lambda x: (x.shape, x.dtype), None, None, identity)
 
@@ -35,6 +50,7 @@ class Input(NamedTuple):
     layout: Layout
     views: tuple[tuple[Any, tuple[Any, ...]], ...] = ()  # the functions that gave that layout, with their settings
     is_private: bool = False  # whether nothing else reads the op
+    is_arranged: bool = False  # whether a kernel chose the order of its axes
 
     @property
     def is_whole(self) -> bool:
@@ -43,7 +59,23 @@ class Input(NamedTuple):
 
     def through(self, view: Any, settings: tuple[Any, ...]) -> Input | None:
         layout = view(self.layout, *settings)
-        return None if layout is None else Input(self.op, layout, (*self.views, (view, settings)), self.is_private)
+        return None if layout is None else self._replace(layout=layout, views=(*self.views, (view, settings)))
+
+    def permuted(self, axes: Shape) -> Input:
+        return self._replace(layout=self.layout.permuted(axes), views=(*self.views, (Layout.permuted, (axes,))))
+
+    @property
+    def order(self) -> Shape | None:
+        """That which an elementwise op should keep."""
+        return self.layout.order if self.is_arranged and math.prod(self.layout.shape) == self.op.size else None
+
+
+class PackedInput(NamedTuple):
+    """Which rows an op's last two inputs, the codes and the scales, stand for."""
+
+    packing: Any
+    first: int
+    rows: int
 
 
 @dataclass(eq=False)
@@ -54,6 +86,9 @@ class Op:
     dtype: ScalarType
     inputs: list[Input]
     places: list[int] = field(default_factory=list)  # the nodes that its buffer would settle
+    orders: dict[int, Shape] = field(default_factory=dict)  # of those among them whose axes it has rearranged
+    packed: PackedInput | None = None
+    is_steady: bool = False  # whether it comes from a plan's weights alone, and so will be folded
     is_root: bool = False
     is_held: bool = False  # whether something outside this graph may yet ask for it
     chain: float = 0  # the elementwise ops that lead to it, or infinity if a kernel before could take it in
@@ -67,9 +102,9 @@ class Op:
         return self.primitive is CONSTANT or self.primitive is FLAT_INDEX
 
 
-def lower(entries: Sequence[Entry], roots: Sequence[int], fuses: bool) -> list[Op]:
+def lower(entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int], fuses: bool) -> list[Op]:
     """The ops that the roots need, each after its inputs."""
-    ops = _Lowering(entries, roots, fuses).ops
+    ops = _Lowering(entries, frozenset(roots), steady, fuses).ops
     needed = {op for op in ops if op.is_root}
     for op in reversed(ops):
         if op in needed:
@@ -78,7 +113,7 @@ def lower(entries: Sequence[Entry], roots: Sequence[int], fuses: bool) -> list[O
 
 
 class _Lowering:
-    def __init__(self, entries: Sequence[Entry], roots: Sequence[int], fuses: bool) -> None:
+    def __init__(self, entries: Sequence[Entry], roots: Collection[int], steady: Collection[int], fuses: bool) -> None:
         self.fuses = fuses
         self.ops: list[Op] = []
         self.sunk: dict[Input, Input] = {}
@@ -87,13 +122,16 @@ class _Lowering:
         mentions = Counter(source for entry in entries for source in entry.sources)
         seen: list[Input] = []
         for place, entry in enumerate(entries):
-            value = self.value(entry, [seen[source] for source in entry.sources])
+            value = self.value(entry, [seen[source] for source in entry.sources], place in roots)
+            value.op.is_steady |= place in steady
             if entry.primitive is CONSTANT:
                 value.op.settings = (place,)
             if place in roots and (value.op.is_generated or not value.is_whole):
                 value = self.copy(value)
             if place in roots or not isinstance(entry.primitive, Rearranging):
                 value.op.places.append(place)
+                if order := value.order:
+                    value.op.orders[place] = order
             value.op.is_root |= place in roots
             value.op.is_held |= entry.holders > mentions[place]
             seen.append(value._replace(is_private=value.is_private and readers[place] == 1 and place not in roots))
@@ -102,6 +140,8 @@ class _Lowering:
         self, primitive: Any, settings: tuple[Any, ...], shape: Shape, dtype: ScalarType, inputs: list[Input]
     ) -> Input:
         op = Op(primitive, settings, shape, dtype, inputs)
+        stored = [source.op for source in inputs if not source.op.is_generated]
+        op.is_steady = bool(stored) and all(source.is_steady for source in stored)
         if isinstance(primitive, Elementwise):
             op.chain = 1 + sum(source.chain for source in {each.op for each in inputs})
         elif isinstance(primitive, Reducing | Finishing):
@@ -115,23 +155,52 @@ class _Lowering:
             self.copies[value] = copy._replace(is_private=False)
         return self.copies[value]
 
-    def value(self, entry: Entry, inputs: list[Input]) -> Input:
+    def value(self, entry: Entry, inputs: list[Input], is_root: bool) -> Input:
         primitive, settings = entry.primitive, entry.settings
         if isinstance(primitive, Rearranging):
             viewed = inputs[0].through(primitive.layout, settings) or self.copy(inputs[0]).through(
                 primitive.layout, settings
             )
             assert viewed is not None
-            return viewed
+            return viewed._replace(is_arranged=True) if primitive is ARRANGED else viewed
+        if isinstance(primitive, Launching):
+            return self.launched(entry, inputs)
+        order = None
         if isinstance(primitive, Reducing):
             inputs[0], settings = _gather_axes(inputs[0], settings[0])
-        if isinstance(primitive, Launching):
-            inputs = [self.copy(value) if value.op.is_generated else value for value in inputs]
-        else:
-            inputs = [self.sink(value) for value in inputs]
-        return self.add(primitive, settings, entry.shape, entry.dtype, inputs)
+        elif not is_root and (order := next(filter(None, (value.order for value in inputs)), None)):
+            inputs = [value.permuted(order) for value in inputs]
+        return self.add_in(order, entry._replace(settings=settings), [self.sink(value) for value in inputs])
 
-    def sink(self, value: Input) -> Input:
+    def add_in(self, order: Shape | None, entry: Entry, inputs: list[Input]) -> Input:
+        """An op that gives the entry's elements with their axes in `order`."""
+        shape = entry.shape if order is None else tuple(entry.shape[axis] for axis in order)
+        value = self.add(entry.primitive, entry.settings, shape, entry.dtype, inputs)
+        return value if order is None else value.permuted(inverse(order))._replace(is_arranged=True)
+
+    def launched(self, entry: Entry, inputs: list[Input]) -> Input:
+        primitive, packed = entry.primitive, None
+        if isinstance(primitive, Finishing) and primitive.weight_rows is not None:
+            inputs[1] = _before_widening(inputs[1])
+            packed = _packed(inputs[1].op, primitive.weight_rows(inputs[1].layout))
+        orders, result = (None,) * len(inputs), None
+        if primitive.arrange is not None:
+            orders, result = primitive.arrange(*(value.layout for value in inputs), *entry.settings)
+        if packed:
+            inputs, orders = [inputs[0], *inputs[1].op.inputs], (orders[0], None, None)
+        value = self.add_in(result, entry, [self.in_memory(*each) for each in zip(inputs, orders, strict=True)])
+        value.op.packed = packed
+        return value
+
+    def in_memory(self, value: Input, order: Shape | None) -> Input:
+        if order is None:
+            return self.copy(value) if value.op.is_generated else value
+        moved = value.permuted(order)
+        return (
+            value if moved.layout.is_dense and not value.op.is_generated else self.copy(moved).permuted(inverse(order))
+        )
+
+    def sink(self, value: Input, depth: int = 0) -> Input:
         """`view(f(a, b))` as `f(view(a), view(b))`, so that `f` can join the kernel that reads it."""
         op, size = value.op, math.prod(value.layout.shape)
         if not (self.fuses and value.is_private and isinstance(op.primitive, Elementwise)) or value.is_whole:
@@ -139,18 +208,43 @@ class _Lowering:
         if (
             op.chain == math.inf
             or not op.primitive.is_total
+            or (op.is_steady and size > op.size)
+            or depth > _DEEPEST_SINK
             or (size > max(op.size, _SMALL_SIZE) and op.chain > _CHEAP_OPS)
         ):
             return value
         if value not in self.sunk:
-            inputs: list[Any] = op.inputs
-            for view in value.views:
-                inputs = [source and source.through(*view) for source in inputs]
+            inputs: list[Any] = [_seen_as(value, source) for source in op.inputs]
             if None in inputs:
                 return value
-            inputs = [self.sink(source) for source in inputs]
+            inputs = [self.sink(source, depth + 1) for source in inputs]
             self.sunk[value] = self.add(op.primitive, op.settings, value.layout.shape, op.dtype, inputs)
         return self.sunk[value]
+
+
+def _seen_as(value: Input, source: Input | None) -> Input | None:
+    """An input of `value`'s op, through the same views."""
+    for view in value.views:
+        source = source and source.through(*view)
+    return source
+
+
+def _before_widening(value: Input) -> Input:
+    op = value.op
+    if isinstance(op.primitive, Elementwise) and op.primitive.function is identity:
+        (source,) = op.inputs
+        if source.op.dtype.is_float and widened(source.op.dtype) is op.dtype:
+            return _seen_as(value, source) or value
+    return value
+
+
+def _packed(op: Op, rows: Layout | None) -> PackedInput | None:
+    """None unless the layout is whole, neighbouring rows of a packed matrix."""
+    if rows is None or not isinstance(op.primitive, Unpacking):
+        return None
+    first, rest = divmod(rows.offset, op.shape[1])
+    is_whole_rows = not rest and rows.shape[1] == op.shape[1] and rows._replace(offset=0).is_dense
+    return PackedInput(op.settings[0], first, rows.shape[0]) if is_whole_rows else None
 
 
 def _gather_axes(value: Input, axes: tuple[int, ...]) -> tuple[Input, tuple[int, int, int]]:
@@ -162,6 +256,4 @@ def _gather_axes(value: Input, axes: tuple[int, ...]) -> tuple[Input, tuple[int,
     dense = [split for split, order in orders.items() if value.layout.permuted(order).is_dense]
     split = [*dense, *unmoved, len(kept)][0]
     blocks, length, columns = (math.prod(shape[a] for a in part) for part in (kept[:split], axes, kept[split:]))
-    moved = value.through(Layout.permuted, (orders[split],))
-    assert moved is not None
-    return moved, (blocks, length, columns)
+    return value.permuted(orders[split]), (blocks, length, columns)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cubepy.errors import TraceError
 from cubepy.runtime.device import chosen_device
+from cubepy.runtime.folding import Prologue, fold
 from cubepy.runtime.replay import Replay
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff import Opaque, Outlet, Vertex
@@ -41,10 +42,10 @@ class _Output(NamedTuple):
 
 
 class Plan:
-    """`kernels` names each dispatch, and `memory` is the bytes of temporaries and results that a run needs."""
+    """`kernels` names each dispatch of a call, and `memory` is the bytes of its temporaries and results."""
 
     def __init__(self, trace: Trace, pinned: Mapping[int, Tensor]) -> None:
-        capture = self._capture = trace.capture
+        capture = trace.capture
         self._queue: Any = capture.queue
         self._positions, self._state, self._pinned = trace.positions, trace.state, pinned
         self._state_ids = set(map(id, trace.state))
@@ -76,7 +77,12 @@ class Plan:
         self._recomputes = any(output.vertex is _RECOMPUTED for output in self._outputs)
         lasting = {_slot(trace.after[k]) for k in self._written if k >= len(trace.positions)}
         restless = {*inputs[: len(trace.positions)], *made} - lasting
-        self._replay = Replay(self._queue, capture, inputs, pages, made, restless) if self._queue else None
+        varying = {*inputs[: len(trace.positions)], *(inputs[k] for k in self._written), *pages, *made}
+        folded = fold(capture, varying)
+        self._capture = folded.each_call
+        self._prologue = Prologue(self._queue, folded, inputs) if self._queue and folded.handed else None
+        given = [*inputs, *folded.handed]
+        self._replay = Replay(self._queue, self._capture, given, pages, made, restless) if self._queue else None
 
     def _fate(self, vertex: Vertex | None, problem: str) -> Any:
         if vertex is None:
@@ -93,7 +99,7 @@ class Plan:
 
     @property
     def memory(self) -> int:
-        return self._replay.memory if self._replay else 0
+        return sum(part.memory for part in (self._prologue, self._replay) if part)
 
     def __str__(self) -> str:
         lines = [f"{len(self.kernels)} kernels, {self.memory:,} bytes"]
@@ -123,7 +129,8 @@ class Plan:
         drawn = [draw.produce() if draw.packer is None else self._draw(draw) for draw in self._live]
         buffers: list[Any] = [node.buffer for node in nodes]
         if self._replay is not None:
-            buffers += self._replay.run(buffers, self._pages) + self._constants
+            folded = self._prologue.results(nodes) if self._prologue else []
+            buffers += self._replay.run(buffers + folded, self._pages) + self._constants
 
         joint: Any = None
         if self._recomputes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.ops import elementwise, rows
 from cubepy.ops.formula import Formula, Recipe, Step, identity
-from cubepy.ops.layout import View
+from cubepy.ops.layout import Shape, View
+from cubepy.ops.matmul.packing import PackedRows
 from cubepy.ops.reduce import reduce
 from cubepy.runtime.arguments import LateScalar
 from cubepy.runtime.arrays import Dense
@@ -16,6 +17,7 @@ from cubepy.runtime.queue import Queue
 from cubepy.tensors.fusion import Group, Stage, group
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Finishing, Reducing
 from cubepy.tensors.lowering import Entry, Input, Op, lower
+from cubepy.tensors.ordering import thrifty
 
 
 class Task(NamedTuple):
@@ -34,26 +36,26 @@ class Schedule(NamedTuple):
     given: tuple[tuple[int, int, tuple[int, ...]], ...]  # a value, the node that has it, and the nodes that alias it
     tasks: tuple[Task, ...]
     settled: tuple[int, ...]  # all the nodes that the tasks settle
+    orders: dict[int, Shape]  # of those among them whose axes are rearranged
 
 
-def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int]) -> Schedule:
-    ops = lower(entries, roots, queue.fuses)
+def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int] = ()) -> Schedule:
+    ops = lower(entries, roots, steady, queue.fuses)
     numbers = {op: number for number, op in enumerate(ops)}
-    tasks = tuple(_Planner(queue, each).task(numbers) for each in group(ops, queue.driver.limits, queue.fuses))
+    tasks = tuple(_Planner(queue, each).task(numbers) for each in thrifty(group(ops, queue.driver.limits, queue.fuses)))
     last_use = {value: task for task in tasks for value in (*task.inputs, *(value for value, _ in task.outputs))}
     for value, task in last_use.items():
         task.done.append(value)
     given = tuple((numbers[op], op.places[0], tuple(op.places[1:])) for op in ops if op.primitive is None)
     settled = tuple(place for task in tasks for _, places in task.outputs for place in places)
-    return Schedule(len(ops), given, tasks, settled)
+    return Schedule(len(ops), given, tasks, settled, {k: order for op in ops for k, order in op.orders.items()})
 
 
 class _Planner:
     def __init__(self, queue: Queue, fused: Group) -> None:
         self.group = fused
         self.members = list(reversed(fused.stages))
-        sources = (source.op for op in self.members for source in op.inputs)
-        self.inputs = list(dict.fromkeys(op for op in sources if op not in fused.stages and not op.is_generated))
+        self.inputs = fused.inputs
         self.recorder = Recorder(queue, len(self.inputs))
 
     def task(self, numbers: dict[Op, int]) -> Task:
@@ -77,7 +79,10 @@ class _Planner:
         elif anchor is None:
             elementwise.apply(after)
         elif isinstance(anchor.primitive, Finishing):
-            anchor.primitive.launch(*map(self.view, anchor.inputs), *anchor.settings, after)
+            views: list[Any] = list(map(self.view, anchor.inputs))
+            if anchor.packed:
+                views[1:] = [PackedRows(views[1], views[2], *anchor.packed)]
+            anchor.primitive.launch(*views, *anchor.settings, after)
         else:
             before = self.recipe([op for op in self.members if stages[op] is Stage.BEFORE], anchor.inputs)
             blocks, length, columns = anchor.settings

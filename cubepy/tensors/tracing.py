@@ -66,7 +66,7 @@ class Trace(Overlay):
     ) -> None:
         """Arguments at `pinned` positions are passed as they are: the function can reach them in other ways too."""
         super().__init__()
-        self.capture = Capture()
+        self.capture = Capture(self._steady_slots)
         self.pages: list[Page] = []
         self.live: list[Draw] = []
         first = {id(arguments[k]): k for k in reversed(range(len(arguments))) if k not in pinned}
@@ -84,6 +84,10 @@ class Trace(Overlay):
                 realise([value.node for value in (*self.results, *self.after, *self.kept)])
         finally:
             capturing.reset(token)
+            self.capture.steady_slots = tuple  # the plan keeps the capture, and should not keep the trace
+
+    def _steady_slots(self) -> set[int]:
+        return {each.before["_node"].buffer.number for each in self.reached.values() if not each.is_written}
 
     def _run(self, function: Callable[..., Any], call: trees.Tree, arguments: Sequence[Tensor]) -> None:
         stand_ins = {}

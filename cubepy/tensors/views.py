@@ -25,7 +25,7 @@ def _slices(spans: Spans) -> tuple[slice, ...]:
     return tuple(slice(s.start, None if end < 0 else end, s.step) for s, end in zip(spans, ends, strict=True))
 
 
-def _sum_to(grad: Tensor, shape: Shape) -> Tensor:
+def sum_to(grad: Tensor, shape: Shape) -> Tensor:
     added = grad.ndim - len(shape)
     axes = [axis for axis, size in enumerate(grad.shape) if axis < added or shape[axis - added] != size]
     return grad.sum(axes).reshape(shape)
@@ -55,7 +55,7 @@ BROADCAST = Rearranging(
     "broadcast_to",
     result=lambda x, shape: (shape, x.dtype),
     numpy=np.broadcast_to,
-    gradient=lambda grad, y, x, shape: (_sum_to(grad, x.shape),),
+    gradient=lambda grad, y, x, shape: (sum_to(grad, x.shape),),
     layout=Layout.broadcast,
 )
 SLICE: Rearranging = Rearranging(

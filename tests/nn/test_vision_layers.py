@@ -7,7 +7,6 @@ import cubepy as cb
 from cubepy import nn
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.nn import functional
-from cubepy.ops import convolution
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -116,18 +115,13 @@ def test_options(cpu, torch, rng, layer):
     require_same_layer(torch, rng, layer, modes=(True, True, False))
 
 
-@pytest.mark.parametrize("tiling", convolution.TILINGS[:-1], ids=lambda tiling: f"{tiling.rows}x{tiling.columns}")
-def test_the_tilings_of_large_convolutions(vulkan, torch, rng, monkeypatch, tiling):
-    monkeypatch.setattr(convolution, "TILINGS", (tiling,))
-    require_same_layer(torch, rng, ("Conv2d", (3, 17, 10, 10), (17, 133, 3), {"padding": 1}))
-
-
-def test_halves_add_up_in_f32_with_bias_and_activation_in_the_same_kernel(gpu, torch, rng):
+def test_halves_add_up_in_f32_with_the_bias_in_the_same_kernel(gpu, torch, rng):
     values = [rng.standard_normal(shape).astype(np.float16) for shape in ((2, 64, 4, 4), (6, 64, 3, 3), (6,))]
     fused = cb.jit(lambda *operands: functional.relu(functional.conv2d(*operands, padding=1)))
     result = fused(*values)
     expected = torch.conv2d(*(torch.tensor(each).double() for each in values), padding=1).relu()
-    assert result.dtype == cb.f16 and len(fused.plan.kernels) == 1
+    assert result.dtype == cb.f16
+    assert any(kernel.endswith("convolution add") for kernel in fused.plan.kernels)
     require_close(result, expected, tolerance=2**-10)  # two roundings
 
 

@@ -6,8 +6,8 @@ import pytest
 import cubepy as cb
 from cubepy.dsl.types import F32
 from cubepy.ops.matmul import fragments, registers
-from cubepy.tensors import execution
-from tests import rigs
+from cubepy.ops.matmul.thin import Direct, Dots
+from tests.ops.forcing import fragment_tilings, multiplying_by
 
 # The largest error, relative to the sum of the products' magnitudes: one rounding of the result for
 # halves, whose sums are f32, and a few for f32.
@@ -27,22 +27,6 @@ def operand(rng, shape, dtype, transposed=False):
     if transposed:
         return cb.tensor(rng.standard_normal((*shape[:-2], shape[-1], shape[-2])), dtype).mT
     return cb.tensor(rng.standard_normal(shape), dtype)
-
-
-def forget_schedules():
-    execution._schedule.cache_clear()
-    execution._one_op.cache_clear()
-
-
-@pytest.fixture
-def only_tiling(monkeypatch):
-    def force(family, tiling):
-        forget_schedules()
-        monkeypatch.setattr(fragments, "tilings", lambda limits: iter(()))
-        monkeypatch.setattr(family, "tilings", lambda *_: iter([tiling]))
-
-    yield force
-    forget_schedules()
 
 
 @pytest.mark.parametrize(
@@ -97,31 +81,42 @@ def test_integers_are_exact_and_wrap(library_device, rng):
 
 
 @pytest.mark.parametrize("number", range(len(registers.TILINGS)))
-def test_each_register_tiling(library_device, rng, only_tiling, number):
+def test_each_register_tiling(library_device, rng, number):
     offered = list(registers.tilings(library_device.limits, F32))
     tiling = offered[min(number, len(offered) - 1)]
-    only_tiling(registers, tiling)
-    require_product(operand(rng, (tiling.rows + 4, 52), cb.f32), operand(rng, (52, tiling.columns + 8), cb.f32))
+    with multiplying_by(tiling):
+        require_product(operand(rng, (tiling.rows + 4, 52), cb.f32), operand(rng, (52, tiling.columns + 8), cb.f32))
 
 
 @pytest.mark.parametrize("number", range(len(fragments._SHAPES)))
-@pytest.mark.parametrize("extra", [8, 3], ids=["aligned", "ragged"])
-def test_each_fragment_tiling(vulkan, rng, only_tiling, number, extra):
-    offered = list(fragments.tilings(vulkan.limits))
-    if not offered:
-        rigs.lacking("matrix fragments", "use a GPU with matrix units, or Mesa 26's software driver")
+@pytest.mark.parametrize(("extra", "parts"), [(8, 1), (3, 1), (6, 2)], ids=["aligned", "ragged", "in parts"])
+def test_each_fragment_tiling(vulkan, rng, number, extra, parts):
+    offered = fragment_tilings(vulkan)
     tiling = offered[min(number, len(offered) - 1)]
-    only_tiling(fragments, tiling)
     rows, columns, depth = tiling.rows + extra, tiling.columns + extra, 3 * tiling.depth + extra
-    require_product(operand(rng, (rows, depth), cb.f16), operand(rng, (depth, columns), cb.f16))
+    with multiplying_by(tiling, parts):
+        require_product(operand(rng, (2, rows, depth), cb.f16), operand(rng, (2, depth, columns), cb.f16))
 
 
-def test_halves_go_to_the_matrix_units_where_there_are_some(vulkan, rng, monkeypatch):
-    forget_schedules()
-    launched, launch = [], fragments.Tiling.launch
-    monkeypatch.setattr(fragments.Tiling, "launch", lambda *args: launched.append(launch(*args)))
-    require_product(operand(rng, (40, 72), cb.f16), operand(rng, (72, 48), cb.f16))
-    assert bool(launched) == ("fragments" in vulkan.features)
+@pytest.mark.parametrize("method", [registers.TILINGS[-1], Direct(), Dots(8)], ids=str)
+def test_parts_of_the_depth_add_up(library_device, rng, method):
+    with multiplying_by(method, parts=3):
+        require_product(operand(rng, (2, 3, 204), cb.f32), operand(rng, (2, 204, 12), cb.f32, transposed=True))
+
+
+@pytest.mark.parametrize("dtype", [cb.f32, cb.f16], ids=str)
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 512, 24), (3, 333, 7), (21, 600, 1)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_thin_products(library_device, rng, dtype, rows, depth, columns, transposed):
+    a, b = operand(rng, (rows, depth), dtype, not transposed), operand(rng, (depth, columns), dtype, transposed)
+    require_product(a, b)
+
+
+def test_halves_go_to_the_matrix_units_where_there_are_some(vulkan, rng):
+    a, b = operand(rng, (40, 72), cb.f16), operand(rng, (72, 48), cb.f16)
+    product = cb.jit(cb.matmul)
+    product(a, b)
+    assert product.plan.kernels[0].startswith("fragment_product") == ("fragments" in vulkan.features)
 
 
 def test_more_rows_of_tiles_than_one_band(library_device, rng):

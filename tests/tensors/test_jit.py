@@ -288,7 +288,7 @@ def test_temporaries_share_memory_and_the_plan_says_so(vulkan):
 
     w, fast = cb.tensor(np.eye(32)[::-1]), cb.jit(chain)
     np.testing.assert_array_equal(fast(np.eye(32)).numpy(), np.eye(32))
-    assert fast.plan.kernels == ("register_matmul: matmul",) * 20
+    assert fast.plan.kernels == ("register_product: matmul",) * 20
     assert fast.plan.memory == 4 * 4096  # two temporaries, the argument and the result
     assert str(fast.plan).startswith("20 kernels, 16,384 bytes\n")
 

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
-from cubepy.dsl.mathematics import exp, where
-from cubepy.dsl.types import widened
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.nn.layers.dropout import dropout
+from cubepy.ops.attention.problem import Scoring
 from cubepy.ops.layout import Shape
-from cubepy.runtime.queue import Queue
 from cubepy.tensors import Tensor
 from cubepy.tensors.arithmetic import common_shape
-from cubepy.tensors.creation import flat_index
+from cubepy.tensors.attending import attend, wide_weights
 from cubepy.tensors.joining import repeat
 from cubepy.tensors.views import require_tensor
-
-
-def causal_mask(queue: Queue, queries: int, keys: int) -> Tensor:
-    """True where query `i` may see key `j`, which is for `j <= i`."""
-    return flat_index(queue, (keys,)) <= flat_index(queue, (queries, 1))
 
 
 def require_mask(name: str, mask: Tensor) -> None:
@@ -37,31 +28,27 @@ def _broadcast(*shapes: Shape) -> Shape | None:
         return None
 
 
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    require_mask("attn_mask", mask)
-    if _broadcast(mask.shape, scores.shape) != scores.shape:
-        raise ShapeError(f"attn_mask of shape {mask.shape} does not broadcast to the scores' shape, {scores.shape}")
-    return where(mask, scores, -math.inf) if mask.dtype.is_bool else scores + mask.astype(scores.dtype)
+def _scoring(query: Tensor, scale: float | None, is_causal: bool) -> Scoring:
+    return Scoring(max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal))
 
 
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    """A row that is all masked gives zeros. The NaN of a plain softmax would spread to every gradient."""
-    if not scores.shape[-1]:
-        return scores
-    peak = scores.detach().max(-1, keepdims=True)
-    weights: Tensor = exp(scores - where(peak == -math.inf, 0, peak))
-    total = weights.sum(-1, keepdims=True)
-    return weights / (total + (total == 0).astype(total.dtype))
-
-
-def attention_weights(query: Tensor, key: Tensor, masks: list[Tensor], scale: float | None = None) -> Tensor:
-    """How much each query takes from each key. Scores have at least 32 bits, since those of halves overflow."""
-    wide = widened(query.dtype)
-    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    scores = query.astype(wide) @ key.astype(wide).mT * scale
-    for mask in masks:
-        scores = _masked(scores, mask)
-    return _softmax_or_zeros(scores).astype(query.dtype)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: list[Tensor],
+    is_causal: bool,
+    dropout_p: float,
+    *,
+    scale: float | None = None,
+    need_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The result and the weights. These take memory only if they are needed, or dropped out."""
+    scoring = _scoring(query, scale, is_causal)
+    if not need_weights and dropout_p == 0:
+        return attend(query, key, value, masks, scoring), None
+    weights = dropout(wide_weights(query, key, masks, scoring).astype(query.dtype), dropout_p)
+    return weights @ value, weights
 
 
 def _for_each_head(name: str, x: Tensor, query: Tensor) -> Tensor:
@@ -103,7 +90,9 @@ def scaled_dot_product_attention(
             f"attention cannot broadcast the leading axes of shapes {query.shape}, {key.shape} and {value.shape}. "
             "If heads share keys, pass enable_gqa=True."
         )
-    masks = [] if attn_mask is None else [attn_mask]
-    if is_causal:
-        masks.append(causal_mask(query._node.queue, query.shape[-2], key.shape[-2]))
-    return dropout(attention_weights(query, key, masks, scale), dropout_p) @ value
+    if attn_mask is not None:
+        require_mask("attn_mask", attn_mask)
+        scores = (*common_shape("attention", [query.shape[:-2], key.shape[:-2]]), query.shape[-2], key.shape[-2])
+        if _broadcast(attn_mask.shape, scores) != scores:
+            raise ShapeError(f"attn_mask of shape {attn_mask.shape} does not broadcast to the scores' shape, {scores}")
+    return attention(query, key, value, [] if attn_mask is None else [attn_mask], is_causal, dropout_p, scale=scale)[0]

@@ -64,8 +64,9 @@ def _running_norm(
     if not measures:
         if running_mean is None or running_var is None:
             raise ArgumentError(f"{name} needs running_mean and running_var, unless it uses the input's statistics")
-        x = (x - _beside(x, running_mean)) * rsqrt(_beside(x, running_var) + eps)
-        return _affine(x, weight, bias, input.dtype)
+        # In this form, a plan works out the scale and the shift once.
+        scale = _affine(rsqrt(running_var.astype(x.dtype)[None] + eps), weight, None, x.dtype)
+        return _affine(x, scale, _affine(-running_mean.astype(x.dtype) * scale, None, bias, x.dtype), input.dtype)
     axes = (0,) * over_batch + tuple(range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 1:

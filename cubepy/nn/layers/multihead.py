@@ -7,13 +7,14 @@ from typing import Any
 
 from cubepy.dsl.annotations import DType
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
-from cubepy.nn.layers.attention import attention_weights, causal_mask, require_mask
+from cubepy.nn.layers.attention import attention, require_mask
 from cubepy.nn.layers.cache import KeyValueCache
-from cubepy.nn.layers.dropout import as_probability, dropout
+from cubepy.nn.layers.dropout import as_probability
 from cubepy.nn.layers.linear import Linear, linear
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
+from cubepy.tensors.attending import causal_mask
 from cubepy.tensors.creation import zeros
 from cubepy.tensors.distributions import normal, uniform
 from cubepy.tensors.joining import concat, pad
@@ -96,18 +97,19 @@ class MultiheadAttention(Module):
         masks = self._masks(key_padding_mask, attn_mask, (*query.shape[:3], keys), is_batched)
         if cache is not None:
             key, value, visible = cache.append(key, value)
-            masks.append(visible)
-        elif is_causal:
-            masks.append(causal_mask(query._node.queue, query.shape[2], keys))
+            masks, is_causal = [*masks, visible], False
         key, value = self._extended(key, self.bias_k), self._extended(value, self.bias_v)
         if added := key.shape[2] - keys:
+            if is_causal:
+                masks, is_causal = [*masks, causal_mask(query._node.queue, query.shape[2], keys)], False
             masks = [pad(m, [(0, 0)] * (m.ndim - 1) + [(0, added)], constant_values=m.dtype.is_bool) for m in masks]
 
-        weights = dropout(attention_weights(query, key, masks), self.dropout, self.training)
-        mixed = (weights @ value).swapaxes(1, 2)
+        dropout_p = self.dropout if self.training else 0.0
+        mixed, weights = attention(query, key, value, masks, is_causal, dropout_p, need_weights=need_weights)
+        mixed = mixed.swapaxes(1, 2)
         output = self.out_proj(mixed.reshape(*mixed.shape[:2], self.embed_dim))
         output = output[0] if not is_batched else output if self.batch_first else output.swapaxes(0, 1)
-        if not need_weights:
+        if weights is None or not need_weights:
             return output.copy(), None
         weights = weights if is_batched else weights[0]
         return output.copy(), weights.mean(-3) if average_attn_weights else weights
@@ -160,7 +162,7 @@ class MultiheadAttention(Module):
 
     @staticmethod
     def _masks(padding: Tensor | None, pairs: Tensor | None, scores: tuple[int, ...], is_batched: bool) -> list[Tensor]:
-        """In the form that `attention_weights` takes, for scores of the given shape."""
+        """In the form that `attention` takes, for scores of the given shape."""
         batch, heads, queries, keys = scores
         masks = []
         if padding is not None:

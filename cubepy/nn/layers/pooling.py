@@ -73,8 +73,10 @@ def _avg_pool(
             )
     elif not (divisor := as_integer("divisor_override", divisor_override)):
         raise ArgumentError("divisor_override cannot be 0")
-    channels = input.astype(dtype).reshape(math.prod(input.shape[:-rank]), 1, *size)
-    sums = convolve(channels, creation.constant(queue, (1, 1, *window.size), dtype, 1), Geometry(window, 1, size, grid))
+    groups = max(1, input.shape[-rank - 1])
+    images = input.astype(dtype).reshape(math.prod(input.shape[:-rank]) // groups, groups, *size)
+    ones = creation.constant(queue, (groups, 1, *window.size), dtype, 1)
+    sums = convolve(images, ones, Geometry(window, groups, size, grid))
     means: Tensor = sums.reshape(*input.shape[:-rank], *grid) / divisor
     return means.astype(input.dtype)
 

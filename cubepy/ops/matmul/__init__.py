@@ -3,31 +3,51 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from cubepy.dsl.types import F16
-from cubepy.ops.formula import Recipe
-from cubepy.ops.layout import View
-from cubepy.ops.matmul import fragments, registers
-from cubepy.ops.matmul.problem import describe
+from cubepy.dsl.types import ScalarType
+from cubepy.ops.formula import Recipe, writing
+from cubepy.ops.layout import Layout, View, merge_axes
+from cubepy.ops.matmul.choice import Choice, choices
+from cubepy.ops.matmul.operands import factor
+from cubepy.ops.matmul.packing import PackedRows
+from cubepy.ops.matmul.problem import Problem, Product, pose
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.queue import Queue
+from cubepy.runtime.tuning import bucket, choose
 
-# With fewer cubes than this, a smaller tile keeps more of a large GPU busy.
-_BUSY_CUBES = 96
 
-
-def matmul(a: View, b: View, after: Recipe) -> None:
-    """`(..., M, K) @ (..., K, N)`, for views of one dtype and one batch shape. `after` is given the result."""
-    problem = describe(a, b, after)
-    batches, rows, columns = problem.shape
-    if not math.prod(problem.shape):
+def multiply(problem: Problem) -> None:
+    if not problem.size:
         return
-    limits = a.data.stream.queue.driver.limits
-    options: list[fragments.Tiling | registers.Tiling] = []
-    if a.data.dtype is F16:
-        options += fragments.tilings(limits)
-    options = options or list(registers.tilings(limits, a.data.dtype))
+    product, a, b, dtype = problem[:4]
+    queue = problem.after.outs[0].stream.queue
+    kinds = [(type(operand).__name__, operand.inner.value, operand.run) for operand in (a, b)]
+    key = dtype.name, *map(bucket, product[:4]), *kinds
+    options = choices(problem, queue.driver.limits)
+    choose(queue, "product", key, options, _trial, queue, product, a, b, dtype).launch(problem)
 
-    def suits(tiling: fragments.Tiling | registers.Tiling) -> bool:
-        cubes = batches * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-        return cubes >= _BUSY_CUBES and 2 * rows > tiling.rows and 2 * columns > tiling.columns
 
-    next(filter(suits, options), options[-1]).launch(problem)
+def _trial(choice: Choice, queue: Queue, product: Product, a: Any, b: Any, dtype: ScalarType) -> Dense:
+    out = Dense.empty(queue, dtype, (math.prod(product[:3]),))
+    choice.launch(Problem(product, a, b, dtype, writing(out)))
+    return out
+
+
+def matmul(a: View, b: View | PackedRows, after: Recipe) -> None:
+    """`(..., M, K) @ (..., K, N)`, for one batch shape. `after` is given the result, which has `a`'s dtype."""
+    *batch, _, depth = a.layout.shape
+    views = [a] if isinstance(b, PackedRows) else [a, View(b.data, b.layout.permuted((*range(len(batch)), -1, -2)))]
+    batches = merge_axes([Layout(tuple(batch), view.layout.strides[:-2], view.layout.offset) for view in views])
+    left, *others = (
+        factor(View(data, Layout(merged.shape + shape[-2:], merged.strides + strides[-2:], offset)))
+        for (data, (shape, strides, offset)), merged in zip(views, batches, strict=True)
+    )
+    right = b.operand(groups=1) if isinstance(b, PackedRows) else others[0]
+    first, second = (right, left) if right.outer == 1 else (left, right)  # one column lies as one row does
+    multiply(pose((math.prod(batch), first.outer, second.outer, depth), first, second, a.data.dtype, after, False))
+
+
+def weight_rows(layout: Layout) -> Layout | None:
+    """The second operand as a row for each column of the result."""
+    return layout.permuted((1, 0)) if len(layout.shape) == 2 else None

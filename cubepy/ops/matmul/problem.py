@@ -1,114 +1,132 @@
-"""What both matmul kernels share: how operands are described, and which tile a cube computes."""
+"""What every product kernel shares: the shape of the work, which of it a cube does, and where results go."""
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
-from cubepy.dsl.annotations import Array, Const, i32, u32
+from cubepy.dsl.annotations import Const, i32, u32
 from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import CUBE_POS, unroll
-from cubepy.ops.formula import Fused, Recipe, finish
-from cubepy.ops.layout import Layout, View, locate, merge_axes
+from cubepy.dsl.intrinsics import CUBE_POS
+from cubepy.dsl.types import ScalarType, widened
+from cubepy.ops.formula import Fused, Recipe, Reduction, finish, reading, writing
+from cubepy.ops.layout import Layout, View
+from cubepy.ops.reduce import reduce
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.notes import noted
 
 # Neighbouring cubes take tiles from this many rows of tiles, so that they share operands in cache.
 BAND = 8
-QUAD = 4  # results leave in vectors of four
-_SHORT_FORMULA = 1  # steps
 
 
-class Factor(NamedTuple):
-    """A or B. Its *outer* axis is the result's rows or columns, and its *depth* is summed over."""
+class Product(NamedTuple):
+    """The depth is cut into *parts*, which run side by side and are then added in a fixed order."""
 
-    data: Array[Any]
-    offset: i32
-    batch_strides: tuple[i32, ...]
-    outer: i32
-    outer_stride: i32
-    depth_stride: i32
-    depth_is_inner: Const[bool]  # whether elements lie closer together along the depth
-    aligned: Const[bool]  # whether vectors along the inner axis can be loaded whole
+    batches: i32
+    rows: i32
+    columns: i32
+    depth: i32
+    part_depth: i32
+    is_interleaved: Const[bool]  # whether the result is `(rows, batches, columns)`, and not `(batches, rows, columns)`
 
 
 class Problem(NamedTuple):
-    shape: tuple[int, int, int]  # of the result: batches, rows and columns
-    a: View  # (batch axes..., outer, depth)
-    b: View
-    after: Recipe  # what becomes of the result
+    product: Product
+    a: Any  # operands
+    b: Any
+    dtype: ScalarType  # of the result
+    after: Recipe  # what becomes of it
+    method: str = ""  # for a profile
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return self.a.layout.shape[:-2]
+    def size(self) -> int:
+        return self.product.batches * self.product.rows * self.product.columns
 
     @property
-    def depth(self) -> int:
-        return self.a.layout.shape[-1]
+    def row_length(self) -> int:
+        return self.product.columns * (self.product.batches if self.product.is_interleaved else 1)
 
     @property
-    def epilogue(self) -> Fused:
-        return self.after.bind(1 if self.shape[2] % QUAD else QUAD)
+    def parts(self) -> int:
+        return max(1, -(-self.product.depth // self.product.part_depth))
 
-    def cubes(self, tile_rows: int, tile_columns: int) -> int:
-        batches, rows, columns = self.shape
+    def cut(self, parts: int, multiple: int) -> Problem:
+        """Into at most that many parts, each a multiple of a kernel's step."""
+        part_depth = max(1, -(-self.product.depth // (parts * multiple))) * multiple
+        return self._replace(product=self.product._replace(part_depth=part_depth))
+
+    def tiles(self, tile_rows: int, tile_columns: int) -> int:
+        batches, rows, columns = self.product[:3]
         return batches * -(-rows // tile_rows) * -(-columns // tile_columns)
 
+    def partial_sums(self, size: int) -> Dense:
+        return Dense.empty(self.after.outs[0].stream, widened(self.dtype), (self.parts * size,))
 
-def describe(a: View, b: View, after: Recipe) -> Problem:
-    *batch, rows, depth = a.layout.shape
-    columns = b.layout.shape[-1]
-    first, second = merge_axes([Layout(tuple(batch), v.layout.strides[:-2], v.layout.offset) for v in (a, b)])
-    return Problem(
-        (math.prod(batch), rows, columns),
-        View(a.data, Layout((*first.shape, rows, depth), first.strides + a.layout.strides[-2:], first.offset)),
-        View(b.data, Layout((*second.shape, columns, depth), second.strides + b.layout.strides[:-3:-1], second.offset)),
-        after,
-    )
+    def add_parts(self, partial: Dense, layout: Layout) -> None:
+        sums = reading(View(partial, layout))
+        reduce(sums, 1, self.parts, self.size, summing(partial.dtype), self.after)
+
+    def noted(self, launcher: Any) -> Any:
+        batches, rows, columns, depth = self.product[:4]
+        detail = f"{batches} of " * (batches > 1) + f"{rows}x{columns}x{depth}, {self.method}"
+        return noted(launcher, 2 * self.size * depth, detail)
+
+    def launch(self, launcher: Any, lanes: int, *settings: Any) -> None:
+        """For a kernel that hands `lanes` sums at a time to `store`."""
+        launcher = self.noted(launcher)
+        if self.parts == 1:
+            launcher(self.after.bind(lanes, self.row_length), self.product, self.a, self.b, *settings)
+            return
+        partial = self.partial_sums(self.size)
+        launcher(writing(partial).bind(lanes), self.product, self.a, self.b, *settings)
+        self.add_parts(partial, Layout.dense(partial.shape))
 
 
-def factor(view: View, lanes: int) -> Factor:
-    (*_, outer, depth), (*batch_strides, outer_stride, depth_stride), offset = view.layout
-    depth_is_inner = outer == 1 or (depth > 1 and 0 < abs(depth_stride) <= abs(outer_stride))
-    length, stride, across = (
-        (depth, depth_stride, outer_stride) if depth_is_inner else (outer, outer_stride, depth_stride)
-    )
-    aligned = stride == 1 and not any(n % lanes for n in (length, across, offset, *batch_strides))
-    data: Any = view.data
-    return Factor(data, offset, tuple(batch_strides), outer, outer_stride, depth_stride, depth_is_inner, aligned)
+def pose(shape: tuple[int, ...], a: Any, b: Any, dtype: ScalarType, after: Recipe, is_interleaved: bool) -> Problem:
+    batches, rows, columns, depth = shape
+    product = Product(batches, rows, columns, depth, max(1, depth), is_interleaved and batches > 1)
+    return Problem(product, a, b, dtype, after)
 
 
 @func
-def own_tile(shape: Any, tile_rows: int, tile_columns: int) -> tuple[int, int, int]:
-    """This cube's batch, first row and first column."""
-    down, across = u32(shape[1] - 1) // tile_rows + 1, u32(shape[2] - 1) // tile_columns + 1
-    batch, tile = divmod(u32(CUBE_POS), down * across)
+def _add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def summing(dtype: ScalarType) -> Reduction:
+    return Reduction(_add, 0, dtype)
+
+
+class Tile(NamedTuple):
+    part: i32
+    batch: i32
+    top: i32
+    left: i32
+
+
+@func
+def own_tile(product: Product, tile_rows: int, tile_columns: int) -> Tile:
+    down, across = u32(product.rows - 1) // tile_rows + 1, u32(product.columns - 1) // tile_columns + 1
+    matrix, tile = divmod(u32(CUBE_POS), down * across)
+    part, batch = divmod(matrix, u32(product.batches))
     band, within = divmod(tile, BAND * across)
     column, row = divmod(within, min(BAND, down - band * BAND))
-    return i32(batch), i32(band * BAND + row) * tile_rows, i32(column) * tile_columns
+    return Tile(i32(part), i32(batch), i32(band * BAND + row) * tile_rows, i32(column) * tile_columns)
 
 
 @func
-def batch_start(operand: Factor, batch: int, batch_shape: tuple[int, ...]) -> int:
-    return locate(batch, batch_shape, operand.batch_strides, operand.offset)
+def own_depths(product: Product, part: int) -> tuple[int, int]:
+    """Where a part starts and ends."""
+    start = part * product.part_depth
+    return start, start + min(product.part_depth, product.depth - start)
 
 
 @func
-def store_quads(after: Fused, shape: Any, batch: int, quads: Array[Any], place: Any, *details: Any) -> None:
-    """Pass a unit's results through the formula. `place(n, *details)` is the row and first column of quad `n`."""
-    count = len(quads) * (QUAD // after.lanes)
-    # A long formula is compiled once, in a real loop. That costs the results their registers, but only at the end.
-    if len(after.steps) <= _SHORT_FORMULA and after.lanes == QUAD:
-        for k in unroll(range(count)):
-            store_part(after, shape, batch, quads, k, place, details)
-    else:
-        for n in range(count):
-            store_part(after, shape, batch, quads, n, place, details)
-
-
-@func
-def store_part(after: Fused, shape: Any, batch: int, quads: Array[Any], n: int, place: Any, details: Any) -> None:
-    _, rows, columns = shape
-    quad, lane = divmod(n * after.lanes, QUAD)
-    row, column = place(quad, *details)
-    if row < rows and column + lane < columns:
-        values = tuple(quads[quad]) if after.lanes == QUAD else (tuple(quads[quad])[lane],)
-        finish(after, ((batch * rows + row) * columns + column + lane) // after.lanes, (values,))
+def store(after: Fused, product: Product, part: int, batch: int, row: int, column: int, values: Any) -> None:
+    """Pass neighbouring sums through the formula, unless they are past the edge."""
+    batches, rows, columns = product.batches, product.rows, product.columns
+    if row < rows and column < columns:
+        if product.is_interleaved:
+            start, column = (part * rows + row) * batches * columns, batch * columns + column
+        else:
+            start = ((part * batches + batch) * rows + row) * columns
+        finish(after, (start + column) // after.lanes, (values,), column // after.lanes)

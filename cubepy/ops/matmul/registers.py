@@ -1,4 +1,4 @@
-"""Matmul on the ordinary arithmetic units, for any dtype and device.
+"""Products on the ordinary arithmetic units, for any dtype and device.
 
 A cube computes one tile of the result. It stages a slab of each operand in shared memory, laid out
 `[depth][outer]`, and each unit keeps a block of sums in registers, so that one value read feeds
@@ -12,17 +12,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.backends.driver import Limits
-from cubepy.dsl.annotations import Array, Const, i32
+from cubepy.dsl.annotations import Array, Const
 from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import CUBE_DIM, UNIT_POS, local, shared, sync_cube, unroll, vector, vector_type
+from cubepy.dsl.intrinsics import UNIT_POS, local, shared, sync_cube, unroll, vector, vector_type
 from cubepy.dsl.mathematics import fma
 from cubepy.dsl.types import ScalarType, widened
 from cubepy.ops.formula import Fused
-from cubepy.ops.matmul.problem import QUAD, Factor, Problem, batch_start, factor, own_tile, store_quads
+from cubepy.ops.matmul.operands import Axis, with_runs
+from cubepy.ops.matmul.problem import Problem, Product, Tile, own_depths, own_tile, store
+from cubepy.ops.matmul.slabs import fetch_share, is_in_slab, own_share, slab_shape, vector_positions
 from cubepy.runtime.kernel import kernel
 
+QUAD = 4  # values move in vectors of four
 RUN = 8  # neighbouring units that take neighbouring columns
 PADDING = QUAD  # staggers the rows of a slab over the banks of shared memory
+_SHORT_FORMULA = 1  # steps
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Tiling:
     depth: int
     unit_rows: int
     unit_columns: int
+    speed: float = 1  # of a busy GPU, as a share of the best tiling's
+
+    def __str__(self) -> str:
+        return f"registers {self.rows}x{self.columns}x{self.depth} by {self.units}"
 
     @property
     def units(self) -> int:
@@ -40,17 +48,19 @@ class Tiling:
     def shared_bytes(self, dtype: ScalarType) -> int:
         return self.depth * (self.rows + self.columns + 2 * PADDING) * widened(dtype).size
 
-    def launch(self, problem: Problem) -> None:
-        a, b = factor(problem.a, QUAD), factor(problem.b, QUAD)
-        launcher = register_matmul[problem.cubes(self.rows, self.columns), self.units]
-        launcher(problem.epilogue, problem.shape, a, b, problem.batch_shape, problem.depth, self, widened(a.data.dtype))
+    def launch(self, problem: Problem, parts: int) -> None:
+        problem = problem.cut(parts, self.depth)._replace(a=with_runs(problem.a, QUAD), b=with_runs(problem.b, QUAD))
+        launcher = register_product[problem.parts * problem.tiles(self.rows, self.columns), self.units]
+        problem.launch(launcher, 1 if problem.product.columns % QUAD else QUAD, self, widened(problem.dtype))
 
 
-# Largest first; the last two fit the smallest devices. Two slabs, to save a barrier, measured slower.
+# The last fits the smallest devices. Two slabs in shared memory, to save a barrier, measured slower.
 TILINGS = (
-    Tiling(128, 128, 16, unit_rows=8, unit_columns=8),
-    Tiling(64, 64, 16, unit_rows=4, unit_columns=8),
-    Tiling(32, 32, 16, unit_rows=4, unit_columns=4),
+    Tiling(128, 128, 16, unit_rows=8, unit_columns=8, speed=1.0),
+    Tiling(128, 64, 16, unit_rows=8, unit_columns=8, speed=0.95),
+    Tiling(64, 64, 16, unit_rows=4, unit_columns=8, speed=0.8),
+    Tiling(128, 32, 16, unit_rows=8, unit_columns=4, speed=0.7),
+    Tiling(32, 32, 16, unit_rows=4, unit_columns=4, speed=0.5),
 )
 
 
@@ -59,42 +69,16 @@ def tilings(limits: Limits, dtype: ScalarType) -> Iterator[Tiling]:
 
 
 @func
-def quad_position(operand: Any, turn: int, extent: int, tiling: Any) -> tuple[int, int]:
-    """The outer and depth position, within a slab, of the quad that this unit moves in `turn`."""
-    number = turn * CUBE_DIM + UNIT_POS
-    if operand.depth_is_inner:  # neighbours should read neighbouring addresses
-        return number // tiling.depth * QUAD, number % tiling.depth
-    return number % (extent // QUAD) * QUAD, number // (extent // QUAD)
-
-
-@func
-def fetch_quad(operand: Factor, start: int, outer: int, k: int, depth: int, dtype: Any) -> Any:
-    """Four neighbours along the outer axis. Past the depth they are zero, and past the edge unused."""
-    if k >= depth:
-        return vector_type(dtype, QUAD)(0)
-    line = start + k * operand.depth_stride
-    if operand.aligned and not operand.depth_is_inner:
-        return vector_type(dtype, QUAD)(operand.data.vectors(QUAD)[(line + min(outer, operand.outer - QUAD)) // QUAD])
-    lanes = tuple(operand.data[line + min(outer + n, operand.outer - 1) * operand.outer_stride] for n in range(QUAD))
-    return vector_type(dtype, QUAD)(*lanes)
-
-
-@func
-def fetch_slab(
-    operand: Factor, start: int, first: int, k: int, depth: int, extent: int, tiling: Any, dtype: Any
-) -> Any:
-    positions = tuple(
-        quad_position(operand, t, extent, tiling) for t in range(extent * tiling.depth // QUAD // CUBE_DIM)
-    )
-    return tuple(fetch_quad(operand, start, first + outer, k + step, depth, dtype) for outer, step in positions)
-
-
-@func
-def stage_slab(slab: Array[Any], operand: Any, quads: Any, tiling: Any) -> None:
-    width = slab.shape[1]
-    for turn, quad in enumerate(quads):
-        outer, k = quad_position(operand, turn, width - PADDING, tiling)
-        slab.vectors(QUAD)[k * (width // QUAD) + outer // QUAD] = quad
+def stage_slab(slab: Array[Any], operand: Any, quads: Any) -> None:
+    depth, pitch = slab.shape
+    lines, width = slab_shape(operand, pitch - PADDING, depth)
+    for turn, (line, along) in enumerate(vector_positions(lines, width, QUAD)):
+        if is_in_slab(turn, line, lines, width, QUAD):
+            if operand.inner is Axis.DEPTH:
+                for lane, value in enumerate(tuple(quads[turn])):
+                    slab[along + lane, line] = value
+            else:
+                slab.vectors(QUAD)[line * (pitch // QUAD) + along // QUAD] = quads[turn]
 
 
 @func
@@ -114,38 +98,34 @@ def own_quads(tiling: Any) -> tuple[int, int]:
 
 
 @func
-def result_position(quad: int, top: int, left: int, tiling: Any) -> tuple[int, int]:
+def store_group(after: Fused, product: Product, own: Tile, quads: Array[Any], number: int, tiling: Any) -> None:
+    quad, lane = divmod(number * after.lanes, QUAD)
     i, j = divmod(quad, tiling.unit_columns // QUAD)
     down, across = tiling.rows * QUAD // tiling.unit_rows, tiling.columns * QUAD // tiling.unit_columns
-    return top + i // QUAD * down + i % QUAD, left + j * across
+    values = tuple(quads[quad]) if after.lanes == QUAD else (tuple(quads[quad])[lane],)
+    store(
+        after, product, own.part, own.batch, own.top + i // QUAD * down + i % QUAD, own.left + j * across + lane, values
+    )
 
 
 @kernel(checked=False)
-def register_matmul(
-    after: Fused,
-    shape: tuple[i32, i32, i32],
-    a: Factor,
-    b: Factor,
-    batch_shape: tuple[i32, ...],
-    depth: i32,
-    tiling: Const[Tiling],
-    dtype: Const[Any],
-) -> None:
-    batch, top, left = own_tile(shape, tiling.rows, tiling.columns)
-    a_start, b_start = batch_start(a, batch, batch_shape), batch_start(b, batch, batch_shape)
+def register_product(after: Fused, product: Product, a: Any, b: Any, tiling: Const[Tiling], dtype: Const[Any]) -> None:
+    tile = own_tile(product, tiling.rows, tiling.columns)
+    start, end = own_depths(product, tile.part)
     own_row, own_column = own_quads(tiling)
+    a_share = own_share(a, tile.batch, tile.top, tiling.rows, tiling.depth, QUAD)
+    b_share = own_share(b, tile.batch, tile.left, tiling.columns, tiling.depth, QUAD)
     a_slab = shared(dtype, (tiling.depth, tiling.rows + PADDING))
     b_slab = shared(dtype, (tiling.depth, tiling.columns + PADDING))
     sums = local(dtype, (tiling.unit_rows, tiling.unit_columns))
 
-    a_next = fetch_slab(a, a_start, top, 0, depth, tiling.rows, tiling, dtype)
-    b_next = fetch_slab(b, b_start, left, 0, depth, tiling.columns, tiling, dtype)
-    for step in range((depth - 1) // tiling.depth + 1):
-        stage_slab(a_slab, a, a_next, tiling)
-        stage_slab(b_slab, b, b_next, tiling)
+    a_next, b_next = fetch_share(a, a_share, start, end, QUAD, dtype), fetch_share(b, b_share, start, end, QUAD, dtype)
+    for first in range(start, end, tiling.depth):
+        stage_slab(a_slab, a, a_next)
+        stage_slab(b_slab, b, b_next)
         sync_cube()
-        a_next = fetch_slab(a, a_start, top, (step + 1) * tiling.depth, depth, tiling.rows, tiling, dtype)
-        b_next = fetch_slab(b, b_start, left, (step + 1) * tiling.depth, depth, tiling.columns, tiling, dtype)
+        a_next = fetch_share(a, a_share, first + tiling.depth, end, QUAD, dtype)
+        b_next = fetch_share(b, b_share, first + tiling.depth, end, QUAD, dtype)
         for k in unroll(range(tiling.depth)):
             a_values = read_line(a_slab, k, own_row, tiling.unit_rows)
             b_values = read_line(b_slab, k, own_column, tiling.unit_columns)
@@ -154,10 +134,15 @@ def register_matmul(
                     sums[i, j] = fma(a_value, b_value, sums[i, j])
         sync_cube()
 
-    quads, across = (
-        local(vector_type(dtype, QUAD), tiling.unit_rows * tiling.unit_columns // QUAD),
-        tiling.unit_columns // QUAD,
-    )
+    across = tiling.unit_columns // QUAD
+    quads = local(vector_type(dtype, QUAD), tiling.unit_rows * across)
     for n in unroll(range(len(quads))):
         quads[n] = vector(*tuple(sums[n // across, n % across * QUAD + lane] for lane in range(QUAD)))
-    store_quads(after, shape, batch, quads, result_position, top + own_row * QUAD, left + own_column * QUAD, tiling)
+    own = tile._replace(top=tile.top + own_row * QUAD, left=tile.left + own_column * QUAD)
+    # A long formula is compiled once, in a real loop. That costs the results their registers, but only at the end.
+    if len(after.steps) <= _SHORT_FORMULA and after.lanes == QUAD:
+        for n in unroll(range(len(quads))):
+            store_group(after, product, own, quads, n, tiling)
+    else:
+        for number in range(len(quads) * (QUAD // after.lanes)):
+            store_group(after, product, own, quads, number, tiling)

@@ -1,0 +1,42 @@
+"""`softmax(query @ key.mT * scale + mask) @ value` in one kernel, which never stores the scores.
+
+Keys come a few at a time. Each query keeps a reference score, the total of its weights relative to that, and its
+weighted sum of values; the last two are scaled down when the reference has to rise.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubepy.ops.attention import fragments, registers
+from cubepy.ops.attention.problem import Scoring, describe
+from cubepy.ops.layout import Arrangement, Layout, View
+from cubepy.runtime.arrays import Dense
+
+MAX_FEATURES = 128  # beyond which a query's sums do not fit in registers
+_TOKENS_FIRST = (0, 2, 1, 3)  # as the projection after it reads
+
+
+def arrange(*given: Any) -> Arrangement:
+    """Features must lie in whole, aligned vectors."""
+    *layouts, _ = given
+
+    def is_aligned(layout: Layout) -> bool:
+        steps = (stride for stride, n in zip(layout.strides[:-1], layout.shape, strict=False) if n > 1)
+        return layout.strides[-1] == 1 and not any(n % 4 for n in (layout.offset, *steps))
+
+    orders = (None if k == 3 or is_aligned(layout) else (0, 1, 2, 3) for k, layout in enumerate(layouts))
+    return Arrangement(tuple(orders), _TOKENS_FIRST)
+
+
+def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
+    """Each is `(batch, heads, length, features)`. Then come a mask for the scores, if any, and the `Scoring`."""
+    scoring: Scoring = rest[-1]
+    problem = describe(query, key, value, rest[0] if len(rest) > 1 else None, scoring)
+    tiling = fragments.tiling_for(problem, query.data.stream.queue.driver.limits)
+    if tiling is None:
+        registers.launch(problem)
+    else:
+        fragments.launch(problem, tiling)
+    out: Any = problem.out
+    return out  # type: ignore[no-any-return]

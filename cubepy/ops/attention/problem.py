@@ -1,0 +1,127 @@
+"""What both attention kernels share: their operands, and the meaning of a score."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from cubepy.dsl.annotations import Array, Const, f32, i32
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import native
+from cubepy.dsl.mathematics import maximum
+from cubepy.ops.layout import View
+from cubepy.ops.matmul.operands import longest_run, read_run
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.notes import noted
+
+LOG2_E = math.log2(math.e)
+
+
+class Scoring(NamedTuple):
+    scale: float
+    is_causal: bool
+
+
+class Heads(NamedTuple):
+    """Of shape `(batch, heads, length, features)`."""
+
+    data: Array[Any]
+    offset: i32
+    strides: tuple[i32, ...]
+    length: i32
+    features: Const[int]
+    run: Const[int]
+
+    @func
+    def row(self, batch: int, head: int, token: int) -> Any:
+        """Where it starts, in runs. Past the end, the last is repeated."""
+        start = self.offset + batch * self.strides[0] + head * self.strides[1]
+        return start // self.run + min(token, self.length - 1) * (self.strides[2] // self.run)
+
+    @func
+    def read(self, row: int, feature: int, dtype: Any) -> Any:
+        return read_run(self.data, self.run, row + feature // self.run, dtype)
+
+
+class Mask(NamedTuple):
+    data: Array[Any]
+    offset: i32
+    strides: tuple[i32, ...]
+
+
+class Problem(NamedTuple):
+    out: Array[Any]  # (batch, queries, heads, features)
+    query: Heads
+    key: Heads
+    value: Heads
+    masks: tuple[Mask, ...]  # none or one
+    batch: i32
+    heads: i32
+    scale: f32
+    is_causal: Const[bool]
+
+    def noted(self, launcher: Any) -> Any:
+        sizes = self.batch, self.heads, self.query.length, self.key.length
+        return noted(
+            launcher, 2 * math.prod(sizes) * (self.key.features + self.value.features), "x".join(map(str, sizes))
+        )
+
+    @func
+    def score(self, product: float, batch: int, head: int, query: int, key: int) -> Any:
+        """Minus infinity for a key that is hidden, or past the end."""
+        score, is_seen = product * self.scale, key < self.key.length
+        if self.is_causal:
+            is_seen &= key <= query
+        for mask in self.masks:
+            at = batch, head, min(query, self.query.length - 1), min(key, self.key.length - 1)
+            found = mask.data[mask.offset + sum(n * stride for n, stride in zip(at, mask.strides, strict=True))]
+            if mask.data.dtype.is_float:
+                score += f32(found)
+            else:
+                is_seen &= found
+        return score if is_seen else -math.inf
+
+    @func
+    def keys_seen(self, last_query: int) -> Any:
+        return min(self.key.length, last_query + 1) if self.is_causal else self.key.length
+
+    @func
+    def result_row(self, batch: int, head: int, query: int) -> Any:
+        return ((batch * self.query.length + query) * self.heads + head) * self.value.features
+
+
+@func
+def greater(a: float, b: float) -> Any:
+    """A NaN score need not win, since its weight is NaN whatever the reference."""
+    return a if a > b else b
+
+
+@func
+def weight(score: float, reference: float) -> Any:
+    """The reference is never minus infinity, so a hidden key weighs nothing."""
+    return native("exp2", (score - reference) * LOG2_E)
+
+
+@func
+def share_of_total(total: float) -> Any:
+    """A query that sees no key gets zeros."""
+    return 1 / maximum(total, 1e-30)
+
+
+LOWEST = -3.4028234663852886e38  # the reference of a query that has seen no key
+
+
+def describe(query: View, key: View, value: View, mask: View | None, scoring: Scoring) -> Problem:
+    def heads_of(view: View) -> Heads:
+        shape, strides, offset = view.layout
+        steps = (stride for stride, n in zip(strides[:-1], shape, strict=False) if n > 1)
+        data: Any = view.data
+        return Heads(data, offset, strides[:3], shape[2], shape[3], longest_run(data.dtype, (shape[3], offset, *steps)))
+
+    batch, heads, queries, _ = query.layout.shape
+    out: Any = Dense.empty(query.data.stream, query.data.dtype, (batch * queries * heads * value.layout.shape[3],))
+    masks: Any = ()
+    if mask is not None:
+        _, strides, offset = mask.layout.broadcast((batch, heads, queries, key.layout.shape[2]))
+        masks = (Mask(mask.data, offset, strides),)  # type: ignore[arg-type]
+    return Problem(out, heads_of(query), heads_of(key), heads_of(value), masks, batch, heads, *scoring)

@@ -1,0 +1,88 @@
+"""Which kernel multiplies a problem, and in how many parts.
+
+The estimate's constants were measured on a large GPU. A smaller one is kept busy by the same choices.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from cubepy.backends.driver import Limits
+from cubepy.dsl.types import F16
+from cubepy.ops.matmul import fragments, registers
+from cubepy.ops.matmul.operands import Axis
+from cubepy.ops.matmul.problem import Problem
+from cubepy.ops.matmul.thin import Direct, Dots
+
+FEW = 4  # rows or columns, up to which a tile would be nearly empty
+_CORES = 132
+_BUSY_UNITS = 1 << 17
+_SHORTEST_PART = 16  # loads for each unit of a thin product
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_MOST_PARTIAL_SUMS = 1 << 23
+_CUTS = 3  # of each tiling, for tuning to try
+
+
+class Rates(NamedTuple):
+    """In microseconds."""
+
+    products: float  # multiply-adds that one core does in each
+    step: float  # the least that a slab takes, since it waits for memory
+    results: float  # that one core stores in each
+
+
+_RATES = {fragments.Tiling: Rates(1.0e6, 0.45, 4000), registers.Tiling: Rates(1.65e5, 0.5, 3000)}
+_ADDING, _ADDED = 3.0, 4e5  # the time to start adding parts, and partial sums added in each microsecond
+
+
+class Choice(NamedTuple):
+    method: Any
+    parts: int
+
+    def __repr__(self) -> str:
+        """As a profile shows it, and as tuning stores it."""
+        return f"{self.method}" + f" in {self.parts} parts" * (self.parts > 1)
+
+    def launch(self, problem: Problem) -> None:
+        self.method.launch(problem._replace(method=str(self)), self.parts)
+
+
+def choices(problem: Problem, limits: Limits) -> list[Choice]:
+    """The likeliest to be the fastest first."""
+    _, rows, columns, depth = problem.product[:4]
+    if problem.a.inner is Axis.BATCH or (columns <= FEW < rows and problem.product.is_interleaved):
+        return _thin(Direct(), problem.size // 4, depth)
+    if rows <= FEW and problem.b.inner is Axis.DEPTH and depth >= 32:
+        team = 8 if depth <= 32 * problem.b.run else 32
+        return _thin(Dots(team), problem.size // rows * team, depth // (team * problem.b.run))
+    if rows <= FEW:
+        return _thin(Direct(), problem.size // 4, depth)
+    tilings: list[Any] = list(fragments.tilings(limits)) if problem.dtype is F16 else []
+    options = [
+        each for tiling in tilings or registers.tilings(limits, problem.dtype) for each in _cuts(problem, tiling)
+    ]
+    return [choice for _, choice in sorted(options, key=lambda option: option[0])]
+
+
+def _cuts(problem: Problem, tiling: Any) -> list[tuple[float, Choice]]:
+    """The likeliest numbers of parts for a tiling, with their estimates."""
+    most = min((problem.product.depth - 1) // tiling.depth, _MOST_PARTIAL_SUMS // problem.size)
+    timed = sorted((estimate(problem, tiling, parts), parts) for parts in _PARTS if parts <= max(1, most))
+    return [(time, Choice(tiling, parts)) for time, parts in timed[:_CUTS]]
+
+
+def _thin(method: Any, units: int, loads: int) -> list[Choice]:
+    """Parts cost a second kernel, so they are for long sums that leave the GPU idle."""
+    wanted = min(_BUSY_UNITS // max(1, units), loads // _SHORTEST_PART) if loads > 2 * _SHORTEST_PART else 1
+    return [Choice(method, parts) for parts in dict.fromkeys(max(1, n) for n in (wanted, wanted // 4, wanted * 2, 1))]
+
+
+def estimate(problem: Problem, tiling: Any, parts: int) -> float:
+    """Microseconds."""
+    rates, area = _RATES[type(tiling)], tiling.rows * tiling.columns
+    cubes = math.ceil(parts * problem.tiles(tiling.rows, tiling.columns) / _CORES)  # on the busiest core
+    steps = math.ceil(problem.product.depth / (parts * tiling.depth))
+    work = cubes * area * tiling.depth / (rates.products * tiling.speed)
+    adding = _ADDING + parts * problem.size / _ADDED if parts > 1 else 0
+    return float(steps * math.hypot(work, rates.step) + cubes * area / rates.results + adding)

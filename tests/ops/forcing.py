@@ -1,0 +1,38 @@
+"""Makes the library use one kernel, where it would choose by size."""
+
+import contextlib
+
+import pytest
+
+from cubepy.ops import matmul
+from cubepy.ops.matmul import fragments
+from cubepy.ops.matmul.choice import Choice
+from cubepy.tensors import execution
+from tests import rigs
+
+
+def forget_schedules():
+    execution._schedule.cache_clear()
+    execution._one_op.cache_clear()
+
+
+@contextlib.contextmanager
+def patched(*target_and_value):
+    forget_schedules()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(*target_and_value)
+            yield
+    finally:
+        forget_schedules()
+
+
+def multiplying_by(method, parts=1):
+    return patched(matmul, "choices", lambda *_: [Choice(method, parts)])
+
+
+def fragment_tilings(device):
+    offered = list(fragments.tilings(device.limits))
+    if not offered:
+        rigs.lacking("matrix fragments", "use a GPU with matrix units, or Mesa 26's software driver")
+    return offered

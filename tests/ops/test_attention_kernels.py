@@ -1,0 +1,69 @@
+"""Fused attention against its definition in float64."""
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy.nn.functional import scaled_dot_product_attention
+from cubepy.ops.attention import fragments
+from tests.ops.forcing import fragment_tilings, patched
+
+
+def require_attention(query, key, value, dtype, mask=None, is_causal=False):
+    operands = [cb.tensor(each, dtype) for each in (query, key, value)]
+    query, key, value = (x.numpy().astype(np.float64) for x in operands)
+    scores = query @ key.mT / np.sqrt(query.shape[-1])
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - np.maximum(scores.max(-1, keepdims=True), -1e300))
+    expected = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ value
+    attend = cb.jit(scaled_dot_product_attention)
+    result = attend(*operands, None if mask is None else cb.tensor(mask), is_causal=is_causal)
+    np.testing.assert_allclose(result.numpy(), expected, atol=3e-3 if dtype is cb.f16 else 2e-5)
+    return attend.plan
+
+
+def drawn(rng, queries, keys, features=16, values=16):
+    return [rng.standard_normal((2, 2, *shape)) for shape in ((queries, features), (keys, features), (keys, values))]
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 70), (19, 37)])
+def test_one_query_and_many(library_device, rng, queries, keys):
+    require_attention(*drawn(rng, queries, keys, 8, 20), cb.f32)
+
+
+@pytest.mark.parametrize("dtype", [cb.f32, cb.f16], ids=str)
+@pytest.mark.parametrize("kind", ["causal", "padding", "added"])
+def test_masks(vulkan, rng, dtype, kind):
+    padding = rng.random((2, 1, 1, 75)) < 0.5
+    padding[0, ..., :40], padding[1] = False, False  # keys that start late, and none at all
+    mask = {"causal": None, "padding": padding, "added": 3 * rng.standard_normal((45, 75), np.float32)}[kind]
+    require_attention(*drawn(rng, 45, 75), dtype, mask, is_causal=kind == "causal")
+
+
+@pytest.mark.parametrize("shape", fragments._SHAPES, ids=str)
+def test_each_tiling_with_scores_that_keep_rising(vulkan, rng, shape):
+    size = fragment_tilings(vulkan)[0].fragment[0]
+    query, key, value = drawn(rng, 37, 200, 32, 48)
+    query[..., 0], key[..., 0] = np.linspace(-1, 9, 37), np.arange(200) / 4
+    planes, down, keys = shape
+    tiling = fragments.Tiling(size, vulkan.limits.plane_size, planes, min(down, vulkan.limits.plane_size // size), keys)
+    with patched(fragments, "tiling_for", lambda *_: tiling):
+        assert require_attention(query, key, value, cb.f16).kernels[0].startswith("fragment_attention")
+
+
+def test_a_nan_spoils_only_the_queries_that_see_it(vulkan, rng):
+    for dtype in (cb.f32, cb.f16):
+        query, key, value = drawn(rng, 45, 75)
+        key[0, 0, 20, 3] = np.nan
+        result = scaled_dot_product_attention(*(cb.tensor(x, dtype) for x in (query, key, value)), is_causal=True)
+        is_spoiled = np.zeros(result.shape, bool)
+        is_spoiled[0, 0, 20:] = True
+        np.testing.assert_array_equal(np.isnan(result.numpy()), is_spoiled)
+
+
+def test_memory_is_linear_in_the_length(vulkan, rng):
+    short, long = (require_attention(*drawn(rng, length, length), cb.f32).memory for length in (128, 512))
+    assert long <= 4 * short
