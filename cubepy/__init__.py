@@ -1,6 +1,6 @@
 """GPU kernels as Python functions, with tensors, autodiff and neural networks on top.
 
-The public API is `__all__` here, in `cubepy.nn` and in `cubepy.deploy`. Other modules are internal.
+The public API is `__all__` here, in `cubepy.nn`, `cubepy.deploy` and `cubepy.serve`. Other modules are internal.
 """
 
 import importlib as _importlib
@@ -530,10 +530,11 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from cubepy import deploy as deploy
     from cubepy import nn as nn
+    from cubepy import serve as serve
 else:
 
     def __getattr__(name):
-        """`nn` and `deploy` are imported when they are first used, which keeps `import cubepy` quick."""
-        if name in ("nn", "deploy"):
+        """`nn`, `deploy` and `serve` are imported when they are first used, which keeps `import cubepy` quick."""
+        if name in ("nn", "deploy", "serve"):
             return _importlib.import_module(f"cubepy.{name}")
         raise AttributeError(f"module 'cubepy' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from cubepy.cli import emit
+from cubepy.cli import emit, serve
 from cubepy.errors import CubeError
 
 
@@ -14,6 +14,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cubepy", description="GPU kernels as Python functions.")
     commands = parser.add_subparsers(dest="command", required=True)
     emit.add_to(commands)
+    serve.add_to(commands)
     return parser
 
 

@@ -54,7 +54,11 @@ class Bundle:
         self.metadata = MappingProxyType({key: text for key, text in notes.items() if not key.startswith(OWN_NOTES)})
         self._returns = notes.get(RETURNS_NOTE, "dict")
         self._plans = {tuple(port.shape for port in plan.inputs): number for number, plan in enumerate(plans)}
-        self._playback = Playback(contents, device._queue)
+        self._contents, self._playback = contents, Playback(contents, device._queue)
+
+    def _on_device(self, device: Device) -> Bundle:
+        """For `nn.Serving`, which has a worker on each of its devices."""
+        return self if device is self.device else Bundle(self._contents, device)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         inputs = [as_input(spec, value) for spec, value in zip(self.inputs, self._ordered(arrays, named), strict=True)]

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import F64, FROM_NUMPY, HostArray
 from cubepy.errors import DTypeError, TraceError
 from cubepy.nn.module import Module, local_modes
 from cubepy.nn.serving.arrays import Kind, call
@@ -48,6 +48,12 @@ class ModuleRunner(Runner):
         super().__init__(_on(device, module), device)
         self._replays = replays
         self._float = next((item.dtype for item in self.model.parameters() if item.dtype.is_float), None)
+        # A model from ONNX declares the dtypes of its inputs. Those that the device has arrive unchanged.
+        self._declared = {
+            dtype
+            for dtype in getattr(module, "input_dtypes", ())
+            if dtype.size < 8 or ("f64" if dtype is F64 else "i64") in device.features
+        }
         self._context = contextvars.Context().run(self._for_inference)
         # A `jit` for each kind, since the sizes of a few kinds would push each other's plans out of one.
         self._plans: Callable[[Kind], tuple[Jitted, set[int]]] = functools.lru_cache(MAX_KINDS)(
@@ -62,8 +68,14 @@ class ModuleRunner(Runner):
     def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
         return self._context.run(self._start, kind, inputs)
 
+    def _uploaded(self, array: HostArray) -> Tensor:
+        own = FROM_NUMPY.get(array.dtype)
+        if own in self._declared:
+            return tensor(array, own)
+        return tensor(array, self._float if array.dtype.kind == "f" else None)
+
     def _start(self, kind: Kind, inputs: list[HostArray]) -> Any:
-        tensors = [tensor(array, self._float if array.dtype.kind == "f" else None) for array in inputs]
+        tensors = [self._uploaded(array) for array in inputs]
         if self._replays:
             jitted, planned = self._plans(kind)
             try:
@@ -98,6 +110,10 @@ def runner_for(model: Any, device: Device, replays: bool) -> Runner:
         return ModuleRunner(model.module, device, replays and model._jit)
     if isinstance(model, Module):
         return ModuleRunner(model, device, replays)
+    if hasattr(model, "_on_device"):  # a bundle, which belongs to a later layer
+        runner = Runner(model._on_device(device), device)
+        runner.sizes = model.batch_sizes
+        return runner
     if isinstance(model, type) or not callable(model):
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise DTypeError(f"Serving takes a compiled model, a module, a loaded bundle or a function, not {found}")

@@ -25,13 +25,13 @@ from cubepy.runtime.device import Device, device
 DEFAULT_BATCH_SIZE = 32
 
 
-def _count(name: str, value: Any) -> int:
+def as_count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ArgumentError(f"{name} must be an integer from 1 up, not {value!r}")
     return int(value)
 
 
-def _seconds(name: str, milliseconds: Any) -> float:
+def as_seconds(name: str, milliseconds: Any) -> float:
     if isinstance(milliseconds, bool) or not isinstance(milliseconds, numbers.Real) or not 0 <= float(milliseconds):
         raise ArgumentError(f"{name} must be a number of milliseconds from 0 up, not {milliseconds!r}")
     return float(milliseconds) / 1e3
@@ -39,9 +39,9 @@ def _seconds(name: str, milliseconds: Any) -> float:
 
 def _sizes(batch_size: int | None, pad_to: Iterable[int] | None, possible: tuple[int, ...] | None) -> tuple[int, ...]:
     """The numbers of rows with which the model is called, rising."""
-    largest = None if batch_size is None else _count("batch_size", batch_size)
+    largest = None if batch_size is None else as_count("batch_size", batch_size)
     if pad_to is not None:
-        if not isinstance(pad_to, Iterable) or not (sizes := sorted({_count("each of pad_to", n) for n in pad_to})):
+        if not isinstance(pad_to, Iterable) or not (sizes := sorted({as_count("each of pad_to", n) for n in pad_to})):
             raise ArgumentError(f"pad_to takes a list of batch sizes, not {pad_to!r}")
         if largest not in (None, sizes[-1]):
             raise ArgumentError(f"the largest of pad_to must be batch_size, which is {largest}, not {sizes[-1]}")
@@ -76,7 +76,7 @@ class Serving:
         after: Callable[[Any], Any] | None = None,
         jit: bool = True,
     ) -> None:
-        patience, limit = _seconds("batch_timeout_ms", batch_timeout_ms), _count("max_queue", max_queue)
+        patience, limit = as_seconds("batch_timeout_ms", batch_timeout_ms), as_count("max_queue", max_queue)
         if math.isinf(patience):
             raise ArgumentError("batch_timeout_ms must be finite, or a lone request would wait for ever")
         for name, hook in (("before", before), ("after", after)):
@@ -102,7 +102,7 @@ class Serving:
         return as_inputs(positional, named)
 
     def _put(self, request: Request, inputs: Sequence[Any], named: Mapping[str, Any], timeout_ms: float | None) -> None:
-        timeout = None if timeout_ms is None else _seconds("timeout_ms", timeout_ms)
+        timeout = None if timeout_ms is None else as_seconds("timeout_ms", timeout_ms)
         kind, arrays = self._inputs(inputs, named)
         self._queue.put(request, kind, arrays, timeout)
         if timeout is not None:
@@ -150,6 +150,11 @@ class Serving:
 
     def statistics(self) -> Statistics:
         return self._queue.statistics()
+
+    def _trouble(self) -> str | None:
+        """Why a device will never answer again, for health checks."""
+        queues = (each._queue for each in self._devices)
+        return next((f"{queue.label} cannot be used: {queue._failure}" for queue in queues if queue._failure), None)
 
     def close(self) -> None:
         """Refuse new requests, and wait until those that were accepted are answered."""

@@ -146,3 +146,19 @@ def test_another_threads_fault_is_not_blamed_on_a_request(vulkan):
     with nn.Serving(table, batch_timeout_ms=0) as serving:
         cb.realize(table(cb.tensor([77])))
         close(serving.run([1]), table.weight.numpy()[[1]])
+
+
+def test_a_bundle_is_padded_to_the_sizes_that_it_was_exported_for(cpu, rng, tmp_path):
+    net, x = network(), rng.standard_normal((15, 5))
+    cb.deploy.export(net, x[:3], tmp_path / "net.cube", batch_sizes=[6])
+    with rigs.open_device("vulkan"):
+        bundle = cb.deploy.load(tmp_path / "net.cube")
+    devices = [rigs.open_device(name) for name in ("vulkan", "vulkan-portable")]
+    for options, size in [({}, 6), ({"batch_size": 32}, 6), ({"batch_size": 5}, 3)]:
+        with nn.Serving(bundle, batch_timeout_ms=0, devices=devices, **options) as serving:
+            assert serving.batch_size == size
+            for count in (1, 4, 15):
+                close(serving.run(x[:count]), reference(net, x[:count]))
+    for options in ({"batch_size": 2}, {"pad_to": [2, 6]}):
+        with pytest.raises(ValueError, match="takes batches of 3, 6 rows, not of 2"):
+            nn.Serving(bundle, devices=["vulkan"], **options)

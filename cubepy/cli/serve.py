@@ -1,0 +1,106 @@
+"""`cubepy serve`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from cubepy.errors import ArgumentError
+from cubepy.serve.extras import require_extra
+from cubepy.serve.refusal import Limits
+from cubepy.serve.signature import model_name
+
+TOKEN_VARIABLE = "CUBEPY_SERVE_TOKEN"
+_MAX_TOKEN = 4096
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"a port is from 0 to 65535, not {text}")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"it takes an integer from 1 up, not {text}")
+    return int(text)
+
+
+def _milliseconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"it takes a number from 0 up, not {text}")
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "serve",
+        help="serve a model over HTTP",
+        description="Serve a model in batches, by the Open Inference Protocol (KServe v2) over HTTP.",
+    )
+    parser.set_defaults(run=run)
+    default, limits, add = " (default: %(default)s)", Limits(), parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .cube or .onnx file")
+    add("--name", help="the model's name in URLs (default: the file's, without its suffix)")
+    add("--host", default="127.0.0.1", help="the address to listen on" + default)
+    add("--port", type=_port, default=8000, help="0 picks a free one" + default)
+    add("--token-file", type=Path, metavar="FILE", help=f"require this bearer token; or set {TOKEN_VARIABLE}")
+    add("--device", action="append", help="such as vulkan:1. Repeat it for a worker on each.")
+    add("--batch-size", type=_count, metavar="ROWS", help="(default: the largest that the file allows, or 32)")
+    add("--batch-timeout-ms", type=_milliseconds, default=2.0, metavar="MS", help="the wait for company" + default)
+    add("--max-queue", type=_count, default=1024, metavar="REQUESTS", help="that may wait" + default)
+    add("--max-rows", type=_count, default=limits.rows, metavar="ROWS", help="in one request" + default)
+    add("--max-body-mib", type=_count, default=limits.body_bytes >> 20, metavar="MIB", help="of one request" + default)
+
+
+def _token(file: Path | None) -> str | None:
+    """Never an argument, which other users of the machine could read."""
+    if file is None:
+        text = os.environ.get(TOKEN_VARIABLE)
+    else:
+        with file.open(encoding="utf-8-sig", errors="replace") as opened:
+            text = opened.read(2 * _MAX_TOKEN)
+    if text is not None and not re.fullmatch(f"[!-~]{{1,{_MAX_TOKEN}}}", text := text.strip()):
+        raise ArgumentError(
+            f"{file or TOKEN_VARIABLE} must hold a token: 1 to {_MAX_TOKEN} ASCII letters, digits and signs, "
+            "with no spaces, in UTF-8"
+        )
+    return text
+
+
+def run(options: argparse.Namespace) -> None:
+    require_extra("serve", "cubepy serve", "uvicorn", "httptools", "starlette", "prometheus_client")
+    from cubepy.runtime.device import device
+    from cubepy.serve import server
+    from cubepy.serve.endpoint import Endpoint
+    from cubepy.serve.files import serve_file
+
+    name, token = model_name(options.name, options.model), _token(options.token_file)
+    limits = Limits(body_bytes=options.max_body_mib << 20, rows=options.max_rows)
+    with server.bind(options.host, options.port) as bound:
+        if token is None and not server.is_loopback(bound):
+            print(f"cubepy: there is no token, so anyone who reaches {options.host} can use the model", file=sys.stderr)
+        devices = [device(each) for each in options.device or [None]]
+        serving, signature = serve_file(
+            options.model,
+            devices,
+            options.batch_size,
+            batch_timeout_ms=options.batch_timeout_ms,
+            max_queue=options.max_queue,
+        )
+        announcement = (
+            f"serving {server.url_of(bound)}/v2/models/{name} in batches of up to {serving.batch_size}, "
+            f"on {' and '.join(f'{each.kind} ({each.name})' for each in devices)}"
+        )
+        if not server.run(Endpoint(name, serving, signature, limits, token), bound, announcement):
+            print("cubepy: stopped before every request was answered", file=sys.stderr, flush=True)
+            os._exit(1)  # an orderly exit would wait for the device, which may be stuck
+        serving.close()

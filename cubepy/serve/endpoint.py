@@ -1,0 +1,172 @@
+"""The routes of the Open Inference Protocol for one `Serving`, as an ASGI application."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from cubepy import errors
+from cubepy.nn.serving.serving import Serving
+from cubepy.serve import metrics, protocol
+from cubepy.serve.bodies import RETRY_SOON, Bodies
+from cubepy.serve.refusal import Limits, RefusalError, shown
+from cubepy.serve.signature import Signature
+from cubepy.tensors import trees
+
+VERSION = "1"  # of the model, for clients that insist on naming one
+_CLIENT_LEFT = 499  # nobody receives it, but the metrics count it
+_MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
+_STATUSES: list[tuple[Any, int]] = [
+    (errors.OverloadError, HTTPStatus.TOO_MANY_REQUESTS),
+    (errors.ClosedError, HTTPStatus.SERVICE_UNAVAILABLE),
+    (errors.DeadlineError, HTTPStatus.GATEWAY_TIMEOUT),
+    # What a model says of an input that it cannot take, such as a token beyond its vocabulary.
+    (
+        errors.ArgumentError | errors.BoundsError | errors.DTypeError | errors.KernelAssertionError | errors.RangeError,
+        HTTPStatus.BAD_REQUEST,
+    ),
+]
+_log = logging.getLogger("cubepy.serve")
+
+
+def _json(content: Any, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), int(status), headers, "application/json")
+
+
+def _failure(error: Exception) -> Response:
+    if isinstance(error, RefusalError):
+        return _json({"error": str(error)}, error.status, error.headers)
+    if isinstance(error, ClientDisconnect):
+        return _json({"error": "the client left"}, _CLIENT_LEFT)
+    for kind, status in _STATUSES:
+        if isinstance(error, kind):
+            return _json({"error": str(error)}, status, RETRY_SOON if kind is errors.OverloadError else None)
+    _log.error("a request failed", exc_info=error)
+    return _json({"error": f"{type(error).__name__}: {error}"}, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+def _require_method(request: Request, *methods: str) -> None:
+    if request.method not in methods:
+        message = f"this route takes {methods[0]}, not {request.method}"
+        raise RefusalError(message, HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": ", ".join(methods)})
+
+
+class Endpoint:
+    def __init__(
+        self, name: str, serving: Serving, signature: Signature, limits: Limits, token: str | None = None
+    ) -> None:
+        self._name, self._serving, self._signature, self._limits = name, serving, signature, limits
+        self._token = None if token is None else token.encode()
+        self._bodies, self._metrics = Bodies(limits), metrics.Metrics(name, serving)
+        self.has_abandoned = False
+        self._about = {
+            "name": "cubepy",
+            "version": sys.modules["cubepy"].__version__,
+            "extensions": ["binary_tensor_data"],
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self.respond(Request(scope, receive))
+        except asyncio.CancelledError:  # which only a server that is stopping does
+            self.has_abandoned = True
+            response = _json({"error": "the server stopped before this was answered"}, HTTPStatus.SERVICE_UNAVAILABLE)
+        await response(scope, receive, send)
+
+    async def respond(self, request: Request) -> Response:
+        start, path = time.perf_counter(), request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        try:
+            response = await self._route(request, path.removesuffix("/"))
+        except Exception as error:
+            response = _failure(error)
+        if path.endswith("/infer"):
+            self._metrics.count(response.status_code, time.perf_counter() - start)
+        return response
+
+    async def _route(self, request: Request, path: str) -> Response:
+        if path in ("/v2/health/live", "/v2/health/ready"):  # open to probes, which carry no token
+            _require_method(request, "GET", "HEAD")
+            return self._health(path.rpartition("/")[2])
+        self._require_token(request)
+        if path in ("/v2", "/metrics"):
+            _require_method(request, "GET", "HEAD")
+            return (
+                _json(self._about) if path == "/v2" else Response(self._metrics.text(), 200, None, metrics.CONTENT_TYPE)
+            )
+        if (route := _MODEL_ROUTE.fullmatch(path)) is None:
+            message = f"there is no route {shown(path)}. The model is at /v2/models/{self._name}."
+            raise RefusalError(message, HTTPStatus.NOT_FOUND)
+        name, version, action = route.groups()
+        if name != self._name:
+            raise RefusalError(f"there is no model {shown(name)}, only {shown(self._name)}", HTTPStatus.NOT_FOUND)
+        if version not in (None, VERSION):
+            raise RefusalError(f"there is no version {shown(version)}, only {shown(VERSION)}", HTTPStatus.NOT_FOUND)
+        if action == "/infer":
+            _require_method(request, "POST")
+            return await self._infer(request)
+        _require_method(request, "GET", "HEAD")
+        return self._health("ready", name=name) if action else self._metadata()
+
+    def _require_token(self, request: Request) -> None:
+        if self._token is None:
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            message = 'a token is needed: send the header "Authorization: Bearer TOKEN"'
+            raise RefusalError(message, HTTPStatus.UNAUTHORIZED, {"WWW-Authenticate": "Bearer"})
+        if not hmac.compare_digest(given.strip().encode("latin-1"), self._token):
+            challenge = {"WWW-Authenticate": 'Bearer error="invalid_token"'}
+            raise RefusalError("the bearer token is wrong", HTTPStatus.UNAUTHORIZED, challenge)
+
+    def _health(self, question: str, **more: str) -> Response:
+        if (trouble := self._serving._trouble()) is None:
+            return _json({**more, question: True})
+        return _json({**more, question: False, "error": trouble}, HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def _metadata(self) -> Response:
+        platform, inputs, outputs = self._signature
+        ports = {"inputs": [port.metadata() for port in inputs], "outputs": [port.metadata() for port in outputs]}
+        return _json({"name": self._name, "versions": [VERSION], "platform": platform, **ports})
+
+    async def _infer(self, request: Request) -> Response:
+        async with self._bodies.received(request) as body:
+            json_length = request.headers.get(protocol.JSON_LENGTH_HEADER)
+            inference = protocol.decode(body, json_length, self._signature, self._limits)
+            result = await self._run(request, inference)
+        trees.flatten(result, arrays := list[Any](), also=np.ndarray)
+        heading = {"model_name": self._name, "model_version": VERSION}
+        body, length = protocol.encode(heading, inference, self._signature, arrays)
+        if length is None:
+            return Response(body, media_type="application/json")
+        return Response(body, headers={protocol.JSON_LENGTH_HEADER: str(length)}, media_type="application/octet-stream")
+
+    async def _run(self, request: Request, inference: protocol.Inference) -> Any:
+        """A client that leaves gives up its place in the queue."""
+        answer = asyncio.create_task(self._serving.run_async(*inference.inputs, timeout_ms=inference.timeout_ms))
+        departure = asyncio.create_task(self._departure(request))
+        try:
+            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise ClientDisconnect
+            return answer.result()
+        finally:
+            answer.cancel()
+            departure.cancel()
+
+    @staticmethod
+    async def _departure(request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass

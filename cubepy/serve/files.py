@@ -1,0 +1,77 @@
+"""A bundle or an ONNX file, loaded, warmed up and described."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cubepy.deploy.bundle import load
+from cubepy.deploy.onnx import load_onnx
+from cubepy.errors import ArgumentError, BoundsError, KernelAssertionError, ShapeError
+from cubepy.nn.serving.serving import Serving
+from cubepy.runtime.device import Device
+from cubepy.serve.signature import ANY_SIZE, DATATYPES, Port, Signature, datatype_of
+
+
+def _port(name: str, shape: Iterable[int | str | None] | None, dtype: Any) -> Port:
+    sizes = None if shape is None else tuple(size if isinstance(size, int) else ANY_SIZE for size in shape)
+    return Port(name, datatype_of(dtype), sizes)
+
+
+def _read(path: Path, device: Device) -> tuple[Any, Signature]:
+    if path.suffix.lower() != ".onnx":
+        bundle = load(path, device)
+        inputs, outputs = (tuple(_port(*spec) for spec in specs) for specs in (bundle.inputs, bundle.outputs))
+        return bundle, Signature("cubepy_bundle", inputs, outputs)
+    module = load_onnx(path, device=device)
+    if None in (dtypes := module.input_dtypes + module.output_dtypes):
+        name = (module.input_names + module.output_names)[dtypes.index(None)]
+        raise ArgumentError(f"{path} does not declare `{name}` as a tensor of some type")
+    inputs = tuple(map(_port, module.input_names, module.input_shapes, module.input_dtypes))
+    outputs = tuple(map(_port, module.output_names, module.output_shapes, module.output_dtypes))
+    return module, Signature("onnx_onnxv1", inputs, outputs)
+
+
+def _fixed_rows(path: Path, signature: Signature) -> int | None:
+    """The size of axis 0, if the file gives one."""
+    if not signature.inputs:
+        raise ArgumentError(f"{path} has no inputs")
+    rows = next((port.shape[0] for port in signature.inputs if port.shape), ANY_SIZE)
+    for ports, allowed in ((signature.inputs, {rows}), (signature.outputs, {rows, ANY_SIZE})):
+        for name, _, shape in ports:
+            if shape is not None and not (shape and shape[0] in allowed):
+                raise ShapeError(
+                    f"{path} cannot be served in batches: axis 0 of each input and output must be the rows, "
+                    f"{'of any number' if rows == ANY_SIZE else f'here {rows}'}, but `{name}` has shape {list(shape)}"
+                )
+    return None if rows == ANY_SIZE else rows
+
+
+def _with_any_rows(ports: Iterable[Port]) -> tuple[Port, ...]:
+    return tuple(port._replace(shape=port.shape and (ANY_SIZE, *port.shape[1:])) for port in ports)
+
+
+def _warm_up(serving: Serving, inputs: Iterable[Port]) -> None:
+    """Only if the shapes are known."""
+    example = []
+    for port in inputs:
+        if port.shape is None or ANY_SIZE in port.shape[1:]:
+            return
+        example.append(np.zeros((1, *port.shape[1:]), DATATYPES[port.datatype]))
+    with contextlib.suppress(BoundsError, KernelAssertionError):  # a model may refuse zeros
+        serving.warm_up(*example)
+
+
+def serve_file(path: Path, devices: list[Device], batch_size: int | None, **options: Any) -> tuple[Serving, Signature]:
+    model, signature = _read(path, devices[0])
+    if (rows := _fixed_rows(path, signature)) is not None and not hasattr(model, "batch_sizes"):
+        if batch_size is not None and batch_size < rows:
+            raise ArgumentError(f"{path} takes batches of exactly {rows} rows, not of {batch_size}")
+        batch_size, options["pad_to"] = rows, [rows]
+    serving = Serving(model, batch_size, devices=devices, **options)
+    _warm_up(serving, signature.inputs)
+    return serving, Signature(signature.platform, _with_any_rows(signature.inputs), _with_any_rows(signature.outputs))

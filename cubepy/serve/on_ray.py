@@ -1,0 +1,181 @@
+"""Adapters for Ray Serve and Ray Data. Ray places the replicas and routes the work; each one batches for itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cubepy.errors import ArgumentError, DeviceError, DTypeError
+from cubepy.serve.extras import require_extra
+from cubepy.serve.refusal import Limits
+from cubepy.serve.signature import Signature, model_name
+
+if TYPE_CHECKING:
+    from cubepy.nn.serving.serving import Serving
+    from cubepy.runtime.device import Device
+
+Source = str | os.PathLike[str] | Callable[[], Any]
+_BATCHES_PER_REPLICA = 4  # what Ray may send at once; its own default of 5 requests would never fill a batch
+
+
+def _checked(model: Source) -> Path | Callable[[], Any]:
+    from cubepy.nn.module import Module
+
+    if isinstance(model, str | os.PathLike):
+        return Path(model).absolute()
+    if isinstance(model, Module) or hasattr(model, "batch_sizes") or not callable(model):
+        raise DTypeError(
+            f"a {type(model).__name__} cannot travel to another process. Pass the path of a .cube or .onnx file, "
+            "or a function without arguments that builds the model there."
+        )
+    return model
+
+
+def _device(name: str | None) -> Device:
+    """Ray hides other actors' GPUs only from CUDA, so the one that it assigned is asked for by number."""
+    from cubepy.runtime.device import device
+
+    ray = sys.modules.get("ray")
+    assigned = ray.get_gpu_ids() if ray is not None and ray.is_initialized() else []
+    if name is not None or not assigned or sys.platform == "darwin":  # a Mac has one GPU, and no Vulkan
+        return device(name)
+    if not str(assigned[0]).isdecimal():
+        raise DeviceError(f"Ray assigned the GPU {assigned[0]}, which is not a number. Name one with `device=`.")
+    return device(f"vulkan:{assigned[0]}")
+
+
+def _start(
+    model: Path | Callable[[], Any], device: str | None, batch_size: int | None, batch_timeout_ms: float
+) -> tuple[Serving, Signature | None]:
+    from cubepy.nn.serving.serving import Serving
+    from cubepy.serve.files import serve_file
+
+    with _device(device) as chosen:
+        if isinstance(model, Path):
+            return serve_file(model, [chosen], batch_size, batch_timeout_ms=batch_timeout_ms)
+        built = model()
+        return built if isinstance(built, Serving) else Serving(built, batch_size, batch_timeout_ms), None
+
+
+class _Replica:
+    def __init__(self, name: str, *arguments: Any) -> None:
+        from cubepy.serve.endpoint import Endpoint
+
+        self._serving, signature = _start(*arguments)
+        self._endpoint = signature and Endpoint(name, self._serving, signature, Limits())
+
+    async def __call__(self, *inputs: Any, **named: Any) -> Any:
+        from starlette.requests import Request
+        from starlette.responses import JSONResponse
+
+        if not (inputs and isinstance(inputs[0], Request)):
+            return await self._serving.run_async(*inputs, **named)
+        if self._endpoint is None:
+            message = "only a .cube or .onnx file names its inputs for HTTP. Call this model through its handle."
+            return JSONResponse({"error": message}, 404)
+        return await self._endpoint.respond(inputs[0])
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that raises here."""
+        if (trouble := self._serving._trouble()) is not None:
+            raise DeviceError(trouble)
+
+
+def ray_deployment(
+    model: Source,
+    *,
+    name: str | None = None,
+    device: str | None = None,
+    batch_size: int | None = None,
+    batch_timeout_ms: float = 2.0,
+    **options: Any,
+) -> Any:
+    """An application for `ray.serve.run`, whose replicas each hold an `nn.Serving`.
+
+    `model` is the path of a bundle or an ONNX file that every node can read, or a function that builds a model or a
+    `Serving`. `options`, such as `num_replicas` and `ray_actor_options`, go to `ray.serve.deployment`.
+    """
+    from cubepy.nn.serving.serving import DEFAULT_BATCH_SIZE, as_count, as_seconds
+
+    source = _checked(model)
+    name = model_name(name, source if isinstance(source, Path) else Path("model"))
+    as_seconds("batch_timeout_ms", batch_timeout_ms)  # here, since Ray would start a failing replica several times
+    rows = DEFAULT_BATCH_SIZE if batch_size is None else as_count("batch_size", batch_size)
+    options.setdefault("max_ongoing_requests", _BATCHES_PER_REPLICA * rows)
+    require_extra("ray", "ray_deployment", "ray.serve")
+    from ray import serve
+
+    deployment: Any = serve.deployment(name=name, **options)(_Replica)
+    return deployment.bind(name, source, device, batch_size, batch_timeout_ms)
+
+
+def _column_names(role: str, names: str | Sequence[str] | None) -> list[str] | None:
+    listed = [names] if isinstance(names, str) else names
+    if listed is not None and not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
+        raise DTypeError(f"{role} takes a list of column names, not {names!r}")
+    return None if listed is None else list(listed)
+
+
+class RayPredictor:
+    """For `Dataset.map_batches`: adds the model's outputs to each batch, as columns.
+
+    `model` is as for `ray_deployment`. `inputs` names the columns that it takes, in order, and `outputs` those that it
+    adds. Both default to the names in the model's file. `batch_size` is the most rows that the device gets at once.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        *,
+        inputs: str | Sequence[str] | None = None,
+        outputs: str | Sequence[str] | None = None,
+        device: str | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self._inputs, self._outputs = _column_names("inputs", inputs), _column_names("outputs", outputs)
+        self._serving, signature = _start(_checked(model), device, batch_size, 0)
+        if signature is not None:
+            self._inputs = self._inputs or [port.name for port in signature.inputs]
+            self._outputs = self._outputs or [port.name for port in signature.outputs]
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(batch, Mapping):
+            raise DTypeError(f'RayPredictor needs batch_format="numpy", and got a {type(batch).__name__}')
+        inputs = self._inputs or list(batch)
+        if not set(inputs) <= set(batch) or (self._inputs is None and len(inputs) != 1):
+            wanted = f"the model takes {', '.join(inputs)}, but " * bool(self._inputs)
+            raise ArgumentError(f"{wanted}the columns are {', '.join(batch)}. Choose among them with `inputs=`.")
+        added = self._named(self._serving.run(*(_stacked(name, batch[name]) for name in inputs)))
+        if taken := [name for name in added if name in batch]:
+            raise ArgumentError(f"there is already a column `{taken[0]}`. Name the new ones with `outputs=`.")
+        return {**batch, **added}
+
+    def _named(self, result: Any) -> dict[str, Any]:
+        if isinstance(result, dict):
+            columns = result
+        elif isinstance(result, tuple | list):
+            columns = {f"output_{k}": column for k, column in enumerate(result)}
+        else:
+            columns = {"output": result}
+        if self._outputs is None:
+            return columns
+        if len(set(self._outputs)) != len(columns) or len(self._outputs) != len(columns):
+            raise ArgumentError(f"outputs must be {len(columns)} different names, not {self._outputs}")
+        return dict(zip(self._outputs, columns.values(), strict=True))
+
+
+def _stacked(name: str, column: Any) -> Any:
+    """A column of lists, as Parquet and JSON hold vectors, arrives as an array of arrays."""
+    if not (isinstance(column, np.ndarray) and column.dtype == object and len(column)):
+        return column
+    if not isinstance(column[0], np.ndarray | list):
+        return column
+    try:
+        return np.stack([_stacked(name, row) for row in column])
+    except ValueError:
+        raise ArgumentError(f"the rows of column `{name}` differ in shape. Pad them to one.") from None

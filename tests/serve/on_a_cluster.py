@@ -1,0 +1,96 @@
+"""Tests on a real Ray. `test_ray.py` runs them, in a network namespace of their own."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import tritonclient.http as triton
+from ray import serve
+
+import cubepy as cb
+from cubepy import nn
+from cubepy.serve import ray_deployment
+from tests.serve.clients import as_input, documented_model, exchange, run_from_the_docs, until
+
+ADDRESS, PATIENCE = "127.0.0.1:8000", 180
+X = np.random.default_rng(0).standard_normal((40, 5), np.float32)
+
+
+def close(found, wanted):
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(tmp_path_factory):
+    assert not Path("/proc/net/route").read_text().splitlines()[1:], "run test_ray.py instead"
+    os.chdir(tmp_path_factory.mktemp("ray"))
+    ray.init(num_cpus=3, num_gpus=1, include_dashboard=False, object_store_memory=100 << 20, log_to_driver=False)
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
+    serve.start(http_options={"host": "127.0.0.1", "port": 8000})
+    yield
+    ray.shutdown()
+
+
+def network():
+    cb.seed(0)
+    return nn.Sequential(nn.Linear(5, 4), nn.Dropout(0.5), nn.Tanh())
+
+
+@pytest.fixture(scope="module")
+def local():
+    with cb.device("cpu"):
+        return nn.compile(network()).predict(X)
+
+
+@pytest.fixture(scope="module")
+def names(cluster):
+    return documented_model()
+
+
+def test_two_replicas_answer_as_the_local_model_does_and_outlive_one_being_killed(local):
+    def build():
+        net = nn.Sequential(nn.Linear(5, 4), nn.Dropout(0.5), nn.Tanh())
+        net.load_state_dict(weights)
+        return nn.Serving(net, 8, 20, after=lambda y: (y, os.getpid(), cb.device().kind))
+
+    def replicas_that_answer():
+        responses = [handle.remote(X[k : k + 1 + k % 11]) for k in range(len(X))]
+        answers = [response.result(timeout_s=PATIENCE) for response in responses]
+        for k, (y, _, kind) in enumerate(answers):
+            close(y, local[k : k + 1 + k % 11])
+            assert kind == "cpu"
+        return {pid for _, pid, _ in answers}
+
+    with cb.device("cpu"):
+        weights = {name: value.numpy() for name, value in network().state_dict().items()}
+    handle = serve.run(ray_deployment(build, num_replicas=2, device="cpu"), name="built", route_prefix="/built")
+    until(lambda: len(replicas_that_answer()) == 2, PATIENCE)
+    killed, survivor = replicas_that_answer()
+    with pytest.raises(ValueError, match="6"):
+        handle.remote(np.ones((1, 6))).result()
+    assert exchange(ADDRESS, "/built/v2")[0] == 404
+
+    os.kill(killed, signal.SIGKILL)
+    until(lambda: not Path(f"/proc/{killed}").exists())
+    assert survivor in replicas_that_answer()
+    until(lambda: len(replicas_that_answer() - {killed}) == 2, PATIENCE)  # Ray has replaced it
+    serve.delete("built")
+
+
+def test_the_deployment_in_the_docs_runs_on_the_assigned_gpu_and_speaks_the_protocol(names):
+    run_from_the_docs("python3", "ray_deployment", names)
+    close(names["y"], names["wanted"])
+    with triton.InferenceServerClient(ADDRESS) as client:
+        assert client.is_server_ready() and client.get_model_metadata("model")["inputs"][0]["shape"] == [-1, 3]
+        for binary in (True, False):
+            inputs, outputs = [as_input("x", names["x"], binary)], [triton.InferRequestedOutput("y", binary)]
+            close(client.infer("model", inputs, outputs=outputs).as_numpy("y"), names["wanted"])
+    serve.delete("default")
+
+
+def test_the_predictor_in_the_docs(names):
+    run_from_the_docs("python3", "RayPredictor", names)
+    close([row["y"] for row in sorted(names["scored"].take_all(), key=lambda row: row["id"])], names["wanted"])

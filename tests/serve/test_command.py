@@ -1,0 +1,125 @@
+"""`cubepy serve`, as a process."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+
+import cubepy as cb
+from cubepy import cli
+from tests import rigs
+from tests.nn.serving.stand_ins import FOR_EVER, PATIENCE, expected, rows
+from tests.serve.clients import as_input, documented_model, exchange, run_from_the_docs, until
+
+INFER = "/v2/models/my_model/infer"
+ONE_ROW = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}]}
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    path = tmp_path_factory.mktemp("serve") / "my model.cube"
+    with cb.device("cpu"):
+        cb.deploy.export(expected, rows(0, 4), path, input_names=["x"], output_names=["y"])
+    return path
+
+
+@contextlib.contextmanager
+def started(*arguments):
+    """Gives the process and its address."""
+    command = [sys.executable, "-m", "cubepy", "serve", "--port=0", *map(str, arguments)]
+    environment = {name: text for name, text in os.environ.items() if name != "CUBEPY_SERVE_TOKEN"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=rigs.ROOT, env=environment, **pipes) as process:
+        try:
+            found = re.match(r"serving http://(127\.0\.0\.1:\d+)/v2/models/\w+ ", process.stdout.readline())
+            assert found, process.communicate(timeout=PATIENCE)
+            yield process, found[1]
+        finally:
+            process.kill()
+
+
+def is_listening(address):
+    with contextlib.suppress(ConnectionError):
+        return exchange(address, "/v2/health/live")[0] == 200
+    return False
+
+
+def until_one_waits(address):
+    until(lambda: 'cubepy_queue_depth{model="my_model"} 1.0' in exchange(address, "/metrics")[1])
+
+
+def test_a_bundle_behind_a_token(bundle, tmp_path, vulkan):
+    (tmp_path / "token").write_bytes("s3cret\r\n".encode("utf-8-sig"))
+    arguments = ["--token-file", tmp_path / "token", "--device=vulkan", "--device=cpu", "--max-rows=9"]
+    with started(bundle, *arguments) as (process, address), triton.InferenceServerClient(address) as client:
+        token = {"Authorization": "Bearer s3cret"}
+        assert client.is_server_ready() and exchange(address, INFER, ONE_ROW)[0] == 401
+        assert client.get_model_metadata("my_model", headers=token)["outputs"][0]["shape"] == [-1, 3]
+        for binary in (True, False):
+            inputs, outputs = [as_input("x", rows(0, 9), binary)], [triton.InferRequestedOutput("y", binary)]
+            result = client.infer("my_model", inputs, outputs=outputs, headers=dict(token))  # which it writes to
+            np.testing.assert_array_equal(result.as_numpy("y"), expected(rows(0, 9)))
+        with pytest.raises(triton.InferenceServerException, match=r"\[413\].* may have 9"):
+            client.infer("my_model", [as_input("x", rows(0, 10))], headers=token)
+        process.send_signal(signal.SIGINT)  # while the client's connection is open
+        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = documented_model()
+    with started(tmp_path / "model.cube", "--device=cpu") as (_, address):
+        run_from_the_docs("python3", "tritonclient", names, port=address.partition(":")[2])
+    np.testing.assert_allclose(names["y"], names["wanted"], atol=1e-5)
+
+
+def test_sigterm_stops_listening_and_answers_what_was_accepted(bundle):
+    with started(bundle, "--device=cpu", "--batch-timeout-ms=2000") as (process, address), ThreadPoolExecutor() as pool:
+        waiting = pool.submit(exchange, address, INFER, ONE_ROW)
+        until_one_waits(address)
+        process.terminate()
+        until(lambda: not is_listening(address))
+        assert waiting.result()[1]["outputs"][0]["data"] == [3, 5, 7]
+        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+
+
+def test_a_second_ctrl_c_does_not_wait(bundle):
+    with (
+        started(bundle, "--device=cpu", f"--batch-timeout-ms={FOR_EVER}") as (process, address),
+        ThreadPoolExecutor() as pool,
+    ):
+        waiting = pool.submit(exchange, address, INFER, ONE_ROW)
+        until_one_waits(address)
+        process.send_signal(signal.SIGINT)
+        until(lambda: not is_listening(address))
+        process.send_signal(signal.SIGINT)
+        assert waiting.result()[:2] == (503, {"error": "the server stopped before this was answered"})
+        assert "stopped before every request" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
+
+
+def test_mistakes_end_it_with_their_cause(bundle, tmp_path, capfd, monkeypatch):
+    def complaint(*arguments):
+        assert cli.main(["serve", "--port=0", "--device=cpu", *map(str, arguments)]) == 1
+        return capfd.readouterr().err
+
+    (notes := tmp_path / "notes.txt").write_text("two words")
+    assert "absent.cube" in complaint(tmp_path / "absent.cube")
+    assert "absent.onnx" in complaint(tmp_path / "absent.onnx")
+    assert "not a cubepy bundle" in complaint(notes)
+    assert "not of 3" in complaint(bundle, "--batch-size=3")
+    assert "unlike 'a/b'" in complaint(bundle, "--name=a/b")
+    assert "notes.txt must hold a token" in complaint(bundle, "--token-file", notes)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen on 127.0.0.1" in complaint(bundle, "--port", taken.getsockname()[1])
+    monkeypatch.setenv("CUBEPY_SERVE_TOKEN", "")  # as when a script's variable is unset
+    assert "CUBEPY_SERVE_TOKEN must hold a token" in complaint(bundle)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert 'pip install ".[serve]"' in complaint(bundle)

@@ -1,0 +1,104 @@
+"""The Ray adapters. `on_a_cluster.py` tests them on a real Ray, which this file keeps off the network."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import nn
+from cubepy.serve import RayPredictor, ray_deployment
+from tests import rigs
+from tests.nn.serving.stand_ins import expected, rows
+
+# A Serve replica listens on every interface, and has no setting against that. So the cluster gets a network of its own,
+# which has only loopback, and processes of its own, which all end with the test.
+APART = [
+    *("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
+    *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
+]
+SILENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is 127.0.0.1, and not that of the route outward
+    "RAY_ADDRESS": "local",
+}
+
+
+@pytest.fixture
+def with_ray():
+    if importlib.util.find_spec("ray") is None:
+        rigs.lacking("the Ray adapters", "run `python3 scripts/run.py install ray`")
+
+
+def test_on_a_cluster(with_ray):
+    if not shutil.which("unshare") or subprocess.run([*APART, "true"], capture_output=True).returncode:
+        rigs.lacking("the Ray adapters on a cluster", "use Linux with user namespaces, `unshare` and `ip` (iproute2)")
+    rigs.open_device("vulkan")
+    with tempfile.TemporaryDirectory() as home:  # short, since it holds sockets
+        # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        inherited = {name: text for name, text in os.environ.items() if not name.startswith(("RAY_", "PYTEST_"))}
+        done = subprocess.run(
+            [
+                *APART,
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "--disable-warnings",
+                Path(__file__).with_name("on_a_cluster.py"),
+            ],
+            cwd=rigs.ROOT,
+            env=inherited | SILENT | {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(rigs.ROOT)},
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0 and " passed" in done.stdout and "skipped" not in done.stdout
+
+
+def test_a_predictor_adds_columns_to_a_batch(cpu):
+    ragged = np.empty(2, object)
+    ragged[:] = list(rows(0, 2))
+    for model, options, added in [
+        (expected, {"inputs": "x"}, ["output"]),
+        (lambda x: (x, expected(x)), {"inputs": ["x"]}, ["output_0", "output_1"]),
+        (lambda x: {"y": expected(x)}, {"inputs": ["x"]}, ["y"]),
+        (lambda x: {"x": expected(x)}, {"inputs": ["x"], "outputs": "z", "batch_size": 1}, ["z"]),
+    ]:
+        for column in (rows(0, 2), ragged):
+            found = RayPredictor(lambda model=model: model, **options)({"id": np.arange(2), "x": column})
+            assert list(found) == ["id", "x", *added]
+            np.testing.assert_array_equal(found[added[-1]], expected(rows(0, 2)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "the columns are id, x. Choose among them"),
+        ({"inputs": "z"}, "the model takes z, but the columns are id, x"),
+        ({"inputs": 3}, "a list of column names"),
+        ({"inputs": "x", "outputs": "id"}, "already a column `id`"),
+        ({"inputs": "x", "outputs": ["a", "b"]}, "must be 1 different names"),
+    ],
+)
+def test_a_predictors_mistakes(cpu, options, message):
+    with pytest.raises(cb.CubeError, match=message):
+        RayPredictor(lambda: expected, **options)({"id": np.arange(2), "x": rows(0, 2)})
+
+
+def test_a_deployments_mistakes_raise_before_ray_starts(cpu, monkeypatch):
+    with pytest.raises(TypeError, match="a Linear cannot travel"):
+        ray_deployment(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="batch_size must be"):
+        ray_deployment("model.cube", batch_size=0)
+    monkeypatch.setitem(sys.modules, "ray.serve", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[ray\]"'):
+        ray_deployment("model.cube")
