@@ -19,6 +19,8 @@ GRANULE = 256
 # Commands that may be timed between two calls of `timings`. WebGPU allows a set 4,096 timestamps.
 MAX_TIMED = 2048
 
+RESTART = "Restart the process."
+
 Span = tuple[float, float]  # a start and an end, in seconds
 
 
@@ -63,8 +65,13 @@ class Driver(abc.ABC):
     limits: Limits
     # Changes whenever the driver's own compiled code may, and so is part of every cache key.
     identity: str
+    description = ""  # of the driver and its version, for people
     # Whether allocations are NumPy arrays of bytes, on which tensor ops can run directly.
     is_host = False
+    # Whether `compile` may be called on any thread, during other calls.
+    compiles_in_parallel = False
+    # Set where a failure drops queued work. Without it, an `OutOfMemoryError` leaves the driver usable.
+    has_lost_work = False
     _host_spans: tuple[Span, ...] = ()
 
     @abc.abstractmethod

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cubepy.errors import ArgumentError
-from cubepy.serve.extras import require_extra
+from cubepy.extras import require_extra
 from cubepy.serve.refusal import Limits
 from cubepy.serve.signature import model_name
 

@@ -88,6 +88,8 @@ def remove_drafts(path: PathName) -> None:
 
 
 def _stored(key: str, array: HostArray, dtype: DType) -> tuple[str, HostArray]:
+    if key == "__metadata__" or re.search("[\ud800-\udfff]", key):  # the format's own key, and what is not UTF-8
+        raise RecordError(f"safetensors cannot hold an array named {key!r}. Rename it.")
     if dtype is not None and array.dtype.kind == "f":
         exact, array = array, convert(array, as_dtype(dtype))
         if (lost := exact[np.isinf(array) & np.isfinite(exact)]).size:
@@ -146,7 +148,10 @@ def read_file(path: PathName) -> tuple[dict[str, HostArray], dict[str, str]]:
 def _array(file: str, key: str, entry: dict[str, Any]) -> HostArray:
     if entry["dtype"] not in _DTYPES:
         raise RecordError(f"{file}: {key} has dtype {entry['dtype']}, which cubepy does not read")
-    stored = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    try:
+        stored = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    except ValueError as error:  # the format allows any number of axes, and any sizes beside a zero
+        raise RecordError(f"{file}: {key} has a shape that no array can ({error})") from None
     return from_storage(stored, BF16) if entry["dtype"] == "BF16" else stored
 
 

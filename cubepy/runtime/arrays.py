@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -77,6 +78,7 @@ def require_indexable(shape: Sequence[int]) -> None:
         raise ShapeError(f"shape {tuple(shape)} is too large: an array holds at most {MAX_ELEMENTS:,} elements")
 
 
+@functools.lru_cache(maxsize=64)
 def default_dtype(dtype: np.dtype[Any]) -> ScalarType | None:
     """What data of a NumPy dtype becomes when no dtype is asked for."""
     native = dtype.newbyteorder("=")

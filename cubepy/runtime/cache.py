@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -21,8 +22,10 @@ import numpy as np
 from cubepy.backends.shader import Shader
 
 MAX_BYTES = 512 << 20
-_SUFFIX = ".shader"
+SHADER_SUFFIX = ".shader"
 TUNING_SUFFIX = ".tuning"
+# An entry or a draft of one. The folder may be any that the user names, so nothing else is ever deleted.
+_OUR_NAME = re.compile(r"[0-9a-f]{64}(\.\d+\.\d+)?\.\w+")
 _PACKAGE = Path(__file__).parents[1]
 _IMPORTED_AT = time.time()
 
@@ -57,12 +60,20 @@ def key_for(description: str) -> str:
     return hashlib.sha256(_compiler_digest() + description.encode(errors="backslashreplace")).hexdigest()
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """Shader code runs with our rights, so take none that another user may have written."""
+    return not hasattr(os, "geteuid") or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022)
+
+
 def load(key: str) -> tuple[Shader, bytes] | None:
-    path = cache_folder() / (key + _SUFFIX)
+    path = cache_folder() / (key + SHADER_SUFFIX)
     try:
-        entry = path.read_bytes()
+        with open(path, "rb") as file:
+            entry = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # trimming goes by it
     if entry[:32] != _checksum(key, entry[32:]):
         return None
     header, _, payload = entry[32:].partition(b"\n")
@@ -73,10 +84,11 @@ def load(key: str) -> tuple[Shader, bytes] | None:
 def store(key: str, shader: Shader, driver_data: bytes) -> None:
     header = json.dumps({**shader.metadata(), "code_bytes": len(shader.code)})
     body = header.encode() + b"\n" + shader.code + driver_data
-    write(cache_folder() / (key + _SUFFIX), _checksum(key, body) + body)
-    if key.startswith("00"):  # one store in 256 pays for a look at the whole folder
-        with contextlib.suppress(OSError):
-            trim(cache_folder(), MAX_BYTES)
+    write(cache_folder() / (key + SHADER_SUFFIX), _checksum(key, body) + body)
+    # No process knows what the others have stored. So the key, which is as good as random, picks the stores that look
+    # at the whole folder: some sixteen, while the eighth that a look leaves free is filled again.
+    if int(key[:8], 16) * (MAX_BYTES // 128) < len(body) << 32:
+        trim(MAX_BYTES - MAX_BYTES // 8)
 
 
 def write(path: Path, data: bytes) -> None:
@@ -99,17 +111,24 @@ def replace(path: Path, data: bytes, mode: int) -> None:
         raise
 
 
-def entries(suffix: str) -> list[Path]:
-    return sorted(cache_folder().glob("*" + suffix))
+def entries(suffix: str) -> dict[Path, os.stat_result]:
+    """The most recently used first."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for path in cache_folder().iterdir():
+            if path.suffix == suffix and _OUR_NAME.fullmatch(path.name):
+                with contextlib.suppress(OSError):  # another process may have just deleted it
+                    found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda entry: -entry[1].st_mtime))
 
 
-def trim(folder: Path, limit: int) -> None:
-    """Delete the oldest entries until the rest fit in `limit` bytes."""
-    entries = sorted(((path.stat(), path) for path in folder.glob("*" + _SUFFIX)), key=lambda entry: -entry[0].st_mtime)
-    for status, path in entries:
+def trim(limit: int) -> None:
+    """Delete the shaders that have gone unused the longest, until the rest fit in `limit` bytes."""
+    for path, status in entries(SHADER_SUFFIX).items():
         limit -= status.st_size
         if limit < 0:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -11,11 +11,13 @@ import importlib
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from cubepy.backends.driver import DISCRETE, HOST, INTEGRATED, Adapter, Driver, Limits
 from cubepy.errors import BoundsError, CutLoopError, DeviceError, KernelAssertionError
+from cubepy.runtime.advice import how_to_get
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.pool import MemoryUsage
 from cubepy.runtime.profiles import find_profile
@@ -27,12 +29,6 @@ KINDS = (*_AUTOMATIC_KINDS, "metal")  # only by name, until it has passed the su
 DEFAULT_TASKS_MAX = 64
 _GRAPHICS_APIS = ("metal", "vulkan", "dx12", "opengl")
 _PREFERENCES = {"discrete": DISCRETE, "integrated": INTEGRATED}
-
-_HOW_TO_GET = (
-    "Install your GPU's driver with its Vulkan loader (Debian and Ubuntu: libvulkan1 and mesa-vulkan-drivers, "
-    'which also holds a software driver), or use cb.device("cpu").'
-)
-_HOW_TO_GET_METAL = 'On a Mac, install cubepy with its `metal` extra. Elsewhere use "vulkan", "wgpu" or "cpu".'
 
 # Called with a device's queue when it syncs, so that later layers can submit what they hold back.
 BEFORE_SYNC: list[Callable[[Queue], None]] = []
@@ -126,8 +122,7 @@ def _find(kind: str, graphics_api: str | None = None) -> list[Adapter]:
             backend = importlib.import_module(f"cubepy.backends.{kind}")
             found = backend.adapters(graphics_api)
         except (ImportError, OSError, RuntimeError) as error:
-            how = _HOW_TO_GET_METAL if kind == "metal" else _HOW_TO_GET
-            raise DeviceError(f"there is no {kind} device: {str(error).rstrip('.')}. {how}") from error
+            raise DeviceError(f"there is no {kind} device: {str(error).rstrip('.')}. {how_to_get(kind)}") from error
         _adapters[kind, graphics_api] = sorted(found, key=lambda adapter: adapter.rank)
     return _adapters[kind, graphics_api]
 
@@ -191,7 +186,8 @@ def device(
         if number >= len(found):
             names = ", ".join(f'"{kind}:{k}" is {found[place].name}' for k, place in enumerate(order))
             api = f" on {graphics_api}" if graphics_api else ""
-            raise DeviceError(f"there is no device {name!r}{api}: {names or f'no driver offers one. {_HOW_TO_GET}'}")
+            reason = names or f"no driver offers one. {how_to_get(kind)}"
+            raise DeviceError(f"there is no device {name!r}{api}: {reason}")
         adapter = found[order[number]]
         key = (kind, (order[number], adapter.name), *settings)
         if key not in _opened:
@@ -258,8 +254,10 @@ def _choose_default() -> Device:
     for kind in _AUTOMATIC_KINDS:
         for rank, name in _ranked(kind):
             if rank < 0:
-                with contextlib.suppress(DeviceError):
+                try:
                     return device(name)
+                except DeviceError as error:
+                    warnings.warn(f"cubepy cannot open the GPU {name!r}, and passes it over: {error}", stacklevel=2)
     return device("cpu")
 
 
@@ -315,6 +313,11 @@ def _finish_at_exit() -> None:
             print(f"cubepy: a kernel failed, and nothing read its results:\n{fault}", file=sys.stderr)
         except DeviceError:
             continue
+        except KeyboardInterrupt:  # the kernel may never end, and no driver can stop one
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(130)
 
 
 if hasattr(os, "register_at_fork"):

@@ -165,7 +165,7 @@ class _Definition:
 
     def look_outside(self) -> tuple[Captures, str]:
         captures = Captures()
-        self.outside = captures, sys.intern(captures.describe(self.function))
+        self.outside = captures, captures.describe(self.function)
         return self.outside
 
     def compile(self, key: tuple[Any, ...]) -> Program:
@@ -236,7 +236,7 @@ class Launcher:
         if len(program.writes) > 1 or has_host_arrays:
             transfers.require_distinct(definition.name, [arrays[argument] for _, argument in program.writes])
         cubes = -(-scalars[1] // program.shader.units) if type(self._layout) is int else scalars[1]
-        if not cubes or program.pipeline is None:
+        if not cubes or not program.shader.bindings:
             return
         operands = transfers.copy_in(stream, program, arrays) if has_host_arrays else arrays
         for argument, size in program.vectors:

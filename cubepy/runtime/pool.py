@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cubepy.backends.driver import GRANULE, Driver
@@ -13,6 +15,7 @@ from cubepy.errors import OutOfMemoryError
 # Reserved memory may pass the peak in use by this factor, or by this many bytes, before idle blocks go.
 _HEADROOM = 1.25
 _SLACK = 4 << 20
+_MAX_LEAVING = 256 << 20
 
 
 class MemoryUsage(NamedTuple):
@@ -40,8 +43,9 @@ def size_class(size: int) -> int:
 
 
 class Pool:
-    def __init__(self, driver: Driver, limit: int | None) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, limit: int | None, wait: Callable[[], None]) -> None:
+        """`wait` finishes queued work, and only then is a freed block really gone."""
+        self._driver, self._wait = driver, wait
         self._limit = limit
         self._idle: dict[int, list[Any]] = defaultdict(list)  # the least recently returned size first
         # Were a block held by its buffer alone, collecting a cycle would finalise both, and a dead block would return.
@@ -50,6 +54,7 @@ class Pool:
         # Python: a `__del__` would swallow a Ctrl-C that arrived in it.
         self._returns: deque[weakref.ref[Buffer]] = deque()
         self._used = self._reserved = self._peak = 0
+        self._leaving = 0  # bytes freed since the last wait
 
     def usage(self) -> MemoryUsage:
         self._collect()
@@ -78,27 +83,51 @@ class Pool:
             blocks.append(allocation)
 
     def _grow(self, size: int) -> Any:
-        if self._limit is not None and self._used + size > self._limit:
-            raise self._exhausted(size, f"memory_limit is {self._limit:,}")
+        limit = self._limit
+        if limit is not None and self._used + size > limit:
+            self._collect_cycles()
+            if self._used + size > limit:
+                raise self._exhausted(size, f"memory_limit is {limit:,}")
         peak = max(self._peak, self._used + size)
         ceiling = max(int(peak * _HEADROOM), peak + _SLACK)
-        self._shrink(min(ceiling, self._limit or ceiling) - size)
-        try:
-            allocation = self._driver.allocate(size)
-        except OutOfMemoryError:
-            self._shrink(0)
-            self._driver.wait()
-            try:
-                allocation = self._driver.allocate(size)
-            except OutOfMemoryError as error:
-                raise self._exhausted(size, str(error)) from None
+        self._shrink(min(ceiling, limit or ceiling) - size)
+        if self._reserved + self._leaving + size > (limit or ceiling + _MAX_LEAVING):
+            self._finish_freeing()
+        allocation = self.allocate(size)
         self._reserved += size
         return allocation
+
+    def allocate(self, size: int) -> Any:
+        """Straight from the driver. If that has no room, all that can go is given back first."""
+        try:
+            return self._driver.allocate(size)
+        except OutOfMemoryError:
+            self._collect_cycles()
+            self.release_idle()
+            self._finish_freeing()
+        try:
+            return self._driver.allocate(size)
+        except OutOfMemoryError as error:
+            raise self._exhausted(size, str(error)) from None
+
+    def release_idle(self) -> None:
+        self._collect()
+        self._shrink(0)
+
+    def _collect_cycles(self) -> None:
+        """Python's collector counts objects, and does not know how much of the device a few of them hold."""
+        gc.collect()
+        self._collect()
+
+    def _finish_freeing(self) -> None:
+        self._wait()
+        self._leaving = 0
 
     def _shrink(self, target: int) -> None:
         for size, blocks in self._idle.items():
             while blocks and self._reserved > target:
                 self._reserved -= size
+                self._leaving += size
                 self._driver.free(blocks.pop())
 
     def _exhausted(self, size: int, reason: str) -> OutOfMemoryError:

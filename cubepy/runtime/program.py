@@ -18,6 +18,7 @@ from cubepy.dsl.signature import Argument, Checks, ConstArgument, StructArgument
 from cubepy.dsl.target import FEATURES
 from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime import cache
+from cubepy.runtime.compiling import Compilation
 
 if TYPE_CHECKING:
     from cubepy.runtime.queue import Queue
@@ -27,9 +28,10 @@ _log = logging.getLogger("cubepy")
 
 
 class Program:
-    def __init__(self, shader: Shader, pipeline: Any) -> None:
+    def __init__(self, shader: Shader, pipeline: Any, compilation: Compilation | None = None) -> None:
         self.shader = shader
-        self.pipeline = pipeline
+        self.pipeline = pipeline  # None until it has been awaited, or if the kernel touches no memory
+        self._compilation = compilation
         arguments = [binding for binding in shader.bindings if binding.argument >= 0]
         # The launch's arrays that it binds, in order; then the positions among those that it reads only and writes.
         self.arrays = tuple(binding.argument for binding in arguments)
@@ -40,6 +42,11 @@ class Program:
         self.spills = any(binding.argument == SPILL_ARGUMENT for binding in shader.bindings)
         self.prints = any(site.kind == "print" for site in shader.sites)
         self.pack = _packer(shader)
+
+    def awaited_pipeline(self) -> Any:
+        if (compilation := self._compilation) is not None:
+            self.pipeline, self._compilation = compilation.pipeline(), None
+        return self.pipeline
 
 
 def _packer(shader: Shader) -> Callable[[Sequence[Any]], bytes]:
@@ -72,10 +79,16 @@ def compile_program(
         _log.debug("compiling %s for %s", function._name, queue.label)
     shader, saved = cached or (driver.build(compile_kernel(function, arguments, geometry, checks, captures)), b"")
     require_support(shader, queue.label, driver.target.features, driver.limits)
-    pipeline, saved = queue.compile(shader, saved) if shader.bindings else (None, b"")
-    if cached is None:
-        cache.store(key, shader, saved)
-    return Program(shader, pipeline)
+
+    def make_pipeline() -> Any:
+        pipeline, driver_data = queue.compile(shader, saved) if shader.bindings else (None, b"")
+        if cached is None:
+            cache.store(key, shader, driver_data)
+        return pipeline
+
+    if driver.compiles_in_parallel and shader.bindings:
+        return Program(shader, None, Compilation(make_pipeline))
+    return Program(shader, make_pipeline())
 
 
 def require_support(shader: Shader, device: str, features: Sequence[str], limits: Limits) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy.backends.driver import Command, Driver
+from cubepy.backends.driver import RESTART, Command, Driver
 from cubepy.backends.shader import Shader
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.dsl.types import HostArray
@@ -66,8 +66,8 @@ class Queue(Stream):
         self._tasks_max = tasks_max
         self._tasks = 0
         self._was_read = False
-        self._pool = Pool(driver, memory_limit)
-        self._reports = Reports(driver)
+        self._pool = Pool(driver, memory_limit, lambda: self._guarded(self.driver.wait))
+        self._reports = Reports(driver, self._guarded, self._pool.allocate)
         self.timeline: Timeline | None = None  # while a profile runs
         self._poisons = False
         self.lock = threading.RLock()
@@ -89,12 +89,22 @@ class Queue(Stream):
     def _guarded(self, action: Any, *args: Any) -> Any:
         """Run a call that queues work or waits for it."""
         with self.lock:
-            self._usable()
+            if self._failure is not None:
+                self._usable()
             try:
                 return action(*args)
-            except DeviceError as error:
-                self._failure = f"queued work was lost when {error}"
+            except BaseException as error:
+                self._judge(error)
                 raise
+
+    def _judge(self, error: BaseException) -> None:
+        """Refuse all further use if work may have been lost. The host runs its work at once, and so loses none."""
+        is_memory = isinstance(error, OutOfMemoryError)
+        if self.driver.has_lost_work or (isinstance(error, DeviceError) and not is_memory and not self.driver.is_host):
+            reason = str(error).removesuffix(RESTART).rstrip(". ") or type(error).__name__
+            self._failure = self._failure or f"queued work was lost when {reason}. {RESTART}"
+        elif is_memory:
+            self._pool.release_idle()  # so that another try finds room
 
     def allocate(self, size: int) -> Any:
         if size > self.driver.limits.max_array_bytes:
@@ -113,7 +123,7 @@ class Queue(Stream):
             return buffer
 
     def compile(self, shader: Shader, saved: bytes) -> tuple[Any, bytes]:
-        with self.lock:
+        with contextlib.nullcontext() if self.driver.compiles_in_parallel else self.lock:
             self._usable()
             return self.driver.compile(shader, saved)
 
@@ -148,47 +158,48 @@ class Queue(Stream):
         if (capture := capturing.get()) is not None:
             capture.dispatch(self, program, buffers, scalars, cubes)
             return
-        allocations = [buffer.allocation for buffer in buffers]
+        held: list[Any] = []
         with self.lock:  # `_guarded` and `_task`, written out: this is every launch's path
-            if self._failure is not None:
-                self._usable()
-            if program.reports:
-                scalars[TOKEN_PARAMETER] = self._reports.token(program)
-                allocations.append(self._reports.allocation)
-            packed = program.pack(scalars)
-            if program.spills:
-                spilled = self.upload(np.frombuffer(packed, np.uint8))
-                allocations, packed = [*allocations, spilled.allocation], b""
+            pipeline, allocations, packed = self._prepare(program, [each.allocation for each in buffers], scalars, held)
             try:
                 if self.timeline is None:
                     (self.driver.record if type(cubes) is int else self.driver.record_raw)(
-                        program.pipeline, allocations, packed, cubes
+                        pipeline, allocations, packed, cubes
                     )
                 else:
-                    command = Command(program.pipeline, allocations, packed, cubes)
-                    self.timeline.record(program, command, note_in(scalars))
+                    self.timeline.record(program, Command(pipeline, allocations, packed, cubes), note_in(scalars))
                 self._tasks += 1
                 if self._tasks >= self._tasks_max:
                     self._submit()
-            except DeviceError as error:
-                self._failure = f"queued work was lost when {error}"
+            except BaseException as error:
+                self._judge(error)
                 raise
+
+    def _prepare(
+        self, program: Program, allocations: list[Any], scalars: list[Any], held: list[Any]
+    ) -> tuple[Any, list[Any], bytes]:
+        """A command's pipeline, allocations and scalars. What must live as long as it is added to `held`."""
+        if self._failure is not None:
+            self._usable()
+        pipeline = program.pipeline or program.awaited_pipeline()
+        if program.reports:
+            scalars[TOKEN_PARAMETER] = self._reports.token(program)
+            allocations = [*allocations, self._reports.allocation]
+        if not program.spills:
+            return pipeline, allocations, program.pack(scalars)
+        held.append(self.upload(np.frombuffer(program.pack(scalars), np.uint8)))
+        return pipeline, [*allocations, held[-1].allocation], b""
 
     def prerecord(self, steps: Sequence[tuple[Any, list[Any], list[Any], Any]], held: list[Any]) -> Recording:
         """Steps are `dispatch`'s arguments, but with allocations. One with no program is a copy."""
-        commands, held = [], [*held]
-        for program, allocations, scalars, cubes in steps:
-            if program is None:
-                commands.append(Command(None, allocations, b"", cubes))
-                continue
-            if program.reports:
-                scalars[TOKEN_PARAMETER] = self._reports.token(program)
-                allocations = [*allocations, self._reports.allocation]
-            packed = program.pack(scalars)
-            if program.spills:
-                held.append(self.upload(np.frombuffer(packed, np.uint8)))
-                allocations, packed = [*allocations, held[-1].allocation], b""
-            commands.append(Command(program.pipeline, allocations, packed, cubes))
+        held = [*held]
+        with self.lock:
+            commands = [
+                Command(None, allocations, b"", cubes)
+                if program is None
+                else Command(*self._prepare(program, allocations, scalars, held), cubes)
+                for program, allocations, scalars, cubes in steps
+            ]
         reporting = tuple(
             {program: None for program, *_ in steps if program is not None and program.reports and not program.prints}
         )

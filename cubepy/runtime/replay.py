@@ -8,7 +8,7 @@ they are, with a recording for each arrangement: results take turns among a few 
 from __future__ import annotations
 
 import bisect
-import sys
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,17 +16,12 @@ from cubepy.dsl.types import HostArray
 from cubepy.runtime.capture import Capture, Captured
 from cubepy.runtime.pool import Buffer, size_class
 from cubepy.runtime.queue import Queue, Recording
+from cubepy.runtime.references import ALONE, references
 
 _MAX_COPIED_BYTES = 1 << 20
 _MAX_SPARES = 3  # buffers for each result
 _MAX_RECORDINGS = 8
-
-
-def _holders(buffers: list[Any], k: int) -> int:
-    return sys.getrefcount(buffers[k])
-
-
-_UNSHARED = _holders([object()], 0)  # measured, because it differs between versions of Python
+_ALLOCATION = operator.attrgetter("allocation")
 
 
 def share_buffers(
@@ -72,11 +67,11 @@ class Replay:
         self._own: dict[int, Buffer] = {slot: queue.allocate(self._sizes[slot]) for slot in (*copied, *from_host)}
         self._own |= capture.fixed | {slot: shared[home] for slot, home in homes.items()}
         self._copied_in = [(k, slot) for k, slot in enumerate(inputs) if slot in copied]
-        self._direct_in = [(k, slot) for k, slot in enumerate(inputs) if slot in used and slot not in copied]
+        self._direct_in = [k for k, slot in enumerate(inputs) if slot in used and slot not in copied]
         self._copied_out = [slot for slot in outputs if slot in copied]
         self._from_host, self._outputs = from_host, outputs
         self._spares: dict[int, list[Buffer]] = {slot: [] for slot in outputs if slot not in copied}
-        self._direct = [slot for _, slot in self._direct_in] + list(self._spares)
+        self._direct = [inputs[k] for k in self._direct_in] + list(self._spares)
         self._recordings: dict[tuple[int, ...], Recording] = {}  # the least recently used first
         # Each launch that prints needs a token of its own, so its commands are never the same twice.
         self._prints = any(step.program is not None and step.program.prints for step in capture.steps)
@@ -87,7 +82,7 @@ class Replay:
         queue, own, sizes = self._queue, self._own, self._sizes
         with queue.lock:
             results = {slot: self._spare(slot, spares) for slot, spares in self._spares.items()}
-            direct = [inputs[k].allocation for k, _ in self._direct_in] + [b.allocation for b in results.values()]
+            direct = list(map(_ALLOCATION, [*map(inputs.__getitem__, self._direct_in), *results.values()]))
             key = tuple(map(id, direct))  # a recording holds its allocations, so their ids stay theirs
             recording = self._recordings.pop(key, None) or self._record(direct)
             if not self._prints:
@@ -103,9 +98,8 @@ class Replay:
             return [results[slot] for slot in self._outputs]
 
     def _spare(self, slot: int, spares: list[Buffer]) -> Buffer:
-        for k in range(len(spares)):
-            if _holders(spares, k) == _UNSHARED:
-                return spares[k]
+        if ALONE in (counts := references(spares)):
+            return spares[counts.index(ALONE)]
         spares[_MAX_SPARES - 1 :] = [self._queue.allocate(self._sizes[slot])]
         return spares[-1]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError, "driver": CutL
 
 
 class Reports:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, guarded: Callable[..., Any], allocate: Callable[[int], Any]) -> None:
+        """`guarded` makes a call that queues work or waits for it."""
+        self._driver, self._guarded, self._allocate = driver, guarded, allocate
         self.allocation: Any = None
         self.senders: dict[int, Program] = {}  # by token, those launched since the last look
         self._tokens: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
@@ -41,10 +42,11 @@ class Reports:
         token = self._awaited.get(program)
         if token is None:
             if self.allocation is None:
-                self.allocation = self._driver.allocate(4 * (LOG + LOG_WORDS))
-                self._clear()
+                allocation = self._allocate(4 * (LOG + LOG_WORDS))
+                self._guarded(self._clear, allocation)
+                self.allocation = allocation
             if len(self.senders) >= MAX_UNREAD:
-                self.collect([])
+                self._guarded(self.collect, [])
             token = self._tokens.get(program)
             if token is None:
                 token = self._issued = self._issued % 0xFFFFFFFF + 1
@@ -67,7 +69,7 @@ class Reports:
             site = self.senders[int(header[FAULT])].shader.sites[header[FAULT + 1]]
             self.fault = _FAULTS[site.kind](_render(site, iter(header[FAULT + 2 :].tolist())))
         if header[CURSOR] or header[FAULT]:
-            self._clear()
+            self._clear(self.allocation)
         self.senders, self._awaited = {}, {}
 
     def with_header(self, expected: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
@@ -79,8 +81,8 @@ class Reports:
             fault, self.fault = self.fault, None
             raise fault
 
-    def _clear(self) -> None:
-        self._driver.write(self.allocation, np.zeros(4 * LOG, np.uint8))
+    def _clear(self, allocation: Any) -> None:
+        self._driver.write(allocation, np.zeros(4 * LOG, np.uint8))
 
     def _print(self, claimed: int) -> None:
         log = np.empty(LOG + min(claimed, LOG_WORDS), np.uint32)

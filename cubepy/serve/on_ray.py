@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cubepy.errors import ArgumentError, DeviceError, DTypeError
-from cubepy.serve.extras import require_extra
+from cubepy.extras import require_extra
 from cubepy.serve.refusal import Limits
 from cubepy.serve.signature import Signature, model_name
 

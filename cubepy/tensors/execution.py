@@ -7,7 +7,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,14 @@ from cubepy.runtime.notes import Note, are_wanted, user_line
 from cubepy.runtime.plan import Plan
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.tuning import ON_NEW_EPOCH
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Launching, Node, Reducing, in_order
 from cubepy.tensors.lowering import Entry
 from cubepy.tensors.scheduler import Schedule, schedule
 
 _MAX_SCHEDULES = 512
+_OWN_REFERENCES = ALONE + 1  # `_run_plans` holds each node in a list and in a dict
 _COSTLY = (Launching, Reducing)
 _NOTHING: frozenset[int] = frozenset()
 
@@ -48,31 +49,15 @@ def realise(nodes: Sequence[Node]) -> None:
                 _capture_numpy(queue, roots, capture)
 
 
-def _references(order: list[Node]) -> tuple[int, ...]:
-    return tuple(map(getrefcount, order))
-
-
-def _own_references() -> int:
-    """Those that `_run_plans` itself holds. Measured, because it differs between versions of Python."""
-    anything: Any = None
-    places = {Node(anything, (), anything): 0}
-    return _references(list(places))[0]
-
-
-_OWN_REFERENCES = _own_references()
-
-
 @functools.lru_cache(maxsize=_MAX_SCHEDULES)
 def _schedule(
     queue: Queue,
     structure: tuple[Any, ...],
-    references: tuple[int, ...],
+    counts: tuple[int, ...],
     roots: tuple[int, ...],
     steady: frozenset[int],
 ) -> Schedule:
-    entries = [
-        Entry._make((*entry, count - _OWN_REFERENCES)) for entry, count in zip(structure, references, strict=True)
-    ]
+    entries = [Entry._make((*entry, count - _OWN_REFERENCES)) for entry, count in zip(structure, counts, strict=True)]
     return schedule(queue, entries, roots, steady)
 
 
@@ -86,7 +71,7 @@ def _run_plans(queue: Queue, roots: list[Node]) -> None:
     order = list(places)
     numbers, capture = [node.number for node in order], capturing.get()
     steady = _NOTHING if capture is None else _steady_places(order, capture)
-    key = queue, tuple(structure), _references(order), tuple(map(places.get, roots)), steady
+    key = queue, tuple(structure), references(order), tuple(map(places.get, roots)), steady
     count, given, tasks, settled, orders = _schedule(*key)
     values: list[Any] = [None] * count
     for value, place, aliases in given:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import sys
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Container, Sequence
 from typing import Any, Self
 
-from cubepy.dsl.types import F32
 from cubepy.errors import ArgumentError, GradientError, OutOfMemoryError
 from cubepy.runtime.arrays import DeviceArray
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.device import BEFORE_SYNC
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.references import ALONE, references
 from cubepy.tensors.autodiff import Opaque, Vertex, recording
 from cubepy.tensors.execution import realise
 from cubepy.tensors.graph import Node, in_order
@@ -26,6 +26,8 @@ MAX_DEPTH = 128
 _MAX_TRACED_DEPTH = 4096  # a plan is better for seeing a whole network at once
 # Each time this much has been uploaded, a graph that holds half as much in several arrays is run too.
 _UPLOADS_BETWEEN_CHECKS, _MANY_ARRAYS = 128 << 20, 8
+# When only a handle refers to its value, and only that to its buffer, nobody can see it change in place.
+_SOLE_OWNER = ALONE + 1, ALONE + 1
 
 
 class Handle(DeviceArray):
@@ -88,7 +90,7 @@ class Handle(DeviceArray):
             self._require_own_value()
         if self._node.buffer is None:
             realise([self._node])
-        if _references(self) != _SOLE_OWNER:
+        if references((self._node, self._node.buffer)) != _SOLE_OWNER:
             node = self._node
             assert node.buffer is not None
             self._node = Node(node.queue, node.shape, node.dtype).settle(node.queue.duplicate(node.buffer))
@@ -108,21 +110,6 @@ class Handle(DeviceArray):
             )
         elif not self._is_leaf():
             self._vertex = None
-
-
-def _references(handle: Any) -> tuple[int, int]:
-    return sys.getrefcount(handle._node), sys.getrefcount(handle._node.buffer)
-
-
-def _count_for_sole_owner() -> tuple[int, int]:
-    """Measured, because what the count includes differs between versions of Python."""
-    handle, anything = object.__new__(Handle), Any
-    handle._node = Node(anything, (), F32).settle(object())  # type: ignore[arg-type]
-    return _references(handle)
-
-
-# When nothing else refers to a value or its buffer, nobody can see it change in place.
-_SOLE_OWNER = _count_for_sole_owner()
 
 
 class _Pending(deque[weakref.ref[Handle]]):
@@ -182,3 +169,5 @@ def before_upload(size: int) -> None:
 
 _pending = _Pending()
 BEFORE_SYNC.append(_pending.submit)
+if hasattr(os, "register_at_fork"):  # whose child lacks the thread that may hold the lock
+    os.register_at_fork(after_in_child=lambda: setattr(_pending, "lock", threading.RLock()))

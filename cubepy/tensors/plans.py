@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,10 @@ from cubepy.tensors.tracing import Trace, Value
 _NEW_LEAF, _RECOMPUTED = "a new leaf", "recomputed"
 _STEPPED = "this came from a cb.jit function that updates parameters, so its gradient is no longer known"
 _STORED = "a cb.jit function stored this tensor, and only what it returns has a gradient"
+
+# Each call looks at every weight, and `map` with these does so without running Python.
+_NODE, _VERTEX, _BUFFER = map(operator.attrgetter, ("_node", "_vertex", "buffer"))
+_TYPE = operator.attrgetter("_shape", "_dtype", "_stream")
 
 
 def kind_of(handle: Handle) -> tuple[Any, ...]:
@@ -50,9 +55,14 @@ class Plan:
         self._positions, self._state, self._pinned = trace.positions, trace.state, pinned
         self._state_ids = set(map(id, trace.state))
         self._assumed = [(kind_of(h), h._vertex if h._is_leaf() else None) for h in trace.state]
+        self._types, self._leaves = [kind[:3] for kind, _ in self._assumed], [leaf for _, leaf in self._assumed]
+        self._has_history = any(kind[3] is False for kind, _ in self._assumed)
+        self._readers = [read for read, _ in trace.settings_read.values()]
+        self._readings = [value for _, value in trace.settings_read.values()]
         self._settings_read, self._settings_written = trace.settings_read, list(trace.settings_written.values())
         self._live, self._pages = trace.live, [np.frombuffer(page.data, np.uint8) for page in trace.pages]
         self._tree, self._identities = trace.tree, trace.identities
+        self._gives_gradients = bool(trees.gradient_keys(trace.tree))
         self._vertices = [fields["_vertex"] for fields in trace.before]
         self._written = [
             k for k, (fields, after) in enumerate(zip(trace.before, trace.after, strict=True))
@@ -114,20 +124,25 @@ class Plan:
         for k, x in enumerate(arguments):
             if self._pinned[k] is not x if k in self._pinned else id(x) in self._state_ids:
                 return False
-        for handle, (kind, leaf) in zip(self._state, self._assumed, strict=True):
-            if kind_of(handle) != kind or (leaf is not None and handle._vertex is not leaf):
-                return False
-        return all(read() == value for read, value in self._settings_read.values())
+        if self._has_history:  # whose vertices may differ from call to call
+            fits = all(
+                kind_of(handle) == kind and (leaf is None or handle._vertex is leaf)
+                for handle, (kind, leaf) in zip(self._state, self._assumed, strict=True)
+            )
+        else:
+            fits = list(map(_VERTEX, self._state)) == self._leaves and list(map(_TYPE, self._state)) == self._types
+        return fits and list(map(operator.call, self._readers)) == self._readings
 
     def _run(self, function: Callable[..., Any], call: trees.Tree, arguments: list[Tensor], given: list[Any]) -> Any:
         inputs: list[Any] = [arguments[k] for k in self._positions] + self._state
         for k in self._written:
             if k < len(self._positions) and isinstance(given[self._positions[k]], np.ndarray):
                 raise TraceError("a function under cb.jit cannot write a NumPy argument. Pass a tensor.")
-        nodes, vertices = [x._node for x in inputs], [x._vertex for x in inputs]
-        realise(nodes)
+        nodes, vertices = list(map(_NODE, inputs)), list(map(_VERTEX, inputs))
+        if not all(buffers := list(map(_BUFFER, nodes))):
+            realise(nodes)
+            buffers = list(map(_BUFFER, nodes))
         drawn = [draw.produce() if draw.packer is None else self._draw(draw) for draw in self._live]
-        buffers: list[Any] = [node.buffer for node in nodes]
         if self._replay is not None:
             folded = self._prologue.results(nodes) if self._prologue else []
             buffers += self._replay.run(buffers + folded, self._pages) + self._constants
@@ -152,7 +167,8 @@ class Plan:
             elif type(fate) is str:
                 fate = Vertex() if fate is _NEW_LEAF else Outlet(joint, number)
             values.append((Node(self._queue, shape, dtype).settle(buffers[buffer]), fate))
-        return self._deliver(inputs, values, dict(zip(self._vertices, vertices, strict=True)))
+        keys = dict(zip(self._vertices, vertices, strict=True)) if self._gives_gradients else {}
+        return self._deliver(inputs, values, keys)
 
     @staticmethod
     def _draw(draw: Any) -> Any:

@@ -102,7 +102,7 @@ def test_every_declaration_matches_the_headers():
 PLANTED = {
     "value of VK_TIMEOUT": ("VK_TIMEOUT = 2", "VK_TIMEOUT = 3"),
     "size of VkResult": ("typedef int32_t VkResult", "typedef uint64_t VkResult"),
-    "size of VkPhysicalDeviceLimits": ("unused6[19]", "unused6[17]"),
+    "size of VkPhysicalDeviceLimits": ("unused7[19]", "unused7[17]"),
     "offset of VkBufferCopy.dstOffset": ("srcOffset, dstOffset, size", "dstOffset, srcOffset, size"),
     "type of VkDeviceQueueCreateInfo.pQueuePriorities": ("float *pQueue", "double *pQueue"),
     "parameter count of vkCmdDispatch": ("Dispatch)(VkCommandBuffer, uint32_t,", "Dispatch)(VkCommandBuffer,"),

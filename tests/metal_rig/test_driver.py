@@ -16,7 +16,6 @@ from tests.dsl import test_fragments
 from tests.metal_rig import framework
 from tests.metal_rig.framework import ENUMS, MTLCommandBuffer, MTLComputePipelineState, MTLDevice, NSError
 from tests.ops import test_matmul
-from tests.ops.test_matmul import only_tiling  # noqa: F401
 
 
 @cb.kernel
@@ -64,7 +63,7 @@ def test_each_reason_for_its_absence_is_named(nothing_found_yet, monkeypatch):
         cb.device("metal")
     with framework.installed(), pytest.raises(cb.DeviceError, match="Metal lists no GPU"):
         cb.device("metal")
-    with monkeypatch.context() as patch, pytest.raises(cb.DeviceError, match=r"not installed.* its `metal` extra"):
+    with monkeypatch.context() as patch, pytest.raises(cb.DeviceError, match=r"not installed.* the `metal` extra"):
         patch.setattr(sys, "platform", "darwin")
         cb.device("metal")
 
@@ -88,8 +87,8 @@ def test_features_follow_the_family_and_the_library_follows_them(families, featu
 
 @pytest.mark.parametrize("number", range(len(test_matmul.fragments._SHAPES)))
 @pytest.mark.parametrize("extra", [8, 3], ids=["aligned", "ragged"])
-def test_each_fragment_tiling(metal, rng, only_tiling, number, extra):  # noqa: F811
-    test_matmul.test_each_fragment_tiling(metal, rng, only_tiling, number, extra)
+def test_each_fragment_tiling(metal, rng, number, extra):
+    test_matmul.test_each_fragment_tiling(metal, rng, number, extra, parts=1)
 
 
 def test_launches_share_a_command_buffer_an_encoder_and_a_pipeline(metal, monkeypatch):

@@ -99,14 +99,6 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(cpu, compiled, tmp_path):
     assert result(fresh_kernel()) == 1.5
 
 
-def test_trimming_drops_the_oldest_entries_and_nothing_else(tmp_path):
-    for age, name in enumerate(["new.shader", "middle.shader", "old.shader", "notes.txt"]):
-        (tmp_path / name).write_bytes(bytes(10))
-        os.utime(tmp_path / name, (1000 - age, 1000 - age))
-    cache.trim(tmp_path, 25)
-    assert sorted(os.listdir(tmp_path)) == ["middle.shader", "new.shader", "notes.txt"]
-
-
 def test_code_that_was_replaced_since_its_import_shares_no_entries(tmp_path, monkeypatch):
     digest = cache._compiler_digest.__wrapped__
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path)

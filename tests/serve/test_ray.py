@@ -100,5 +100,5 @@ def test_a_deployments_mistakes_raise_before_ray_starts(cpu, monkeypatch):
     with pytest.raises(ValueError, match="batch_size must be"):
         ray_deployment("model.cube", batch_size=0)
     monkeypatch.setitem(sys.modules, "ray.serve", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[ray\]"'):
+    with pytest.raises(ImportError, match=r'\[ray\]"'):
         ray_deployment("model.cube")

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.backends.driver import Adapter, Command, Driver, Span
-from cubepy.backends.interrupts import uninterrupted
+from cubepy.backends.interrupts import irreversible, uninterrupted
 from cubepy.backends.metal.gpu import Gpu
 from cubepy.backends.msl import entry_point
 from cubepy.backends.shader import Shader
@@ -51,6 +51,8 @@ def _explain(error: Any) -> str:
 
 
 class MetalDriver(Driver):
+    compiles_in_parallel = True
+
     def __init__(self, gpu: Gpu) -> None:
         self._device, self._metal = gpu.device, gpu.metal
         # Command buffers and encoders are autoreleased, and nothing else in a Python process drains a pool.
@@ -191,7 +193,7 @@ class MetalDriver(Driver):
             if len(self._running) > _IN_FLIGHT:
                 self._finish_oldest()
 
-    @uninterrupted
+    @irreversible
     def _commit(self) -> None:
         with self._pool():
             self._end_encoder()
@@ -207,9 +209,10 @@ class MetalDriver(Driver):
 
     def _finish_oldest(self) -> None:
         with self._pool():
-            self._running[0].waitUntilCompleted()
-            commands = self._running.popleft()
+            commands = self._running[0]
+            commands.waitUntilCompleted()
             if commands.status() == self._metal.MTLCommandBufferStatusError:
-                error = commands.error()
+                self.has_lost_work, error = True, commands.error()
                 is_memory = error is not None and error.code() == self._metal.MTLCommandBufferErrorOutOfMemory
                 raise (OutOfMemoryError if is_memory else DeviceError)(f"Metal failed: {_explain(error)}")
+            self._running.popleft()  # last, or Ctrl-C could hide its failure

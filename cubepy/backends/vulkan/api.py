@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cubepy.backends.driver import RESTART
 from cubepy.backends.vulkan import compiled
 from cubepy.errors import DeviceError, OutOfMemoryError
 
@@ -29,9 +31,10 @@ VK = _Constants()
 _pointees: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
+@functools.cache
 def structure_type(name: str) -> str:
     """ "FENCE_CREATE_INFO" for "FenceCreateInfo"."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9])(?=[A-Z](?!it))|(?<=[a-z])(?=[23]|16Bit)", "_", name).upper()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9])(?=[A-Z](?!it))|(?<=[a-z])(?=[234]|16Bit)", "_", name).upper()
 
 
 def struct(name: str, **fields: Any) -> Any:
@@ -64,7 +67,7 @@ def check(result: int, function: str) -> None:
     if result in (VK.ERROR_OUT_OF_HOST_MEMORY, VK.ERROR_OUT_OF_DEVICE_MEMORY, VK.ERROR_TOO_MANY_OBJECTS):
         raise OutOfMemoryError(message)
     if result == VK.ERROR_DEVICE_LOST:
-        message += ". A kernel ran too long, or an unchecked one went out of range. Restart the process."
+        message += f". A kernel ran too long, or an unchecked one went out of range. {RESTART}"
     raise DeviceError(message)
 
 

@@ -99,12 +99,14 @@ enum VkConstant {
     VK_STRUCTURE_TYPE_DESCRIPTOR_UPDATE_TEMPLATE_CREATE_INFO = 1000085000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES = 1000094000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES = 1000168000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES = 1000196000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FLOAT_CONTROLS_PROPERTIES = 1000197000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_MEMORY_MODEL_FEATURES = 1000211000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES = 1000225000,
     VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO = 1000225001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES = 1000225002,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT = 1000260000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES = 1000413001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR = 1000506000,
     VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR = 1000506001
 };
@@ -122,12 +124,12 @@ typedef struct {
 typedef struct { char extensionName[256]; uint32_t specVersion; } VkExtensionProperties;
 typedef struct { uint32_t queueFlags, queueCount, timestampValidBits, unused[3]; } VkQueueFamilyProperties;
 typedef struct {
-    uint32_t unused0[7], maxStorageBufferRange, maxPushConstantsSize, unused1[2];
+    uint32_t unused0[7], maxStorageBufferRange, maxPushConstantsSize, maxMemoryAllocationCount, unused1;
     uint64_t unused2[2];
-    uint32_t unused3[3], maxPerStageDescriptorStorageBuffers, unused4[34];
+    uint32_t unused3[3], maxPerStageDescriptorStorageBuffers, unused4[7], maxDescriptorSetStorageBuffers, unused5[26];
     uint32_t maxComputeSharedMemorySize, maxComputeWorkGroupCount[3], maxComputeWorkGroupInvocations, maxComputeWorkGroupSize[3];
-    uint64_t unused5[22];
-    float timestampPeriod; uint32_t unused6[19];
+    uint64_t unused6[22];
+    float timestampPeriod; uint32_t unused7[19];
 } VkPhysicalDeviceLimits;
 typedef struct {
     uint32_t apiVersion, driverVersion, vendorID, deviceID; int deviceType;
@@ -140,6 +142,10 @@ typedef struct {
 typedef struct {
     int sType; void *pNext; uint32_t unused; uint64_t maxMemoryAllocationSize;
 } VkPhysicalDeviceMaintenance3Properties;
+typedef struct { int sType; void *pNext; uint64_t maxBufferSize; } VkPhysicalDeviceMaintenance4Properties;
+typedef struct {
+    int sType; void *pNext; int driverID; char driverName[256], driverInfo[256]; uint8_t unused[4];
+} VkPhysicalDeviceDriverProperties;
 typedef struct {
     int sType; void *pNext; uint32_t unused0[2];
     uint32_t shaderSignedZeroInfNanPreserveFloat16, shaderSignedZeroInfNanPreserveFloat32, shaderSignedZeroInfNanPreserveFloat64;

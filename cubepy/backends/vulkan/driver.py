@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from cubepy.backends.copying import copy_bytes
 from cubepy.backends.driver import Adapter, Command, Driver, Span
-from cubepy.backends.interrupts import uninterrupted
+from cubepy.backends.interrupts import irreversible, uninterrupted
 from cubepy.backends.raw import RawLaunch
 from cubepy.backends.shader import Shader
 from cubepy.backends.vulkan.api import NULL, VK, ffi, struct
@@ -21,6 +22,7 @@ from cubepy.backends.vulkan.pipelines import Pipeline, Pipelines
 from cubepy.backends.vulkan.staging import STAGING_BYTES, Stagings, aligned
 from cubepy.dsl.passes.launch import MAX_COLUMNS, fold_cubes
 from cubepy.dsl.types import HostArray
+from cubepy.errors import OutOfMemoryError
 
 _IN_FLIGHT = 8  # batches
 _COMPUTE = VK.PIPELINE_BIND_POINT_COMPUTE
@@ -70,14 +72,16 @@ class _Recorded:
 
 
 class VulkanDriver(Driver):
+    compiles_in_parallel = True
+
     def __init__(self, physical: PhysicalDevice) -> None:
         self.target, self.limits, self.identity = physical.target, physical.limits, physical.identity
-        self._physical = physical
+        self._physical, self.description = physical, physical.description
         self._device = device = physical.open()
         queue = ffi.new("VkQueue *")
         device.GetDeviceQueue(device.owner, physical.family, 0, queue)
         self._queue = queue[0]
-        self._heap = Heap(device, physical.memory)
+        self._heap = Heap(device, physical.memory, physical.max_allocations)
         self._pipelines = Pipelines(device, physical)
         self._pushes = physical.has_push_descriptors
         self._open: Batch | None = None
@@ -293,17 +297,22 @@ class VulkanDriver(Driver):
         batch.begin()
         return batch
 
-    @uninterrupted
     def submit(self) -> None:
         if self._open is not None:
-            batch, self._open = self._open, None
-            batch.submit(self._queue)
-            self._running.append(batch)
+            self._send()
+
+    @irreversible
+    def _send(self) -> None:
+        batch, self._open = self._open, None
+        assert batch is not None
+        batch.submit(self._queue)
+        self._running.append(batch)
 
     def wait(self) -> None:
         self.submit()
         if self._running and self._begun is None:
-            self._begun = self._fresh_batch()
+            with contextlib.suppress(OutOfMemoryError):  # waiting may be what makes room
+                self._begun = self._fresh_batch()
         while self._running:
             self._finish_oldest()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from cubepy.backends.vulkan.api import NULL, VK, Functions, ffi, struct
 from cubepy.dsl.types import HostArray
-from cubepy.errors import OutOfMemoryError
+from cubepy.errors import DeviceError, OutOfMemoryError
 
 # Drivers may allow only 4,096 allocations, so small arrays of one size share one.
 _SLAB_BYTES = 1 << 20
@@ -50,8 +50,9 @@ def describe(slab: Slab, offset: int, size: int) -> bytes:
 
 
 class Heap:
-    def __init__(self, device: Functions, properties: Any) -> None:
+    def __init__(self, device: Functions, properties: Any, max_allocations: int) -> None:
         self._device = device
+        self._allocations, self._max_allocations = 0, max_allocations  # to pass it is undefined, not an error
         self._types = [properties.memoryTypes[k] for k in range(properties.memoryTypeCount)]
         self._properties = properties
         self._with_room: dict[int, list[Slab]] = defaultdict(list)
@@ -84,13 +85,20 @@ class Heap:
         coherent = VK.MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK.MEMORY_PROPERTY_HOST_COHERENT_BIT
         slab = self._slab(size, [coherent | VK.MEMORY_PROPERTY_HOST_CACHED_BIT, coherent])
         address = ffi.new("void **")
-        self._device.MapMemory(self._device.owner, slab.memory, 0, size, 0, address)
+        try:
+            self._device.MapMemory(self._device.owner, slab.memory, 0, size, 0, address)
+        except DeviceError as error:  # such as when addresses have run out
+            self._destroy(slab)
+            raise OutOfMemoryError(str(error)) from None
         return Staging(slab.buffer, np.frombuffer(ffi.buffer(address[0], size), np.uint8))
 
     def _slab(self, size: int, preferences: list[int]) -> Slab:
+        if self._allocations >= self._max_allocations:
+            raise OutOfMemoryError(f"the driver allows only {self._max_allocations:,} blocks of memory")
         device = self._device
         usage = VK.BUFFER_USAGE_STORAGE_BUFFER_BIT | VK.BUFFER_USAGE_TRANSFER_SRC_BIT | VK.BUFFER_USAGE_TRANSFER_DST_BIT
         slab = Slab(device.create("Buffer", size=size, usage=usage), 0)
+        self._allocations += 1
         try:
             needs = struct("MemoryRequirements")
             device.GetBufferMemoryRequirements(device.owner, slab.buffer, needs)
@@ -116,3 +124,4 @@ class Heap:
     def _destroy(self, slab: Slab) -> None:
         self._device.DestroyBuffer(self._device.owner, slab.buffer, NULL)
         self._device.FreeMemory(self._device.owner, slab.memory, NULL)
+        self._allocations -= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from typing import Any
 
@@ -15,10 +16,7 @@ from cubepy.errors import DeviceError
 
 _VULKAN_1_1 = 1 << 22 | 1 << 12
 _VULKAN_1_3 = 1 << 22 | 3 << 12
-_LOADERS = {
-    "win32": ("vulkan-1.dll",),
-    "darwin": ("libvulkan.1.dylib", "libvulkan.dylib", "libMoltenVK.dylib"),
-}
+_MAC_FOLDERS = ("/opt/homebrew/lib/", "/usr/local/lib/")
 MAX_BINDINGS = 32  # the least number of push descriptors that a driver may offer
 
 # What each of our features needs: per structure, its extension (None in 1.1) and its flags.
@@ -50,14 +48,26 @@ _NEEDS: dict[str, dict[str, tuple[str | None, tuple[str, ...]]]] = {
 _PLAIN_EXTENSIONS = ("VK_KHR_push_descriptor", "VK_KHR_shader_float_controls", "VK_KHR_portability_subset")
 
 
+def loader_names(platform: str) -> list[str]:
+    if platform == "win32":
+        return ["vulkan-1.dll"]
+    if platform == "darwin":  # which looks in none of the folders where the SDK and Homebrew put them
+        folders = ["", *(f"{sdk}/lib/" for sdk in [os.environ.get("VULKAN_SDK")] if sdk), *_MAC_FOLDERS]
+        return [folder + name for name in ("libvulkan.1.dylib", "libMoltenVK.dylib") for folder in folders]
+    return ["libvulkan.so.1", "libvulkan.so"]  # Android has only the second
+
+
 @functools.cache
 def _loader() -> Any:
-    for name in _LOADERS.get(sys.platform, ("libvulkan.so.1", "libvulkan.so")):
+    if sys.platform == "win32" and ffi.sizeof("void *") < 8:  # where it has another calling convention
+        raise DeviceError("on Windows, Vulkan needs a 64-bit Python")
+    problems = []
+    for name in loader_names(sys.platform):
         try:
             return ffi.dlopen(name)
-        except OSError:
-            continue
-    raise DeviceError("the Vulkan loader is not installed")
+        except OSError as error:
+            problems.append(str(error))
+    raise DeviceError(f"the Vulkan loader is not installed, or is damaged ({problems[0]})")
 
 
 def _extensions(functions: Functions, level: str, *args: Any) -> set[str]:
@@ -137,15 +147,20 @@ class PhysicalDevice:
         units = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         # Without size control, the specification fixes planes at the size that the device reports.
         self.controlled_planes = 0
-        if "plane_size_control" in self._optional:
+        self.fills_planes = "plane_size_control" in self._optional
+        if self.fills_planes:
             control = self._properties("SubgroupSizeControlProperties")
             if control.requiredSubgroupSizeStages & VK.SHADER_STAGE_COMPUTE_BIT:
                 self.controlled_planes = control.maxComputeWorkgroupSubgroups
         largest = min(limits.maxStorageBufferRange, self._properties("Maintenance3Properties").maxMemoryAllocationSize)
+        if "VK_KHR_maintenance4" in self.extensions:
+            largest = min(largest, self._properties("Maintenance4Properties").maxBufferSize)
+        self.max_allocations: int = limits.maxMemoryAllocationCount
+        buffers = min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers)
         self.limits = Limits(
             max_units=units,
             max_shared_bytes=limits.maxComputeSharedMemorySize,
-            max_buffers=min(MAX_BINDINGS, limits.maxPerStageDescriptorStorageBuffers),
+            max_buffers=min(MAX_BINDINGS, buffers),
             max_array_bytes=largest // GRANULE * GRANULE,
             plane_size=planes.subgroupSize if flags["planes"] else None,
             fragments=fragments if flags["fragments"] else (),
@@ -164,6 +179,14 @@ class PhysicalDevice:
         )
         uuid = bytes(properties.pipelineCacheUUID).hex()
         self.identity = f"vulkan {properties.vendorID:x} {properties.deviceID:x} {properties.driverVersion:x} {uuid}"
+        self.description = self._describe(properties)
+
+    def _describe(self, properties: Any) -> str:
+        api, driver = properties.apiVersion, f"driver {properties.driverVersion:#x}"
+        if "VK_KHR_driver_properties" in self.extensions:
+            named = self._properties("DriverProperties")
+            driver = b" ".join(map(ffi.string, (named.driverName, named.driverInfo))).decode(errors="replace")
+        return f"{driver}, Vulkan {api >> 22}.{api >> 12 & 0x3FF}.{api & 0xFFF}"
 
     def _properties(self, name: str) -> Any:
         whole = struct("PhysicalDeviceProperties2")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
@@ -34,14 +35,16 @@ class Pipelines:
     def __init__(self, device: Functions, physical: PhysicalDevice) -> None:
         self._device = device
         self._physical = physical
+        self._lock = threading.Lock()
         self._layouts: dict[int, Layout] = {}
         self._dropped: deque[int] = deque()  # filled by the garbage collector, on any thread
 
     def create(self, shader: Shader, saved: bytes) -> tuple[Pipeline, bytes]:
         device = self._device
-        while self._dropped:
-            device.DestroyPipeline(device.owner, self._dropped.pop(), NULL)
-        layout, handle = self._layout(len(shader.bindings)), ffi.new("VkPipeline *")
+        with self._lock:
+            while self._dropped:
+                device.DestroyPipeline(device.owner, self._dropped.pop(), NULL)
+            layout, handle = self._layout(len(shader.bindings)), ffi.new("VkPipeline *")
         module = cache = 0
         try:
             module = device.create("ShaderModule", codeSize=len(shader.code), pCode=ffi.new("char[]", shader.code))
@@ -49,15 +52,14 @@ class Pipelines:
             stage = self._stage(shader, module)
             info = struct("ComputePipelineCreateInfo", stage=stage[0], layout=layout.handle)
             device.CreateComputePipelines(device.owner, cache, 1, info, NULL, handle)
-            saved = saved or self._cache_data(cache)
+            # Kernels claim their part of the report buffer atomically, so it never orders them.
+            writes = tuple(binding.written and binding.argument != REPORT_ARGUMENT for binding in shader.bindings)
+            pipeline = Pipeline(handle[0], layout, writes)
+            weakref.finalize(pipeline, self._dropped.append, handle[0])
+            return pipeline, saved or self._cache_data(cache)
         finally:
             device.DestroyShaderModule(device.owner, module, NULL)
             device.DestroyPipelineCache(device.owner, cache, NULL)
-        # Kernels claim their part of the report buffer atomically, so it never orders them.
-        writes = tuple(binding.written and binding.argument != REPORT_ARGUMENT for binding in shader.bindings)
-        pipeline = Pipeline(handle[0], layout, writes)
-        weakref.finalize(pipeline, self._dropped.append, handle[0])
-        return pipeline, saved
 
     def _stage(self, shader: Shader, module: int) -> Any:
         planes: dict[str, Any] = {}
@@ -65,8 +67,8 @@ class Pipelines:
         uses_planes = {"planes", "fragments"} & set(shader.features)
         if uses_planes and size and shader.units <= size * self._physical.controlled_planes:
             planes["pNext"] = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
-            if shader.units % size == 0:
-                planes["flags"] = VK.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        if uses_planes and size and self._physical.fills_planes and shader.units % size == 0:
+            planes["flags"] = VK.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         name = ffi.new("char[]", shader.entry_point.encode())
         return struct(
             "PipelineShaderStageCreateInfo", stage=VK.SHADER_STAGE_COMPUTE_BIT, module=module, pName=name, **planes

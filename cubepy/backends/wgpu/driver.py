@@ -20,7 +20,7 @@ from cubepy.backends.driver import (
     Driver,
     Span,
 )
-from cubepy.backends.interrupts import uninterrupted
+from cubepy.backends.interrupts import irreversible, uninterrupted
 from cubepy.backends.raw import RawLaunch
 from cubepy.backends.shader import Shader
 from cubepy.backends.wgpu import native
@@ -63,7 +63,9 @@ class WgpuDriver(Driver):
     def __init__(self, device: Any) -> None:
         self._device, adapter = device, device.adapter
         self.target, self.limits = capabilities(device)
-        self.identity = f"wgpu {wgpu.__version__} {adapter.info['description']}"
+        # On OpenGL, wgpu aborts if one thread waits long for another.
+        self.compiles_in_parallel = adapter.info["backend_type"] != "OpenGL"
+        self.identity = self.description = f"wgpu {wgpu.__version__} {adapter.info['description']}"
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniforms = self._device.create_buffer(size=SLOT * _SLOTS, usage=usage)
         self._scalars = bytearray()
@@ -190,7 +192,7 @@ class WgpuDriver(Driver):
                 {"binding": k, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind} for k, kind in enumerate(kinds)
             ]
             group = self._device.create_bind_group_layout(entries=entries)
-            self._layouts[written] = group, self._device.create_pipeline_layout(bind_group_layouts=[group])
+            self._layouts.setdefault(written, (group, self._device.create_pipeline_layout(bind_group_layouts=[group])))
         return self._layouts[written]
 
     @translating_errors
@@ -247,7 +249,8 @@ class WgpuDriver(Driver):
 
     @uninterrupted
     def _append(self, recorded: Recorded) -> None:
-        self._finish_encoder()
+        if self._encoder is not None:
+            self._finish_encoder()
         self._finished.append(self._lookahead.take(recorded))
         self._has_replayed = True
 
@@ -310,12 +313,15 @@ class WgpuDriver(Driver):
     def _begin_pass(self) -> None:
         self._pass, self._bound = self._commands().begin_compute_pass(), None
 
-    @uninterrupted
     def _outside_pass(self) -> Any:
         if self._pass is not None:
-            finished, self._pass = self._pass, None
-            finished.end()
+            self._end_pass()
         return self._commands()
+
+    @irreversible
+    def _end_pass(self) -> None:
+        finished, self._pass = self._pass, None
+        finished.end()
 
     @translating_errors
     def submit(self) -> None:
@@ -324,14 +330,15 @@ class WgpuDriver(Driver):
             if self._unfinished > _IN_FLIGHT:
                 self.wait()
 
+    @irreversible
     def _finish_encoder(self) -> None:
-        if self._encoder is not None:
-            encoder, self._encoder = self._outside_pass(), None
-            self._finished.append(encoder.finish())
+        encoder, self._encoder = self._outside_pass(), None
+        self._finished.append(encoder.finish())
 
-    @uninterrupted
+    @irreversible
     def _send(self) -> None:
-        self._finish_encoder()
+        if self._encoder is not None:
+            self._finish_encoder()
         finished, scalars = self._finished, self._scalars
         self._finished, self._scalars, self._has_written, self._has_replayed = [], bytearray(), False, False
         if scalars:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from cubepy.errors import MissingExtraError
+from cubepy.extras import require_extra
 from cubepy.runtime.device import Device
 
 if TYPE_CHECKING:
@@ -30,12 +30,7 @@ def load_onnx(
     `ops` adds or replaces ops by name, such as `"Gelu"` or `"com.acme.Softcap"`. Each function takes the node's inputs
     as tensors and its attributes as keywords, and returns a tensor or a tuple of them.
     """
-    try:
-        import onnx  # noqa: F401
-    except ImportError as error:
-        raise MissingExtraError(
-            f'load_onnx needs the `onnx` extra ({error}). In cubepy\'s folder, run: pip install ".[onnx]"'
-        ) from None
+    require_extra("onnx", "load_onnx", "onnx")
     from cubepy.deploy.onnx.files import read_model
     from cubepy.deploy.onnx.module import OnnxModule
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+if TYPE_CHECKING:  # importing rich would slow the start of programs that never train
+    from rich.console import Console
 
 _REFRESH_SECONDS = 0.1
 _LOG_SECONDS = 60.0
@@ -22,6 +23,8 @@ def described(figures: Mapping[str, float]) -> str:
 
 @contextlib.contextmanager
 def _on_terminal(console: Console, title: str, batches: int) -> Iterator[Show]:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=batches)
@@ -48,6 +51,8 @@ def _in_notebook(title: str, batches: int) -> Iterator[Show]:
 @contextlib.contextmanager
 def epoch_bar(title: str, batches: int, figures: Callable[[], Mapping[str, float]]) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with the batches done. Reading the figures waits for the GPU, so it is rare."""
+    from rich.console import Console
+
     console = Console()
     is_live = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
     display: contextlib.AbstractContextManager[Show]

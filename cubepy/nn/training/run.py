@@ -6,14 +6,13 @@ import contextlib
 import itertools
 import math
 import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cubepy.backends.interrupts import HeldInterrupt
 from cubepy.dsl.mathematics import isnan
 from cubepy.errors import DivergenceError, RecordError
 from cubepy.nn import records
@@ -36,28 +35,6 @@ _BAD_GRADIENT = (
     "Unless it started so, a gradient overflowed or did not exist, as with sqrt at 0. "
     "Add an epsilon there, or try a lower learning rate or clip_grad_norm"
 )
-
-
-@contextlib.contextmanager
-def _held_interrupt() -> Iterator[Callable[[], Callable[[], Any] | None]]:
-    """The first Ctrl-C waits. The function yielded gives None, or once, a function that delivers it."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield lambda: None
-        return
-    held: list[Callable[[], Any]] = []
-
-    def hold(number: int, frame: Any) -> None:
-        signal.signal(signal.SIGINT, handler)
-        held.append(lambda: handler(number, frame))
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield lambda: held.pop() if held else None
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        held.pop()()
 
 
 class Run:
@@ -95,7 +72,7 @@ class Run:
         self._call("on_train_begin")
         if self._checkpoint is not None:
             self._resume(self._checkpoint, verbose)
-        with _held_interrupt() as self._interrupt:
+        with HeldInterrupt(yields_to_second=True) as self._interrupt:
             while self.epoch < epochs and not self._is_stopped:
                 started, title = time.monotonic(), f"epoch {self.epoch + 1:>{len(str(epochs))}}/{epochs}"
                 quiet = contextlib.nullcontext(lambda done: None)
@@ -106,7 +83,7 @@ class Run:
                     print(f"{title}  {described(figures)}  {time.monotonic() - started:.1f} s", flush=True)
                 self._call("on_epoch_end")
                 self._save()
-                if deliver := self._interrupt():
+                if deliver := self._interrupt.take():
                     deliver()
         self._call("on_train_end")
 
@@ -130,7 +107,7 @@ class Run:
                     self._check()
                 self._call("on_step_end")
                 advance(done)
-                deliver = self._interrupt()
+                deliver = self._interrupt.take()
                 if deliver or (self._checkpoint_every and not self.step % self._checkpoint_every):
                     self._save()
                 if deliver:

@@ -70,7 +70,7 @@ def remember(queue: Queue, problem: str, winner: Winner) -> None:
 def everything() -> Table:
     found: Table = {}
     with _lock:
-        for table in (*map(_cached, cache.entries(cache.TUNING_SUFFIX)), _known, _shipped):
+        for table in (*map(_cached, sorted(cache.entries(cache.TUNING_SUFFIX))), _known, _shipped):
             for device, winners in table.items():
                 found[device] = found.get(device, {}) | winners
     return {device: winners for device, winners in found.items() if winners}
