@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from cubepy.extras import require_extra
 from cubepy.runtime.device import Device
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 def load_onnx(
-    model: str | os.PathLike[str] | bytes | ModelProto,
+    model: str | os.PathLike[str] | bytes | BinaryIO | ModelProto,
     *,
     ops: Mapping[str, Callable[..., Any]] | None = None,
     device: Device | str | None = None,
 ) -> OnnxModule:
-    """An ONNX model as a module, from a path, a file's bytes or an `onnx.ModelProto`.
+    """An ONNX model as a module, from a path, bytes, a binary file or an `onnx.ModelProto`.
 
     `ops` adds or replaces ops by name, such as `"Gelu"` or `"com.acme.Softcap"`. Each function takes the node's inputs
     as tensors and its attributes as keywords, and returns a tensor or a tuple of them.

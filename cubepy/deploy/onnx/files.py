@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import io
 import os
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -17,6 +19,18 @@ from cubepy.errors import DTypeError, OnnxAccessError, OnnxError, OnnxNotFoundEr
 from cubepy.runtime.arrays import MAX_ELEMENTS
 
 _MAX_MODEL_BYTES = 2**31 - 1  # protobuf's
+_LFS_POINTER = b"version https://git-lfs"
+_NOT_FETCHED = "is a Git LFS pointer, and not the file itself. Fetch it with `git lfs pull`."
+# What people take for a model, by how it starts.
+_OTHER_FILES = {
+    rb"\Z": "is empty",
+    _LFS_POINTER: _NOT_FETCHED,
+    rb"(?i)\s*<(!doctype|html)": "is a web page. Download the model from the page's link to the raw file.",
+    rb"PK\x03\x04": "is a zip archive. Unpack it, or, if it is PyTorch's, convert it with torch.onnx.export.",
+    rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+    rb"(?s).{4}ORTM": "is in ONNX Runtime's own format. Use the .onnx file that it was made from.",
+    rb'(?s).{4}\0{4}\{"': "is a safetensors file, which holds weights and no graph. Read it with Module.load.",
+}
 
 
 def _access_error(what: str, error: OSError) -> OnnxAccessError:
@@ -25,8 +39,9 @@ def _access_error(what: str, error: OSError) -> OnnxAccessError:
 
 
 def _parsed(data: bytes, name: str) -> onnx.ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise OnnxError(f"{name} is a Git LFS pointer, and not the model itself. Fetch it with `git lfs pull`.")
+    for start, what in _OTHER_FILES.items():
+        if re.match(start, data):
+            raise OnnxError(f"{name} {what}")
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError:
@@ -52,26 +67,38 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     elif isinstance(source, str | os.PathLike):
         path, name = Path(source), os.fspath(source)
         model = _parsed(_contents(path), name)
+    elif isinstance(source, io.BufferedIOBase | io.RawIOBase):
+        if isinstance(getattr(source, "name", None), str):
+            path, name = Path(source.name), source.name
+        model = _parsed(source.read() or b"", name)
     else:
-        raise DTypeError(f"load_onnx takes a path, bytes or an onnx.ModelProto, not a {type(source).__name__}")
+        raise DTypeError(
+            f"load_onnx takes a path, bytes, a binary file or an onnx.ModelProto, not a {type(source).__name__}"
+        )
     if not model.graph.output or not model.opset_import:
         raise OnnxError(f"{name} is not a whole ONNX model: it names no {'opset' if model.graph.output else 'output'}")
     return model, path
+
+
+def _own_folders(model: Path) -> list[Path]:
+    """Hugging Face's cache fills a snapshot with links, to its repository's blobs or to those that all share."""
+    folder = model.parent.resolve()
+    repositories = [up.parent for up in folder.parents if up.name == "snapshots" and "--" in up.parent.name]
+    return [folder, *(owner / "blobs" for each in repositories for owner in (each, each.parent))]
 
 
 def _data_file(model: Path, location: str) -> Path:
     spelling = PureWindowsPath(location)  # which knows the separators and roots of every system
     if location and "\0" not in location and not spelling.anchor and ".." not in spelling.parts:
         found = Path(os.path.realpath(model.parent.joinpath(*spelling.parts)))
-        # Hugging Face's cache makes the model and its data links, both into one other folder.
-        if found.is_relative_to(model.parent.resolve()) or found.parent == model.resolve().parent:
+        if any(map(found.is_relative_to, _own_folders(model))) or found.parent == model.resolve().parent:
             return found
     raise OnnxError(f"the external data {location!r} is not within the model's folder, so it will not be read")
 
 
-def _external_bytes(tensor: onnx.TensorProto, model: Path | None, most: int) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, model: Path | None, needed: int) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    location = os.fsdecode(entries.get("location", ""))
     if model is None:
         raise OnnxError(f"`{tensor.name}` is in the external data {location!r}. Pass the model's path to load_onnx.")
     path = _data_file(model, location)
@@ -79,18 +106,25 @@ def _external_bytes(tensor: onnx.TensorProto, model: Path | None, most: int) -> 
         size = path.stat().st_size
         if not path.is_file():
             raise OnnxError(f"the external data {path} is not a regular file")
-        offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", min(max(size - offset, 0), most)))
-        if offset < 0 or not 0 <= length <= most or offset + length > size:
-            raise OnnxError(
-                f"`{tensor.name}`, of shape {tuple(tensor.dims)}, cannot be {length:,} bytes from offset {offset:,} of "
-                f"{path}, which has {size:,}. The file is cut short, or belongs to another model."
-            )
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0)) or needed
         with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise OnnxError(f"the external data {path} {_NOT_FETCHED}")
+            if offset < 0 or length != needed or offset + length > size:
+                raise OnnxError(
+                    f"`{tensor.name}`, of shape {tuple(tensor.dims)}, cannot be {length:,} bytes from offset "
+                    f"{offset:,} of {path}, which has {size:,}. The file is cut short, or belongs to another model."
+                )
             file.seek(offset)
             return file.read(length)
     except OSError as error:
         raise _access_error(f"{path}, the external data that must be beside the model", error) from None
+
+
+def _bits(code: int) -> int:
+    """Those under a byte are packed."""
+    packed = re.search(r"(?:INT|FLOAT)([246])(?!\d)", onnx.TensorProto.DataType.Name(code))
+    return int(packed[1]) if packed else 8 * onnx.helper.tensor_dtype_to_np_dtype(code).itemsize
 
 
 def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None) -> HostArray:
@@ -105,8 +139,7 @@ def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path |
             dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
             return dense
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            most = count * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-            data = _external_bytes(tensor, model, most)
+            data = _external_bytes(tensor, model, -(-count * _bits(tensor.data_type) // 8))
             tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
         return numpy_helper.to_array(tensor)
     except OnnxError:

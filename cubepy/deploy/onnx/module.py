@@ -17,7 +17,7 @@ from cubepy.deploy.onnx.ops.registry import Op
 from cubepy.deploy.onnx.patterns import replace_patterns
 from cubepy.deploy.onnx.running import run_program
 from cubepy.deploy.onnx.steering import find_steering
-from cubepy.deploy.onnx.translation import Translator, true_inputs
+from cubepy.deploy.onnx.translation import Translator, as_text, true_inputs
 from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value
 from cubepy.dsl.types import F32, ScalarType
 from cubepy.errors import DTypeError
@@ -46,7 +46,8 @@ def _described(
 ) -> tuple[tuple[str, ...], tuple[Dimensions | None, ...], tuple[ScalarType | None, ...]]:
     """Names, shapes and dtypes. The last two are None where they are not declared, or the value is no tensor."""
     dtypes = tuple(DTYPES.get(each.type.tensor_type.elem_type) for each in declared)
-    return tuple(each.name for each in declared), tuple(dimensions(each.type) for each in declared), dtypes
+    names = tuple(as_text(each.name) for each in declared)
+    return names, tuple(dimensions(each.type) for each in declared), dtypes
 
 
 def _as_result(value: Value) -> Value:
@@ -83,7 +84,7 @@ class OnnxModule(Module):
         self.input_names, self.input_shapes, self.input_dtypes = _described(declared)
         self.output_names, self.output_shapes, self.output_dtypes = _described(model.graph.output)
         self._inputs = tuple(
-            Input.of(each.name, each.type, slot in steering.inputs)
+            Input.of(as_text(each.name), each.type, slot in steering.inputs)
             for each, slot in zip(declared, graph.inputs, strict=True)
         )
         self._program = Program(graph, {})

@@ -58,6 +58,11 @@ class _Scope:
         return self.slots[name]
 
 
+def as_text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
 def _domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
@@ -67,7 +72,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def _full_name(domain: str, name: str) -> str:
-    return f"{domain}.{name}" if _domain(domain) else name
+    return f"{as_text(domain)}.{as_text(name)}" if _domain(domain) else as_text(name)
 
 
 @functools.lru_cache(1024)
@@ -137,7 +142,7 @@ class Translator:
         scope = replace(outer, slots=outer.slots.new_child(), depth=outer.depth + 1)
         named = [(each.name, each) for each in proto.initializer]
         for name, data in (*named, *((each.values.name, each) for each in proto.sparse_initializer)):
-            self.stored[self._define(name, scope)] = Stored(name, data, True)
+            self.stored[self._define(name, scope)] = Stored(as_text(name), data, True)
         inputs = [self._define(each.name, scope) for each in true_inputs(proto)]
         nodes = self._nodes(proto.node, scope)
         types = [onnx.TypeProto.FromString(each.type.SerializeToString()) for each in proto.output]  # not the model's
@@ -195,7 +200,7 @@ class Translator:
         if not isinstance(data, onnx.TensorProto | onnx.SparseTensorProto):
             kind = f"value_{AttributeProto.AttributeType.Name(attribute.type).lower()}"
             data = onnx.numpy_helper.from_array(np.array(data, _CONSTANT_DTYPES.get(kind, object)))
-        self.stored[self._define(name, scope)] = Stored(name, data, False)
+        self.stored[self._define(name, scope)] = Stored(as_text(name), data, False)
 
     def _own_op(
         self,
