@@ -23,7 +23,7 @@ def pytest_addoption(parser):
         metavar="A,B",
         help=f"run only the cases on these: {', '.join(CHOICES)}. `none` is the tests that name no device.",
     )
-    parser.addoption("--all-onnx", action="store_true", help="run all of ONNX's node tests on GPUs too, not a sample")
+    parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
 
 
 def _devices_of(item):

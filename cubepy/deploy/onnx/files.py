@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import io
+import math
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -68,8 +68,8 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
         path, name = Path(source), os.fspath(source)
         model = _parsed(_contents(path), name)
     elif isinstance(source, io.BufferedIOBase | io.RawIOBase):
-        if isinstance(getattr(source, "name", None), str):
-            path, name = Path(source.name), source.name
+        if isinstance(opened := getattr(source, "name", None), str):
+            path, name = Path(opened), opened
         model = _parsed(source.read() or b"", name)
     else:
         raise DTypeError(

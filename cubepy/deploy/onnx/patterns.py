@@ -5,21 +5,31 @@ The node that ends a pattern is replaced, and those before it are dropped if not
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cubepy.deploy.onnx.graph import ABSENT, Graph, Node
+from cubepy.deploy.onnx.graph import Graph, Node
 from cubepy.deploy.onnx.ops.activations import LOG_SOFTMAX_OVER
-from cubepy.deploy.onnx.ops.attention import SPELT_ATTENTION
-from cubepy.dsl.types import HostArray
+from cubepy.deploy.onnx.spelt_attention import SCORE_INPUTS, SPELT_ATTENTION, Step
+from cubepy.deploy.onnx.values import DTYPES
+from cubepy.dsl.types import BF16, F16, F32, HostArray
+
+_MAX_STEPS = 8  # between attention's first product and its softmax
+
+
+def _is_to_float(cast: Node) -> bool:
+    return DTYPES[cast.attributes["to"]] in (F16, BF16, F32)
 
 
 class _Matcher:
     def __init__(self, graph: Graph, constants: Mapping[int, HostArray]) -> None:
         self._makers = {slot: node for node in graph.nodes for slot in node.outputs if slot}
-        self._readers = Counter([*graph.outputs, *(slot for node in graph.nodes for slot in node.reads())])
+        # Tensors are lazy, so one whose shape alone is read is never computed.
+        readers = (node for node in graph.nodes if node.op.name not in ("Shape", "Size"))
+        self._readers = Counter([*graph.outputs, *(slot for node in readers for slot in node.reads())])
         self._constants = constants
 
     def _maker(self, slot: int, *names: str, readers: int = 1) -> Node | None:
@@ -50,32 +60,48 @@ class _Matcher:
             return replace(node, op=LOG_SOFTMAX_OVER, inputs=peak.inputs[:1], attributes={"axes": axes})
         return None
 
-    def _softmax(self, slot: int) -> Node | None:
-        """Perhaps behind PyTorch's guard, which gives zeros for a row that is all masked."""
-        if (guard := self._maker(slot, "Where")) and self._constant(guard.inputs[1]) in (0, [0]):
-            test = self._maker(guard.inputs[0], "IsNaN")
-            return (
-                self._maker(guard.inputs[2], "Softmax", readers=2) if test and test.inputs == guard.inputs[2:] else None
-            )
-        return self._maker(slot, "Softmax")
+    def _from_softmax(self, slot: int) -> list[Node]:
+        """A softmax, then perhaps PyTorch's guard, which gives zeros for a row that is all masked, and casts."""
+        casts: list[Node] = []
+        while (cast := self._maker(slot, "Cast")) and _is_to_float(cast):
+            casts, slot = [cast, *casts], cast.inputs[0]
+        if (
+            (guard := self._maker(slot, "Where"))
+            and self._constant(guard.inputs[1]) in (0, [0])
+            and (test := self._maker(guard.inputs[0], "IsNaN"))
+            and test.inputs == guard.inputs[2:]
+            and (softmax := self._maker(guard.inputs[2], "Softmax", readers=2))
+        ):
+            return [softmax, test, guard, *casts]
+        return [softmax, *casts] if (softmax := self._maker(slot, "Softmax")) else []
+
+    def _from_product(self, slot: int, most: int = _MAX_STEPS) -> list[Node]:
+        """A product, and the nodes that scale and mask it on its way to `slot`."""
+        if product := self._maker(slot, "MatMul"):
+            return [product]
+        if most and (step := self._maker(slot, *SCORE_INPUTS)) and (step.op.name != "Cast" or _is_to_float(step)):
+            for scores in (step.inputs[k] for k in SCORE_INPUTS[step.op.name]):
+                if step.inputs.count(scores) == 1 and (before := self._from_product(scores, most - 1)):
+                    return [*before, step]
+        return []
 
     def attention(self, node: Node) -> Node | None:
-        """`softmax(query @ keys * factor + mask) @ value`, perhaps without the factor or the mask."""
-        if node.op.name != "MatMul" or not (softmax := self._softmax(node.inputs[0])):
+        """`softmax(query @ keys) @ value`, with any factors and masks before the softmax."""
+        if (
+            node.op.name != "MatMul"
+            or node.inputs[0] == node.inputs[1]
+            or not (weighing := self._from_softmax(node.inputs[0]))
+            or not (scoring := self._from_product(weighing[0].inputs[0]))
+        ):
             return None
-        added = self._maker(softmax.inputs[0], "Add")
-        for scores, mask in (added.inputs, added.inputs[::-1]) if added else [[softmax.inputs[0], ABSENT]]:
-            scaled = self._maker(scores, "Mul", "Div")
-            unscaled, factor = scaled.inputs if scaled else (scores, ABSENT)
-            if product := self._maker(unscaled, "MatMul"):
-                attributes = {
-                    "divides": scaled is not None and scaled.op.name == "Div",
-                    "is_guarded": softmax.outputs[0] != node.inputs[0],
-                    "softmax": softmax,
-                }
-                inputs = [*product.inputs, node.inputs[1], factor, mask]
-                return replace(node, op=SPELT_ATTENTION, inputs=inputs, attributes=attributes)
-        return None
+        steps = [
+            Step(step.op.name, step.inputs.index(last.outputs[0]), tuple(step.inputs))
+            for last, step in itertools.pairwise(scoring)
+        ]
+        spelt = Graph([], [replace(each) for each in (*scoring, *weighing, node)], node.outputs, [])
+        attributes = {"steps": steps, "axis": weighing[0].attributes["axis"]}
+        inputs = [*scoring[0].inputs, node.inputs[1]]
+        return replace(node, op=SPELT_ATTENTION, inputs=inputs, attributes=attributes, subgraphs={"spelt": spelt})
 
 
 def replace_patterns(graph: Graph, constants: Mapping[int, HostArray]) -> None:

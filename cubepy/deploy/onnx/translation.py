@@ -16,6 +16,7 @@ from onnx import AttributeProto, defs, helper
 from cubepy.deploy.onnx.graph import ABSENT, Graph, Node, Program
 from cubepy.deploy.onnx.ops import OPS
 from cubepy.deploy.onnx.ops.registry import Call, Op
+from cubepy.deploy.onnx.ordering import in_order
 from cubepy.deploy.onnx.running import run_program
 from cubepy.deploy.onnx.values import CODES, DTYPES, Value, dtype_of, type_name
 from cubepy.dsl.types import HostArray
@@ -54,7 +55,7 @@ class _Scope:
 
     def slot(self, name: str) -> int:
         if name not in self.slots:
-            raise OnnxError(f"the value `{name}` is read, but no input, initializer or earlier node gives it")
+            raise OnnxError(f"the value `{name}` is read, but no input, initializer or node gives it")
         return self.slots[name]
 
 
@@ -152,7 +153,7 @@ class Translator:
         self._count += len(protos)
         if self._count > _MAX_NODES or scope.depth > _MAX_NESTING:
             raise OnnxError(f"once inlined, this model has over {_MAX_NODES:,} nodes or nests over {_MAX_NESTING} deep")
-        return [node for proto in protos for node in self._node(proto, scope)]
+        return [node for proto in in_order(protos) for node in self._node(proto, scope)]
 
     def inlined(
         self, function: onnx.FunctionProto, inputs: list[int], outputs: int, given: Mapping[str, Any], caller: _Scope

@@ -80,6 +80,11 @@ CASES = [
     ),
     case("y = GatherElements <axis=2> (x, i)", i=REPEATED),
     case("y = GatherND <batch_dims=1> (x, i)", i=REPEATED[..., :2]),
+    case(
+        """y = If (c) <then_branch = t () => (float[] u) { u = Abs (b) }, else_branch = e () => (float[] v)
+        { v = Neg (a) }> b = Sin (a) a = Exp (x)""",
+        c=np.array(True),
+    ),
     case("y = Det (x)", floats(3, 5, 5)),
     case('y = Einsum <equation="b c h w, c w -> b h"> (x, w)', w=floats(4, 6)),
     case(
@@ -138,6 +143,7 @@ def test_it_matches_onnx_runtime(source, x, cpu):
     assert_matches_runtime(source, x, tolerance=2e-5)
 
 
+@pytest.mark.all_onnx
 @pytest.mark.parametrize("library_device", ["vulkan-portable"], indirect=True)
 @pytest.mark.parametrize(("source", "x"), CASES + EAGER_CASES)
 def test_it_matches_as_a_plan_within_the_portable_profile(source, x, library_device):

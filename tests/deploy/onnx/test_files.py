@@ -152,7 +152,9 @@ def test_external_data_in_hugging_faces_cache(graph, weights, tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["model", "models--a--b/snapshots/0f"])
-@pytest.mark.parametrize("location", ["../w.bin", "a/../../w.bin", "..\\w.bin", "{}", "C:w.bin", "link", "up/w.bin", ""])
+@pytest.mark.parametrize(
+    "location", ["../w.bin", "a/../../w.bin", "..\\w.bin", "{}", "C:w.bin", "link", "up/w.bin", ""]
+)
 def test_external_data_is_never_read_from_outside(folder, location, tmp_path):
     outside = written((tmp_path / folder).parent / "w.bin", W.tobytes())
     linked(tmp_path / folder / "link", outside)

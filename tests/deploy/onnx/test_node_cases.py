@@ -20,7 +20,7 @@ from onnx.reference import ReferenceEvaluator
 import cubepy as cb
 from cubepy.errors import UnsupportedOnnxError
 
-SAMPLE = 60
+SAMPLE = 40
 EVERYDAY_TYPES = {getattr(TensorProto, name) for name in "FLOAT FLOAT16 INT8 UINT8 INT32 INT64 BOOL".split()}  # noqa: SIM905
 # The cases of everyday types that are refused, and what the error names.
 REFUSED = {

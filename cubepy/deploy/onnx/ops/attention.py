@@ -8,19 +8,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from cubepy.deploy.onnx.graph import Node
 from cubepy.deploy.onnx.ops.elementwise import wide
 from cubepy.deploy.onnx.ops.indexing import places
-from cubepy.deploy.onnx.ops.registry import Call, Op, op
-from cubepy.deploy.onnx.values import Value
-from cubepy.dsl.mathematics import isnan, tanh, where
+from cubepy.deploy.onnx.ops.registry import Call, op
+from cubepy.dsl.mathematics import tanh, where
 from cubepy.dsl.types import F32
 from cubepy.errors import OnnxError, ShapeError
 from cubepy.nn.layers.attention import scaled_dot_product_attention
 from cubepy.tensors import Tensor, gathering, joining, statistics
-from cubepy.tensors.arithmetic import common_shape
 
 
 def _in_heads(x: Tensor, heads: int) -> Tensor:
@@ -131,35 +126,3 @@ def flex_attention(
     weights = statistics.softmax(call.place.tensor(score_mod(scores)[0]) if score_mod else scores)
     weights = call.place.tensor(prob_mod(weights)[0]) if prob_mod else weights
     return (weights @ _for_each_head(value, query).astype(weights.dtype)).astype(query.dtype)
-
-
-def _spelt_attention(
-    query: Tensor,
-    keys: Tensor,
-    value: Tensor,
-    factor: Value,
-    mask: Tensor | None,
-    *,
-    divides: bool,
-    is_guarded: bool,
-    softmax: Node,
-    call: Call,
-) -> Tensor:
-    """What `patterns` found. Only now are the shapes known, and with them whether it is really attention."""
-    number = (
-        1.0 if factor is None else float(factor.item()) if isinstance(factor, np.ndarray) and factor.size == 1 else 0
-    )
-    scores = query @ keys  # lazy, so it costs nothing if only its shape is used
-    shapes = [scores.shape, *(each.shape for each in (factor, mask) if each is not None)]
-    is_attention = min(query.ndim, keys.ndim, value.ndim) > 1 and common_shape("attention", shapes) == scores.shape
-    if number and is_attention and softmax.attributes["axis"] in (-1, scores.ndim - 1):
-        return scaled_dot_product_attention(query, keys.mT, value, mask, scale=1 / number if divides else number)
-    if factor is not None:
-        scores = scores / call.place.tensor(factor) if divides else scores * call.place.tensor(factor)
-    (weights,) = softmax.op.apply(
-        [scores if mask is None else scores + mask], softmax.attributes, Call(softmax, call.place)
-    )
-    return (where(isnan(weights), 0, weights) if is_guarded else weights) @ value
-
-
-SPELT_ATTENTION = Op.of(_spelt_attention, folds=False)
