@@ -66,10 +66,13 @@ def seconds(action, *arguments):
 
 
 def rates(subject, callers, batch_size):
-    """Rows per second: the median of rounds in which the contenders alternate."""
+    """Rows per second: the median of rounds in which the contenders alternate.
 
-    def directly(rows):
-        for _ in range(CALLERS * REQUESTS // rows):
+    One at a time is the faster of a `Serving` with batches of one, and a plain loop.
+    """
+
+    def directly(rows, count):
+        for _ in range(CALLERS * count // rows):
             subject.directly(rows)
 
     def served(serving, count):
@@ -85,8 +88,8 @@ def rates(subject, callers, batch_size):
         rounds = [
             {
                 "served": REQUESTS / seconds(served, batched, REQUESTS),
-                "full batches": REQUESTS / seconds(directly, batch_size),
-                "one at a time": 3 / seconds(served, single, 3),
+                "full batches": REQUESTS / seconds(directly, batch_size, REQUESTS),
+                "one at a time": 3 / min(seconds(served, single, 3), seconds(directly, 1, 3)),
             }
             for _ in range(ROUNDS + 1)
         ]
