@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cubepy.dsl.frontend.context import MAX_NESTING, UNSET, Context
-from cubepy.dsl.frontend.promotion import coerce, common_typing
+from cubepy.dsl.frontend.promotion import any_of, choices_of, coerce, common_typing
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    Choices,
     Dynamic,
     Method,
     OneShot,
@@ -27,7 +28,7 @@ from cubepy.dsl.frontend.values import (
 )
 from cubepy.dsl.ir import Block, Break, Instruction, Jump, Label, Op, Scope, Value, Variable
 from cubepy.dsl.ir.opcodes import PURE
-from cubepy.dsl.types import Type
+from cubepy.dsl.types import I32, Type
 
 MAYBE_UNSET = Unusable("may be unset here", "Give it a value on every path, or before the `if` or loop.")
 
@@ -42,6 +43,7 @@ class Stored:
 
     type: Type
     strength: Strength
+    choices: Choices
     variable: Variable | None = field(default=None, compare=False)
 
 
@@ -66,7 +68,7 @@ def fetch(context: Context, value: Any) -> Any:
     """A binding as a value: what is stored is read now."""
     if type(value) is Stored:
         assert value.variable is not None
-        return Dynamic(context.build.get(value.variable), value.strength)
+        return Dynamic(context.build.get(value.variable), value.strength, value.choices)
     parts = parts_of(value)
     return value if parts is None else rebuild(value, [fetch(context, part) for part in parts])
 
@@ -81,9 +83,11 @@ def unify(values: list[Any], keep_constants: bool = True) -> Any:
         if keep_constants and all(is_number(v) and _same_number(v, first) for v in values):
             return first
         try:
-            return Stored(*common_typing(values))
+            typing = common_typing(values)
         except Refusal as refusal:
             return Unusable(f"has a different type on each path: {refusal.problem}", refusal.advice)
+        choices = any_of(values) if keep_constants else _settled(values)
+        return Stored(*typing, choices if typing == (I32, Strength.LITERAL) else None)
     layouts = {(getattr(v, "cls", tuple), len(parts)) if (parts := parts_of(v)) is not None else None for v in values}
     if len(layouts) == 1 and None not in layouts:
         columns = zip(*(parts_of(value) or () for value in values), strict=True)
@@ -95,6 +99,13 @@ def unify(values: list[Any], keep_constants: bool = True) -> Any:
     if other is first and not transient:
         return first
     return Unusable(f"is {_describe(first)} on one path and {_describe(other)} on another", _advice(first, other))
+
+
+def _settled(values: list[Any]) -> Choices:
+    """The choices of a loop's variable: those that it starts with, unless the loop gives it others."""
+    first = choices_of(values[0])
+    others = [choices_of(value) for value in values if value != values[0]]
+    return first if first is not None and all(each and each <= first for each in others) else None
 
 
 def _advice(first: Any, other: Any) -> str:
@@ -260,7 +271,7 @@ def choose(context: Context, condition: bool | Value, then: Callable[[], Any], o
         build.block += work
         dtype, strength = common_typing(values)
         if_true, if_false = (coerce(context, value, dtype) for value in values)
-        return Dynamic(build.select(condition, if_true, if_false), strength)
+        return Dynamic(build.select(condition, if_true, if_false), strength, any_of(values))
     build.branch(condition, first.block, second.block)
     home = gather(context, name, [Edge(e.block, {name: v}) for e, v in zip((first, second), values, strict=True)])
     join(context, [first, second])

@@ -14,7 +14,7 @@ from cubepy.dsl.captures import MISSING, field_names, is_struct_class, redefined
 from cubepy.dsl.frontend.context import Context, Pin
 from cubepy.dsl.frontend.flow import fetch
 from cubepy.dsl.frontend.positions import position
-from cubepy.dsl.frontend.promotion import Typing, coerce, meet, typing_of
+from cubepy.dsl.frontend.promotion import Typing, coerce, may_outgrow, meet, typing_of
 from cubepy.dsl.frontend.suggestions import undefined
 from cubepy.dsl.frontend.values import (
     ArrayView,
@@ -155,7 +155,8 @@ def assign(context: Context, name: str, value: Any, afresh: bool = False) -> Non
 def _admit(context: Context, name: str, pin: Pin, value: Any) -> Any:
     typing = typing_of(value)
     same = typing.type == pin.type
-    if typing.strength < pin.strength and (same or _gives_way(typing, Typing(pin.type, pin.strength))):
+    adapts = same or (_gives_way(typing, Typing(pin.type, pin.strength)) and not may_outgrow(value, pin.type))
+    if typing.strength < pin.strength and adapts:
         return Dynamic(coerce(context, value, pin.type), pin.strength)
     becomes_float = pin.from_literal and element_of(pin.type).is_integer and element_of(typing.type).is_float
     free = pin.strength is Strength.LITERAL or name == "_" or becomes_float

@@ -15,14 +15,17 @@ from cubepy.dsl.frontend import arrays
 from cubepy.dsl.frontend.context import LOWERINGS, Context, lowers
 from cubepy.dsl.frontend.operators import as_bool, binary, combine, compare, lanewise, make_vector, truth
 from cubepy.dsl.frontend.promotion import (
+    any_of,
     as_float,
     as_number,
     coerce,
     common_typing,
     materialise,
+    outcomes,
     require_integer,
     require_scalar,
     typing_of,
+    wrapping,
 )
 from cubepy.dsl.frontend.sequences import fixed_items
 from cubepy.dsl.frontend.values import Dynamic, Refusal, Strength, constant_int, describe, is_number, is_numeric, known
@@ -40,7 +43,7 @@ def cast(context: Context, dtype: ScalarType, value: Any) -> Any:
     if type(value) is int and dtype.is_integer:
         return Dynamic(context.build.constant(dtype, value))
     _require_numeric(f"a cast to {dtype}", value)
-    return lanewise(context, lambda lane: Dynamic(coerce(context, lane, dtype)), value)
+    return lanewise(context, lambda lane: Dynamic(coerce(context, wrapping(lane), dtype)), value)
 
 
 def _require_numeric(what: str, *values: Any) -> None:
@@ -55,7 +58,8 @@ def select(context: Context, condition: Any, if_true: Any, if_false: Any) -> Any
         return if_true if test else if_false
     dtype, strength = common_typing((if_true, if_false))
     first, second = coerce(context, if_true, dtype), coerce(context, if_false, dtype)
-    return Dynamic(context.build.select(coerce(context, as_bool(test), BOOL), first, second), strength)
+    chosen = context.build.select(coerce(context, as_bool(test), BOOL), first, second)
+    return Dynamic(chosen, strength, any_of((if_true, if_false)))
 
 
 def math_function(context: Context, name: str, *operands: Any) -> Any:
@@ -71,7 +75,8 @@ def math_function(context: Context, name: str, *operands: Any) -> Any:
         typing = as_float(typing)
     values = [coerce(context, operand, typing.type) for operand in operands]
     result = BOOL if name in semantics.FLOAT_TESTS else typing.type
-    return Dynamic(context.build.emit(Op.MATH, result, values, name), typing.strength)
+    choices = outcomes(abs, *operands) if name == "abs" else None
+    return Dynamic(context.build.emit(Op.MATH, result, values, name), typing.strength, choices)
 
 
 def _constant_math(context: Context, name: str, operands: tuple[Any, ...]) -> Any:
@@ -90,10 +95,9 @@ def _extreme(context: Context, kind: type, best: Any, other: Any, keeps_nan: boo
     if not (is_number(best) and is_number(other)):
         dtype, strength = common_typing((best, other))
         if dtype.is_integer and _converts_exactly(best, dtype) and _converts_exactly(other, dtype):
-            op = Op.MIN if kind is ast.Lt else Op.MAX
-            return Dynamic(
-                context.build.apply(op, coerce(context, best, dtype), coerce(context, other, dtype)), strength
-            )
+            op, on_host = (Op.MIN, min) if kind is ast.Lt else (Op.MAX, max)
+            result = context.build.apply(op, coerce(context, best, dtype), coerce(context, other, dtype))
+            return Dynamic(result, strength, outcomes(on_host, best, other))
     wins = compare(context, kind, other, best)
     if keeps_nan and typing_of(other).type.is_float:
         wins = combine(context, Op.OR, [wins, math_function(context, "isnan", other)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -20,7 +21,9 @@ from cubepy.dsl.frontend.promotion import (
     common_typing,
     materialise,
     nonzero,
+    outcomes,
     typing_of,
+    wrapping,
 )
 from cubepy.dsl.frontend.values import (
     ArrayView,
@@ -40,6 +43,7 @@ from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Constant, Op, Value
 from cubepy.dsl.types import (
     BOOL,
+    I32,
     FragmentType,
     ScalarType,
     VectorType,
@@ -128,7 +132,10 @@ def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool =
     if is_numeric(left) and is_numeric(right):
         if is_number(left) and is_number(right):
             return _constant_binary(symbol, op, on_host, left, right)
-        return lanewise(context, lambda a, b: _scalar_binary(context, symbol, op, a, b), left, right)
+        result = lanewise(context, lambda a, b: _scalar_binary(context, symbol, op, a, b), left, right)
+        if result.strength is Strength.LITERAL and result.type is I32:
+            result.choices = outcomes(functools.partial(_on_i32, op, on_host), left, right)
+        return result
     choices = [(left, method, right), (right, "r" + method, left)]
     is_subclass = type(left) is type(right) is Struct and issubclass(right.cls, left.cls)
     if is_subclass and _overload(context, right, "r" + method) is not _overload(context, left, "r" + method):
@@ -147,6 +154,12 @@ def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool =
             result = on_host(first, second if joined else min(max(second, 0), MAX_UNROLL))
             return held(result) if type(result) is tuple else result
     raise _unfit(symbol, left, right)
+
+
+def _on_i32(op: Op, on_host: Callable[[Any, Any], Any], left: int, right: int) -> Any:
+    """None where a kernel departs from Python."""
+    departs = not 0 <= right < 32 if op in (*_SHIFTS, Op.POW) else right == 0 and op in (Op.FLOOR_DIV, Op.MOD)
+    return None if departs else on_host(left, right)
 
 
 def _as_sequence_or_count(value: Any) -> Any:
@@ -196,7 +209,9 @@ def _scalar_binary(context: Context, symbol: str, op: Op, left: Any, right: Any)
         typing = as_number(
             common_typing((left, right)) if typing_of(left).strength < Strength.STRONG else typing_of(left)
         )
-        count = build.constant(typing.type, right) if is_number(right) else coerce(context, right, typing.type)
+        count = (
+            build.constant(typing.type, right) if is_number(right) else coerce(context, wrapping(right), typing.type)
+        )
         return Dynamic(build.apply(op, coerce(context, left, typing.type), count), typing.strength)
     if op is Op.DIV and not any(typing_of(side).type.is_float for side in (left, right)):
         typing = as_float(max(typing_of(left), typing_of(right), key=lambda t: t.strength))
@@ -240,7 +255,8 @@ def unary(context: Context, kind: type[ast.unaryop], operand: Any) -> Any:
         dtype, strength = as_number(typing)
         number = coerce(context, value, dtype)
         op = {ast.USub: Op.NEG, ast.Invert: Op.NOT}.get(kind)
-        return Dynamic(number if op is None else context.build.apply(op, number), strength)
+        choices = outcomes(getattr(operator, method), value) if strength is Strength.LITERAL else None
+        return Dynamic(number if op is None else context.build.apply(op, number), strength, choices)
 
     return lanewise(context, scalar, operand)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 from cubepy.dsl.frontend.context import Context
-from cubepy.dsl.frontend.values import Dynamic, Method, Refusal, Strength, describe, is_number, is_scalar
+from cubepy.dsl.frontend.values import Choices, Dynamic, Method, Refusal, Strength, describe, is_number, is_scalar
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import (
@@ -30,6 +32,8 @@ from cubepy.dsl.types import (
     widened,
     with_lanes,
 )
+
+_MAX_COMBINATIONS = 256  # of the choices of an operator's operands
 
 _plain_float = ContextVar("plain_float", default=F32)
 
@@ -98,7 +102,36 @@ def common_typing(values: Any) -> Typing:
     first, *rest = (typing_of(value) for value in values)
     for typing in rest:
         first = meet(first, typing)
-    return first
+    return Typing(I32, Strength.STRONG) if any(may_outgrow(value, first.type) for value in values) else first
+
+
+def choices_of(value: Any) -> Choices:
+    if type(value) in (bool, int):
+        return frozenset([int(value)])
+    if type(value) is not float and value.type is BOOL:
+        return frozenset([0, 1])
+    return value.choices if typing_of(value) == (I32, Strength.LITERAL) else None
+
+
+def any_of(values: Iterable[Any]) -> Choices:
+    """The choices of a value that is one of these."""
+    each = [choices_of(value) for value in values]
+    return frozenset().union(*filter(None, each)) if all(each) else None
+
+
+def outcomes(function: Callable[..., Any], *operands: Any) -> Choices:
+    """The choices of a value that `function` computes from these."""
+    each = [choices_of(operand) or () for operand in operands]
+    if not 0 < math.prod(map(len, each)) <= _MAX_COMBINATIONS:
+        return None
+    results = frozenset(itertools.starmap(function, itertools.product(*each)))
+    return results if all(type(result) is int and I32.holds(result) for result in results) else None
+
+
+def may_outgrow(value: Any, type_: Any) -> bool:
+    """Whether an integer made of literals, such as a count, must not take this narrow type, as an index would not."""
+    is_narrow = isinstance(type_, ScalarType) and type_.is_integer and type_.size < 4
+    return is_narrow and typing_of(value) == (I32, Strength.LITERAL) and choices_of(value) is None
 
 
 def as_float(typing: Typing) -> Typing:
@@ -120,21 +153,32 @@ def coerce(context: Context, value: Any, type_: Type) -> Value:
         return value.value
     if isinstance(type_, ScalarType) and is_number(value):
         if type(value) is int and type_.is_integer and not type_.holds(value):
-            raise Refusal(
-                f"{describe(value)} does not fit in {type_}",
-                f"{type_} holds {type_.lowest} to {type_.highest}. Convert the other operand to a type "
-                f"that holds it, or wrap the number on purpose with `cb.{type_}(...)`.",
-            )
+            raise _too_large(describe(value), type_)
         if type(value) is int and abs(value) >> 1023:
             raise Refusal(f"{describe(value)} is too large for a float", "Use `math.inf`.")
         return build.constant(type_, value)
     if isinstance(type_, ScalarType) and is_scalar(value):
+        if type_.is_integer and (strays := [choice for choice in choices_of(value) or () if not type_.holds(choice)]):
+            raise _too_large(f"this may be {min(strays, key=abs)}, which", type_)
         return build.convert(value.value, type_)
     if isinstance(type_, VectorType) and is_scalar(value):
         return build.construct([coerce(context, value, type_.element)] * type_.lanes)
     if isinstance(type_, VectorType) and type(value) is Dynamic and lanes_of(value.type) == type_.lanes:
         return build.construct([build.convert(lane, type_.element) for lane in build.lanes(value.value)])
     raise Refusal(f"expected a value of type {type_}, not {describe(value)}", _advice_for(value))
+
+
+def _too_large(what: str, dtype: ScalarType) -> Refusal:
+    return Refusal(
+        f"{what} does not fit in {dtype}",
+        f"{dtype} holds {dtype.lowest} to {dtype.highest}. Convert the other operand to a type "
+        f"that holds it, or wrap the number on purpose with `cb.{dtype}(...)`.",
+    )
+
+
+def wrapping(value: Any) -> Any:
+    """`value`, which `coerce` then wraps into any type."""
+    return Dynamic(value.value) if type(value) is Dynamic else value
 
 
 def _advice_for(value: Any) -> str:

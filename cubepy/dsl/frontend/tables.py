@@ -9,7 +9,7 @@ from cubepy.dsl.frontend.context import Context
 from cubepy.dsl.frontend.flow import parts_of, rebuild
 from cubepy.dsl.frontend.messages import fail_unless
 from cubepy.dsl.frontend.operators import combine, compare
-from cubepy.dsl.frontend.promotion import coerce, common_typing
+from cubepy.dsl.frontend.promotion import any_of, coerce, common_typing
 from cubepy.dsl.frontend.values import Dynamic, Refusal, is_number, is_scalar, known
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import BOOL
@@ -37,7 +37,7 @@ def _selected(context: Context, items: tuple[Any, ...], hits: list[Value]) -> An
         result = context.build.zero(dtype)
         for hit, item in zip(hits, items, strict=True):
             result = context.build.select(hit, coerce(context, item, dtype), result)
-        return Dynamic(result, strength)
+        return Dynamic(result, strength, any_of(items))
     rows = [parts_of(item) for item in items]
     if None in rows or len({(getattr(i, "cls", tuple), len(r or ())) for i, r in zip(items, rows, strict=True)}) != 1:
         raise Refusal(

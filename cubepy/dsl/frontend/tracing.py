@@ -63,7 +63,7 @@ class _Tracer(Compiler):
             return next((item for item in items if type(item) is Unusable), whole)
         value = self.build.emit(Op.PARAMETER, argument.dtype, detail=len(self.operands))
         self.operands.append(argument.dtype)
-        return Dynamic(value, Strength.LITERAL if argument.adapts else Strength.STRONG)
+        return Dynamic(value, Strength.LITERAL, frozenset()) if argument.adapts else Dynamic(value)
 
     def result(self, function: Function, value: Any) -> Value | Results:
         if is_scalar(value):

@@ -21,6 +21,8 @@ from cubepy.dsl.types import FragmentType, ScalarType, Type, VectorType
 
 MAX_TUPLE_VALUES = 16_384
 
+Choices = frozenset[int] | None
+
 
 class Refusal(Exception):
     """A construct outside the language. The nearest statement or expression adds its location."""
@@ -40,10 +42,15 @@ class Strength(enum.IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Dynamic:
-    """A scalar, vector or fragment that the IR computes."""
+    """A scalar, vector or fragment that the IR computes.
+
+    An integer made of literals has `choices`, the numbers that it may be, if those are known. They are empty for an
+    argument that the caller checks.
+    """
 
     value: Value
     strength: Strength = Strength.STRONG
+    choices: Choices = None
 
     @property
     def type(self) -> Any:
