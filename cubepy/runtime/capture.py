@@ -42,6 +42,7 @@ class Capture:
         self.sizes: list[int] = []
         self.steps: list[Captured] = []
         self.fixed: dict[int, Any] = {}  # slots that are real buffers
+        self.foreign: set[int] = set()  # those among them that are a user's, whose contents change
         self.label = ""  # of the ops being captured
         self._uploads: list[Slot] = []  # held, so that a kernel which writes one is given a copy
 
@@ -57,8 +58,13 @@ class Capture:
 
     def dispatch(self, queue: Queue, program: Any, buffers: Sequence[Any], scalars: list[Any], cubes: Any) -> None:
         self._use(queue)
-        numbers = tuple((b if type(b) is Slot else self.constant(queue, b)).number for b in buffers)
+        numbers = tuple((b if type(b) is Slot else self._adopt(queue, b)).number for b in buffers)
         self.steps.append(Captured(program, numbers, scalars, cubes, self.label))
+
+    def _adopt(self, queue: Queue, buffer: Any) -> Any:
+        slot = self.constant(queue, buffer)
+        self.foreign.add(slot.number)
+        return slot
 
     def _use(self, queue: Queue) -> None:
         self.queue = self.queue or queue

@@ -112,3 +112,21 @@ def test_wgpu_mistakes_are_named_and_lose_nothing(theirs):
     with pytest.raises(cb.LaunchError, match="destroyed"):
         array.write([1, 2, 3, 4])
     assert pending.tolist() == [2, 2]
+
+
+@cb.kernel(checked=False)  # so that it has nothing to report, which alone would keep it in every replay
+def count_up(counts: Array[f32]) -> None:
+    counts[cb.index()] += 1
+
+
+def test_a_replay_reads_and_writes_their_buffer_in_every_call(theirs):
+    buffer = buffer_of(theirs, np.float32([0, 10]))
+    counts = cb.wgpu_array(buffer, f32)
+    advance, look = cb.jit(lambda: count_up.forall(2)(counts)), cb.jit(lambda x: x + counts.read() * 2)
+    for step in (1, 2, 3):
+        advance()
+        assert look(np.ones(2)).tolist() == [2 * step + 1, 2 * step + 21]
+        assert contents(theirs, buffer) == [step, step + 10]
+        advance()
+        assert contents(theirs, buffer) == [step + 1, step + 11]  # submitted at once, as a launch on it is
+        theirs.queue.write_buffer(buffer, 0, np.float32([step, step + 10]))
