@@ -1,6 +1,7 @@
 """Benchmarks beside their peers. `pytest benchmarks` checks every result, and ends with the ratios."""
 
 import dataclasses
+import functools
 import statistics
 
 import pytest
@@ -81,11 +82,11 @@ def report(benchmark):
 
 
 @pytest.fixture
-def timed(benchmark):
+def timed(benchmark, small):
     """The median seconds of a call that waits for its own result."""
 
     def measure(call, rounds=None):
-        benchmark.pedantic(call, rounds=rounds or timing.warm_up(call))
+        benchmark.pedantic(call, rounds=1 if small else rounds or timing.warm_up(call))
         return float("nan") if benchmark.disabled else benchmark.stats["median"]
 
     return measure
@@ -98,13 +99,14 @@ def _round(operation, wait, repeats):
 
 
 @pytest.fixture
-def compare(benchmark, gpu, report):
+def compare(benchmark, gpu, report, small):
     """Time `ours` and its peers in alternating rounds, each of `repeats` calls and one wait.
 
     A peer is its name, its operation and its way to wait. The target is for the first, and holds on `vulkan`.
     """
 
     def measure(name, ours, *peers, repeats, work=0.0, unit="µs", target=None, group=None):
+        rounds, warm_ups, repeats = (1, 0, 1) if small else (ROUNDS, 2, repeats)
         times = {peer_name: [] for peer_name, theirs, _ in peers if theirs is not None}
 
         def peers_round():
@@ -115,10 +117,11 @@ def compare(benchmark, gpu, report):
                     times[peer_name].append(timing.seconds(lambda: _round(theirs, wait, repeats)))  # noqa: B023
 
         benchmark.group = name
-        benchmark.pedantic(lambda: _round(ours, gpu.sync, repeats), setup=peers_round, rounds=ROUNDS, warmup_rounds=2)
+        ours_round = functools.partial(_round, ours, gpu.sync, repeats)
+        benchmark.pedantic(ours_round, setup=peers_round, rounds=rounds, warmup_rounds=warm_ups)
         if benchmark.disabled:
             return
-        costs = {peer_name: statistics.median(each[-ROUNDS:]) / repeats for peer_name, each in times.items()}
+        costs = {peer_name: statistics.median(each[-rounds:]) / repeats for peer_name, each in times.items()}
         targets = [Target((peers[0][0],), target if gpu.kind == "vulkan" else None)]
         report(Row(name, {OURS: benchmark.stats["median"] / repeats, **costs}, targets, unit, work, group))
 

@@ -71,7 +71,7 @@ def test_other_shapes(compare, torch, small, sizes, dtype, target):
         peer = ("cuBLAS", replay, torch.cuda.synchronize)
     work = PRODUCTS * 2 * math.prod((*batch, rows, depth, columns)) / 1e12
     name, group = f"matmul {' x '.join(map(str, sizes))}, {dtype}", f"other matmuls, {dtype}"
-    repeats = max(1, min(10, round(0.1 / work))) if not small else 1
+    repeats = max(1, min(10, round(0.1 / work)))
     compare(name, products, peer, repeats=repeats, work=work, unit="TFLOP/s", target=target, group=group)
 
 

@@ -67,7 +67,7 @@ def test_resnet18_step(gpu, torch, any_torch, timed, report, small):
         losses = [step() for _ in range(CHECKED_STEPS)]
         assert expected[-1] < 0.99 * expected[0]  # or the losses would say nothing of the gradients
         np.testing.assert_allclose(losses, expected, rtol=2e-3)
-        seconds[OURS] = timed(step, rounds=1 if small else None)
+        seconds[OURS] = timed(step)
         memory[OURS] = fresh.memory_usage().reserved
     name = f"ResNet-18 training step, batch {len(pictures)}, f32"
     report(Row(name, seconds, [Target((EAGER,), 0.6)]))
