@@ -24,6 +24,7 @@ def pytest_addoption(parser):
         help=f"run only the cases on these: {', '.join(CHOICES)}. `none` is the tests that name no device.",
     )
     parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that are slow on software drivers")
 
 
 def _devices_of(item):
@@ -34,13 +35,16 @@ def _devices_of(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("devices", None) is None:
-        return
-    chosen = set(config.getoption("devices").split(","))
+    chosen = set((config.getoption("devices", None) or ",".join(CHOICES)).split(","))
     if unknown := sorted(chosen.difference(CHOICES)):
         raise pytest.UsageError(f"--devices: there is no {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
-    config.hook.pytest_deselected(items=[item for item in items if not _devices_of(item) & chosen])
-    items[:] = [item for item in items if _devices_of(item) & chosen]
+
+    def is_wanted(item):
+        is_too_slow = item.get_closest_marker("exhaustive") and not config.getoption("exhaustive", False)
+        return _devices_of(item) & chosen and not is_too_slow
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

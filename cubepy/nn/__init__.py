@@ -39,13 +39,23 @@ from cubepy.nn.layers.channel_norms import (
 )
 from cubepy.nn.layers.container import ModuleDict, ModuleList, Sequential
 from cubepy.nn.layers.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from cubepy.nn.layers.dropout import Dropout
+from cubepy.nn.layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from cubepy.nn.layers.embedding import Embedding
 from cubepy.nn.layers.embedding_loss import CosineEmbeddingLoss, TripletMarginLoss
 from cubepy.nn.layers.linear import Linear
 from cubepy.nn.layers.loss import CrossEntropyLoss, NLLLoss
 from cubepy.nn.layers.multihead import MultiheadAttention
 from cubepy.nn.layers.normalization import LayerNorm, RMSNorm
+from cubepy.nn.layers.padding import (
+    ConstantPad1d,
+    ConstantPad2d,
+    ReflectionPad1d,
+    ReflectionPad2d,
+    ReplicationPad1d,
+    ReplicationPad2d,
+    ZeroPad1d,
+    ZeroPad2d,
+)
 from cubepy.nn.layers.pointwise_loss import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -72,7 +82,8 @@ from cubepy.nn.layers.pooling import (
 from cubepy.nn.layers.positions import RotaryEmbedding, SinusoidalEmbedding
 from cubepy.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from cubepy.nn.layers.resampling import PixelShuffle, PixelUnshuffle, Upsample
-from cubepy.nn.layers.shaping import Flatten, Identity
+from cubepy.nn.layers.shaping import Flatten, Identity, Unflatten
+from cubepy.nn.layers.similarity import CosineSimilarity
 from cubepy.nn.layers.transformer import (
     Transformer,
     TransformerDecoder,
@@ -114,6 +125,8 @@ __all__ = [
     "Callback",
     "ClosedError",
     "Config",
+    "ConstantPad1d",
+    "ConstantPad2d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -121,9 +134,13 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CosineEmbeddingLoss",
+    "CosineSimilarity",
     "CrossEntropyLoss",
     "DeadlineError",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "EarlyStopping",
     "Embedding",
     "Flatten",
@@ -167,6 +184,10 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
     "RotaryEmbedding",
     "Sequential",
     "Serving",
@@ -185,7 +206,10 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "TripletMarginLoss",
+    "Unflatten",
     "Upsample",
+    "ZeroPad1d",
+    "ZeroPad2d",
     "compile",
     "data",
     "functional",

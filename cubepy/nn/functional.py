@@ -26,12 +26,13 @@ from cubepy.nn.layers.activation import (
 from cubepy.nn.layers.attention import scaled_dot_product_attention
 from cubepy.nn.layers.channel_norms import batch_norm, group_norm, instance_norm
 from cubepy.nn.layers.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from cubepy.nn.layers.dropout import dropout
+from cubepy.nn.layers.dropout import dropout, dropout1d, dropout2d, dropout3d
 from cubepy.nn.layers.embedding import embedding
 from cubepy.nn.layers.embedding_loss import cosine_embedding_loss, triplet_margin_loss
 from cubepy.nn.layers.linear import linear
 from cubepy.nn.layers.loss import cross_entropy, nll_loss
 from cubepy.nn.layers.normalization import layer_norm, rms_norm
+from cubepy.nn.layers.padding import pad
 from cubepy.nn.layers.pointwise_loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -56,7 +57,19 @@ from cubepy.nn.layers.pooling import (
     max_pool3d,
 )
 from cubepy.nn.layers.positions import rotary_embedding, sinusoidal_embedding
+from cubepy.nn.layers.recurrent_functions import (
+    gru,
+    gru_cell,
+    lstm,
+    lstm_cell,
+    rnn_relu,
+    rnn_relu_cell,
+    rnn_tanh,
+    rnn_tanh_cell,
+)
 from cubepy.nn.layers.resampling import interpolate, pixel_shuffle, pixel_unshuffle
+from cubepy.nn.layers.shaping import flatten
+from cubepy.nn.layers.similarity import cosine_similarity, normalize
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -79,13 +92,20 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cosine_embedding_loss",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
     "elu",
     "embedding",
+    "flatten",
     "gelu",
     "glu",
     "group_norm",
+    "gru",
+    "gru_cell",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -99,18 +119,26 @@ __all__ = [
     "linear",
     "log_softmax",
     "logsigmoid",
+    "lstm",
+    "lstm_cell",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
     "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
+    "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
     "prelu",
     "relu",
     "relu6",
     "rms_norm",
+    "rnn_relu",
+    "rnn_relu_cell",
+    "rnn_tanh",
+    "rnn_tanh_cell",
     "rotary_embedding",
     "scaled_dot_product_attention",
     "selu",

@@ -21,6 +21,7 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import Vertex
 from cubepy.tensors.creation import tensor
 from cubepy.tensors.execution import realise
+from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.overlay import read_setting, write_setting
 
 # Within `local_modes`: by each module's id, the module and its mode.
@@ -142,6 +143,28 @@ class Module:
             realise([buffer._node])
         self._buffers = {**self._buffers, name: bool(persistent)}
         setattr(self, name, buffer)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """The same as assigning to the attribute."""
+        self._register(name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """The same as assigning to the attribute."""
+        self._register(name, module, Module)
+
+    def _register(self, name: str, value: object, kind: type) -> None:
+        if value is not None and not isinstance(value, kind):
+            raise DTypeError(f"`{name}` must be an nn.{kind.__name__} or None, not a {type(value).__name__}")
+        if name not in vars(self) or not isinstance(vars(self)[name], kind | None):
+            self._require_free(name)
+        setattr(self, name, value)
+
+    def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
+        found = next((item for name, item in self._walk() if name == target and isinstance(item, Module)), None)
+        if found is None:
+            raise ArgumentError(f"this {type(self).__name__} holds no module {target!r}. `summary()` lists the names.")
+        return found
 
     def _require_free(self, name: str) -> None:
         if not isinstance(name, str) or not name or "." in name:
@@ -330,3 +353,11 @@ class Module:
         children = [f"({name}): {child!r}" for name, child in self._members().items() if isinstance(child, Module)]
         lines = "".join("\n  " + child.replace("\n", "\n  ") for child in children)
         return f"{type(self).__name__}({self.extra_repr()}{lines}{chr(10) * bool(lines)})"
+
+
+redirect(
+    Module,
+    zero_grad=NO_STORED_GRADIENTS,
+    **dict.fromkeys(("float", "half"), "Write `module.to(dtype=...)`, with `cb.f32` or `cb.f16`."),
+    **dict.fromkeys(("cpu", "cuda"), "Modules start on the best device. To move one, write `module.to(device)`."),
+)

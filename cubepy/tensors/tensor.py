@@ -19,6 +19,7 @@ from cubepy.tensors.augmented import is_stored_back
 from cubepy.tensors.autodiff import Gradients, Vertex, backpropagate, no_grad, recording
 from cubepy.tensors.execution import download, realise
 from cubepy.tensors.graph import CONSTANT, Node, Primitive, Rearranging
+from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.handle import Handle
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -358,6 +359,19 @@ class Tensor(Handle):
     def _cubepy_math(self, name: str, *operands: Any) -> Tensor:
         return arithmetic.bitcast(*operands) if name == "bitcast" else arithmetic.operate(name, *operands)
 
+
+redirect(
+    Tensor,
+    grad=NO_STORED_GRADIENTS,
+    view="Write `x.reshape(...)`.",
+    permute="Write `x.transpose(...)` with every axis. To swap two, write `x.swapaxes(a, b)`.",
+    unsqueeze="Write `x[:, None]` or `cb.expand_dims(x, axis=...)`.",
+    clone="Write `x.copy()`.",
+    contiguous="Leave it out: the scheduler chooses layouts.",
+    masked_fill="Write `cb.where(mask, value, x)`.",
+    **dict.fromkeys(("float", "half", "long"), "Write `x.astype(dtype)`, such as `cb.f32`, `cb.f16` or `cb.i32`."),
+    **dict.fromkeys(("cpu", "cuda"), "Tensors start on the best device. Write `x.numpy()` or `x.to(device)`."),
+)
 
 _OPERANDS = (Tensor, int, float, np.generic, np.ndarray, list, tuple)
 

@@ -37,6 +37,19 @@ def test_first_weights(cpu):
     np.testing.assert_array_equal(given(cb.tensor(TOKENS)).numpy(), table[TOKENS])
 
 
+@pytest.mark.parametrize("options", [{}, {"p": 1.5, "dim": -1}, {"dim": (0, 2), "eps": 9.0}], ids=str)
+def test_normalize(cpu, torch, rng, options):
+    values = rng.standard_normal((2, 3, 4)) * [1, 1, 0, 1]
+    require_same(torch, functional.normalize, torch.nn.functional.normalize, values, **options)
+
+
+def test_cosine_similarity(cpu, torch, rng):
+    layers = twins(torch, lambda nn: nn.CosineSimilarity(-1))
+    require_same(torch, *layers, rng.standard_normal((3, 1, 5)), rng.standard_normal((4, 5)))
+    halves = cb.tensor([[300, 400], [0, 0]], cb.f16)
+    assert functional.cosine_similarity(halves, halves).tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("dim", [6, 5])
 def test_sinusoidal_embedding(library_device, dim):
     positions, feature = np.array([[0, 1, 2], [7, 30, 100]]), np.arange(dim)

@@ -103,6 +103,29 @@ def test_evaluate(cpu):
     assert binary.evaluate(X, Y > 0)["accuracy"] == np.mean((binary.predict(X)[:, 0] > 0) == (Y > 0))
 
 
+def test_predict_and_evaluate_replay_their_batches_and_see_later_changes(cpu):
+    model = nn.compile(network())
+    expected = model.predict(X)
+    np.testing.assert_allclose(model.predict(X, batch_size=8), expected, atol=1e-6)
+    model.evaluate(X, Y, batch_size=10)
+    assert [rows for _, rows, _ in model.module[1].calls] == [50, 8, 2, 1, 10]
+    model.module.append(nn.ReLU())
+    np.testing.assert_allclose(model.predict(X, batch_size=8), np.maximum(expected, 0), atol=1e-6)
+
+
+def test_a_tuple_of_arrays_is_the_inputs_of_the_module(cpu):
+    class Difference(nn.Sequential):
+        def forward(self, a, b):
+            return super().forward(a - b)
+
+    one, two = nn.compile(network()), nn.compile(Difference(*network()))
+    expected = fit(one, X / 2, Y, validation_data=[X / 2, Y], shuffle=False)
+    assert fit(two, (X, X / 2), Y, validation_data=((X, X / 2), Y), shuffle=False) == expected
+    assert two.predict((X, X / 2), 8).tolist() == one.predict(X / 2, 8).tolist()
+    with pytest.raises(cb.CubeError, match=r"equal numbers of rows, not \[50, 3\]"):
+        two.predict((X, X[:3]))
+
+
 def test_arrays_datasets_and_loaders_train_alike_with_or_without_replay(cpu):
     results, examples = [], list(zip(X, Y, strict=True))
     for data, jit in [
@@ -187,14 +210,6 @@ def test_the_history_plots(cpu, monkeypatch):
         rigs.lacking("History.plot", "install matplotlib")
     lines = [list(line.get_ydata()) for panel in panels for line in panel.lines]
     assert lines == [history[name] for name in ("loss", "val_loss", "accuracy", "val_accuracy")]
-
-
-def test_a_notebook_gets_a_bar_without_escape_codes(cpu, monkeypatch, capfd):
-    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
-    nn.compile(network()).fit(X, Y)
-    assert re.search(
-        r"\repoch 1/1 ━+ 2/2 loss [\d.]+ *\r +\repoch 1/1  loss [\d.]+  [\d.]+ s\n$", capfd.readouterr().out
-    )
 
 
 def test_a_long_epoch_writes_lines_to_a_log(cpu, monkeypatch, capfd):

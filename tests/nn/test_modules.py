@@ -93,3 +93,31 @@ def test_initialisers_draw_as_pytorch_does(cpu, torch, name, options):
     if name == "orthogonal_":
         rows = weight.numpy().reshape(60, -1)
         np.testing.assert_allclose(rows @ rows.T, 4 * np.eye(60), atol=1e-5)
+
+
+def test_registering_by_name(cpu):
+    net = nn.Sequential()
+    net.add_module("block", nn.Sequential(nn.Linear(2, 2, bias=False)))
+    net.get_submodule("block.0").register_parameter("bias", nn.Parameter([1.0, 2.0]))
+    assert list(net.state_dict()) == ["block.0.weight", "block.0.bias"]
+    assert net(cb.zeros(2)).tolist() == [1, 2]
+    with pytest.raises(cb.CubeError, match="already has an attribute 'forward'"):
+        net.add_module("forward", nn.ReLU())
+    with pytest.raises(cb.CubeError, match=r"must be an nn\.Parameter or None, not a Tensor"):
+        net.register_parameter("scale", cb.ones(2))
+    with pytest.raises(cb.CubeError, match=r"holds no module 'block\.1'"):
+        net.get_submodule("block.1")
+
+
+def test_a_habit_from_pytorch_is_redirected(cpu):
+    layer = nn.Linear(2, 2)
+    for owner, name, advice in [
+        (layer.weight, "grad", r"grads\[parameter\]"),
+        (layer.weight, "view", "reshape"),
+        (layer, "half", r"to\(dtype"),
+        (nn.optim.SGD(layer.parameters()), "zero_grad", r"step\(grads\)"),
+    ]:
+        with pytest.raises(AttributeError, match=f"no attribute '{name}'.*{advice}"):
+            getattr(owner, name)
+    layer.add_module("half", nn.ReLU())
+    assert isinstance(layer.half, nn.ReLU)

@@ -133,6 +133,8 @@ SCHEDULES = {
     "multi-step": lambda s, o: s.MultiStepLR(o, [2, 7, 7]),
     "exponential": lambda s, o: s.ExponentialLR(o, 0.8),
     "cosine": lambda s, o: s.CosineAnnealingLR(o, 9, 1e-4),
+    "restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 2, 3, 1e-4),
+    "even restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 5),
     "linear": lambda s, o: s.LinearLR(o, 0.1, 0.9, 6),
     "constant": lambda s, o: s.ConstantLR(o),
     "lambda": lambda s, o: s.LambdaLR(o, lambda k: 1 / (1 + k)),

@@ -5,7 +5,8 @@ import pytest
 
 import cubepy as cb
 from cubepy import nn
-from tests.nn.twins import require_same, require_same_steps, twins
+from cubepy.nn import functional
+from tests.nn.twins import require_same, twins
 
 DEEP = {"num_layers": 2, "bidirectional": True, "batch_first": True}
 LAYERS = [(name, settings) for name in ("RNN", "GRU", "LSTM") for settings in ({}, DEEP, {"bias": False})]
@@ -38,9 +39,22 @@ def test_on_each_device(library_device, torch, rng, name):
     require_same(torch, *twins(torch, lambda nn: getattr(nn, name)(3, 5)), rng.standard_normal((3, 2, 3)))
 
 
-@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
-def test_training(cpu, torch, rng, name):
-    require_same_steps(torch, *twins(torch, lambda nn: getattr(nn, name)(3, 5, **DEEP)), rng.standard_normal((2, 4, 3)))
+FUNCTIONS = {"rnn_tanh": "RNN", "rnn_relu": "RNN", "gru": "GRU", "lstm": "LSTM"}
+
+
+@pytest.mark.parametrize("has_biases", [True, False])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(cpu, torch, rng, name, has_biases):
+    def weights(layer):
+        return tuple(parameter.numpy().astype(float) for parameter in layer.parameters())
+
+    kind, projection = FUNCTIONS[name], {"proj_size": 2} if name == "lstm" else {}
+    params = weights(getattr(nn, kind)(3, 5, bias=has_biases, **DEEP, **projection))
+    inputs = rng.standard_normal((2, 4, 3)), state(rng, kind, (4, 2), projection.get("proj_size", 5)), params
+    options = has_biases, 2, 1.0, has_biases, True, True
+    require_same(torch, getattr(functional, name), getattr(torch, name), *inputs, *options)
+    inputs = rng.standard_normal((2, 3)), state(rng, kind, (2,)), *weights(getattr(nn, f"{kind}Cell")(3, 5, has_biases))
+    require_same(torch, getattr(functional, f"{name}_cell"), getattr(torch, f"{name}_cell"), *inputs)
 
 
 def test_a_long_sequence(cpu, torch, rng):
@@ -76,6 +90,9 @@ def test_a_stream_keeps_its_state_under_jit(cpu, rng):
         (lambda x: nn.LSTM(3, 5)(x, cb.zeros((1, 2, 5))), "a pair of tensors"),
         (lambda x: nn.LSTM(3, 5, proj_size=5), "less than hidden_size"),
         (lambda x: nn.RNN(3, 5, nonlinearity="gelu"), "not 'gelu'"),
+        (lambda x: functional.gru(x, None, nn.GRU(3, 5, 2).parameters()), "takes 4 weights, not 8"),
+        (lambda x: functional.gru(x, None, nn.GRU(3, 5).parameters(), num_layers=2), "weight_ih_l1 .* is missing"),
+        (lambda x: functional.gru(x, None, nn.LSTM(3, 6).parameters()), r"weight_hh_l0 must have shape \(24, 8\)"),
         (lambda x: nn.RNNCell(3, 5)(x), r"shape \(batch, 3\)"),
     ],
 )

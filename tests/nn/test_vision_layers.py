@@ -102,6 +102,11 @@ ON_CPU = [
     case("RMSNorm", (2, 3, 5), 5),
     case("RMSNorm", (2, 3, 5), (3, 5), eps=0.1, elementwise_affine=False),
     case("Flatten", (2, 3, 4, 5), 1, -2),
+    case("Unflatten", (2, 12, 5), -2, (3, -1)),
+    case("ZeroPad2d", (2, 3, 4, 5), (1, 2, -1, 3)),
+    case("ConstantPad1d", (2, 3, 4), (2, -1), 3.5),
+    case("ReflectionPad2d", (2, 3, 4, 5), (4, -2, 0, 3)),
+    case("ReplicationPad1d", (3, 4), 6),
 ]
 
 
@@ -138,6 +143,24 @@ def test_second_derivatives_of_a_convolution(cpu, torch, rng):
 def test_a_max_pool_keeps_nan_and_minus_infinity(library_device):
     row = cb.tensor([[-np.inf, 1, np.nan, np.nan, 2, -3]])
     np.testing.assert_array_equal(functional.max_pool1d(row, 2, padding=1).numpy(), [[-np.inf, np.nan, np.nan, -3]])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("widths", [(1, 2, 3, 0, 2, 2), (-1, 2, 1, -2, 0, 0)], ids=str)
+def test_pad(cpu, torch, rng, widths, mode):
+    values = rng.standard_normal((2, 1, 3, 4, 5))
+    expected = torch.nn.functional.pad(torch.tensor(values), widths, mode)
+    require_close(functional.pad(cb.tensor(values), widths, mode), expected)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_dropout_of_whole_channels(cpu, rank):
+    cb.seed(0)
+    layer, x = getattr(nn, f"Dropout{rank}d")(0.2), cb.ones((50, 40, *[2] * rank))
+    channels = layer(x).numpy().reshape(2000, -1)
+    assert np.unique(channels, axis=0).tolist() == [[0] * 2**rank, [1.25] * 2**rank]
+    assert channels.mean() == pytest.approx(1, abs=0.04)
+    assert layer.eval()(x).min().item() == 1
 
 
 def test_output_size_picks_the_output_padding(cpu):
@@ -183,6 +206,10 @@ def test_ten_replayed_steps_of_a_network(cpu, torch, rng):
         (lambda x: nn.BatchNorm1d(2)(x[:, :, 0, 0]), ShapeError, "one value for each channel"),
         (lambda x: nn.Upsample(2, 2)(x), ArgumentError, "exactly one of"),
         (lambda x: nn.Upsample(2, mode="linear")(x), ShapeError, "1 more axes"),
+        (lambda x: functional.pad(x, (1, 2, 3)), ArgumentError, "two widths for each"),
+        (lambda x: functional.pad(x, (-2, -2)), ShapeError, "crop more than"),
+        (lambda x: nn.ZeroPad2d((1, 2)), ArgumentError, "one width or 4"),
+        (lambda x: nn.Dropout2d()(x[0]), ShapeError, "use dropout1d"),
         (lambda x: nn.PixelShuffle(2)(x), ShapeError, "multiple of 4 channels"),
     ],
 )

@@ -9,6 +9,7 @@ from typing import ClassVar
 from cubepy.dsl.annotations import DType
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn import init
+from cubepy.nn.layers.padding import MODES
 from cubepy.nn.layers.spatial import Sizes, as_window, extents, grid_of, image_size, per_axis, require_floats
 from cubepy.nn.module import Module, Parameter
 from cubepy.ops.convolution import Geometry
@@ -21,7 +22,7 @@ from cubepy.tensors.creation import Where, zeros
 from cubepy.tensors.joining import pad
 from cubepy.tensors.views import as_integer, require_tensor
 
-_PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = {"zeros" if name == "constant" else name: mode for name, mode in MODES.items()}
 
 
 def _padded_window(

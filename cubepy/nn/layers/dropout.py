@@ -6,8 +6,9 @@ import numbers
 
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32, widened
-from cubepy.errors import ArgumentError
+from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.layers.activation import written_back
+from cubepy.nn.layers.spatial import image_size
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
 from cubepy.tensors.randomness import uniform
@@ -23,13 +24,39 @@ def as_probability(p: float) -> float:
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """While training, zero each element with probability `p` and scale the rest by `1 / (1 - p)`."""
     require_tensor("dropout", input)
+    return _dropped(input, input.shape, p, training, inplace)
+
+
+def _dropped(input: Tensor, draws: tuple[int, ...], p: float, training: bool, inplace: bool) -> Tensor:
     if as_probability(p) == 0 or not training:
         return input
-    kept = uniform(input._node.queue, input.shape) >= p
+    kept = uniform(input._node.queue, draws) >= p
     # Rounded to a half, the scale would be off in the same direction for every element.
     dtype = input.dtype if input.dtype.is_float else F32
     scaled = input.astype(widened(dtype)) * (1 / (1 - p) if p < 1 else 0.0)
     return written_back(input, where(kept, scaled.astype(dtype), 0), inplace)
+
+
+def _dropped_channels(rank: int, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    image_size(f"dropout{rank}d", input, rank)
+    if rank == 2 and input.ndim == 3:  # PyTorch takes these axes for a batch of sequences, and may stop doing so
+        raise ShapeError(f"dropout2d takes a batch of images, not shape {input.shape}. For sequences, use dropout1d.")
+    return _dropped(input, input.shape[:-rank] + (1,) * rank, p, training, inplace)
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `(N, C, L)`."""
+    return _dropped_channels(1, input, p, training, inplace)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `(N, C, H, W)`."""
+    return _dropped_channels(2, input, p, training, inplace)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `(N, C, D, H, W)`."""
+    return _dropped_channels(3, input, p, training, inplace)
 
 
 class Dropout(Module):
@@ -43,3 +70,24 @@ class Dropout(Module):
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class Dropout1d(Dropout):
+    """`dropout1d` in train mode."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(Dropout):
+    """`dropout2d` in train mode."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(Dropout):
+    """`dropout3d` in train mode."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout3d(input, self.p, self.training, self.inplace)

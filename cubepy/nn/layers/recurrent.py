@@ -5,7 +5,8 @@ A *state* is a tuple of `(batch, features)` tensors: the hidden state, and for a
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from cubepy.dsl.annotations import DType
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
@@ -71,6 +72,27 @@ class _Recurrent(Module):
     _gate_count = 1
     proj_size = 0
     nonlinearity = "tanh"
+    _given: Iterator[Tensor] | None = None
+
+    @classmethod
+    def _around(cls, name: str, weights: Sequence[Tensor], **options: Any) -> Self:
+        """One that has these weights, in the order of `parameters()`, in place of new ones."""
+        if len(weights) < 2:
+            raise ArgumentError(f"{name} takes a list of weights, in the order of the layer's `parameters()`")
+        for weight in weights:
+            require_tensor(f"each weight of {name}", weight)
+        if weights[0].ndim != 2 or weights[1].ndim != 2 or len(weights[0]) % cls._gate_count:
+            wanted = f"({cls._gate_count} * hidden_size, features)"
+            raise ShapeError(f"{name} takes weights of shape {wanted}, not {weights[0].shape} and {weights[1].shape}")
+        hidden_size = len(weights[0]) // cls._gate_count
+        if cls is LSTM and weights[1].shape[1] != hidden_size:
+            options["proj_size"] = weights[1].shape[1]
+        layer = cls.__new__(cls)
+        layer._given = iter(weights)
+        cls.__init__(layer, weights[0].shape[1], hidden_size, **options)
+        if spare := len(list(layer._given)):
+            raise ArgumentError(f"with these options, {name} takes {len(weights) - spare} weights, not {len(weights)}")
+        return layer
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
         self.input_size = as_integer("input_size", input_size, 1)
@@ -84,7 +106,12 @@ class _Recurrent(Module):
         if self.proj_size:
             shapes["weight_hr"] = (self.proj_size, self.hidden_size)
         for name, shape in shapes.items():
-            setattr(self, name + suffix, Parameter(uniform(shape, low=-bound, high=bound, dtype=dtype, device=device)))
+            if self._given is None:
+                weight: Tensor | None = Parameter(uniform(shape, low=-bound, high=bound, dtype=dtype, device=device))
+            elif (weight := next(self._given, None)) is None or weight.shape != shape:
+                found = "it is missing" if weight is None else f"it has {weight.shape}"
+                raise ShapeError(f"with these options, {name}{suffix} must have shape {shape}, but {found}")
+            setattr(self, name + suffix, weight)
 
     def _state_sizes(self) -> tuple[int, ...]:
         return (self.proj_size or self.hidden_size, self.hidden_size) if self._gate_count == 4 else (self.hidden_size,)

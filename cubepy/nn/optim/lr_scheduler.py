@@ -16,6 +16,7 @@ from cubepy.tensors.views import as_integer
 __all__ = [
     "ConstantLR",
     "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
@@ -102,6 +103,21 @@ class CosineAnnealingLR(LRScheduler):
 
     def _rate(self, initial: float, count: int) -> float:
         return self.eta_min + (initial - self.eta_min) * (1 + math.cos(math.pi * count / self.T_max)) / 2
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Half a cosine in `T_0` steps, again and again, each `T_mult` times as long as the last."""
+
+    def __init__(self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0) -> None:
+        self.T_0, self.T_mult = as_integer("T_0", T_0, 1), as_integer("T_mult", T_mult, 1)
+        self.eta_min = in_range("eta_min", eta_min)
+        super().__init__(optimizer)
+
+    def _rate(self, initial: float, count: int) -> float:
+        period = self.T_0
+        while self.T_mult > 1 and count >= period:
+            count, period = count - period, period * self.T_mult
+        return self.eta_min + (initial - self.eta_min) * (1 + math.cos(math.pi * (count % period) / period)) / 2
 
 
 class LinearLR(LRScheduler):

@@ -16,6 +16,7 @@ from cubepy.errors import ArgumentError, DTypeError, GradientError, RecordError
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import Gradients, no_grad
 from cubepy.tensors.creation import full, tensor
+from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.overlay import effect, live, read_setting, write_setting
 from cubepy.tensors.tensor import realize
 
@@ -248,3 +249,6 @@ class Optimizer(abc.ABC):
             if state[name].shape != shape:
                 raise RecordError(f"the saved {name} of parameter {k} has shape {state[name].shape}, not {shape}")
         return state
+
+
+redirect(Optimizer, zero_grad=NO_STORED_GRADIENTS)

@@ -49,6 +49,7 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "rmsprop": optim.RMSprop,
     "adagrad": optim.Adagrad,
 }
+_FEWEST_REPLAYS = 4  # that make up for planning
 _OF_CLASSES, _BINARY = (CrossEntropyLoss, NLLLoss), (BCELoss, BCEWithLogitsLoss)
 _POINTWISE = (*_BINARY, MSELoss, L1Loss, HuberLoss, SmoothL1Loss)
 
@@ -121,6 +122,18 @@ def _count(name: str, value: int, lowest: int) -> int:
     return int(value)
 
 
+def _are_arrays(items: Any) -> bool:
+    return isinstance(items, tuple | list) and bool(items) and all(isinstance(x, np.ndarray | Tensor) for x in items)
+
+
+def _inputs(x: Any) -> list[HostArray]:
+    """A tuple of arrays holds one for each of the module's inputs."""
+    inputs = [as_rows("x", each) for each in (x if isinstance(x, tuple) and _are_arrays(x) else [x])]
+    if len(set(lengths := [len(each) for each in inputs])) > 1:
+        raise ShapeError(f"the arrays of x must have equal numbers of rows, not {lengths}")
+    return inputs
+
+
 class Model:
     """What `nn.compile` returns. It works on the device where the module's parameters are."""
 
@@ -162,7 +175,7 @@ class Model:
             raise ArgumentError("the module has no parameters")
         loader, validate = self._loader(x, y, batch_size, shuffle, is_training=True), None
         if validation_data is not None:
-            is_pair = isinstance(validation_data, tuple) and len(validation_data) == 2
+            is_pair = (isinstance(validation_data, tuple) or _are_arrays(validation_data)) and len(validation_data) == 2
             val_x, val_y = validation_data if is_pair else (validation_data, None)
             try:
                 size = None if isinstance(val_x, DataLoader) else loader.batch_size
@@ -207,8 +220,8 @@ class Model:
                 raise ArgumentError(f"the loader gives no batches, from {len(x.dataset)} examples")
             return x
         if y is not None:
-            x, y = as_rows("x", x), as_rows("y", y)
-            if len(x) != len(y):
+            inputs, y = _inputs(x), as_rows("y", y)
+            if len(x := inputs[0]) != len(y):
                 raise ShapeError(f"x has {len(x)} rows, but y has {len(y)}")
         elif isinstance(x, np.ndarray | Tensor):
             raise ArgumentError("y is missing. Only a dataset or a DataLoader comes with its own targets.")
@@ -218,16 +231,16 @@ class Model:
         if not len(loader):
             raise ArgumentError(f"there is nothing to {'train' if is_training else 'evaluate'} on: x has no rows")
         if y is not None:
-            loader.dataset = TensorDataset(x, self._checked_targets(x, y))
+            loader.dataset = TensorDataset(*inputs, self._checked_targets(inputs, y))
         return loader
 
-    def _checked_targets(self, x: HostArray, y: HostArray) -> HostArray:
+    def _checked_targets(self, inputs: list[HostArray], y: HostArray) -> HostArray:
         """Targets in the shape that the loss needs, with bad labels found before any weight changes."""
         if not isinstance(self.loss, _OF_CLASSES + _POINTWISE):
             return y
         with self._mode(training=False), no_grad():
             # Nothing is computed for a shape.
-            shape = one_tensor("the module", self.module(self._mover()(x[:1]))).shape[1:]
+            shape = one_tensor("the module", self.module(*map(self._mover(), (x[:1] for x in inputs)))).shape[1:]
         if isinstance(self.loss, CrossEntropyLoss) and shape[:1] == (1,):
             raise ShapeError(
                 "the module has one output, for which cross_entropy is always 0 and nothing is learnt. "
@@ -251,11 +264,17 @@ class Model:
 
     def predict(self, x: Any, batch_size: int = 256) -> HostArray:
         """The module's outputs for rows `x`, in eval mode."""
-        inputs, batch_size, load = as_rows("x", x), _count("batch_size", batch_size, 1), self._mover()
+        inputs, batch_size, load = _inputs(x), _count("batch_size", batch_size, 1), self._mover()
+
+        def forward(batch: Batch) -> Tensor:
+            return one_tensor("the module", self.module(*batch))
+
+        # A plan lasts for this call alone, so that the next one sees any change to the module's Python.
+        rows = len(inputs[0])
+        whole = replayed(forward, self._jit and rows >= _FEWEST_REPLAYS * batch_size)
         with self._mode(training=False), no_grad():
-            starts = range(0, max(1, len(inputs)), batch_size)
-            batches = (load(inputs[start : start + batch_size]) for start in starts)
-            outputs = [one_tensor("the module", self.module(batch)).numpy() for batch in batches]
+            batches = ([load(x[at : at + batch_size]) for x in inputs] for at in range(0, max(1, rows), batch_size))
+            outputs = [(whole if len(batch[0]) == batch_size else forward)(batch).numpy() for batch in batches]
         if not outputs[0].ndim:
             raise ShapeError("the module must return one row per example, not shape ()")
         return np.concatenate(outputs)

@@ -29,21 +29,20 @@ Batch = Sequence[Tensor]  # the module's inputs, and then the target
 STEPS_BETWEEN_READS = 64
 
 
-def replayed(function: Callable[[Any], None], is_wanted: bool) -> Callable[[Any], None]:
+def replayed(function: Callable[[Any], Any], is_wanted: bool) -> Callable[[Any], Any]:
     """Under `cb.jit` if it can be. A trace that fails has changed nothing."""
     jitted = jit(function) if is_wanted else None
 
-    def call(argument: Any) -> None:
+    def call(argument: Any) -> Any:
         nonlocal jitted
         if jitted is not None:
             try:
-                jitted(argument)
-                return
+                return jitted(argument)
             except TraceError as error:
                 jitted = None
                 advice = "Pass jit=False to nn.compile if that is meant."
                 warnings.warn(f"the step runs without replay, which is slower. {advice} {error}", stacklevel=2)
-        function(argument)
+        return function(argument)
 
     return call
 
