@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cubepy.deploy.onnx.graph import Graph, Node
+from cubepy.deploy.onnx.graph import ABSENT, Graph, Node
 from cubepy.deploy.onnx.ops.activations import LOG_SOFTMAX_OVER
 from cubepy.deploy.onnx.spelt_attention import SCORE_INPUTS, SPELT_ATTENTION, Step
 from cubepy.deploy.onnx.values import DTYPES
@@ -101,6 +101,9 @@ class _Matcher:
         spelt = Graph([], [replace(each) for each in (*scoring, *weighing, node)], node.outputs, [])
         attributes = {"steps": steps, "axis": weighing[0].attributes["axis"]}
         inputs = [*scoring[0].inputs, node.inputs[1]]
+        for operand in scoring[0].inputs:  # PyTorch multiplies each by the root of the scale
+            scaled = self._maker(operand, "Mul")
+            inputs += scaled.inputs if scaled else [ABSENT, ABSENT]
         return replace(node, op=SPELT_ATTENTION, inputs=inputs, attributes=attributes, subgraphs={"spelt": spelt})
 
 

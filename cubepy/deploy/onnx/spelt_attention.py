@@ -35,6 +35,11 @@ def _number(value: Value) -> float:
     return float(value.item()) if isinstance(value, np.ndarray) and value.size == 1 else math.nan
 
 
+def _is_mild(factor: float) -> bool:
+    """Whether it can be applied earlier or later than the model says, with no overflow."""
+    return 1e-6 < factor < 1e6
+
+
 def _scale_and_mask(
     steps: Sequence[Step], shape: Shape, trains: bool, spelt: Subgraph
 ) -> tuple[float, Tensor | None] | None:
@@ -56,19 +61,29 @@ def _scale_and_mask(
             mask = where(condition, kept, fill) if position == 1 else where(condition, fill, kept)
         elif op != "Cast":
             number = _number(others[0])
-            if not 1e-6 < number < 1e6:
+            if not _is_mild(number):
                 return None
             factor = number if op == "Mul" else 1 / number
             scale, mask = scale * factor, None if mask is None else wide(mask) * factor
     return scale, mask
 
 
-def _attention(query: Tensor, keys: Tensor, value: Tensor, *, steps: list[Step], axis: int, spelt: Subgraph) -> Value:
+def _unscaled(product: Tensor, x: Value, factor: Value) -> tuple[Tensor, float]:
+    if isinstance(x, Tensor) and x.shape == product.shape and _is_mild(_number(factor)):
+        return x, _number(factor)
+    return product, 1.0
+
+
+def _attention(
+    query: Tensor, keys: Tensor, value: Tensor, *factors: Value, steps: list[Step], axis: int, spelt: Subgraph
+) -> Value:
+    """`factors` are a pair whose product is the query, and one for the keys, or else None."""
     if min(query.ndim, keys.ndim, value.ndim) > 1 and query.dtype.is_float and query.dtype is keys.dtype is value.dtype:
         shape = (*common_shape("MatMul", [query.shape[:-2], keys.shape[:-2]]), query.shape[-2], keys.shape[-1])
         trains = query.requires_grad or keys.requires_grad
         if axis in (-1, len(shape) - 1) and (found := _scale_and_mask(steps, shape, trains, spelt)):
-            return scaled_dot_product_attention(query, keys.mT, value, found[1], scale=found[0])
+            (query, first), (keys, second) = _unscaled(query, *factors[:2]), _unscaled(keys, *factors[2:])
+            return scaled_dot_product_attention(query, keys.mT, value, found[1], scale=found[0] * first * second)
     return spelt()[0]
 
 

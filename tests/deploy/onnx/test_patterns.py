@@ -42,9 +42,9 @@ LOOKALIKES = {
 }
 
 
-def attention(nodes):
+def attention(nodes, scores="s = MatMul (q, k)"):
     inputs = "float[2,3,5,8] q, float[2,3,8,7] k, float[2,3,7,4] v"
-    return model(f"({inputs}) => (y) {{ s = MatMul (q, k) {nodes} y = MatMul (w, v) }}", **CONSTANTS)
+    return model(f"({inputs}) => (y) {{ {scores} {nodes} y = MatMul (w, v) }}", **CONSTANTS)
 
 
 @pytest.mark.parametrize("nodes", (FUSED | LOOKALIKES).values(), ids=FUSED | LOOKALIKES)
@@ -59,6 +59,14 @@ def test_attention_is_one_kernel(nodes, vulkan):
     with cb.no_grad():
         assert_matches_runtime(attention(nodes), QUERY, KEYS, VALUE, net=fast)
     assert sum("_attention:" in name for name in fast.plan.kernels) == 1, fast.plan
+
+
+@pytest.mark.parametrize(("factor", "multiplies"), [("three", 0), ("each_head", 1)])
+def test_numbers_that_scale_the_query_and_keys_join_the_kernel(factor, multiplies, vulkan):
+    source = attention(FUSED["plain"], f"p = Mul (q, {factor}) r = Mul (k, three) s = MatMul (p, r)")
+    fast = cb.jit(cb.deploy.load_onnx(source))
+    assert_matches_runtime(source, QUERY, KEYS, VALUE, net=fast)
+    assert sum("multiply" in name for name in fast.plan.kernels) == multiplies
 
 
 def test_filled_scores_get_no_gradient(cpu):
