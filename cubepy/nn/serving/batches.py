@@ -13,6 +13,17 @@ from cubepy.nn.serving.requests import Request
 # A request, its rows' start and stop in the batch, and the first one's place in the request.
 Piece = tuple[Request, int, int, int]
 
+_NUMPY_KEEPS_GIL = 500  # elements in a copy
+_BRIEF_BYTES = 1 << 17
+
+
+def _copy(source: HostArray, target: HostArray) -> None:
+    """A brief copy keeps the GIL. Losing it under the queue's lock makes every other caller sleep on that lock."""
+    if source.size > _NUMPY_KEEPS_GIL and source.nbytes <= _BRIEF_BYTES and source.dtype.kind in "biuf":
+        target.reshape(-1).view(np.uint8).data[:] = source.tobytes()
+    else:
+        target[...] = source
+
 
 def powers_of_two(batch_size: int) -> tuple[int, ...]:
     return (*(1 << k for k in range((batch_size - 1).bit_length())), batch_size)
@@ -33,7 +44,7 @@ class Batch:
         start = self.rows
         stop = start + len(inputs[0])
         for k, array in enumerate(self.arrays):
-            array[start:stop] = inputs[k]
+            _copy(inputs[k], array[start:stop])
         self.pieces.append((request, start, stop, first))
         self.rows = stop
 

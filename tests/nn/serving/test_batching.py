@@ -204,3 +204,13 @@ def test_statistics():
 def test_bad_options(options, message):
     with pytest.raises(cb.CubeError, match=message):
         nn.Serving(**{"model": expected, **options})
+
+
+@pytest.mark.parametrize("dtype", ["?", "f2", ">f4", "i8", "c8"])
+@pytest.mark.parametrize("width", [10, 600, 70_000])
+def test_rows_of_any_size_and_layout_arrive_unchanged(rng, dtype, width):
+    x = rng.integers(0, 3, (4, 2, width)).astype(dtype)
+    requests = [x[:1], np.asfortranarray(x[1:3]), x[3:, ::-1, ::-1], np.broadcast_to(x[0, 0], (1, 2, width))]
+    with nn.Serving(lambda batch: batch, 5, FOR_EVER) as serving:
+        for request, future in [(request, serving.submit(request)) for request in requests]:
+            np.testing.assert_array_equal(future.result(PATIENCE), request, strict=True)
