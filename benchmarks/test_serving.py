@@ -98,6 +98,16 @@ def rates(subject, callers, batch_size):
     return {name: CALLERS * statistics.median(each[name] for each in rounds[1:]) for name in rounds[0]}
 
 
+def rate_with_no_model(subject, callers):
+    """What Python and the system allow, chiefly by how fast they wake a thread."""
+    with (
+        ThreadPoolExecutor(CALLERS) as pool,
+        nn.Serving(lambda ids, padding: subject.wanted[: len(ids)], 32, TIMEOUT_MS) as serving,
+    ):
+        times = [seconds(callers, serving, subject.requests, REQUESTS, pool) for _ in range(ROUNDS)]
+    return CALLERS * REQUESTS / statistics.median(times)
+
+
 def lone_latencies(subject):
     """Milliseconds of a lone request, and of the model alone after as long a pause."""
     served, direct = [], []
@@ -116,13 +126,13 @@ def verdict(is_met):
 @pytest.mark.parametrize("batch_size", [32, 64])
 @pytest.mark.parametrize("callers", [from_threads, from_asyncio])
 def test_throughput(gpu, capsys, callers, batch_size):
-    found = rates(Subject(), callers, batch_size)
+    found = rates(subject := Subject(), callers, batch_size)
     line = f"\n{gpu.kind} {callers.__name__}, batches of {batch_size}: {found['served']:,.0f} rows/s"
     for peer, target in (("full batches", 0.8), ("one at a time", 4)):
         ratio = found["served"] / found[peer]
         line += f"; {peer} {found[peer]:,.0f}, ratio {ratio:.2f}, target {target}: {verdict(ratio >= target)}"
     with capsys.disabled():
-        print(line)
+        print(f"{line}; with no model {rate_with_no_model(subject, callers):,.0f}")
 
 
 def test_a_lone_request(gpu, capsys):
