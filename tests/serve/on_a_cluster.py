@@ -1,5 +1,6 @@
 """Tests on a real Ray. `test_ray.py` runs them, in a network namespace of their own."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -73,7 +74,12 @@ def test_two_replicas_answer_as_the_local_model_does_and_outlive_one_being_kille
         handle.remote(np.ones((1, 6))).result()
     assert exchange(ADDRESS, "/built/v2")[0] == 404
 
+    os.kill(killed, signal.SIGSTOP)  # so that it dies with requests on their way to it
+    in_flight = [handle.remote(X[k : k + 1]) for k in range(len(X))]
     os.kill(killed, signal.SIGKILL)
+    for k, response in enumerate(in_flight):
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            close(response.result(timeout_s=PATIENCE)[0], local[k : k + 1])
     until(lambda: not Path(f"/proc/{killed}").exists())
     assert survivor in replicas_that_answer()
     until(lambda: len(replicas_that_answer() - {killed}) == 2, PATIENCE)  # Ray has replaced it

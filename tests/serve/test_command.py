@@ -1,6 +1,8 @@
 """`cubepy serve`, as a process."""
 
 import contextlib
+import http.client
+import json
 import os
 import re
 import signal
@@ -52,10 +54,6 @@ def is_listening(address):
     return False
 
 
-def until_one_waits(address):
-    until(lambda: 'cubepy_queue_depth{model="my_model"} 1.0' in exchange(address, "/metrics")[1])
-
-
 def test_a_bundle_behind_a_token(bundle, tmp_path, vulkan):
     (tmp_path / "token").write_bytes("s3cret\r\n".encode("utf-8-sig"))
     arguments = ["--token-file", tmp_path / "token", "--device=vulkan", "--device=cpu", "--max-rows=9"]
@@ -81,28 +79,39 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     np.testing.assert_allclose(names["y"], names["wanted"], atol=1e-5)
 
 
-def test_sigterm_stops_listening_and_answers_what_was_accepted(bundle):
-    with started(bundle, "--device=cpu", "--batch-timeout-ms=2000") as (process, address), ThreadPoolExecutor() as pool:
-        waiting = pool.submit(exchange, address, INFER, ONE_ROW)
-        until_one_waits(address)
-        process.terminate()
-        until(lambda: not is_listening(address))
-        assert waiting.result()[1]["outputs"][0]["data"] == [3, 5, 7]
-        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
-
-
-def test_a_second_ctrl_c_does_not_wait(bundle):
+@pytest.fixture
+def busy(bundle):
+    """A process, its address, and the future of a request that waits there for company."""
     with (
-        started(bundle, "--device=cpu", f"--batch-timeout-ms={FOR_EVER}") as (process, address),
         ThreadPoolExecutor() as pool,
+        started(bundle, "--device=cpu", f"--batch-timeout-ms={FOR_EVER}") as (process, address),
     ):
         waiting = pool.submit(exchange, address, INFER, ONE_ROW)
-        until_one_waits(address)
-        process.send_signal(signal.SIGINT)
+        until(lambda: 'cubepy_queue_depth{model="my_model"} 1.0' in exchange(address, "/metrics")[1])
+        yield process, address, waiting
+
+
+def test_sigterm_stops_listening_and_answers_the_requests_that_have_begun(busy):
+    process, address, waiting = busy
+    body = json.dumps({"inputs": [ONE_ROW["inputs"][0] | {"shape": [3, 3], "data": [0] * 9}]}).encode()
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as late:
+        late.request("POST", INFER, None, {"Content-Length": len(body), "Expect": "100-continue"})
+        assert late.sock.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 100"
+        process.terminate()
         until(lambda: not is_listening(address))
-        process.send_signal(signal.SIGINT)
-        assert waiting.result()[:2] == (503, {"error": "the server stopped before this was answered"})
-        assert "stopped before every request" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
+        late.send(body)  # which fills the batch
+        assert json.load(late.getresponse())["outputs"][0]["data"] == [1] * 9
+    assert waiting.result()[1]["outputs"][0]["data"] == [3, 5, 7]
+    assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+
+
+def test_a_second_ctrl_c_does_not_wait(busy):
+    process, address, waiting = busy
+    process.send_signal(signal.SIGINT)
+    until(lambda: not is_listening(address))
+    process.send_signal(signal.SIGINT)
+    assert waiting.result()[:2] == (503, {"error": "the server stopped before this was answered"})
+    assert "stopped before every request" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
 
 
 def test_mistakes_end_it_with_their_cause(bundle, tmp_path, capfd, monkeypatch):

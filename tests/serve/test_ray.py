@@ -13,7 +13,7 @@ import pytest
 
 import cubepy as cb
 from cubepy import nn
-from cubepy.serve import RayPredictor, ray_deployment
+from cubepy.serve import RayPredictor, on_ray, ray_deployment
 from tests import rigs
 from tests.nn.serving.stand_ins import expected, rows
 
@@ -52,6 +52,7 @@ def test_on_a_cluster(with_ray):
                 "pytest",
                 "-q",
                 "--disable-warnings",
+                "--durations=4",
                 Path(__file__).with_name("on_a_cluster.py"),
             ],
             cwd=rigs.ROOT,
@@ -92,6 +93,14 @@ def test_a_predictor_adds_columns_to_a_batch(cpu):
 def test_a_predictors_mistakes(cpu, options, message):
     with pytest.raises(cb.CubeError, match=message):
         RayPredictor(lambda: expected, **options)({"id": np.arange(2), "x": rows(0, 2)})
+
+
+def test_a_replica_that_lost_its_device_asks_to_be_replaced(cpu, monkeypatch):
+    replica = on_ray._Replica("model", lambda: expected, "cpu", None, 0)
+    replica.check_health()
+    with monkeypatch.context() as patch, pytest.raises(cb.DeviceError, match="the driver was reset"):
+        patch.setattr(cpu._queue, "_failure", "the driver was reset")
+        replica.check_health()
 
 
 def test_a_deployments_mistakes_raise_before_ray_starts(cpu, monkeypatch):
