@@ -23,7 +23,7 @@ from tests import rigs
 
 PAGES = {path.name: path for path in [rigs.ROOT / "README.md", *sorted((rigs.ROOT / "docs").glob("*.md"))]}
 # What these show must hold on every device. The rest run on `cpu`.
-KERNEL_PAGES = ("tutorial.md", "language.md", "departures.md", "glossary.md", "math.md")
+KERNEL_PAGES = ("tutorial.md", "language.md", "departures.md", "glossary.md", "math.md", "architecture.md")
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 

@@ -13,8 +13,8 @@ from cubepy.dsl.ir import Instruction, Memory, Module, Op, Return, Rewriter, Spa
 from cubepy.dsl.ir.nodes import SHAPE_PARAMETER, SPILL_ARGUMENT, TOTAL_PARAMETER, parameters
 from cubepy.dsl.types import I32, U32, U64
 
-# The names that `POSITION` has after this pass; all are u32.
-HARDWARE = ("unit", "cube_column", "cube_row", "cube_columns", "plane_size", "plane", "lane")
+# After this pass a `POSITION` is a u32: "unit", "cube_column", "cube_row", "cube_columns", or one of `_PLANE_NAMES`.
+
 MAX_COLUMNS = 65_535
 
 _PLANE_NAMES = {"PLANE_DIM": "plane_size", "PLANE_POS": "plane", "UNIT_POS_PLANE": "lane"}
