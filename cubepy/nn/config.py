@@ -8,6 +8,7 @@ import json
 import math
 import numbers
 import os
+import re
 import reprlib
 import types
 import typing
@@ -73,6 +74,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "is empty"
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if re.match(r",\s*[]}]", before[-1:] + after) or re.match(r",\s*[]}]", after):  # Python 3.13 stops earlier
+        cause = "JSON has no comma after the last item"
+    else:
+        cause = "JSON has no comments" if after.startswith(("/", "#")) else error.msg
+    line = error.doc.split("\n")[error.lineno - 1].strip()
+    return f"is not JSON at line {error.lineno}, column {error.colno}, in {reprlib.repr(line)}: {cause}"
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
 class Config:
     """Subclass it with annotated fields. Define `build` to make a module, and `validate` for rules beyond types."""
@@ -130,7 +143,9 @@ class Config:
             if not isinstance(values, dict):
                 raise ConfigError(f"a config is a JSON object, not {reprlib.repr(values)}")
             return cls(**values)
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{file} {_syntax_problem(error)}") from None
+        except UnicodeDecodeError as error:
             raise ConfigError(f"{file} is not JSON in UTF-8: {error}") from None
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None

@@ -65,6 +65,9 @@ BAD_FILES = {
     '{"width": 4, "rates": {"a": [1, "b"]}}': r"Net.rates.a\[1\] must be float",
     '{"width": 4, "width": 6}': "'width' is given twice",
     '{"width": 4,\n oops}': "is not JSON.* line 2",
+    '{"width": 4,\r\n}': "no comma after the last item",
+    '{\n  // wide\n  "width": 4}': "line 2, column 3, in '// wide': JSON has no comments",
+    " \n": "is empty",
     "[4]": "a config is a JSON object",
 }
 

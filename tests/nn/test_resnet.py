@@ -47,6 +47,7 @@ def test_logits(kind, resnet, torch):
     with rigs.open_device(kind), cb.no_grad():
         logits = resnet.pretrained()(cb.tensor(images)).numpy()
     expected = their_logits(torch, hf_hub_download(resnet.NAME, "model.safetensors"), images)
+    print("largest difference:", np.abs(logits - expected).max())
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
 
