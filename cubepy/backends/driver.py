@@ -19,6 +19,8 @@ GRANULE = 256
 # Commands that may be timed between two calls of `timings`. WebGPU allows a set 4,096 timestamps.
 MAX_TIMED = 2048
 
+# A wait polls for this long before it sleeps, since to wake a thread can take as long as a small model does.
+SPIN_SECONDS = 2e-3
 RESTART = "Restart the process."
 
 Span = tuple[float, float]  # a start and an end, in seconds

@@ -6,13 +6,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from cubepy.cli import emit, serve
+from cubepy.cli import cache, doctor, emit, serve
 from cubepy.errors import CubeError
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cubepy", description="GPU kernels as Python functions.")
     commands = parser.add_subparsers(dest="command", required=True)
+    doctor.add_to(commands)
+    cache.add_to(commands)
     emit.add_to(commands)
     serve.add_to(commands)
     return parser

@@ -20,4 +20,4 @@ _ON_LINUX = (
 def how_to_get(kind: str) -> str:
     if kind == "metal":
         return f'A Mac needs the `metal` extra: {how_to_install("metal")}. Elsewhere use "vulkan", "wgpu" or "cpu".'
-    return f'{_DRIVERS.get(sys.platform, _ON_LINUX)}. Or use cb.device("cpu"). `cubepy doctor` tells more.'
+    return f'{_DRIVERS.get(sys.platform, _ON_LINUX)}. Or use cb.device("cpu").'

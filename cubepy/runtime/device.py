@@ -114,7 +114,7 @@ def _require_unforked() -> None:
         raise DeviceError('a GPU driver cannot be used after a fork. Use the "spawn" start method of multiprocessing.')
 
 
-def _find(kind: str, graphics_api: str | None = None) -> list[Adapter]:
+def adapters_of(kind: str, graphics_api: str | None = None) -> list[Adapter]:
     if kind != "cpu":
         _require_unforked()
     if (kind, graphics_api) not in _adapters:
@@ -181,7 +181,7 @@ def device(
             if key not in _opened:
                 _opened[key] = Device(kind, adapter_name(name.adapter), WgpuDriver(name), *settings)
             return _opened[key]
-        found = _find(kind, graphics_api)
+        found = adapters_of(kind, graphics_api)
         order = sorted(range(len(found)), key=lambda k: prefer is not None and found[k].rank != _PREFERENCES[prefer])
         if number >= len(found):
             names = ", ".join(f'"{kind}:{k}" is {found[place].name}' for k, place in enumerate(order))
@@ -231,7 +231,7 @@ def _ranked(kind: str) -> list[tuple[int, str]]:
     """Each adapter's place against the `cpu` device, and its name."""
     try:
         with _lock:
-            return [(max(adapter.rank - HOST, -1), f"{kind}:{k}") for k, adapter in enumerate(_find(kind))]
+            return [(max(adapter.rank - HOST, -1), f"{kind}:{k}") for k, adapter in enumerate(adapters_of(kind))]
     except DeviceError:
         return []
 

@@ -13,7 +13,7 @@ from cubepy.backends.driver import GRANULE, Driver
 from cubepy.errors import OutOfMemoryError
 
 # Reserved memory may pass the peak in use by this factor, or by this many bytes, before idle blocks go.
-_HEADROOM = 1.25
+_HEADROOM = 1.2
 _SLACK = 4 << 20
 _MAX_LEAVING = 256 << 20
 

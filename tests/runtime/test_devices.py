@@ -1,12 +1,11 @@
-"""Choosing devices, their options, and their memory."""
+"""Choosing devices, and their options."""
 
-import os
-
-import numpy as np
 import pytest
 
 import cubepy as cb
 from cubepy import Array, i32
+from cubepy.backends.driver import DISCRETE, Adapter
+from cubepy.runtime import device as devices
 from tests import rigs
 from tests.runtime.processes import run_python
 
@@ -77,23 +76,6 @@ except cb.DeviceError as error:
     assert "Install your GPU's driver" in output
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-def test_after_a_fork_only_cpu_works(kind, tmp_path):
-    source = """
-import os, sys, cubepy as cb
-x = cb.tensor([1.0, 2.0])
-if os.fork() == 0:
-    try:
-        print(x.sum().item())
-    except cb.DeviceError as error:
-        print("spawn" in str(error))
-    del x
-    sys.exit()
-print(os.wait()[1], x.sum().item())
-"""
-    assert run_python(tmp_path, source, CUBEPY_DEVICE=kind) == f"{3.0 if kind == 'cpu' else True}\n0 3.0\n"
-
-
 def test_tasks_max_launches_are_submitted_together(kind, monkeypatch):
     device = cb.device(kind, tasks_max=3)
     x, driver, submits = cb.zeros(1, i32, device=device), device._queue.driver, []
@@ -105,34 +87,11 @@ def test_tasks_max_launches_are_submitted_together(kind, monkeypatch):
     assert x.item() == 10
 
 
-def test_freed_memory_is_reused(kind):
-    device, size = cb.device(kind, tasks_max=3), 1 << 20
-    before = device.memory_usage().used
-    x = cb.tensor(np.zeros(size, np.uint8), device=device)
-    used, reserved = device.memory_usage()
-    assert used - before == size
-    for k in range(20):
-        del x
-        assert device.memory_usage().used == before
-        x = cb.tensor(np.full(size - k, k, np.uint8), device=device)
-    assert device.memory_usage() == (used, reserved)
-    assert (x.numpy() == 19).all()
+def test_a_gpu_that_cannot_be_opened_is_not_passed_over_in_silence(vulkan, monkeypatch):
+    def refuse(adapter, debug):
+        raise cb.DeviceError("it is busy")
 
-
-def test_ever_new_sizes_do_not_pile_up(kind):
-    device = cb.device(kind, tasks_max=3)
-    for size in range(1 << 18, 4 << 20, 1 << 17):
-        cb.tensor(np.zeros(size, np.uint8), device=device)
-    assert device.memory_usage().reserved <= 8 << 20
-
-
-def test_memory_limit_raises_and_loses_nothing(kind):
-    with cb.device(kind, memory_limit=1 << 20) as device:
-        x, hog = cb.tensor(np.ones(100_000)), cb.tensor(np.ones(100_000))
-        pending = x + 1
-        with pytest.raises(MemoryError, match="memory_limit is 1,048,576") as caught:
-            pending.numpy()
-        assert isinstance(caught.value, cb.DeviceError)
-        del hog
-        assert (pending.numpy() == 2).all()
-        assert device.memory_usage().reserved <= 1 << 20
+    monkeypatch.setattr(devices, "_adapters", {("vulkan", None): [Adapter("Busy", DISCRETE)], ("wgpu", None): []})
+    monkeypatch.setattr("cubepy.backends.vulkan.open_driver", refuse)
+    with pytest.warns(UserWarning, match="cannot open the GPU 'vulkan:0'.*it is busy"):
+        assert devices._choose_default().kind == "cpu"

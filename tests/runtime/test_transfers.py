@@ -21,12 +21,16 @@ def warmed(function, *arguments):
     return fast
 
 
-def test_a_replayed_call_is_one_submission_with_its_upload_and_read_back(vulkan, monkeypatch):
+@pytest.mark.parametrize("kind", ["vulkan", "wgpu"])
+def test_a_replayed_call_is_one_submission_with_its_upload_and_read_back(kind, monkeypatch):
+    device = rigs.open_device(kind)
+    monkeypatch.setattr("cubepy.runtime.device._default", device)
     table = cb.tensor(np.arange(8.0))
     fast, submissions = warmed(lambda k: table[k] * 2, np.array([0, 1])), []
-    functions = vulkan._queue.driver._device
-    submit = functions.QueueSubmit
-    monkeypatch.setattr(functions, "QueueSubmit", lambda *arguments: submissions.append(submit(*arguments)))
+    functions = device._queue.driver._device
+    owner, name = (functions, "QueueSubmit") if kind == "vulkan" else (functions.queue, "submit")
+    submit = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: submissions.append(submit(*arguments)))
     assert [fast(np.array([k, 7])).tolist() for k in range(3)] == [[0, 14], [2, 14], [4, 14]]
     assert len(submissions) == 3
     with pytest.raises(cb.BoundsError):

@@ -56,8 +56,10 @@ class Batch:
         self._device.QueueSubmit(queue, 1, self._submit_info, self._fence[0])
 
     def has_finished(self, wait: bool = False) -> bool:
-        timeout = _POLL_NANOSECONDS if wait else 0
-        return bool(self._device.WaitForFences(self._device.owner, 1, self._fence, 1, timeout) == VK.SUCCESS)
+        device = self._device
+        if wait:
+            return bool(device.WaitForFences(device.owner, 1, self._fence, 1, _POLL_NANOSECONDS) == VK.SUCCESS)
+        return bool(device.GetFenceStatus(device.owner, self._fence[0]) == VK.SUCCESS)
 
     def bind_set(self, layout: Layout, descriptors: bytes) -> None:
         """For drivers without push descriptors: a fresh set, from pools that never run out."""

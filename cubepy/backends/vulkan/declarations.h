@@ -306,6 +306,7 @@ typedef VkResult (*PFN_vkEndCommandBuffer)(VkCommandBuffer);
 typedef VkResult (*PFN_vkCreateFence)(VkDevice, VkFenceCreateInfo *, void *, VkFence *);
 typedef VkResult (*PFN_vkResetFences)(VkDevice, uint32_t, VkFence *);
 typedef VkResult (*PFN_vkWaitForFences)(VkDevice, uint32_t, VkFence *, uint32_t, uint64_t);
+typedef VkResult (*PFN_vkGetFenceStatus)(VkDevice, VkFence);
 typedef VkResult (*PFN_vkQueueSubmit)(VkQueue, uint32_t, VkSubmitInfo *, VkFence);
 typedef VkResult (*PFN_vkCreateQueryPool)(VkDevice, VkQueryPoolCreateInfo *, void *, VkQueryPool *);
 typedef VkResult (*PFN_vkGetQueryPoolResults)(VkDevice, VkQueryPool, uint32_t, uint32_t, size_t, void *, uint64_t, uint32_t);

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from cubepy.backends.copying import copy_bytes
-from cubepy.backends.driver import Adapter, Command, Driver, Span
+from cubepy.backends.driver import SPIN_SECONDS, Adapter, Command, Driver, Span
 from cubepy.backends.interrupts import irreversible, uninterrupted
 from cubepy.backends.raw import RawLaunch
 from cubepy.backends.shader import Shader
@@ -84,6 +85,7 @@ class VulkanDriver(Driver):
         self._heap = Heap(device, physical.memory, physical.max_allocations)
         self._pipelines = Pipelines(device, physical)
         self._pushes = physical.has_push_descriptors
+        self._spin_seconds = 0.0 if physical.is_software else SPIN_SECONDS  # which needs the core itself
         self._open: Batch | None = None
         self._running: deque[Batch] = deque()
         self._idle: list[Batch] = []
@@ -317,7 +319,8 @@ class VulkanDriver(Driver):
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        while not self._running[0].has_finished(wait=True):
+        oldest, sleep_at = self._running[0], time.perf_counter() + self._spin_seconds
+        while not oldest.has_finished(wait=time.perf_counter() >= sleep_at):
             pass
         self._retire()
 

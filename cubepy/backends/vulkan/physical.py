@@ -131,6 +131,7 @@ class PhysicalDevice:
 
         whole = self._properties("Properties2")
         properties, limits = whole.properties, whole.properties.limits
+        self.is_software = properties.deviceType == VK.PHYSICAL_DEVICE_TYPE_CPU
         self.tick_nanoseconds: float = limits.timestampPeriod
         self.tick_bits: int = _families(handle)[self.family or 0].timestampValidBits  # 0 where there is no clock
         planes = self._properties("SubgroupProperties")

@@ -83,6 +83,8 @@ class WgpuDriver(Driver):
         self._lookahead = Lookahead()
         self._spins = adapter.info["adapter_type"] != "CPU"  # which needs the core itself
         self._download = native.Mappable(device, _STAGING_BYTES, False, self._spins)
+        # Where the last submission left allocations in that buffer, and how many of their bytes.
+        self._fetched: dict[_Allocation, tuple[int, int]] = {}
         self._uploads: deque[native.Mappable] = deque()  # each asked to be mapped, the oldest first
         self._marker = self.allocate(GRANULE)
         self._queries: Any = None
@@ -126,7 +128,12 @@ class WgpuDriver(Driver):
             native.write(self._device, allocation.buffer, start, padded)
             self._has_written = True
 
+    def _require_alive(self) -> None:
+        """On a lost device an empty write raises, whereas to submit, poll or use a mapping would abort the process."""
+        native.write(self._device, self._marker.buffer, 0, b"")
+
     def _upload_staging(self) -> native.Mappable | None:
+        self._require_alive()
         if not self._uploads or (len(self._uploads) < _MAX_UPLOADS and not self._uploads[0].is_ready()):
             try:
                 fresh = native.Mappable(self._device, _STAGING_BYTES, True, self._spins)
@@ -146,26 +153,49 @@ class WgpuDriver(Driver):
 
     @translating_errors
     def read(self, requests: Sequence[tuple[_Allocation, HostArray]]) -> None:
+        self._require_alive()
+        fetched = {} if self._has_unsent else self._fetched
+        if all(allocation in fetched and array.size <= fetched[allocation][1] for allocation, array in requests):
+            self._receive([(fetched[allocation][0], array) for allocation, array in requests])
+            return
         pieces = deque(
-            (allocation.buffer, start, destination[start : start + _STAGING_BYTES])
+            (allocation, start, destination[start : start + _STAGING_BYTES])
             for allocation, destination in requests
             for start in range(0, destination.size, _STAGING_BYTES)
         )
-        staging = self._download
         while pieces:
-            staging.unmap()
-            encoder, taken, at = self._outside_pass(), [], 0
-            while pieces and at + pieces[0][2].size <= _STAGING_BYTES:
-                buffer, start, chunk = pieces.popleft()
-                encoder.copy_buffer_to_buffer(buffer, start, staging.buffer, at, chunk.size + -chunk.size % 4)
-                taken.append((at, chunk))
-                at += chunk.size + -chunk.size % 8
-            self._send()
-            staging.ask(at)
-            self._lookahead.encode()
-            downloaded, self._unfinished = staging.wait(), 0
-            for at, chunk in taken:
-                copy_bytes(chunk, downloaded[at : at + chunk.size])
+            places = self._send_download([(allocation, start, chunk.size) for allocation, start, chunk in pieces])
+            self._receive([(at, pieces.popleft()[2]) for at in places])
+
+    @translating_errors
+    def submit_for_reading(self, expected: Sequence[tuple[_Allocation, int]]) -> None:
+        if not expected or expected[0][1] > _STAGING_BYTES:
+            self.submit()
+            return
+        self._require_alive()
+        places = self._send_download([(allocation, 0, size) for allocation, size in expected])
+        self._fetched = {allocation: (at, size) for (allocation, size), at in zip(expected, places, strict=False)}
+
+    def _send_download(self, pieces: Sequence[tuple[_Allocation, int, int]]) -> list[int]:
+        """Submit, with copies of as many (allocation, start, size) as fit the download buffer. Returns their places."""
+        self._fetched = {}
+        self._download.unmap()
+        encoder, places, at = self._outside_pass(), [], 0
+        for allocation, start, size in pieces:
+            if at + size > _STAGING_BYTES:
+                break
+            encoder.copy_buffer_to_buffer(allocation.buffer, start, self._download.buffer, at, size + -size % 4)
+            places.append(at)
+            at += size + -size % 8
+        self._send()
+        self._download.ask(at)
+        return places
+
+    def _receive(self, arrays: Sequence[tuple[int, HostArray]]) -> None:
+        self._lookahead.encode()
+        downloaded, self._unfinished = self._download.wait(), 0
+        for at, array in arrays:
+            copy_bytes(array, downloaded[at : at + array.size])
 
     @translating_errors
     def copy(self, source: _Allocation, destination: _Allocation, size: int) -> None:
@@ -323,9 +353,13 @@ class WgpuDriver(Driver):
         finished, self._pass = self._pass, None
         finished.end()
 
+    @property
+    def _has_unsent(self) -> bool:
+        return bool(self._encoder is not None or self._finished or self._has_written)
+
     @translating_errors
     def submit(self) -> None:
-        if self._encoder is not None or self._finished or self._has_written:
+        if self._has_unsent:
             self._send()
             if self._unfinished > _IN_FLIGHT:
                 self.wait()
@@ -341,14 +375,13 @@ class WgpuDriver(Driver):
             self._finish_encoder()
         finished, scalars = self._finished, self._scalars
         self._finished, self._scalars, self._has_written, self._has_replayed = [], bytearray(), False, False
-        if scalars:
-            native.write(self._device, self._uniforms, 0, scalars)
+        native.write(self._device, self._uniforms, 0, scalars)  # even if there are none, as `_require_alive`
         self._device.queue.submit(finished)
-        self._batch += 1
+        self._batch, self._fetched = self._batch + 1, {}
         self._unfinished += 1
 
     @translating_errors
     def wait(self) -> None:
         """A read is the one way to wait that tells of a lost device, and that Ctrl-C can end."""
-        if self._unfinished or self._encoder is not None or self._finished or self._has_written:
+        if self._unfinished or self._has_unsent:
             self.read([(self._marker, np.empty(4, np.uint8))])

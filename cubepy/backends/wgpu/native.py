@@ -5,8 +5,10 @@ This is the only file that uses wgpu-py's internals, which is why the dependency
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -15,6 +17,7 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import _api
 
+from cubepy.backends.driver import SPIN_SECONDS
 from cubepy.backends.interrupts import uninterrupted
 from cubepy.dsl.types import HostArray
 from cubepy.errors import DeviceError, OutOfMemoryError
@@ -22,7 +25,7 @@ from cubepy.errors import DeviceError, OutOfMemoryError
 _ffi, _lib = _api.ffi, _api.lib
 _checked = _api.libf  # the same functions, which raise what wgpu reports
 
-_SPIN_SECONDS, _LONGEST_SLEEP = 2e-3, 2e-3
+_LONGEST_SLEEP = 2e-3
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +41,21 @@ def _abandon_objects() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_objects)
+
+
+def _quicken_types(parser: Any) -> None:
+    """For each new type's name, cffi parses all of wgpu's typedefs again. Show it only those that the name uses."""
+
+    def parse(source: str) -> Any:
+        narrow, used = copy.copy(parser), (f"typedef {word}" for word in re.findall(r"\w+", source))
+        narrow._declarations = {key: parser._declarations[key] for key in used if key in parser._declarations}
+        return type(parser)._parse(narrow, source)
+
+    if hasattr(parser, "_parse") and hasattr(parser, "_declarations"):
+        parser._parse = parse
+
+
+_quicken_types(getattr(_ffi, "_parser", None))
 
 
 def translating_errors(method: F) -> F:
@@ -106,7 +124,7 @@ class Mappable:
     def __init__(self, device: Any, size: int, for_writing: bool, spins: bool) -> None:
         usage = "MAP_WRITE|COPY_SRC" if for_writing else "MAP_READ|COPY_DST"
         self.buffer, self.size = device.create_buffer(size=size, usage=usage), size
-        self._device, self._spin_seconds = device, _SPIN_SECONDS * spins
+        self._device, self._spin_seconds = device, SPIN_SECONDS * spins
         self._mode = _lib.WGPUMapMode_Write if for_writing else _lib.WGPUMapMode_Read
         self._token = int(_ffi.cast("uintptr_t", self.buffer._internal))
         self._callback = _ffi.new(

@@ -1,0 +1,79 @@
+"""Limits that the specification lets a driver set lower than any at hand does, and where its loader may be."""
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy.backends.vulkan import driver, physical
+from cubepy.runtime.device import Device
+from tests.backends import samples
+
+
+@pytest.fixture
+def reporting(vulkan, monkeypatch):
+    """Makes a physical device that reports other values of the named properties."""
+    real = physical.PhysicalDevice._properties
+
+    def make(**values):
+        def properties(self, name):
+            found = real(self, name)
+            owner = found.properties.limits if name == "Properties2" else found
+            for field in filter(lambda field: hasattr(owner, field), values):
+                setattr(owner, field, values[field])
+            return found
+
+        monkeypatch.setattr(physical.PhysicalDevice, "_properties", properties)
+        return physical.PhysicalDevice(vulkan._queue.driver._physical.handle)
+
+    return make
+
+
+def opened(chosen):
+    return Device("vulkan", "limited", driver.VulkanDriver(chosen), 64, None, False)
+
+
+def test_a_layout_may_hold_fewer_buffers_than_a_stage(reporting):
+    assert reporting(maxDescriptorSetStorageBuffers=3).limits.max_buffers == 3
+
+
+def test_a_buffer_may_be_smaller_than_a_binding(reporting):
+    limited = reporting(maxBufferSize=1 << 20)
+    assert (limited.limits.max_array_bytes == 1 << 20) == ("VK_KHR_maintenance4" in limited.extensions)
+
+
+def test_the_number_of_allocations_is_never_passed(reporting):
+    with opened(reporting(maxMemoryAllocationCount=4)):  # two of which are for staging
+        held = [cb.tensor(np.full(1 << 20, k, np.uint8)) for k in range(2)]
+        with pytest.raises(cb.OutOfMemoryError, match="allows only 4 blocks"):
+            cb.tensor(np.ones(2 << 20, np.uint8))
+        del held[0]
+        assert cb.tensor(np.ones(2 << 20, np.uint8)).numpy().all() and held[0].numpy().all()
+
+
+def test_planes_are_full_even_where_their_size_cannot_be_chosen(reporting, monkeypatch):
+    device, stages = opened(limited := reporting(requiredSubgroupSizeStages=0)), []
+    pipelines = device._queue.driver._pipelines
+    real = pipelines._stage
+    monkeypatch.setattr(pipelines, "_stage", lambda *given: stages.append(real(*given)) or stages[-1])
+    launch, _, operation = samples.SAMPLES["plane sum"]
+    with device:
+        launch(x := np.ones(32, np.int32), operation)
+    size = device.limits.plane_size
+    assert (x == min(size, 32)).all()
+    assert [(bool(stage.pNext), bool(stage.flags)) for stage in stages] == [
+        (False, limited.fills_planes and size <= 32)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("platform", "wanted"),
+    [
+        ("win32", ["vulkan-1.dll"]),
+        ("linux", ["libvulkan.so.1"]),
+        ("android", ["libvulkan.so"]),
+        ("darwin", ["/sdk/lib/libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib", "libMoltenVK.dylib"]),
+    ],
+)
+def test_the_loaders_names_in_order(platform, wanted, monkeypatch):
+    monkeypatch.setenv("VULKAN_SDK", "/sdk")
+    assert [name for name in physical.loader_names(platform) if name in wanted] == wanted
