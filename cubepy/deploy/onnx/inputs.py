@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,8 @@ class Input:
             if not self.is_optional:
                 raise DTypeError(f"this model needs its input `{self.name}`")
             return None
+        if isinstance(given, Mapping):  # as ONNX Runtime takes them
+            raise DTypeError(f"the input `{self.name}` cannot be a dict. To pass inputs by name, write net(**inputs).")
         if not self.is_sequence:
             return self._one(given, place)
         if not isinstance(given, list | tuple):

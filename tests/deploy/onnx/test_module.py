@@ -58,6 +58,7 @@ def test_no_initializers_name_disturbs_the_module(name):
         (lambda net: net(X, x=X), TypeError, "and `x`"),
         (lambda net: net(images=X), TypeError, "and `images`"),
         (lambda net: net(X[:, :3]), ValueError, r"`x` has shape \(batch, 4\) in this model, not \(5, 3\)"),
+        (lambda net: net({"x": X}), TypeError, r"write net\(\*\*inputs\)"),
         (lambda net: net(X[0]), ValueError, r"not \(4,\)"),
         (lambda net: net(X.astype(np.uint8)), TypeError, "`x` holds f32, not uint8"),
     ],
@@ -116,6 +117,15 @@ def test_it_follows_its_weights_to_another_dtype():
     result = load_onnx(classifier()).to(cb.f16)(X)
     assert result.dtype is cb.f16
     assert_close(result, logits(X), 4e-3)
+
+
+def test_in_mixed_precision_halves_train_the_weights():
+    net = load_onnx(classifier())
+    with nn.mixed_precision(net, cb.f16):
+        result = net(X)
+    grad = result.sum().backward()[net.fc.weight]
+    assert (result.dtype, grad.dtype) == (cb.f16, cb.f32)
+    assert_close(grad, np.tile(X.sum(0) / 2, (3, 1)), 4e-3)
 
 
 def test_writing_a_result_changes_no_weight_or_input():
