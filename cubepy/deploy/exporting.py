@@ -8,14 +8,19 @@ from typing import Any
 
 from cubepy.deploy.bundle import OWN_NOTES, RETURNS_NOTE
 from cubepy.deploy.format import reader, writer
-from cubepy.deploy.inference import Inference
+from cubepy.deploy.format.contents import Contents
+from cubepy.deploy.inference import Evaluating, Inference, Substitutes
 from cubepy.deploy.linking import link
-from cubepy.deploy.planning import draft
+from cubepy.deploy.narrowing.choosing import Narrowing, require_widths
+from cubepy.deploy.narrowing.uses import find_weights
+from cubepy.deploy.planning import Draft, drafts
 from cubepy.deploy.planning_device import planning_device
 from cubepy.deploy.playback import Playback
-from cubepy.deploy.report import ExportReport, deviation
+from cubepy.deploy.report import ExportReport, deviations
+from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.nn import records
+from cubepy.runtime.device import device as find_device
 from cubepy.runtime.profiles import find_profile
 
 Shapes = list[tuple[int, ...]]
@@ -28,6 +33,7 @@ def export(
     *,
     weights: str = "f32",
     profile: str = "portable",
+    widths: Mapping[str, str] | None = None,
     batch_sizes: Iterable[int] = (),
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
@@ -37,27 +43,43 @@ def export(
 
     Those are an array, a tuple of arrays, or a dict of them by keyword. `batch_sizes` adds plans for other sizes of
     axis 0. Kernels are held to `profile`, whatever the device here. `metadata` is text to carry along.
+    `weights` and `widths` are as for `quantize`.
     """
     find_profile(profile)
     records.as_path(path)
-    if weights != "f32":
-        raise ArgumentError(f'weights must be "f32", not {weights!r}')
+    require_widths(weights, widths := {} if widths is None else widths)
     inference = Inference(model, example_inputs)
     batches = _batches([x.shape for x in inference.example], batch_sizes)
     notes = _notes(metadata or {})
-    original, _ = inference.run({})
+    found, original = find_weights(inference)
     names = _names("input", input_names, inference.input_names), _names("output", output_names, original.names)
     notes |= {RETURNS_NOTE: original.form, f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
 
-    device = planning_device(profile)
-    drafts = {size: draft(inference, shapes, names, {}, device) for size, shapes in batches.items()}
-    file = b"".join(writer.encode(link(drafts, notes)))
+    narrowing = Narrowing(inference, found if weights != "f32" or widths else {}, original, weights, widths)
+    substitutes, device = narrowing.substitutes, planning_device(profile)
+    plans = {size: _folded(*drafts(inference, shapes, names, substitutes, device)) for size, shapes in batches.items()}
+    file = b"".join(writer.encode(link(plans, notes)))
     contents = reader.decode(file)
-    outputs = Playback(contents, inference.device._queue).run(0, [x.numpy() for x in inference.example])
-    errors = {n: deviation(y, x.numpy()) for n, y, x in zip(names[1], outputs, original.tensors, strict=True)}
+    errors = deviations(names[1], _outputs(contents, inference, substitutes), original.tensors)
     records.replace_file(path, [file])
     stored = sum(len(buffer.data) for buffer in contents.buffers)
-    return ExportReport(len(file), stored, contents.memory, len(contents.kernels), {}, errors)
+    return ExportReport(len(file), stored, contents.memory, len(contents.kernels), narrowing.widths, errors)
+
+
+def _folded(once: Draft, each_call: Draft) -> Draft:
+    """The work is done on `cpu`, so that the file is the same whatever GPU is here."""
+    results = Playback(link({1: once}, {}), find_device("cpu")._queue).run(0, [])
+    folded = {port.buffer: result.tobytes() for port, result in zip(once.outputs, results, strict=True)}
+    return each_call._replace(constants=each_call.constants | folded)
+
+
+def _outputs(contents: Contents, inference: Inference, substitutes: Substitutes) -> list[HostArray]:
+    """The bundle's own, where a GPU can run it. NumPy runs a model far sooner than it runs the model's kernels."""
+    device = inference.device
+    needed = {feature for kernel in contents.kernels for feature in kernel.features}
+    if device._queue.runs_numpy or not needed.issubset(device.features):
+        return [x.numpy() for x in inference.run(Evaluating(substitutes))[0].tensors]
+    return Playback(contents, device._queue).run(0, [x.numpy() for x in inference.example])
 
 
 def _batches(shapes: Shapes, batch_sizes: Iterable[int]) -> dict[int, Shapes]:

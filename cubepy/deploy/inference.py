@@ -37,7 +37,7 @@ class Result(NamedTuple):
     tensors: tuple[Tensor, ...]
 
 
-class _Evaluating(Overlay):
+class Evaluating(Overlay):
     def __init__(self, substitutes: Substitutes) -> None:
         super().__init__()
         self._substitutes = substitutes
@@ -89,9 +89,8 @@ class Inference:
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         return names[:count] if len(names) >= count else _numbered("input", count)
 
-    def call(self, inputs: Sequence[Tensor], substitutes: Substitutes) -> tuple[Result, list[Any]]:
+    def call(self, inputs: Sequence[Tensor], overlay: Evaluating) -> tuple[Result, list[Any]]:
         """The result, and the tensors from outside that the model read."""
-        overlay = _Evaluating(substitutes)
         with no_grad(), overlay.laid():
             if isinstance(self.model, Module):
                 self.model.eval()
@@ -103,10 +102,10 @@ class Inference:
         state = [reached.handle for reached in overlay.reached.values()]
         return result, [handle for handle in state if not any(handle is x for x in inputs)]
 
-    def run(self, substitutes: Substitutes) -> tuple[Result, list[Any]]:
+    def run(self, overlay: Evaluating) -> tuple[Result, list[Any]]:
         """`call`, on the example."""
         with self.device:
-            return self.call(self.example, substitutes)
+            return self.call(self.example, overlay)
 
     def _result(self, returned: Any) -> Result:
         found: list[Tensor] = []

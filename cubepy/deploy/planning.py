@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cubepy.deploy.format.contents import DTYPES, MAX_RANK, Port
-from cubepy.deploy.inference import CHANGES_STATE, Inference, Substitutes
+from cubepy.deploy.inference import CHANGES_STATE, Evaluating, Inference, Substitutes
 from cubepy.dsl.annotations import Array, u32
 from cubepy.dsl.intrinsics import index
-from cubepy.dsl.types import U32, to_storage
+from cubepy.dsl.types import U8, U32, to_storage
 from cubepy.errors import ExportError, TraceError
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.capture import Capture, Captured, Slot, capturing
 from cubepy.runtime.device import Device
+from cubepy.runtime.folding import fold
 from cubepy.runtime.kernel import kernel
 from cubepy.runtime.queue import Queue
 from cubepy.tensors import trees
@@ -52,23 +53,30 @@ class _Relocating(Overlay):
         return fields_for(Node(self._queue, node.shape, node.dtype), None)
 
 
-def draft(
+def drafts(
     inference: Inference,
     shapes: Sequence[tuple[int, ...]],
     names: tuple[Sequence[str], Sequence[str]],
     substitutes: Substitutes,
     device: Device,
-) -> Draft:
-    """`names` are those of the inputs and of the outputs."""
+) -> tuple[Draft, Draft]:
+    """What depends on weights alone, whose outputs are constants of the rest; and the rest.
+
+    `names` are those of the inputs and of the outputs.
+    """
     queue, nowhere = device._queue, Slot(-1, 0)
     stand_ins = [
         Tensor._of(Node(queue, shape, x.dtype).settle(nowhere))  # type: ignore[arg-type]
         for shape, x in zip(shapes, inference.example, strict=True)
     ]
     call = trees.flatten((tuple(stand_ins), {}), [])
+
+    def evaluate(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return inference.call(inputs, Evaluating(substitutes))[0].tensors
+
     try:
         with device, _Relocating(queue).laid():
-            trace = Trace(lambda *inputs: inference.call(inputs, substitutes)[0].tensors, call, stand_ins, ())
+            trace = Trace(evaluate, call, stand_ins, ())
     except TraceError as error:
         raise ExportError(_READS_BACK) from error
     if trace.kept:
@@ -80,9 +88,17 @@ def draft(
     constants = {slot: buffer.allocation[: buffer.size].tobytes() for slot, buffer in capture.fixed.items()}
     weights: Any = zip(trace.state, before[len(shapes) :], strict=True)
     constants |= {node.buffer.number: to_storage(weight.numpy(), node.dtype).tobytes() for weight, node in weights}
-    steps = [step if step.program else contextvars.Context().run(_as_launch, step, queue) for step in capture.steps]
-    results = [value.node for value in trace.results]
-    return Draft(_ports(names[0], before), _ports(names[1], results), steps, capture.sizes, constants)
+    inputs, outputs = _ports(names[0], before), _ports(names[1], [value.node for value in trace.results])
+    once, each_call, handed = fold(capture, {port.buffer for port in (*inputs, *outputs)})
+    folded = tuple(Port(str(slot), U8, (capture.sizes[slot],), slot) for slot in handed)
+    return (
+        Draft((), folded, _launches(once, queue), capture.sizes, constants),
+        Draft(inputs, outputs, _launches(each_call, queue), capture.sizes, constants),
+    )
+
+
+def _launches(capture: Capture, queue: Queue) -> list[Captured]:
+    return [step if step.program else contextvars.Context().run(_as_launch, step, queue) for step in capture.steps]
 
 
 def _ports(names: Sequence[str], nodes: Sequence[Any]) -> tuple[Port, ...]:

@@ -13,7 +13,7 @@ from cubepy.backends.cpu.driver import CpuDriver
 from cubepy.backends.cpu.encoding import without_locations
 from cubepy.backends.shader import Shader, build_shader
 from cubepy.deploy.format.contents import FEATURES, PLACEHOLDERS, Code, Fault, Kernel
-from cubepy.dsl.ir import Module
+from cubepy.dsl.ir import Instruction, Module, Op, Rewriter, Value
 from cubepy.dsl.ir.nodes import SPILL_ARGUMENT, Field, Site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, widened
 from cubepy.errors import ExportError
@@ -22,6 +22,19 @@ from cubepy.runtime.kernel import EMIT_TARGETS
 from cubepy.runtime.profiles import Profile, find_profile
 
 _CONTROLS = re.compile(f"[\0{''.join(PLACEHOLDERS.values())}]")
+
+
+class _WithoutIdleScalars(Rewriter):
+    """Lowering for shaders finds scalars that have no effect. `cpu` skips it, and must take the same ones."""
+
+    def __init__(self, module: Module, shader: Shader) -> None:
+        super().__init__(module)
+        self._read = {number for number, _ in shader.scalars}
+
+    def instruction(self, old: Instruction, args: list[Value]) -> Value | None:
+        if old.op is Op.PARAMETER and old.detail not in self._read:
+            return self.build.constant(old.type, 1)
+        return super().instruction(old, args)
 
 
 class _PlanningDriver(CpuDriver):
@@ -48,7 +61,8 @@ class _PlanningDriver(CpuDriver):
             raise ExportError(f"kernel `{first.name}` prints, which a bundle cannot do. Remove the print.")
         codes = {"spirv": Code.of("main", first.code)}
         for language in ("wgsl", "msl", "numpy"):
-            shader = build_shader(module, self._targets[language])
+            source = _WithoutIdleScalars(module, first).run() if language == "numpy" else module
+            shader = build_shader(source, self._targets[language])
             if (shader.bindings, shader.scalars) == (first.bindings, first.scalars):
                 code = without_locations(shader.code) if language == "numpy" else shader.code
                 codes[language] = Code.of(msl.entry_point(first.name) if language == "msl" else "main", code)

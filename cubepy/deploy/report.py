@@ -1,15 +1,16 @@
-"""What export tells of the bundle that it wrote."""
+"""What `export` and `quantize` tell of their results."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from cubepy.dsl.types import HostArray
+from cubepy.tensors.tensor import Tensor
 
 
 class Deviation(NamedTuple):
@@ -28,19 +29,46 @@ class ExportReport:
     weights_size: int
     peak_memory: int
     kernels: int
-    widths: Mapping[str, str]  # by name, for each weight that was made smaller
+    widths: Mapping[str, str]  # by name, for each weight that could be made smaller
     errors: Mapping[str, Deviation]  # by output, on the example input
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{count} as {width}" for width, count in collections.Counter(self.widths.values()).items())
         lines = [
             f"file: {self.file_size:,} bytes, with {self.kernels} kernels",
-            f"weights: {self.weights_size:,} bytes" + f" ({counts})" * bool(counts),
+            f"weights: {self.weights_size:,} bytes{_counted(self.widths)}",
             f"peak memory: {self.peak_memory:,} bytes",
         ]
-        for name, (largest, relative, cosine) in self.errors.items():
-            lines.append(f"error of {name}: largest {largest:.2g}, relative {relative:.2g}, cosine {cosine:.4f}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *_listed(self.errors)])
+
+
+@dataclass(frozen=True)
+class QuantizeReport:
+    """Sizes are the bytes of all parameters and buffers. The rest is as in `ExportReport`."""
+
+    original_size: int
+    weights_size: int
+    widths: Mapping[str, str]
+    errors: Mapping[str, Deviation]
+
+    def __str__(self) -> str:
+        sizes = f"weights: {self.weights_size:,} bytes{_counted(self.widths)}, from {self.original_size:,}"
+        return "\n".join([sizes, *_listed(self.errors)])
+
+
+def _counted(widths: Mapping[str, str]) -> str:
+    counts = collections.Counter(widths.values()).most_common()
+    return f" ({', '.join(f'{count} as {width}' for width, count in counts)})" if counts else ""
+
+
+def _listed(errors: Mapping[str, Deviation]) -> list[str]:
+    return [
+        f"error of {name}: largest {largest:.2g}, relative {relative:.2g}, cosine {cosine:.4f}"
+        for name, (largest, relative, cosine) in errors.items()
+    ]
+
+
+def deviations(names: Sequence[str], outputs: Sequence[HostArray], originals: Sequence[Tensor]) -> dict[str, Deviation]:
+    return {name: deviation(y, x.numpy()) for name, y, x in zip(names, outputs, originals, strict=True)}
 
 
 @np.errstate(all="ignore")

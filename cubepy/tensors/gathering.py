@@ -16,10 +16,10 @@ from cubepy.dsl.mathematics import maximum, minimum, where
 from cubepy.dsl.types import F32, I32, I64, HostArray, widened
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.ops import indexing as kernels
-from cubepy.ops.layout import Shape
+from cubepy.ops.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
 from cubepy.tensors import arithmetic, creation, views
-from cubepy.tensors.graph import Launching
+from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking
 from cubepy.tensors.tensor import Tensor, apply
 
 
@@ -83,9 +83,28 @@ def written_at(x: Tensor, positions: Tensor, values: Tensor) -> Any:
     return where(writers < 0, x, apply(GATHER, [values, writers]))
 
 
+def _narrow_rows(table: Node, positions: Tensor) -> Tensor | None:
+    """If the table awaits widening or unpacking, only the rows that are taken need that."""
+    matrix = table
+    with table.queue.lock:
+        while isinstance(matrix.primitive, Rearranging):
+            (source,) = matrix.sources
+            layout = matrix.primitive.layout(Layout.dense(source.shape), *matrix.settings)
+            if layout is None or not layout.is_dense or math.prod(source.shape) != math.prod(matrix.shape):
+                return None
+            matrix = source
+        primitive, sources, settings = matrix.primitive, matrix.sources, matrix.settings
+    widens = primitive is arithmetic.CAST and sources[0].dtype.size < matrix.dtype.size
+    if primitive is None or table.shape != (1, *matrix.shape) or not (widens or isinstance(primitive, Unpacking)):
+        return None
+    return apply(primitive, [rows_at(Tensor._of(each), positions.flatten(), 0) for each in sources], *settings)
+
+
 def rows_at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     """`take`, for positions that need no check."""
-    rows = apply(GATHER, [views.folded(x, axis), positions.reshape(1, positions.size, 1)])
+    table, listed = views.folded(x, axis), positions.reshape(1, positions.size, 1)
+    rows = None if x._node.buffer is not None or x.requires_grad else _narrow_rows(table._node, listed)
+    rows = apply(GATHER, [table, listed]) if rows is None else rows
     return views.with_shape(rows, x.shape[:axis] + positions.shape + x.shape[axis + 1 :])
 
 

@@ -64,6 +64,9 @@ class Overlay:
         self.draws.append(_numbers(self.below, queue, dtype, count, produce))
         return self.draws[-1]
 
+    def made_value(self, node: Node) -> None:
+        """Told of each value that a handle is given, before it is computed."""
+
     def fields(self, handle: Handle) -> Fields | None:
         """None for a handle that the function made."""
         reached = self.reached.get(id(handle))
@@ -100,6 +103,8 @@ def _set(overlay: Overlay | None, handle: Handle, name: str, value: Any) -> None
         while overlay is not None:
             overlay.made[id(handle)], overlay = handle, overlay.below
     while overlay is not None:
+        if name == "_node":
+            overlay.made_value(value)
         if (fields := overlay.fields(handle)) is not None:
             fields[name] = value
             return
