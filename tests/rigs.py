@@ -56,7 +56,7 @@ def lacking(what, how):
     pytest.fail(message, pytrace=False) if STRICT else pytest.skip(message)
 
 
-def _swiftshader_manifest():
+def swiftshader_manifest():
     chromium = find_chromium()
     folders = [Path(chromium).resolve().parent] if chromium else []
     manifests = (folder / "vk_swiftshader_icd.json" for folder in (*folders, Path("/usr/lib/chromium")))
@@ -69,7 +69,7 @@ def _open_vulkan(name):
     with pytest.MonkeyPatch.context() as patch:
         if name == "vulkan-swiftshader":
             # An instance of its own, so that `vulkan` and `wgpu` never pick this driver.
-            manifest = _swiftshader_manifest()
+            manifest = swiftshader_manifest()
             if manifest is None:
                 raise cb.DeviceError("SwiftShader is not installed")
             for variable in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
@@ -156,12 +156,12 @@ def place_of(function, text):
 
 
 def khronos_headers(wanted):
-    """The include folder that holds `wanted`: the one installed with `spirv-val`, or the system's."""
+    """The include folder that holds `wanted`: the one installed with `spirv-val`, the SDK's or the system's."""
     tool = shutil.which("spirv-val")
-    for prefix in (*([Path(tool).parents[1]] if tool else []), Path("/usr")):
+    for prefix in (*([Path(tool).parents[1]] if tool else []), Path(os.environ.get("VULKAN_SDK", "/usr"))):
         if (prefix / "include" / wanted).exists():
             return prefix / "include"
-    lacking(f"our declarations against Khronos's {Path(wanted).name}", GET_TOOLS)
+    lacking(f"what needs Khronos's {Path(wanted).name}", GET_TOOLS)
 
 
 def run_python(*arguments, timeout=None, **environment):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import cubepy as cb
-from cubepy import Array, f32, i32, nn
+from cubepy import Array, f16, f32, i32, nn
 
 FORMAT_1 = Path(__file__).with_name("format_1.cube")
 
@@ -37,6 +37,16 @@ def pick(x: Array[f32], columns: Array[i32], out: Array[f32]) -> None:
     row = cb.index()
     assert columns[row] != 7, f"column {columns[row]} is 100% unlucky: {columns[row] > 0}, {f32(columns[row]) / 2}"
     out[row] = x[row, columns[row]]
+
+
+@cb.kernel
+def half_plane_sums(x: Array[f16]) -> None:
+    x[cb.UNIT_POS] = x[cb.UNIT_POS] * f16(cb.plane_sum(1.0) / cb.PLANE_DIM) + f16(0.5)
+
+
+def with_planes(x):
+    half_plane_sums[1, 64](x)
+    return x
 
 
 class Small(nn.Module):

@@ -174,21 +174,11 @@ def test_a_function_runs_its_modules_in_eval_mode_and_a_compiled_model_is_its_mo
     np.testing.assert_allclose(exported(nn.compile(linear))(input=X), expected, atol=1e-6)
 
 
-@cb.kernel
-def half_plane_sums(x: Array[f16]) -> None:
-    x[cb.UNIT_POS] = x[cb.UNIT_POS] * f16(cb.plane_sum(1.0) / cb.PLANE_DIM) + f16(0.5)
-
-
-def with_planes(x):
-    half_plane_sums[1, 64](x)
-    return x
-
-
 @pytest.mark.parametrize("name", ["cpu", "vulkan", "wgpu", "metal", "vulkan-swiftshader"])
 def test_the_mobile_profile_has_halves_and_planes(name, tmp_path):
     x = np.arange(64, dtype=np.float16)
     with cb.device("cpu"):
-        cb.deploy.export(with_planes, x, tmp_path / "m.cube", profile="mobile")
+        cb.deploy.export(models.with_planes, x, tmp_path / "m.cube", profile="mobile")
     assert ("f16", "planes") in [kernel.features for kernel in bundles.read(tmp_path / "m.cube").kernels]
     with rigs.needing(device := rigs.open_device(name), "f16", "planes"):
         np.testing.assert_array_equal(cb.deploy.load(tmp_path / "m.cube", device)(x), x + 0.5)
@@ -233,7 +223,11 @@ class Remembering(nn.Module):
             {"profile": "mobile"},
             "`staging` needs 32,768 bytes .* mobile profile",
         ),
-        (lambda x: with_planes(cb.zeros(64, f16)), {}, "`half_plane_sums` needs plane operations, which the portable"),
+        (
+            lambda x: models.with_planes(cb.zeros(64, f16)),
+            {},
+            "`half_plane_sums` needs plane operations, which the portable",
+        ),
         (lambda x: x.astype(cb.i64), {}, "64-bit"),
         (lambda x: chatty.forall(1)(x) or x, {}, "kernel `chatty` prints"),
         (lambda x: x * x.sum().item(), {}, "reads a tensor back"),

@@ -1,0 +1,42 @@
+# The cubepy player. In an app: add_subdirectory(cubepy), and link to `cubepy`.
+cmake_minimum_required(VERSION 3.18)
+project(cubepy_player LANGUAGES C)
+
+if(APPLE)
+    set(has_vulkan OFF)
+else()
+    set(has_vulkan ON)
+endif()
+option(CUBEPY_VULKAN "The Vulkan driver, which needs Vulkan's headers and links to nothing" ${has_vulkan})
+option(CUBEPY_WEBGPU "The webgpu.h driver, which links to wgpu-native 29" ${APPLE})
+set(CUBEPY_WGPU_DIR "" CACHE PATH "Where a release of wgpu-native was unpacked")
+
+add_library(cubepy bundle.c inflate.c player.c)
+target_include_directories(cubepy PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+set_target_properties(cubepy PROPERTIES C_STANDARD 99 C_STANDARD_REQUIRED ON POSITION_INDEPENDENT_CODE ON)
+
+if(CUBEPY_VULKAN)
+    find_path(CUBEPY_VULKAN_HEADERS vulkan/vulkan_core.h HINTS ENV VULKAN_SDK PATH_SUFFIXES include)
+    if(NOT CUBEPY_VULKAN_HEADERS)
+        message(FATAL_ERROR "Install Vulkan's headers (Debian: libvulkan-dev), or set CUBEPY_VULKAN_HEADERS.")
+    endif()
+    target_sources(cubepy PRIVATE vulkan.c vulkan_device.c)
+    target_include_directories(cubepy PRIVATE "${CUBEPY_VULKAN_HEADERS}")
+    target_link_libraries(cubepy PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
+if(CUBEPY_WEBGPU)
+    find_path(CUBEPY_WGPU_HEADERS wgpu.h
+        HINTS "${CUBEPY_WGPU_DIR}" PATH_SUFFIXES include/webgpu include webgpu NO_CMAKE_FIND_ROOT_PATH)
+    find_library(CUBEPY_WGPU_LIBRARY NAMES wgpu_native wgpu_native-release
+        HINTS "${CUBEPY_WGPU_DIR}" PATH_SUFFIXES lib NO_CMAKE_FIND_ROOT_PATH)
+    if(NOT CUBEPY_WGPU_HEADERS OR NOT CUBEPY_WGPU_LIBRARY)
+        message(FATAL_ERROR "Set CUBEPY_WGPU_DIR to a folder that holds wgpu-native's library and headers.")
+    endif()
+    target_sources(cubepy PRIVATE webgpu.c)
+    target_include_directories(cubepy PRIVATE "${CUBEPY_WGPU_HEADERS}")
+    target_link_libraries(cubepy PRIVATE "${CUBEPY_WGPU_LIBRARY}")
+    if(APPLE)
+        target_link_libraries(cubepy PRIVATE "-framework Foundation" "-framework Metal" "-framework QuartzCore")
+    endif()
+endif()

@@ -1,0 +1,97 @@
+/* The cubepy player: runs a bundle from `cubepy export` on a GPU.
+
+       cubepy_error error;
+       cubepy_model *model = cubepy_load(bytes, size, cubepy_vulkan(), &error);
+       if (!model || cubepy_set_input(model, "x", image, sizeof image, &error) || cubepy_run(model, &error) ||
+           cubepy_get_output(model, "output", logits, sizeof logits, &error))
+           puts(error.message);
+       cubepy_free(model);
+
+   A function that can fail fills `error`, unless that is NULL. None aborts, and only `cubepy_load` allocates.
+   One thread at a time may use a model. Models share nothing. */
+
+#ifndef CUBEPY_H
+#define CUBEPY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The newest format of bundle that this player opens. */
+#define CUBEPY_FORMAT 1
+
+typedef enum cubepy_status {
+    CUBEPY_OK = 0,
+    CUBEPY_BAD_ARGUMENT = 1,
+    CUBEPY_BAD_BUNDLE = 2,   /* not a bundle, truncated or altered */
+    CUBEPY_NEWER_BUNDLE = 3, /* it needs a later player */
+    CUBEPY_UNSUPPORTED = 4,  /* there is no GPU, or it lacks what a kernel needs */
+    CUBEPY_OUT_OF_MEMORY = 5,
+    CUBEPY_DEVICE_FAILED = 6, /* free the model, and load it again */
+    CUBEPY_KERNEL_FAULT = 7   /* an index was out of range or an assertion failed; the model is still usable */
+} cubepy_status;
+
+typedef struct cubepy_error {
+    cubepy_status status;
+    char message[512];
+} cubepy_error;
+
+/* A bool is one byte, 0 or 1. */
+typedef enum cubepy_dtype {
+    CUBEPY_BOOL = 0,
+    CUBEPY_I8 = 1,
+    CUBEPY_U8 = 2,
+    CUBEPY_I32 = 3,
+    CUBEPY_U32 = 4,
+    CUBEPY_F16 = 5,
+    CUBEPY_BF16 = 6,
+    CUBEPY_F32 = 7
+} cubepy_dtype;
+
+/* An input or an output. Its elements are contiguous, in row-major order. */
+typedef struct cubepy_tensor {
+    const char *name;
+    cubepy_dtype dtype;
+    uint32_t rank;
+    const uint32_t *shape;
+    size_t size; /* in bytes */
+} cubepy_tensor;
+
+typedef struct cubepy_driver cubepy_driver;
+typedef struct cubepy_model cubepy_model;
+
+/* Each exists if its source file was compiled in. Vulkan's loader is opened when a model is loaded. */
+const cubepy_driver *cubepy_vulkan(void);
+const cubepy_driver *cubepy_webgpu(void);
+
+/* Checks the bundle, compiles its kernels and uploads its weights. NULL if that fails.
+   `bytes` needs no alignment, and can be freed as soon as this returns. */
+cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *driver, cubepy_error *error);
+void cubepy_free(cubepy_model *model);
+
+/* What these return lives as long as the model. Each gives NULL or 0 for an index or a key that it does not have. */
+const cubepy_tensor *cubepy_input(const cubepy_model *model, size_t index);
+const cubepy_tensor *cubepy_output(const cubepy_model *model, size_t index);
+uint32_t cubepy_batch_size(const cubepy_model *model, size_t index);
+const char *cubepy_metadata(const cubepy_model *model, const char *key);
+const char *cubepy_device_name(const cubepy_model *model);
+
+/* A model starts with batch size number 0. A change gives new shapes, and every input must be set again. */
+cubepy_status cubepy_set_batch_size(cubepy_model *model, uint32_t batch_size, cubepy_error *error);
+
+/* Copies the input, which then holds for all later runs. `size` must be the tensor's. */
+cubepy_status cubepy_set_input(cubepy_model *model, const char *name, const void *data, size_t size,
+                               cubepy_error *error);
+/* Returns when the outputs are ready. */
+cubepy_status cubepy_run(cubepy_model *model, cubepy_error *error);
+cubepy_status cubepy_get_output(const cubepy_model *model, const char *name, void *data, size_t size,
+                                cubepy_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,353 @@
+/* The Vulkan driver. Each plan is recorded once, from upload to download, so a run is one submit and one wait. */
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "vulkan_device.h"
+
+enum { BLOCK_BYTES = 128 << 20, WEIGHT_STAGING_BYTES = 4 << 20 };
+
+/* An allocation, and a buffer over all of it. */
+typedef struct {
+    VkBuffer buffer;
+    VkDeviceMemory memory;
+} Block;
+
+/* Where one of the bundle's buffers lies, and how many barriers came before its last read and its last write. */
+typedef struct {
+    VkDescriptorBufferInfo range;
+    size_t read_at, written_at;
+} Place;
+
+typedef struct {
+    VkDescriptorSetLayout set_layout;
+    VkPipelineLayout layout;
+    VkPipeline pipeline;
+} Pipeline;
+
+typedef struct {
+    Gpu gpu;
+    Vulkan vk;
+    Block upload, download, *blocks;
+    uint32_t block_count;
+    Place *places;
+    Pipeline *pipelines;
+    VkDescriptorPool descriptors;
+    VkCommandPool command_pool;
+    VkCommandBuffer *plans;
+    VkFence fence;
+    size_t barriers;
+} State;
+
+/* Vulkan leaves a handle undefined when its creation fails, and closing must not see that. */
+#define CREATE(handle, name, ...) (CALL(name, vk->device, __VA_ARGS__, NULL, &(handle)) || ((handle) = 0, false))
+
+/* Takes memory that has all of `wanted`, or else all of `needed`. */
+static bool create_block(const Vulkan *vk, Block *block, VkDeviceSize size, VkMemoryPropertyFlags wanted,
+                         VkMemoryPropertyFlags needed, cubepy_error *error) {
+    VkBufferCreateInfo info = {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
+                               .size = size ? size : 4,
+                               .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
+                                        VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+    if (!CREATE(block->buffer, CreateBuffer, &info)) return false;
+    VkMemoryRequirements needs;
+    vk->GetBufferMemoryRequirements(vk->device, block->buffer, &needs);
+    for (uint32_t k = 0; k < 2 * vk->memory.memoryTypeCount; k++) {
+        uint32_t type = k % vk->memory.memoryTypeCount, flags = k == type ? wanted : needed;
+        if (!(needs.memoryTypeBits >> type & 1) || (vk->memory.memoryTypes[type].propertyFlags & flags) != flags)
+            continue;
+        VkMemoryAllocateInfo allocation = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, NULL, needs.size, type};
+        return CREATE(block->memory, AllocateMemory, &allocation) &&
+               CALL(BindBufferMemory, vk->device, block->buffer, block->memory, 0);
+    }
+    return cubepy_fail(error, CUBEPY_UNSUPPORTED, "the device has no memory of the kind that a buffer needs");
+}
+
+static uint8_t *create_staging(const Vulkan *vk, Block *block, size_t size, bool is_read, cubepy_error *error) {
+    VkMemoryPropertyFlags needed = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+    VkMemoryPropertyFlags wanted = needed | (is_read ? VK_MEMORY_PROPERTY_HOST_CACHED_BIT : 0);
+    void *mapped;
+    bool is_mapped = create_block(vk, block, size, wanted, needed, error) &&
+                     CALL(MapMemory, vk->device, block->memory, 0, VK_WHOLE_SIZE, 0, &mapped);
+    return is_mapped ? memset(mapped, 0, size) : NULL;
+}
+
+static void destroy_block(const Vulkan *vk, Block *block) {
+    vk->DestroyBuffer(vk->device, block->buffer, NULL);
+    vk->FreeMemory(vk->device, block->memory, NULL);
+}
+
+/* Buffers share a few blocks, since a device may allow only 4,096 allocations. */
+static bool place_buffers(State *state, const Bundle *bundle, cubepy_error *error) {
+    for (uint32_t first = 0, end = 0; first < bundle->buffer_count; first = end) {
+        VkDeviceSize size = 0;
+        do {
+            state->places[end].range = (VkDescriptorBufferInfo){0, size, bundle->buffers[end].size};
+            size += bundle->buffers[end++].size;
+        } while (end < bundle->buffer_count && size + bundle->buffers[end].size <= BLOCK_BYTES);
+        Block *block = &state->blocks[state->block_count++];
+        if (!create_block(&state->vk, block, size, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0, error)) return false;
+        for (uint32_t k = first; k < end; k++) state->places[k].range.buffer = block->buffer;
+    }
+    return true;
+}
+
+/* One side of a barrier. */
+typedef struct {
+    VkPipelineStageFlags stages;
+    VkAccessFlags reads, writes;
+} Work;
+
+static const Work KERNELS = {VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SHADER_READ_BIT,
+                             VK_ACCESS_SHADER_WRITE_BIT};
+static const Work COMMANDS = {VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT,
+                              VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT,
+                              VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT};
+static const Work HOST = {VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT, 0};
+
+static void barrier(State *state, VkCommandBuffer commands, Work before, Work after) {
+    VkMemoryBarrier memory = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, before.writes, after.reads | after.writes};
+    state->vk.CmdPipelineBarrier(commands, before.stages, after.stages, 0, 1, &memory, 0, NULL, 0, NULL);
+    state->barriers++;
+}
+
+static void separate(State *state, VkCommandBuffer commands) { barrier(state, commands, COMMANDS, COMMANDS); }
+
+/* New commands, which come after all earlier ones. */
+static VkCommandBuffer begin(State *state, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    VkCommandBufferAllocateInfo allocation = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, state->command_pool,
+                                              VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+    VkCommandBufferBeginInfo info = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+    VkCommandBuffer commands;
+    if (!CALL(AllocateCommandBuffers, vk->device, &allocation, &commands) || !CALL(BeginCommandBuffer, commands, &info))
+        return NULL;
+    separate(state, commands);
+    return commands;
+}
+
+static bool execute(State *state, VkCommandBuffer commands, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    VkSubmitInfo info = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands};
+    return CALL(ResetFences, vk->device, 1, &state->fence) && CALL(QueueSubmit, vk->queue, 1, &info, state->fence) &&
+           CALL(WaitForFences, vk->device, 1, &state->fence, VK_TRUE, UINT64_MAX);
+}
+
+static bool execute_once(State *state, VkCommandBuffer commands, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    if (!CALL(EndCommandBuffer, commands) || !execute(state, commands, error)) return false;
+    vk->FreeCommandBuffers(vk->device, state->command_pool, 1, &commands);
+    return true;
+}
+
+/* In pieces, so that loading needs little more memory than running. */
+static bool upload_weights(State *state, const Bundle *bundle, VkBuffer staging, uint8_t *mapped, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    VkCommandBuffer commands = begin(state, error);
+    if (!commands) return false;
+    for (uint32_t k = 0; k < state->block_count; k++)
+        vk->CmdFillBuffer(commands, state->blocks[k].buffer, 0, VK_WHOLE_SIZE, 0);
+    separate(state, commands);
+    for (uint32_t k = 0, staged = 0; k < bundle->buffer_count; k++) {
+        const Blob *data = &bundle->buffers[k].start;
+        const VkDescriptorBufferInfo *range = &state->places[k].range;
+        for (uint32_t done = 0, size; done < data->size; done += size, staged += size) {
+            if (staged == WEIGHT_STAGING_BYTES) {
+                if (!execute_once(state, commands, error) || !(commands = begin(state, error))) return false;
+                staged = 0;
+            }
+            size =
+                data->size - done < WEIGHT_STAGING_BYTES - staged ? data->size - done : WEIGHT_STAGING_BYTES - staged;
+            memcpy(mapped + staged, data->data + done, size);
+            vk->CmdCopyBuffer(commands, staging, range->buffer, 1, &(VkBufferCopy){staged, range->offset + done, size});
+        }
+    }
+    return execute_once(state, commands, error);
+}
+
+static bool fill_buffers(State *state, const Bundle *bundle, cubepy_error *error) {
+    Block staging = {0, 0};
+    uint8_t *mapped = create_staging(&state->vk, &staging, WEIGHT_STAGING_BYTES, false, error);
+    bool is_filled = mapped && upload_weights(state, bundle, staging.buffer, mapped, error);
+    state->vk.DeviceWaitIdle(state->vk.device); /* should a wait have failed */
+    destroy_block(&state->vk, &staging);
+    return is_filled;
+}
+
+static bool create_layouts(const Vulkan *vk, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
+    VkDescriptorSetLayoutBinding bindings[MAX_BINDINGS];
+    for (uint32_t k = 0; k < kernel->binding_count; k++)
+        bindings[k] =
+            (VkDescriptorSetLayoutBinding){k, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT, NULL};
+    VkDescriptorSetLayoutCreateInfo set = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
+                                           .bindingCount = kernel->binding_count,
+                                           .pBindings = bindings};
+    VkPushConstantRange scalars = {VK_SHADER_STAGE_COMPUTE_BIT, 0, MAX_SCALAR_BYTES};
+    VkPipelineLayoutCreateInfo layout = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                         .setLayoutCount = 1,
+                                         .pSetLayouts = &pipeline->set_layout,
+                                         .pushConstantRangeCount = 1,
+                                         .pPushConstantRanges = &scalars};
+    return CREATE(pipeline->set_layout, CreateDescriptorSetLayout, &set) &&
+           CREATE(pipeline->layout, CreatePipelineLayout, &layout);
+}
+
+static bool create_pipeline(const Vulkan *vk, const Kernel *kernel, const void *code, Pipeline *pipeline,
+                            cubepy_error *error) {
+    VkShaderModuleCreateInfo source = {
+        .sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = kernel->codes[SPIRV].size, .pCode = code};
+    VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                        .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+                                                  .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+                                                  .pName = kernel->codes[SPIRV].entry_point},
+                                        .layout = pipeline->layout};
+    bool is_created = CREATE(info.stage.module, CreateShaderModule, &source) &&
+                      CREATE(pipeline->pipeline, CreateComputePipelines, VK_NULL_HANDLE, 1, &info);
+    vk->DestroyShaderModule(vk->device, info.stage.module, NULL);
+    return is_created;
+}
+
+static bool compile(const Vulkan *vk, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
+    char *code = create_layouts(vk, kernel, pipeline, error) ? cubepy_code(kernel, SPIRV, error) : NULL;
+    if (!code) return false;
+    cubepy_error cause = {CUBEPY_OK, ""};
+    bool is_compiled = create_pipeline(vk, kernel, code, pipeline, &cause);
+    free(code);
+    return is_compiled ||
+           cubepy_fail(error, cause.status, "kernel `%s` did not compile: %s", kernel->name, cause.message);
+}
+
+/* A step gets a barrier only if it touches what was written since the last one, or writes what was read. */
+static void order(State *state, VkCommandBuffer commands, const Kernel *kernel, const Step *step) {
+    for (uint32_t k = 0; k < kernel->binding_count; k++) {
+        const Place *place = &state->places[step->buffers[k]];
+        if (place->written_at == state->barriers || (kernel->written >> k & 1 && place->read_at == state->barriers))
+            barrier(state, commands, KERNELS, KERNELS);
+    }
+    for (uint32_t k = 0; k < kernel->binding_count; k++) {
+        Place *place = &state->places[step->buffers[k]];
+        *(kernel->written >> k & 1 ? &place->written_at : &place->read_at) = state->barriers;
+    }
+}
+
+static bool record_step(State *state, VkCommandBuffer commands, const Kernel *kernel, const Step *step,
+                        cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    const Pipeline *pipeline = &state->pipelines[step->kernel];
+    VkDescriptorSetAllocateInfo allocation = {VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, NULL, state->descriptors,
+                                              1, &pipeline->set_layout};
+    VkWriteDescriptorSet write = {.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
+                                  .descriptorCount = 1,
+                                  .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER};
+    if (!CALL(AllocateDescriptorSets, vk->device, &allocation, &write.dstSet)) return false;
+    for (; write.dstBinding < kernel->binding_count; write.dstBinding++) {
+        write.pBufferInfo = &state->places[step->buffers[write.dstBinding]].range;
+        vk->UpdateDescriptorSets(vk->device, 1, &write, 0, NULL);
+    }
+    order(state, commands, kernel, step);
+    vk->CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->pipeline);
+    vk->CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->layout, 0, 1, &write.dstSet, 0, NULL);
+    if (kernel->scalar_bytes)
+        vk->CmdPushConstants(commands, pipeline->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, kernel->scalar_bytes,
+                             step->scalars);
+    vk->CmdDispatch(commands, step->columns, step->rows, 1);
+    return true;
+}
+
+static void record_copy(State *state, VkCommandBuffer commands, uint32_t buffer, size_t staged, size_t size,
+                        bool is_upload) {
+    const VkDescriptorBufferInfo *range = &state->places[buffer].range;
+    if (size && is_upload)
+        state->vk.CmdCopyBuffer(commands, state->upload.buffer, range->buffer, 1,
+                                &(VkBufferCopy){staged, range->offset, size});
+    else if (size)
+        state->vk.CmdCopyBuffer(commands, range->buffer, state->download.buffer, 1,
+                                &(VkBufferCopy){range->offset, staged, size});
+}
+
+static void record_copies(State *state, VkCommandBuffer commands, const Ports *ports, bool is_upload) {
+    for (const Port *port = ports->ports; port < ports->ports + ports->count; port++)
+        record_copy(state, commands, port->buffer, port->staged, in_whole_words(port->tensor.size), is_upload);
+}
+
+static VkCommandBuffer record_plan(State *state, const Bundle *bundle, const Plan *plan, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    const VkDescriptorBufferInfo *faults = &state->places[FAULT_BUFFER].range;
+    VkCommandBuffer commands = begin(state, error);
+    if (!commands) return NULL;
+    vk->CmdFillBuffer(commands, faults->buffer, faults->offset, FAULT_BYTES, 0);
+    record_copies(state, commands, &plan->inputs, true);
+    separate(state, commands);
+    for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+        if (!record_step(state, commands, &bundle->kernels[step->kernel], step, error)) return NULL;
+    separate(state, commands);
+    record_copy(state, commands, FAULT_BUFFER, 0, FAULT_BYTES, false);
+    record_copies(state, commands, &plan->outputs, false);
+    barrier(state, commands, COMMANDS, HOST);
+    return CALL(EndCommandBuffer, commands) ? commands : NULL;
+}
+
+static bool create_pools(State *state, const Bundle *bundle, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1}; /* a pool may not be empty */
+    for (const Plan *plan = bundle->plans; plan < bundle->plans + bundle->plan_count; plan++)
+        for (uint32_t k = 0; k < plan->step_count; k++)
+            size.descriptorCount += bundle->kernels[plan->steps[k].kernel].binding_count;
+    VkDescriptorPoolCreateInfo descriptors = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
+                                              .maxSets = (uint32_t)bundle->step_count + 1,
+                                              .poolSizeCount = 1,
+                                              .pPoolSizes = &size};
+    VkCommandPoolCreateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL, 0, vk->family};
+    VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+    return CREATE(state->descriptors, CreateDescriptorPool, &descriptors) &&
+           CREATE(state->command_pool, CreateCommandPool, &commands) && CREATE(state->fence, CreateFence, &fence);
+}
+
+static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
+    State *state = (State *)gpu;
+    Vulkan *vk = &state->vk;
+    state->blocks = cubepy_allocate(bundle, bundle->buffer_count, sizeof *state->blocks, error);
+    state->places = cubepy_allocate(bundle, bundle->buffer_count, sizeof *state->places, error);
+    state->pipelines = cubepy_allocate(bundle, bundle->kernel_count, sizeof *state->pipelines, error);
+    state->plans = cubepy_allocate(bundle, bundle->plan_count, sizeof *state->plans, error);
+    if (error->status || !cubepy_open_vulkan(vk, bundle, gpu->name, error) || !create_pools(state, bundle, error) ||
+        !(gpu->upload = create_staging(vk, &state->upload, bundle->upload_bytes, false, error)) ||
+        !(gpu->download = create_staging(vk, &state->download, bundle->download_bytes, true, error)) ||
+        !place_buffers(state, bundle, error) || !fill_buffers(state, bundle, error))
+        return false;
+    for (uint32_t k = 0; k < bundle->kernel_count; k++)
+        if (!compile(vk, &bundle->kernels[k], &state->pipelines[k], error)) return false;
+    for (uint32_t k = 0; k < bundle->plan_count; k++)
+        if (!(state->plans[k] = record_plan(state, bundle, &bundle->plans[k], error))) return false;
+    return true;
+}
+
+static bool run_plan(Gpu *gpu, const Bundle *bundle, uint32_t plan, cubepy_error *error) {
+    (void)bundle;
+    return execute((State *)gpu, ((State *)gpu)->plans[plan], error);
+}
+
+static void close_driver(Gpu *gpu, const Bundle *bundle) {
+    State *state = (State *)gpu;
+    Vulkan *vk = &state->vk;
+    if (vk->device) {
+        vk->DeviceWaitIdle(vk->device);
+        vk->DestroyFence(vk->device, state->fence, NULL);
+        vk->DestroyCommandPool(vk->device, state->command_pool, NULL);
+        vk->DestroyDescriptorPool(vk->device, state->descriptors, NULL);
+        for (const Pipeline *each = state->pipelines; each < state->pipelines + bundle->kernel_count; each++) {
+            vk->DestroyPipeline(vk->device, each->pipeline, NULL);
+            vk->DestroyPipelineLayout(vk->device, each->layout, NULL);
+            vk->DestroyDescriptorSetLayout(vk->device, each->set_layout, NULL);
+        }
+        for (uint32_t k = 0; k < state->block_count; k++) destroy_block(vk, &state->blocks[k]);
+        destroy_block(vk, &state->upload);
+        destroy_block(vk, &state->download);
+    }
+    cubepy_close_vulkan(vk);
+}
+
+const cubepy_driver *cubepy_vulkan(void) {
+    static const cubepy_driver driver = {sizeof(State), open_driver, run_plan, close_driver};
+    return &driver;
+}

@@ -1,0 +1,161 @@
+/* Finds Vulkan's loader at run time, so that an app starts without one, and opens a device with what a bundle needs. */
+
+#include "vulkan_device.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_DEVICES = 16, MAX_FAMILIES = 16, NO_FAMILY = MAX_FAMILIES };
+
+bool cubepy_vulkan_succeeded(VkResult result, const char *function, cubepy_error *error) {
+    if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY)
+        return cubepy_fail(error, CUBEPY_OUT_OF_MEMORY, "%s ran out of memory", function);
+    if (result == VK_ERROR_INCOMPATIBLE_DRIVER)
+        return cubepy_fail(error, CUBEPY_UNSUPPORTED, "there is no driver for Vulkan 1.1");
+    return result >= 0 || cubepy_fail(error, CUBEPY_DEVICE_FAILED, "%s failed with VkResult %d", function, (int)result);
+}
+
+static bool open_instance(Vulkan *vk, cubepy_error *error) {
+    void *loader = dlopen("libvulkan.so.1", RTLD_NOW); /* never closed: drivers leave threads and exit handlers */
+    if (!loader) loader = dlopen("libvulkan.so", RTLD_NOW);
+    void *symbol = loader ? dlsym(loader, "vkGetInstanceProcAddr") : NULL;
+    if (!symbol) return cubepy_fail(error, CUBEPY_UNSUPPORTED, "the Vulkan loader is not installed");
+    PFN_vkGetInstanceProcAddr find;
+    memcpy(&find, &symbol, sizeof find);
+    PFN_vkCreateInstance create = (PFN_vkCreateInstance)find(NULL, "vkCreateInstance");
+    VkApplicationInfo application = {
+        .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "cubepy", .apiVersion = VK_API_VERSION_1_1};
+    VkInstanceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &application};
+    VkInstance instance;
+    VkResult result = create ? create(&info, NULL, &instance) : VK_ERROR_INCOMPATIBLE_DRIVER;
+    if (!cubepy_vulkan_succeeded(result, "vkCreateInstance", error)) return false;
+    vk->instance = instance;
+    bool has_all = true;
+#define FIND(name) has_all &= (vk->name = (PFN_vk##name)find(instance, "vk" #name)) != NULL;
+    VULKAN_FUNCTIONS(FIND)
+    return has_all || cubepy_fail(error, CUBEPY_UNSUPPORTED, "there is no driver for Vulkan 1.1");
+}
+
+static uint32_t compute_family(const Vulkan *vk, VkPhysicalDevice physical) {
+    VkQueueFamilyProperties families[MAX_FAMILIES];
+    uint32_t count = MAX_FAMILIES;
+    vk->GetPhysicalDeviceQueueFamilyProperties(physical, &count, families);
+    for (uint32_t k = 0; k < count; k++)
+        if (families[k].queueFlags & VK_QUEUE_COMPUTE_BIT) return k;
+    return NO_FAMILY;
+}
+
+static bool has_extension(const Vulkan *vk, VkPhysicalDevice physical, const char *name) {
+    uint32_t count = 0;
+    vk->EnumerateDeviceExtensionProperties(physical, NULL, &count, NULL);
+    VkExtensionProperties *extensions = calloc(count, sizeof *extensions);
+    bool is_found = false;
+    if (extensions && vk->EnumerateDeviceExtensionProperties(physical, NULL, &count, extensions) >= 0)
+        for (uint32_t k = 0; k < count; k++) is_found |= !strcmp(extensions[k].extensionName, name);
+    free(extensions);
+    return is_found;
+}
+
+typedef struct {
+    VkPhysicalDeviceFeatures2 all;
+    VkPhysicalDevice16BitStorageFeatures storage;
+    VkPhysicalDeviceShaderFloat16Int8FeaturesKHR arithmetic;
+} Halves;
+
+static void ask_for_halves(Halves *halves) {
+    *halves = (Halves){
+        {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &halves->storage},
+        {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_16BIT_STORAGE_FEATURES,
+         .pNext = &halves->arithmetic,
+         .storageBuffer16BitAccess = VK_TRUE},
+        {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_FLOAT16_INT8_FEATURES_KHR, .shaderFloat16 = VK_TRUE},
+    };
+}
+
+static uint32_t features_of(const Vulkan *vk, VkPhysicalDevice physical) {
+    const VkSubgroupFeatureFlags operations = VK_SUBGROUP_FEATURE_BASIC_BIT | VK_SUBGROUP_FEATURE_VOTE_BIT |
+                                              VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_BALLOT_BIT |
+                                              VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+    VkPhysicalDeviceSubgroupProperties planes = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
+    VkPhysicalDeviceProperties2 all = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &planes};
+    vk->GetPhysicalDeviceProperties2(physical, &all);
+    uint32_t features = 0;
+    if (planes.supportedStages & VK_SHADER_STAGE_COMPUTE_BIT && (planes.supportedOperations & operations) == operations)
+        features |= FEATURE_PLANES;
+    if (has_extension(vk, physical, VK_KHR_SHADER_FLOAT16_INT8_EXTENSION_NAME)) {
+        Halves halves;
+        ask_for_halves(&halves);
+        vk->GetPhysicalDeviceFeatures2(physical, &halves.all);
+        if (halves.storage.storageBuffer16BitAccess && halves.arithmetic.shaderFloat16) features |= FEATURE_F16;
+    }
+    return features;
+}
+
+static bool can_run(const Vulkan *vk, VkPhysicalDevice physical, const VkPhysicalDeviceProperties *properties,
+                    const Bundle *bundle, cubepy_error *error) {
+    const VkPhysicalDeviceLimits *own = &properties->limits;
+    if (properties->apiVersion < VK_API_VERSION_1_1 || compute_family(vk, physical) == NO_FAMILY)
+        return cubepy_fail(error, CUBEPY_UNSUPPORTED, "%s lacks Vulkan 1.1 with compute", properties->deviceName);
+    uint32_t units = own->maxComputeWorkGroupInvocations, columns = own->maxComputeWorkGroupSize[0];
+    Limits limits = {features_of(vk, physical), units < columns ? units : columns, own->maxComputeSharedMemorySize,
+                     own->maxPerStageDescriptorStorageBuffers, own->maxStorageBufferRange};
+    return cubepy_fits(bundle, &limits, properties->deviceName, error);
+}
+
+static int rank_of(VkPhysicalDeviceType type) {
+    return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 2 : type == VK_PHYSICAL_DEVICE_TYPE_CPU ? 0 : 1;
+}
+
+/* A software driver is taken only where there is no GPU, so that it cannot quietly stand in for one. */
+static VkPhysicalDevice choose(const Vulkan *vk, const Bundle *bundle, char *name, cubepy_error *error) {
+    VkPhysicalDevice devices[MAX_DEVICES];
+    uint32_t count = MAX_DEVICES;
+    cubepy_error refusal = {CUBEPY_OK, ""};
+    if (vk->EnumeratePhysicalDevices(vk->instance, &count, devices) < 0) count = 0;
+    for (int rank = 2; rank > 0 || (rank == 0 && refusal.status == CUBEPY_OK); rank--)
+        for (uint32_t k = 0; k < count; k++) {
+            VkPhysicalDeviceProperties properties;
+            vk->GetPhysicalDeviceProperties(devices[k], &properties);
+            if (rank_of(properties.deviceType) != rank || !can_run(vk, devices[k], &properties, bundle, &refusal))
+                continue;
+            memcpy(name, properties.deviceName, DEVICE_NAME_BYTES);
+            return devices[k];
+        }
+    cubepy_fail(error, CUBEPY_UNSUPPORTED, "%s", refusal.status ? refusal.message : "Vulkan lists no GPU");
+    return NULL;
+}
+
+bool cubepy_open_vulkan(Vulkan *vk, const Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error) {
+    VkPhysicalDevice physical = open_instance(vk, error) ? choose(vk, bundle, name, error) : NULL;
+    if (!physical) return false;
+    vk->family = compute_family(vk, physical);
+    vk->GetPhysicalDeviceMemoryProperties(physical, &vk->memory);
+
+    bool needs_halves = false;
+    for (uint32_t k = 0; k < bundle->kernel_count; k++) needs_halves |= bundle->kernels[k].features & FEATURE_F16;
+    Halves halves;
+    ask_for_halves(&halves);
+    const char *extension = VK_KHR_SHADER_FLOAT16_INT8_EXTENSION_NAME;
+    const float priority = 1;
+    VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                     .queueFamilyIndex = vk->family,
+                                     .queueCount = 1,
+                                     .pQueuePriorities = &priority};
+    VkDeviceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                               .pNext = needs_halves ? &halves.all : NULL,
+                               .queueCreateInfoCount = 1,
+                               .pQueueCreateInfos = &queue,
+                               .enabledExtensionCount = needs_halves,
+                               .ppEnabledExtensionNames = &extension};
+    VkDevice device;
+    if (!CALL(CreateDevice, physical, &info, NULL, &device)) return false;
+    vk->device = device;
+    vk->GetDeviceQueue(device, vk->family, 0, &vk->queue);
+    return true;
+}
+
+void cubepy_close_vulkan(Vulkan *vk) {
+    if (vk->device) vk->DestroyDevice(vk->device, NULL);
+    if (vk->instance && vk->DestroyInstance) vk->DestroyInstance(vk->instance, NULL);
+}

@@ -1,0 +1,289 @@
+/* The webgpu.h driver, for wgpu-native 29, which runs on Metal on iOS and macOS.
+
+   wgpu-native ends the process if it is given invalid commands, or has nowhere to report an error. So errors go to a
+   callback, and nothing is submitted once it has heard one. */
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "internal.h"
+#include "wgpu.h"
+
+typedef struct {
+    WGPUBindGroupLayout group_layout;
+    WGPUComputePipeline pipeline;
+} Pipeline;
+
+typedef struct {
+    Gpu gpu;
+    WGPUInstance instance;
+    WGPUAdapter adapter;
+    WGPUDevice device;
+    WGPUQueue queue;
+    WGPUBuffer scalars, readable, *buffers;
+    Pipeline *pipelines;
+    WGPUBindGroup *groups; /* for the steps of each plan in turn */
+    bool is_answered;
+    cubepy_error failure; /* the first that a callback heard */
+} State;
+
+static int length_of(WGPUStringView text) {
+    return (int)(!text.data ? 0 : text.length == WGPU_STRLEN ? strlen(text.data) : text.length);
+}
+
+static void hear(State *state, cubepy_status status, const char *what, WGPUStringView message) {
+    cubepy_fail(&state->failure, status, "%s: %.*s", what, length_of(message), message.data ? message.data : "");
+}
+
+static bool is_sound(const State *state, cubepy_error *error) {
+    return !state->failure.status || cubepy_fail(error, state->failure.status, "%s", state->failure.message);
+}
+
+static void on_adapter(WGPURequestAdapterStatus status, WGPUAdapter adapter, WGPUStringView message, void *state,
+                       void *unused) {
+    (void)unused;
+    if (status != WGPURequestAdapterStatus_Success) hear(state, CUBEPY_UNSUPPORTED, "WebGPU offers no GPU", message);
+    ((State *)state)->adapter = adapter;
+    ((State *)state)->is_answered = true;
+}
+
+static void on_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStringView message, void *state,
+                      void *unused) {
+    (void)unused;
+    if (status != WGPURequestDeviceStatus_Success) hear(state, CUBEPY_DEVICE_FAILED, "the GPU did not open", message);
+    ((State *)state)->device = device;
+    ((State *)state)->is_answered = true;
+}
+
+static void on_mapped(WGPUMapAsyncStatus status, WGPUStringView message, void *state, void *unused) {
+    (void)unused;
+    if (status != WGPUMapAsyncStatus_Success) hear(state, CUBEPY_DEVICE_FAILED, "the outputs were not read", message);
+    ((State *)state)->is_answered = true;
+}
+
+static void on_error(const WGPUDevice *device, WGPUErrorType type, WGPUStringView message, void *state, void *unused) {
+    (void)device, (void)unused;
+    hear(state, type == WGPUErrorType_OutOfMemory ? CUBEPY_OUT_OF_MEMORY : CUBEPY_DEVICE_FAILED, "WebGPU failed",
+         message);
+}
+
+static void on_lost(const WGPUDevice *device, WGPUDeviceLostReason reason, WGPUStringView message, void *state,
+                    void *unused) {
+    (void)device, (void)reason, (void)unused;
+    hear(state, CUBEPY_DEVICE_FAILED, "the device was lost", message);
+}
+
+static bool await_answer(State *state, cubepy_error *error) {
+    while (!state->is_answered && !state->failure.status) {
+        if (state->device)
+            wgpuDevicePoll(state->device, true, NULL);
+        else
+            wgpuInstanceProcessEvents(state->instance);
+    }
+    state->is_answered = false;
+    return is_sound(state, error);
+}
+
+static bool find_adapter(State *state, cubepy_error *error) {
+    WGPUInstanceExtras extras = {.chain.sType = (WGPUSType)WGPUSType_InstanceExtras,
+                                 .backends = WGPUInstanceBackend_Primary}; /* not OpenGL */
+    state->instance = wgpuCreateInstance(&(WGPUInstanceDescriptor){.nextInChain = &extras.chain});
+    if (!state->instance) return cubepy_fail(error, CUBEPY_UNSUPPORTED, "WebGPU did not start");
+    wgpuInstanceRequestAdapter(
+        state->instance, &(WGPURequestAdapterOptions){.powerPreference = WGPUPowerPreference_HighPerformance},
+        (WGPURequestAdapterCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_adapter, state, NULL});
+    if (!await_answer(state, error)) return false;
+    WGPUAdapterInfo info = {0};
+    if (wgpuAdapterGetInfo(state->adapter, &info) == WGPUStatus_Success) {
+        snprintf(state->gpu.name, DEVICE_NAME_BYTES, "%.*s", length_of(info.device), info.device.data);
+        wgpuAdapterInfoFreeMembers(info);
+    }
+    return true;
+}
+
+static bool open_device(State *state, const Bundle *bundle, cubepy_error *error) {
+    const WGPUFeatureName by_bit[] = {WGPUFeatureName_ShaderF16, (WGPUFeatureName)WGPUNativeFeature_Subgroup};
+    WGPUFeatureName features[2];
+    WGPULimits own = {0};
+    wgpuAdapterGetLimits(state->adapter, &own);
+    WGPUDeviceDescriptor descriptor = {
+        .requiredFeatures = features,
+        .requiredLimits = &own,
+        .deviceLostCallbackInfo = {NULL, WGPUCallbackMode_AllowProcessEvents, on_lost, state, NULL},
+        .uncapturedErrorCallbackInfo = {NULL, on_error, state, NULL},
+    };
+    uint32_t units = own.maxComputeInvocationsPerWorkgroup, columns = own.maxComputeWorkgroupSizeX;
+    uint64_t bound = own.maxStorageBufferBindingSize;
+    Limits limits = {0, units < columns ? units : columns, own.maxComputeWorkgroupStorageSize,
+                     own.maxStorageBuffersPerShaderStage, bound < own.maxBufferSize ? bound : own.maxBufferSize};
+    for (uint32_t bit = 0; bit < 2; bit++)
+        if (wgpuAdapterHasFeature(state->adapter, by_bit[bit])) {
+            features[descriptor.requiredFeatureCount++] = by_bit[bit];
+            limits.features |= 1u << bit;
+        }
+    if (!cubepy_fits(bundle, &limits, state->gpu.name, error)) return false;
+    wgpuAdapterRequestDevice(
+        state->adapter, &descriptor,
+        (WGPURequestDeviceCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_device, state, NULL});
+    if (!await_answer(state, error)) return false;
+    state->queue = wgpuDeviceGetQueue(state->device);
+    return true;
+}
+
+static WGPUBuffer create_buffer(State *state, uint64_t size, WGPUBufferUsage usage) {
+    return wgpuDeviceCreateBuffer(state->device,
+                                  &(WGPUBufferDescriptor){.usage = usage | WGPUBufferUsage_CopyDst, .size = size});
+}
+
+static bool create_buffers(State *state, const Bundle *bundle, cubepy_error *error) {
+    state->scalars = create_buffer(state, (uint64_t)ALIGNMENT * (bundle->step_count + 1), WGPUBufferUsage_Uniform);
+    state->readable = create_buffer(state, bundle->download_bytes, WGPUBufferUsage_MapRead);
+    for (uint32_t k = 0; k < bundle->buffer_count && !state->failure.status; k++) {
+        const Buffer *buffer = &bundle->buffers[k];
+        state->buffers[k] = create_buffer(state, buffer->size, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc);
+        if (buffer->start.size && !state->failure.status)
+            wgpuQueueWriteBuffer(state->queue, state->buffers[k], 0, buffer->start.data, buffer->start.size);
+    }
+    return is_sound(state, error);
+}
+
+/* Standard WGSL declares its use of planes, and wgpu refuses the declaration. */
+static void blank_declaration_of_planes(char *code) {
+    static const char declaration[] = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);";
+    char *found = strstr(code, declaration);
+    if (found) memset(found, ' ', sizeof declaration - 1);
+}
+
+static bool compile(State *state, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
+    char *code = cubepy_code(kernel, WGSL, error);
+    if (!code) return false;
+    blank_declaration_of_planes(code);
+    WGPUShaderSourceWGSL source = {{NULL, WGPUSType_ShaderSourceWGSL}, {code, WGPU_STRLEN}};
+    WGPUShaderModule module =
+        wgpuDeviceCreateShaderModule(state->device, &(WGPUShaderModuleDescriptor){.nextInChain = &source.chain});
+    free(code);
+
+    WGPUBindGroupLayoutEntry entries[MAX_BINDINGS + 1];
+    for (uint32_t k = 0; k <= kernel->binding_count; k++) {
+        entries[k] = (WGPUBindGroupLayoutEntry){.binding = k, .visibility = WGPUShaderStage_Compute};
+        entries[k].buffer.type = k == kernel->binding_count ? WGPUBufferBindingType_Uniform
+                                 : kernel->written >> k & 1 ? WGPUBufferBindingType_Storage
+                                                            : WGPUBufferBindingType_ReadOnlyStorage;
+    }
+    pipeline->group_layout = wgpuDeviceCreateBindGroupLayout(
+        state->device, &(WGPUBindGroupLayoutDescriptor){.entryCount = kernel->binding_count + 1, .entries = entries});
+    WGPUPipelineLayout layout = wgpuDeviceCreatePipelineLayout(
+        state->device,
+        &(WGPUPipelineLayoutDescriptor){.bindGroupLayoutCount = 1, .bindGroupLayouts = &pipeline->group_layout});
+    WGPUComputePipelineDescriptor descriptor = {
+        .layout = layout, .compute = {.module = module, .entryPoint = {kernel->codes[WGSL].entry_point, WGPU_STRLEN}}};
+    if (!state->failure.status) pipeline->pipeline = wgpuDeviceCreateComputePipeline(state->device, &descriptor);
+    wgpuPipelineLayoutRelease(layout);
+    wgpuShaderModuleRelease(module);
+    return !state->failure.status || cubepy_fail(error, state->failure.status, "kernel `%s` did not compile: %s",
+                                                 kernel->name, state->failure.message);
+}
+
+/* The step's scalars get slot `number` of one uniform buffer. */
+static void bind_step(State *state, const Kernel *kernel, const Step *step, size_t number) {
+    WGPUBindGroupEntry entries[MAX_BINDINGS + 1];
+    uint32_t count = kernel->binding_count;
+    uint64_t offset = (uint64_t)ALIGNMENT * number;
+    for (uint32_t k = 0; k < count; k++)
+        entries[k] =
+            (WGPUBindGroupEntry){.binding = k, .buffer = state->buffers[step->buffers[k]], .size = WGPU_WHOLE_SIZE};
+    entries[count] =
+        (WGPUBindGroupEntry){.binding = count, .buffer = state->scalars, .offset = offset, .size = ALIGNMENT};
+    if (kernel->scalar_bytes)
+        wgpuQueueWriteBuffer(state->queue, state->scalars, offset, step->scalars, kernel->scalar_bytes);
+    WGPUBindGroupDescriptor descriptor = {
+        .layout = state->pipelines[step->kernel].group_layout, .entryCount = count + 1, .entries = entries};
+    state->groups[number] = wgpuDeviceCreateBindGroup(state->device, &descriptor);
+}
+
+static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
+    State *state = (State *)gpu;
+    gpu->upload = cubepy_allocate(bundle, bundle->upload_bytes, 1, error);
+    gpu->download = cubepy_allocate(bundle, bundle->download_bytes, 1, error);
+    state->buffers = cubepy_allocate(bundle, bundle->buffer_count, sizeof *state->buffers, error);
+    state->pipelines = cubepy_allocate(bundle, bundle->kernel_count, sizeof *state->pipelines, error);
+    state->groups = cubepy_allocate(bundle, bundle->step_count, sizeof *state->groups, error);
+    if (error->status || !find_adapter(state, error) || !open_device(state, bundle, error) ||
+        !create_buffers(state, bundle, error))
+        return false;
+    for (uint32_t k = 0; k < bundle->kernel_count; k++)
+        if (!compile(state, &bundle->kernels[k], &state->pipelines[k], error)) return false;
+    size_t number = 0;
+    for (const Plan *plan = bundle->plans; plan < bundle->plans + bundle->plan_count; plan++)
+        for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+            bind_step(state, &bundle->kernels[step->kernel], step, number++);
+    return is_sound(state, error);
+}
+
+static void encode(State *state, WGPUCommandEncoder encoder, const Plan *plan, const WGPUBindGroup *groups) {
+    wgpuCommandEncoderClearBuffer(encoder, state->buffers[FAULT_BUFFER], 0, FAULT_BYTES);
+    WGPUComputePassEncoder pass = wgpuCommandEncoderBeginComputePass(encoder, NULL);
+    for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        wgpuComputePassEncoderSetPipeline(pass, state->pipelines[step->kernel].pipeline);
+        wgpuComputePassEncoderSetBindGroup(pass, 0, *groups++, 0, NULL);
+        wgpuComputePassEncoderDispatchWorkgroups(pass, step->columns, step->rows, 1);
+    }
+    wgpuComputePassEncoderEnd(pass);
+    wgpuComputePassEncoderRelease(pass);
+    wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[FAULT_BUFFER], 0, state->readable, 0, FAULT_BYTES);
+    for (const Port *port = plan->outputs.ports; port < plan->outputs.ports + plan->outputs.count; port++)
+        wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[port->buffer], 0, state->readable, port->staged,
+                                             in_whole_words(port->tensor.size));
+}
+
+/* WebGPU cannot submit commands twice, so each run encodes them again. */
+static bool run_plan(Gpu *gpu, const Bundle *bundle, uint32_t number, cubepy_error *error) {
+    State *state = (State *)gpu;
+    const Plan *plan = &bundle->plans[number];
+    const WGPUBindGroup *groups = state->groups;
+    for (uint32_t k = 0; k < number; k++) groups += bundle->plans[k].step_count;
+    for (const Port *port = plan->inputs.ports; port < plan->inputs.ports + plan->inputs.count; port++)
+        wgpuQueueWriteBuffer(state->queue, state->buffers[port->buffer], 0, gpu->upload + port->staged,
+                             in_whole_words(port->tensor.size));
+    WGPUCommandEncoder encoder = wgpuDeviceCreateCommandEncoder(state->device, NULL);
+    encode(state, encoder, plan, groups);
+    WGPUCommandBuffer commands = wgpuCommandEncoderFinish(encoder, NULL);
+    if (!state->failure.status) wgpuQueueSubmit(state->queue, 1, &commands);
+    wgpuCommandBufferRelease(commands);
+    wgpuCommandEncoderRelease(encoder);
+    if (!is_sound(state, error)) return false;
+
+    wgpuBufferMapAsync(state->readable, WGPUMapMode_Read, 0, bundle->download_bytes,
+                       (WGPUBufferMapCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_mapped, state, NULL});
+    if (!await_answer(state, error)) return false;
+    const void *mapped = wgpuBufferGetConstMappedRange(state->readable, 0, bundle->download_bytes);
+    if (mapped) memcpy(gpu->download, mapped, bundle->download_bytes);
+    wgpuBufferUnmap(state->readable);
+    return mapped || cubepy_fail(error, CUBEPY_DEVICE_FAILED, "the outputs were not read");
+}
+
+#define RELEASE(Kind, object) ((object) ? wgpu##Kind##Release(object) : (void)0)
+
+static void close_driver(Gpu *gpu, const Bundle *bundle) {
+    State *state = (State *)gpu;
+    if (state->device) {
+        for (size_t k = 0; k < bundle->step_count; k++) RELEASE(BindGroup, state->groups[k]);
+        for (uint32_t k = 0; k < bundle->kernel_count; k++) {
+            RELEASE(ComputePipeline, state->pipelines[k].pipeline);
+            RELEASE(BindGroupLayout, state->pipelines[k].group_layout);
+        }
+        for (uint32_t k = 0; k < bundle->buffer_count; k++) RELEASE(Buffer, state->buffers[k]);
+    }
+    RELEASE(Buffer, state->scalars);
+    RELEASE(Buffer, state->readable);
+    RELEASE(Queue, state->queue);
+    RELEASE(Device, state->device);
+    RELEASE(Adapter, state->adapter);
+    RELEASE(Instance, state->instance);
+}
+
+const cubepy_driver *cubepy_webgpu(void) {
+    static const cubepy_driver driver = {sizeof(State), open_driver, run_plan, close_driver};
+    return &driver;
+}

@@ -1,0 +1,137 @@
+/* Drives the C player, for tests and benchmarks:  play DRIVER COMMAND...
+
+   The commands are `load FILE`, `batch SIZE`, `set NAME FILE`, `run`, `get NAME FILE`, `describe KEY`, `time RUNS`
+   and `starve N`. Each prints one line, which starts with `=` and its status. Files hold tensors' raw bytes. */
+
+#define _POSIX_C_SOURCE 200112L
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "cubepy.h"
+
+static cubepy_model *model;
+static cubepy_error error;
+
+/* The player's only way to allocate. `starve N` makes the N-th call from then on fail,
+   and prints how many there have been since the last `starve`. */
+static long callocs, failing;
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size) { return ++callocs == failing ? NULL : __real_calloc(count, size); }
+
+/* One byte into its block, so that nothing in it is aligned. */
+static char *read_file(const char *path, size_t *size) {
+    FILE *file = fopen(path, "rb");
+    if (!file || fseek(file, 0, SEEK_END)) exit(2);
+    char *block = malloc((*size = (size_t)ftell(file)) + 1);
+    rewind(file);
+    if (fread(block + 1, 1, *size, file) != *size) exit(2);
+    fclose(file);
+    return block + 1;
+}
+
+static void get(const char *name, const char *path) {
+    size_t size = 0;
+    for (size_t k = 0; cubepy_output(model, k); k++)
+        if (!strcmp(cubepy_output(model, k)->name, name)) size = cubepy_output(model, k)->size;
+    char *data = malloc(size + 1);
+    if (!cubepy_get_output(model, name, data, size, &error)) {
+        FILE *file = fopen(path, "wb");
+        if (!file || fwrite(data, 1, size, file) != size || fclose(file)) exit(2);
+    }
+    free(data);
+}
+
+static void print_tensors(const cubepy_tensor *(*tensor_at)(const cubepy_model *, size_t)) {
+    const cubepy_tensor *tensor;
+    for (size_t k = 0; (tensor = tensor_at(model, k)); k++) {
+        printf(" %s:%d", tensor->name, (int)tensor->dtype);
+        for (uint32_t axis = 0; axis < tensor->rank; axis++) printf(",%lu", (unsigned long)tensor->shape[axis]);
+    }
+}
+
+static void describe(const char *key) {
+    const char *text = cubepy_metadata(model, key);
+    printf("= 0 %s |", cubepy_device_name(model));
+    for (size_t k = 0; cubepy_batch_size(model, k); k++) printf(" %lu", (unsigned long)cubepy_batch_size(model, k));
+    print_tensors(cubepy_input);
+    printf(" ->");
+    print_tensors(cubepy_output);
+    printf(" %s\n", text ? text : "none");
+}
+
+static double milliseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+/* Each time includes the copies of the input that was set last, and of the first output. */
+static void time_runs(int runs, const char *name, const char *input, size_t size) {
+    const cubepy_tensor *first = cubepy_output(model, 0);
+    char *output = malloc(first->size);
+    printf("= 0");
+    while (runs--) {
+        double start = milliseconds();
+        if (cubepy_set_input(model, name, input, size, NULL) || cubepy_run(model, NULL) ||
+            cubepy_get_output(model, first->name, output, first->size, NULL))
+            exit(2);
+        printf(" %.4f", milliseconds() - start);
+    }
+    printf("\n");
+    free(output);
+}
+
+static const cubepy_driver *find_driver(const char *name) {
+#ifdef HAS_WEBGPU
+    if (!strcmp(name, "webgpu")) return cubepy_webgpu();
+#endif
+    return strcmp(name, "vulkan") ? NULL : cubepy_vulkan();
+}
+
+int main(int count, char **words) {
+    char *input = NULL, *input_name = NULL;
+    size_t input_size = 0, size;
+    for (int k = 2; k < count; k++) {
+        const char *command = words[k];
+        error = (cubepy_error){CUBEPY_OK, ""};
+        if (!strcmp(command, "load")) {
+            char *bytes = read_file(words[++k], &size);
+            cubepy_free(model);
+            model = cubepy_load(bytes, size, find_driver(words[1]), &error);
+            free(bytes - 1);
+        } else if (!strcmp(command, "batch")) {
+            cubepy_set_batch_size(model, (uint32_t)atoi(words[++k]), &error);
+        } else if (!strcmp(command, "set")) {
+            if (input) free(input - 1);
+            input_name = words[++k];
+            input = read_file(words[++k], &input_size);
+            cubepy_set_input(model, input_name, input, input_size, &error);
+        } else if (!strcmp(command, "run")) {
+            cubepy_run(model, &error);
+        } else if (!strcmp(command, "get")) {
+            get(words[k + 1], words[k + 2]);
+            k += 2;
+        } else if (!strcmp(command, "describe")) {
+            describe(words[++k]);
+            continue;
+        } else if (!strcmp(command, "time")) {
+            time_runs(atoi(words[++k]), input_name, input, input_size);
+            continue;
+        } else if (!strcmp(command, "starve")) {
+            snprintf(error.message, sizeof error.message, "%ld", callocs);
+            callocs = 0;
+            failing = atol(words[++k]);
+        } else {
+            return 2;
+        }
+        for (char *at = error.message; (at = strchr(at, '\n'));) *at = ' ';
+        printf("= %d %s\n", (int)error.status, error.message);
+        fflush(stdout);
+    }
+    if (input) free(input - 1);
+    cubepy_free(model);
+    return 0;
+}

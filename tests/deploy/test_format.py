@@ -1,0 +1,100 @@
+"""All three readers open format 1, and refuse a broken file with the same reason."""
+
+import struct
+import zlib
+
+import pytest
+
+from cubepy.deploy import bundle as bundles
+from cubepy.deploy.format import writer
+from cubepy.deploy.format.contents import Buffer, Code, Contents, Kernel, Plan, Port, Step
+from cubepy.dsl.types import F32, I32
+from tests.deploy import fuzzing, models, native, players
+
+READERS = ("cpu", "vulkan", "chromium")
+
+PORT, STEP = Port("x", F32, (2, 32), 1), Step(0, 1, 1, (1, 2), b"")
+CODES = dict.fromkeys(("spirv", "wgsl", "numpy"), Code("main", 8, Code.of("", b"four").deflated))
+KERNEL = Kernel("k", (), 1, 0, 0, (True, False), (), CODES)
+PLAN = Plan((PORT,), (PORT,), (STEP,), 2)
+BUFFERS = (Buffer(256), Buffer(256), Buffer(256, b"data"))
+
+
+def file(buffers=BUFFERS, kernel=KERNEL, plans=None, **of_plan):
+    plans = (PLAN._replace(**of_plan),) if plans is None else plans
+    return b"".join(writer.encode(Contents({"key": "text"}, buffers, (kernel,), plans)))
+
+
+def patched(data, at, word):
+    """With a checksum that is right."""
+    at = data.index(at[0]) + at[1] if isinstance(at, tuple) else at
+    data = data[:at] + struct.pack("<I", word) + data[at + 4 :]
+    return data[:12] + struct.pack("<I", zlib.crc32(data[16:])) + data[16:]
+
+
+def broken_files():
+    """Each, with its reason."""
+    real, plain = models.FORMAT_1.read_bytes(), file()
+    index_end = struct.unpack_from("<I", plain, 24)[0]
+    yield from ((real[:size], "is truncated") for size in (0, 5, 31, 32, len(real) // 2, len(real) - 1))
+    for at in (12, 40, len(real) // 2, len(real) - 1):
+        yield real[:at] + bytes([real[at] ^ 1]) + real[at + 1 :], "its checksum does not match"
+    yield real + b"\n", "was altered: it has"
+    yield real.replace(b"\r\n", b"\n"), "not a cubepy bundle"
+    yield b"<!doctype html>" * 9, "not a cubepy bundle"
+    yield patched(real, 8, 2), "has format 2, which is newer than 1. Upgrade"
+    yield patched(plain, (b"\1\0\0\0k\0", 8), 4), "`k` needs a feature that is newer"
+    yield patched(plain, 8, 0), "its header is wrong"
+    yield patched(plain, 28, 1), "its header is wrong"
+    yield patched(plain, 24, index_end - 4), "its index ends early"
+    yield patched(plain, 24, index_end + 4), "its index is too long"
+    yield patched(plain, (b"key", -4), 2**32 - 1), "its index ends early"
+    yield patched(plain, (b"key", -4), 2), "a text is not terminated"
+    yield patched(plain, (b"main", 12), 2**32 - 1), "data lies outside the file"
+    yield patched(plain, (b"\1\0\0\0x\0", 8), 8), "a dtype is out of range"
+    yield file(buffers=()), "no buffer for faults"
+    yield file(buffers=(*BUFFERS, Buffer(100))), "a buffer's size is wrong"
+    yield file(buffers=(*BUFFERS, Buffer(256, bytes(260)))), "a buffer's size is wrong"
+    yield file(kernel=KERNEL._replace(scalar_bytes=132)), "the size of a kernel's scalars is out of range"
+    yield file(kernel=KERNEL._replace(units=0)), "a kernel's layout is wrong"
+    yield file(plans=()), "it has no plan"
+    yield file(plans=(PLAN, PLAN._replace(outputs=(PORT._replace(dtype=I32),)))), "inputs or outputs differ"
+    yield file(inputs=(PORT._replace(buffer=2),)), "an input's buffer is taken"
+    yield file(outputs=(PORT._replace(buffer=3),)), "a buffer's number is out of range"
+    yield file(outputs=(PORT._replace(shape=(1 << 16,) * 4),)), "a tensor is larger than its buffer"
+    yield file(steps=(STEP._replace(kernel=1),)), "a kernel's number is out of range"
+    yield file(steps=(STEP._replace(rows=65536),)), "a step's grid is out of range"
+    yield file(steps=(STEP._replace(buffers=(2, 1)),)), "a step writes a weight"
+    yield file(steps=(STEP._replace(buffers=(1, 1)),)), "a buffer that it binds twice"
+    yield plain, "a kernel's code does not inflate"
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_broken_file_is_refused_with_the_reason(name, tmp_path):
+    files, reasons = zip(*broken_files(), strict=True)
+    paths = [tmp_path / f"{number}.cube" for number in range(len(files))]
+    for path, data in zip(paths, files, strict=True):
+        path.write_bytes(data)
+    for reason, (code, message) in zip(reasons, players.find(name).refusals(paths), strict=True):
+        assert reason in message
+        assert code == ("newer-bundle" if "newer" in reason else "bad-bundle")
+
+
+def test_the_fixture_is_the_one_that_was_released():
+    """Never make it again: users have files like it."""
+    assert zlib.crc32(models.FORMAT_1.read_bytes()) == 0x7164CCEB
+
+
+def test_format_1_runs_from_python(device):
+    inputs = models.small_inputs(2)
+    models.assert_same(bundles.load(models.FORMAT_1)(**inputs), models.small_outputs(**inputs))
+
+
+@pytest.mark.parametrize("name", ["vulkan", "wgpu", "chromium"])
+def test_format_1_runs_in_the_players(name):
+    inputs = models.small_inputs(2)
+    models.assert_same(*players.find(name).run(models.FORMAT_1, [inputs]), models.small_outputs(**inputs))
+
+
+def test_a_short_fuzzing_finds_no_crash(tmp_path):
+    native.call(*fuzzing.command(tmp_path, "-seed=1", "-runs=5000"))
