@@ -22,7 +22,8 @@ from cubepy.tensors.autodiff import Vertex
 from cubepy.tensors.creation import tensor
 from cubepy.tensors.execution import realise
 from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
-from cubepy.tensors.overlay import read_setting, write_setting
+from cubepy.tensors.overlay import current, read_setting, write_setting
+from cubepy.tensors.plans import outdate
 
 # Within `local_modes`: by each module's id, the module and its mode.
 _modes: contextvars.ContextVar[dict[int, tuple[Module, bool]] | None] = contextvars.ContextVar(
@@ -132,7 +133,19 @@ class Module:
                     f"`{name}` is a parameter, and a {type(value).__name__} in its place would be neither trained nor "
                     f"saved. Wrap it in nn.Parameter(), or assign to `{name}[...]` within `cb.no_grad()`."
                 )
-            super().__setattr__(name, _as_buffer(name, value) if name in self._buffers else value)
+            value = _as_buffer(name, value) if name in self._buffers else value
+            if name in vars(self) and current.get() is None:
+                self._before_replacing(vars(self)[name], value)
+            super().__setattr__(name, value)
+
+    def _before_replacing(self, old: Any, new: Any) -> None:
+        """A replay would go on using the old one."""
+        if old is new:
+            return
+        if isinstance(old, Module) or isinstance(new, Module | Parameter):
+            outdate(item for _, item in self._walk() if isinstance(item, Tensor))
+        if isinstance(old, Tensor):
+            outdate([old])
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add an attribute that moves with the module and is not trained. If `persistent`, it is saved too."""

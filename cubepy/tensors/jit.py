@@ -83,6 +83,7 @@ class Jitted:
                 f"cb.jit plans again when an argument changes, which it cannot tell of a mutable one ({error}). "
                 "Pass tensors, NumPy arrays, immutable values, and tuples, lists, dicts or dataclasses of them."
             ) from None
+        self._plans[:] = [(key, plan) for key, plan in self._plans if not plan._is_outdated]
         trace = Trace(self._function, call, arguments, ())
         if pinned := {k: x for k, x in enumerate(arguments) if id(x) in trace.reached}:
             del trace

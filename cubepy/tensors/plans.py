@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,16 @@ _STORED = "a cb.jit function stored this tensor, and only what it returns has a 
 _NODE, _VERTEX, _BUFFER = map(operator.attrgetter, ("_node", "_vertex", "buffer"))
 _TYPE = operator.attrgetter("_shape", "_dtype", "_stream")
 
+_plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
+
+
+def outdate(handles: Iterable[Handle]) -> None:
+    """Functions that reached these may now reach others, so their plans must not run again."""
+    ids = set(map(id, handles))
+    for reference in _plans.valuerefs():  # a copy, since another thread may be planning
+        if (plan := reference()) is not None and not ids.isdisjoint(plan._state_ids):
+            plan._is_outdated = True
+
 
 def kind_of(handle: Handle) -> tuple[Any, ...]:
     """What a plan assumes of an input."""
@@ -53,7 +64,8 @@ class Plan:
         capture = trace.capture
         self._queue: Any = capture.queue
         self._positions, self._state, self._pinned = trace.positions, trace.state, pinned
-        self._state_ids = set(map(id, trace.state))
+        self._state_ids, self._is_outdated = set(map(id, trace.state)), False
+        _plans[id(self)] = self
         self._assumed = [(kind_of(h), h._vertex if h._is_leaf() else None) for h in trace.state]
         self._types, self._leaves = [kind[:3] for kind, _ in self._assumed], [leaf for _, leaf in self._assumed]
         self._has_history = any(kind[3] is False for kind, _ in self._assumed)
@@ -121,6 +133,8 @@ class Plan:
     __repr__ = __str__
 
     def _fits(self, arguments: Sequence[Tensor]) -> bool:
+        if self._is_outdated:
+            return False
         for k, x in enumerate(arguments):
             if self._pinned[k] is not x if k in self._pinned else id(x) in self._state_ids:
                 return False

@@ -121,3 +121,24 @@ def test_a_habit_from_pytorch_is_redirected(cpu):
             getattr(owner, name)
     layer.add_module("half", nn.ReLU())
     assert isinstance(layer.half, nn.ReLU)
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda net: net.__setitem__(0, nn.Linear(2, 2)),
+        lambda net: net.__setitem__(2, nn.Tanh()),
+        lambda net: setattr(net[0], "weight", nn.Parameter(cb.ones((2, 2)))),
+        lambda net: setattr(net[0], "bias", nn.Parameter(cb.ones(2))),
+        lambda net: setattr(net[1], "running_mean", cb.ones(2)),
+    ],
+    ids=["a layer", "one with no weights", "a parameter", "one that was None", "a buffer"],
+)
+def test_a_replay_follows_what_is_assigned_to_a_module(replace, cpu):
+    net, other = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2), nn.Identity()).eval(), nn.Linear(2, 2)
+    fast, unrelated, x = cb.jit(net), cb.jit(other), cb.tensor([[30.0, 50.0]])
+    before, plan = fast(x).tolist(), (unrelated(x), unrelated.plan)[1]
+    replace(net)
+    assert fast(x).tolist() == net(x).tolist() != before
+    unrelated(x)
+    assert unrelated.plan is plan
