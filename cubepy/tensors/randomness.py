@@ -23,6 +23,7 @@ from cubepy.tensors.overlay import effect, live
 from cubepy.tensors.tensor import Tensor, apply
 
 _WORD = 0xFFFFFFFF
+_CHUNK = 1 << 14  # elements, whose hundred passes on the host then stay in its cache
 
 
 class _Generator:
@@ -68,7 +69,10 @@ def _second_word(position: Any, key_low: Any, key_high: Any, draw: Any) -> Any:
 
 def _word(function: Any) -> Elementwise:
     def in_numpy(position: Any, *words: Any) -> Any:
-        return function(position, *(word.flat[0] for word in words)) if position.size else position
+        flat, result = position.ravel(), np.empty(position.size, np.uint32)
+        for start in range(0, flat.size, _CHUNK):
+            result[start : start + _CHUNK] = function(flat[start : start + _CHUNK], *(word.flat[0] for word in words))
+        return result.reshape(position.shape)
 
     return Elementwise("random", lambda position, *_: (position.shape, U32), in_numpy, None, function)
 
