@@ -19,6 +19,7 @@ import pytest
 import cubepy as cb
 from cubepy.dsl import intrinsics
 from cubepy.dsl.frontend import arrays, context, messages
+from scripts import api_reference
 from tests import rigs
 
 PAGES = {path.name: path for path in [rigs.ROOT / "README.md", *sorted((rigs.ROOT / "docs").glob("*.md"))]}
@@ -113,6 +114,11 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", KERNEL_PAGES)
 def test_every_name_in_the_prose_exists(page):
     assert set(re.findall(r"\bcb\.(\w+)", prose(PAGES[page]))) <= set(cb.__all__)
+
+
+def test_the_api_reference_is_current():
+    is_current = PAGES["api.md"].read_text(encoding="utf-8") == api_reference.page()
+    assert is_current, "run `python scripts/api_reference.py`"
 
 
 def test_the_reference_has_every_intrinsic():
