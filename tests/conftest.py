@@ -1,6 +1,7 @@
 import collections
 import signal
 import sys
+import zlib
 
 import hypothesis
 import numpy as np
@@ -15,6 +16,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 CHOICES = (*dict.fromkeys((*rigs.DEVICES, *rigs.LIBRARY_DEVICES)), "none")
+IN_EVERY_RUN = {"cpu", "vulkan", "none"}
 
 
 def pytest_addoption(parser):
@@ -23,6 +25,7 @@ def pytest_addoption(parser):
         metavar="A,B",
         help=f"run only the cases on these: {', '.join(CHOICES)}. `none` is the tests that name no device.",
     )
+    parser.addoption("--full", action="store_true", help="run each test on every target, as CI does")
     parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are slow on software drivers")
 
@@ -34,14 +37,41 @@ def _devices_of(item):
     return named.intersection(CHOICES[:-1]) or {"none"}
 
 
+def _is_quick(config):
+    """Whether the whole suite was asked for, and not in full."""
+    return not any(config.getoption(name, None) for name in ("full", "devices", "keyword", "file_or_dir"))
+
+
+def _left_to_full_runs(items):
+    """Compiling for a software driver takes most of the time, so each test takes just one of its further targets.
+
+    Its cases all take the same one, since they share kernels.
+    """
+    tests = collections.defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0]].append(item)
+    left = {item for item in items if item.get_closest_marker("slow")}
+    for name, cases in tests.items():
+        if further := sorted(set().union(*map(_devices_of, cases)) - IN_EVERY_RUN):
+            taken = IN_EVERY_RUN | {further[zlib.crc32(name.encode()) % len(further)]}
+            left.update(case for case in cases if not _devices_of(case) & taken)
+    return left
+
+
+def pytest_report_header(config):
+    return "each test runs on cpu, vulkan and one more target; --full runs it on all" if _is_quick(config) else []
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = set((config.getoption("devices", None) or ",".join(CHOICES)).split(","))
     if unknown := sorted(chosen.difference(CHOICES)):
         raise pytest.UsageError(f"--devices: there is no {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
 
+    left_out = _left_to_full_runs(items) if _is_quick(config) else ()
+
     def is_wanted(item):
         is_too_slow = item.get_closest_marker("exhaustive") and not config.getoption("exhaustive", False)
-        return _devices_of(item) & chosen and not is_too_slow
+        return _devices_of(item) & chosen and not is_too_slow and item not in left_out
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -27,6 +27,7 @@ DEVICES = ("cpu", "vulkan", "vulkan-bare", "vulkan-swiftshader", "wgpu", "wgpu-o
 GPU_DEVICES = DEVICES[1:]
 # `cpu` runs tensor ops in NumPy; `cpu-audit` runs their kernels, and reports strays and races.
 LIBRARY_DEVICES = (*(name.replace("-bare", "-portable") for name in DEVICES), "cpu-audit")
+FOR_REAL_MODELS = ("cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("vulkan", "wgpu")))
 
 # Without these a driver has no push descriptors, f16, float atomics, fragments or float controls.
 OPTIONAL_EXTENSIONS = frozenset(

@@ -33,6 +33,18 @@ def test_the_option_picks_whole_names(run_planted, choice, expected):
     assert re.findall("::(.*)", run_planted("--collect-only", "-q", "--devices", choice).stdout) == expected
 
 
+def test_a_plain_run_takes_one_further_target_and_a_full_run_takes_all(run_planted, tmp_path, monkeypatch):
+    def targets(*arguments):
+        found = rigs.run_python("-m", "pytest", "-p", "no:cacheprovider", "--collect-only", "-q", *arguments).stdout
+        assert "test_on_one" in found and "test_on_none" in found
+        return re.findall(r"test_on_each\[(.*)]", found)
+
+    monkeypatch.chdir(tmp_path)
+    first, second, further = targets()
+    assert (first, second) == ("cpu", "vulkan") and further in rigs.LIBRARY_DEVICES
+    assert targets("--full") == list(rigs.LIBRARY_DEVICES)
+
+
 def test_an_unknown_name_lists_the_choices(run_planted):
     assert "there is no 'chrome'. Choose from cpu, vulkan," in run_planted("--devices", "chrome").stderr
 

@@ -41,7 +41,7 @@ def their_logits(torch, path, images):
     return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"]).numpy()
 
 
-@pytest.mark.parametrize("kind", ["cpu", "vulkan", "wgpu"])
+@pytest.mark.parametrize("kind", rigs.FOR_REAL_MODELS)
 def test_logits(kind, resnet, torch):
     images = np.stack([resnet.prepared(Image.fromarray(each())) for each in (data.chelsea, data.coffee)])
     with rigs.open_device(kind), cb.no_grad():

@@ -31,7 +31,7 @@ def example(name):
     return module
 
 
-@pytest.fixture(params=["cpu", "vulkan", "wgpu"])
+@pytest.fixture(params=rigs.FOR_REAL_MODELS)
 def device(request):
     with rigs.open_device(request.param) as opened:
         yield opened
