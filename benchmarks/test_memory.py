@@ -1,4 +1,4 @@
-"""Host and device memory over 10,000 training steps, and over inputs whose shape keeps changing."""
+"""Host and device memory over long runs: of training steps, of launches, and of kernels that are dropped."""
 
 import gc
 import sys
@@ -8,6 +8,8 @@ import pytest
 
 import cubepy as cb
 from benchmarks.test_fusion import make_step
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 WRAPS = {"eager": lambda step: step, "replayed": cb.jit}
 
@@ -37,7 +39,6 @@ def require_flat(name, device, step, settling, steps, capsys):
     assert reserved < 8 << 20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("how", WRAPS)
 class TestFlatMemory:
     def test_one_shape(self, gpu, how, capsys):
@@ -54,3 +55,24 @@ class TestFlatMemory:
             return step(cb.tensor(np.ones((sizes[k], 784), np.float32)), cb.tensor(np.zeros(sizes[k], np.int32)))
 
         require_flat(f"600 new shapes, {how}", gpu, new_shape, 700, 600, capsys)
+
+
+def adding(amount):
+    @cb.kernel
+    def add(x: cb.Array[cb.i32]) -> None:
+        x[cb.index()] += amount
+
+    return add.forall(1)
+
+
+def test_a_million_launches(gpu, capsys):
+    add, count = adding(1), cb.tensor([0])
+    require_flat("1,000,000 launches", gpu, lambda k: add(count) or count, 10_000, 1_000_000, capsys)
+    assert count.item() == 1_010_000
+
+
+def test_ten_thousand_dropped_kernels(gpu, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUBEPY_CACHE_DIR", str(tmp_path))
+    total = cb.tensor([0])
+    require_flat("10,000 dropped kernels", gpu, lambda k: adding(k)(total) or total, 1000, 10_000, capsys)
+    assert total.item() == sum(range(11_000))

@@ -65,6 +65,16 @@ def test_a_load_that_fails_changes_nothing(cpu, tmp_path, message):
     assert weights(net) == before
 
 
+def test_names_and_shapes_on_which_the_format_and_numpy_differ(tmp_path):
+    for name in ("__metadata__", "half a pair \ud800"):
+        with pytest.raises(cb.RecordError, match="cannot hold an array named"):
+            nn.records.write(tmp_path / "w", {name: np.ones(1)})
+    header = json.dumps({"w": {"dtype": "U8", "shape": [1] * 65, "data_offsets": [0, 1]}}).encode()
+    (tmp_path / "w").write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
+    with pytest.raises(cb.RecordError, match="w has a shape that no array can"):
+        nn.read_record(tmp_path / "w")
+
+
 def test_missing_paths(cpu, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"cannot read .*none"):
         network().load(tmp_path / "none")
