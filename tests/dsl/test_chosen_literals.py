@@ -45,7 +45,7 @@ TOO_LARGE = {
     "table": lambda x, c: x + (1, 1000)[int(c)],
     "product": lambda x, c: x + (100 if c else 1) * 10,
     "negation": lambda x, c: x + abs(-(1000 if c else 1)),
-    "extremes": lambda x, c: min(x, max(1000 if c else 1, 2)),
+    "extremes": lambda x, c: max(x, min(1000 if c else 1, 2000)),
     "vector": lambda x, c: (cb.vector(x, x) + (1000 if c else 1))[0],
     "annotation": lambda x, c: as_byte(1000 if c else 1),
     "store": lambda x, c: 1000 if c else 1,
@@ -76,6 +76,8 @@ FITTING = {
     "if-else": lambda x, c: x + (100 if c else 200),
     "quotient": lambda x, c: x + (1000 if c else 2000) // 10,
     "comparison": lambda x, c: x < (1000 if c else -1),
+    "least": lambda x, c: min(x, 1000 if c else 0),
+    "greatest": lambda x, c: max(x, -1 if c else 5),
     "loop": hashed,
 }
 

@@ -90,6 +90,14 @@ def _converts_exactly(value: Any, dtype: ScalarType) -> bool:
     return is_number(value) or promote(value.type, dtype) is dtype
 
 
+def _able_to_win(value: Any, kind: type, dtype: ScalarType) -> Any:
+    """A choice that loses to every value of `dtype` is never the result, and so need not fit."""
+    if not (dtype.is_integer and type(value) is Dynamic and value.choices):
+        return value
+    bound, clamp = (dtype.highest, min) if kind is ast.Lt else (dtype.lowest, max)
+    return Dynamic(value.value, value.strength, frozenset(clamp(choice, bound) for choice in value.choices))
+
+
 def _extreme(context: Context, kind: type, best: Any, other: Any, keeps_nan: bool) -> Any:
     """`other if other < best else best` (or `>`), which is Python's rule. NumPy's also takes NaN."""
     if not (is_number(best) and is_number(other)):
@@ -98,6 +106,7 @@ def _extreme(context: Context, kind: type, best: Any, other: Any, keeps_nan: boo
             op, on_host = (Op.MIN, min) if kind is ast.Lt else (Op.MAX, max)
             result = context.build.apply(op, coerce(context, best, dtype), coerce(context, other, dtype))
             return Dynamic(result, strength, outcomes(on_host, best, other))
+        best, other = (_able_to_win(side, kind, dtype) for side in (best, other))
     wins = compare(context, kind, other, best)
     if keeps_nan and typing_of(other).type.is_float:
         wins = combine(context, Op.OR, [wins, math_function(context, "isnan", other)])
