@@ -1,4 +1,5 @@
 import collections
+import gc
 import signal
 import sys
 import zlib
@@ -75,6 +76,16 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def _freeze_heap():
+    """Or each full collection would spend half a second on the tests and the imported libraries."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    _freeze_heap()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -156,13 +167,14 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def torch():
     try:
         import torch
     except ImportError:
         rigs.lacking("agreement with PyTorch", "run `python3 scripts/run.py install peers`")
     torch.set_num_threads(1)
+    _freeze_heap()
     return torch
 
 
