@@ -38,6 +38,10 @@ _LOOKALIKES = {
     b"\x80": "a pickle, which is never opened because loading one runs code",
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     b"\x93NUMPY": "a NumPy array file",
+    b"\x89CUBE": "a bundle, which `cb.deploy.load` opens",
+    b"\x89HDF": "an HDF5 file, as Keras writes",
+    b"GGUF": "a GGUF file",
+    **dict.fromkeys((b"<!DOCTYPE", b"<!doctype", b"<html"), "a web page, saved in place of the file that it shows"),
 }
 
 

@@ -7,6 +7,7 @@ import inspect
 import math
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
@@ -15,6 +16,7 @@ from cubepy.dsl.captures import Captures
 from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir.nodes import Geometry
+from cubepy.dsl.location import is_library_file
 from cubepy.dsl.signature import Argument, Checks
 from cubepy.dsl.target import FEATURES, Target
 from cubepy.dsl.types import ScalarType
@@ -22,9 +24,10 @@ from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime import arguments, notes, transfers
 from cubepy.runtime.arguments import NO_ANNOTATION, Binder, HostArgument
 from cubepy.runtime.arrays import MAX_ELEMENTS
-from cubepy.runtime.device import queue_of
+from cubepy.runtime.device import chosen_device, queue_of
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.program import Program, compile_program, require_support
+from cubepy.runtime.queue import Queue
 
 _MAX_PROGRAMS = 512  # per kernel, in memory
 
@@ -153,6 +156,15 @@ class _Definition:
                 generics[element] = arguments.dtype_of(value)
         return generics
 
+    def warn_unwatched(self, queue: Queue) -> None:
+        """Silence from the debug mode would be taken to mean that there is no race."""
+        if not is_library_file(self.function._path):
+            warnings.warn(
+                f"kernel `{self.name}` is not checked for races: it runs on {queue.label}, where its tensors are. "
+                "Make them within the `with` block, move them with .to(cb.device()), or pass NumPy arrays.",
+                stacklevel=3,
+            )
+
     def _binder(self, name: str, generics: Mapping[Any, ScalarType]) -> Binder:
         annotation = self.function._annotations.get(name, NO_ANNOTATION)
         try:
@@ -226,6 +238,8 @@ class Launcher:
                 )
         if stream is None:
             stream = queue_of(None)
+        elif (current := chosen_device()) is not None and current._queue.audits and not stream.queue.audits:
+            definition.warn_unwatched(stream.queue)
 
         outside = definition.outside
         if outside is None or not outside[0].is_current():

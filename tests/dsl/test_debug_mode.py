@@ -181,3 +181,12 @@ def test_without_the_debug_mode_unwritten_shared_memory_is_nan(cpu):
     with cpu:
         stage[2, 6](out, 5)
     assert np.isnan(out).tolist() == [False] * 6 + [True] * 6
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_launch_on_tensors_from_elsewhere_warns_that_it_is_not_checked(debugging):
+    elsewhere = cb.zeros(4, i32, device="cpu")
+    with pytest.warns(UserWarning, match="`rotate` is not checked for races") as caught:
+        rotate[1, 4](elsewhere, False, False)
+    assert caught[0].filename == __file__
+    assert "data race" in report_of(rotate[1, 4], elsewhere.to(debugging), False, True)

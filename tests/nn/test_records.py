@@ -9,6 +9,7 @@ import safetensors.numpy
 
 import cubepy as cb
 from cubepy import nn
+from cubepy.deploy.format.contents import MAGIC
 
 
 def network():
@@ -46,6 +47,8 @@ def changed(**changes):
 BAD_FILES = {
     "is empty": lambda: b"",
     "truncated, damaged or not safetensors": lambda: safetensors.numpy.save(changed())[:-1],
+    "is a bundle, which `cb.deploy.load` opens": lambda: MAGIC + bytes(64),
+    "is a web page": lambda: b"<!doctype html>\n<html>",
     "is a pickle": lambda: pickle.dumps({}),
     "a Git LFS pointer": lambda: b"version https://git-lfs.github.com/spec/v1\n",
     "has format 2, and this cubepy reads format 1": lambda: safetensors.numpy.save(changed(), {"cubepy_format": "2"}),
