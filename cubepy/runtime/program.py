@@ -41,6 +41,7 @@ class Program:
         self.reports = any(binding.argument == REPORT_ARGUMENT for binding in shader.bindings)
         self.spills = any(binding.argument == SPILL_ARGUMENT for binding in shader.bindings)
         self.prints = any(site.kind == "print" for site in shader.sites)
+        self.token = 0  # what it signs its reports with, once its queue has given it one
         self.pack = _packer(shader)
 
     def awaited_pipeline(self) -> Any:

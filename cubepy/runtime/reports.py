@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,9 +26,8 @@ class Reports:
         """`guarded` makes a call that queues work or waits for it."""
         self._driver, self._guarded, self._allocate = driver, guarded, allocate
         self.allocation: Any = None
-        self.senders: dict[int, Program] = {}  # by token, those launched since the last look
-        self._tokens: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
-        self._awaited: dict[Program, int] = {}
+        # By token, the sites of those launched since the last look. Not the programs, whose pipelines are large.
+        self.senders: dict[int, tuple[Site, ...]] = {}
         self._issued = 0
         self.faults = 0  # how many looks have found one
         self.fault: CubeError | None = None
@@ -39,20 +37,18 @@ class Reports:
 
         But each launch that prints has its own, so that output can be put in launch order.
         """
-        token = self._awaited.get(program)
-        if token is None:
+        token = program.token
+        if token not in self.senders:
             if self.allocation is None:
                 allocation = self._allocate(4 * (LOG + LOG_WORDS))
                 self._guarded(self._clear, allocation)
                 self.allocation = allocation
             if len(self.senders) >= MAX_UNREAD:
                 self._guarded(self.collect, [])
-            token = self._tokens.get(program)
-            if token is None:
+            if not token:
                 token = self._issued = self._issued % 0xFFFFFFFF + 1
-            self.senders[token] = program
-            if not program.prints:
-                self._tokens[program] = self._awaited[program] = token
+                program.token = 0 if program.prints else token
+            self.senders[token] = program.shader.sites
         return token
 
     def collect(self, requests: list[tuple[Any, HostArray]]) -> None:
@@ -66,11 +62,11 @@ class Reports:
             self._print(int(header[CURSOR]))
         self.faults += bool(header[FAULT])
         if header[FAULT] and self.fault is None:
-            site = self.senders[int(header[FAULT])].shader.sites[header[FAULT + 1]]
+            site = self.senders[int(header[FAULT])][header[FAULT + 1]]
             self.fault = _FAULTS[site.kind](_render(site, iter(header[FAULT + 2 :].tolist())))
         if header[CURSOR] or header[FAULT]:
             self._clear(self.allocation)
-        self.senders, self._awaited = {}, {}
+        self.senders = {}
 
     def with_header(self, expected: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
         """All that `collect` would read, with these."""
@@ -90,7 +86,7 @@ class Reports:
         words, lines = iter(log[LOG:].tolist()), []
         while token := next(words, 0):
             unit, site = next(words), next(words)
-            lines.append((token, unit, _render(self.senders[token].shader.sites[site], words)))
+            lines.append((token, unit, _render(self.senders[token][site], words)))
         # By launch and unit: the order in which a Python loop over the units would have printed.
         sys.stdout.write("".join(text for *_, text in sorted(lines, key=lambda line: line[:2])))
         if claimed > LOG_WORDS:

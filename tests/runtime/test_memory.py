@@ -141,10 +141,14 @@ def test_a_dropped_kernel_takes_its_pipeline_with_it(kind):
             out[0] = number
 
         put.forall(1)(out := cb.tensor([0], device=kind))
-        assert out.item() == number
+        queue.submit()
+        queue.driver.wait()  # but nothing is read, so its report is still awaited
+        results.append(out)
         (program,) = put._definition.programs.values()
         return [weakref.ref(each) for each in (put, program, program.shader)]
 
+    queue, results = cb.device(kind)._queue, []
     dropped = [*launch_new(1), *launch_new(2)]
     gc.collect()
     assert [each() for each in dropped] == [None] * 6
+    assert [out.item() for out in results] == [1, 2]
