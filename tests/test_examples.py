@@ -142,7 +142,7 @@ def run_checker(name, *arguments):
 
 
 def test_mypy_finds_only_the_planted_mistakes(mistakes):
-    report = run_checker("mypy", "--strict", "--no-error-summary", EXAMPLES, mistakes)
+    report = run_checker("mypy", "--strict", "--explicit-package-bases", "--no-error-summary", EXAMPLES, mistakes)
     # By file name alone: from its cache, mypy repeats the folder of an earlier run.
     errors = re.findall(r"(\w+\.py):(\d+): error:", report)
     assert errors == [(mistakes.name, line) for line in "789"], report

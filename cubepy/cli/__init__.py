@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from cubepy.cli import cache, doctor, emit, serve
+from cubepy.cli import bundles, cache, doctor, emit, export, serve
 from cubepy.errors import CubeError
 
 
@@ -16,12 +16,19 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_to(commands)
     cache.add_to(commands)
     emit.add_to(commands)
+    export.add_to(commands)
+    bundles.add_to(commands)
     serve.add_to(commands)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if rest and ("inputs" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse takes no more of a list once an option has come
+        options.inputs = [*options.inputs, *rest]
     try:
         return options.run(options) or 0
     except (CubeError, OSError) as error:

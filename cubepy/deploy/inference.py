@@ -73,6 +73,16 @@ class Inference:
         self.device = self._device(given)
         self.example = [tensor(value, device=self.device) for value in given]
         self.input_names = self._keywords or self._positional_names(len(given))
+        try:
+            self._signature().bind(*() if self._keywords else given, **dict.fromkeys(self._keywords))
+        except TypeError as error:
+            raise DTypeError(f"the model cannot take these inputs: {error}") from None
+
+    def _signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.model.forward if isinstance(self.model, Module) else self.model)
+        except ValueError:
+            return inspect.signature(lambda *args, **keywords: None)
 
     def _device(self, given: Sequence[Any]) -> Device:
         own = [*self.model.parameters(), *self.model.buffers()] if isinstance(self.model, Module) else []
@@ -81,11 +91,7 @@ class Inference:
     def _positional_names(self, count: int) -> tuple[str, ...]:
         if len(declared := tuple(getattr(self.model, "input_names", ()))) >= count:
             return declared[:count]
-        function = self.model.forward if isinstance(self.model, Module) else self.model
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:
-            parameters = []
+        parameters = self._signature().parameters.values()
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         return names[:count] if len(names) >= count else _numbered("input", count)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,18 @@ from cubepy.runtime.queue import Queue
 _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError}
 _VALUES = {placeholder: SCALAR_TYPES[name] for name, placeholder in PLACEHOLDERS.items()}
 _BROWSERS_ONLY = b"enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
+_CUTS_LOOPS = (
+    "{} silently stops loops after about 65,535 iterations in all per unit, which a bundle's kernels do not notice. "
+    "If one of them runs that long, upgrade Mesa or use another device."
+)
 
 
 class Playback:
     def __init__(self, contents: Contents, queue: Queue) -> None:
         self._queue, self._lock = queue, threading.Lock()
         self._plans, self._faults = contents.plans, [kernel.faults for kernel in contents.kernels]
+        if queue.driver.target.has_loop_faults:
+            warnings.warn(_CUTS_LOOPS.format(queue.label), stacklevel=4)
         programs = [_compile(kernel, queue) for kernel in contents.kernels]
         self._buffers = [queue.allocate(buffer.size) for buffer in contents.buffers]
         for own, buffer in zip(self._buffers, contents.buffers, strict=True):

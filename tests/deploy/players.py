@@ -15,7 +15,7 @@ from tests.deploy import browser, native
 CODES = (
     None, "bad-argument", "bad-bundle", "newer-bundle", "unsupported", "out-of-memory", "device-failed", "kernel-fault"
 )  # fmt: skip
-PLAYERS = ("vulkan", "wgpu", "vulkan-swiftshader", "arm64", "chromium")
+ON_THIS_MACHINE = ("vulkan", "wgpu", "vulkan-swiftshader", "chromium")  # "arm64" runs under qemu
 
 
 class Failure(NamedTuple):

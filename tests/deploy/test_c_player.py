@@ -1,7 +1,6 @@
 """What only the C player promises."""
 
 import itertools
-import shutil
 
 import pytest
 
@@ -61,10 +60,3 @@ def test_it_says_when_there_is_no_driver(name, small_bundle, tmp_path):
     ((status, text),) = native.play(start, environment, ("load", small_bundle))
     assert players.CODES[status] == "unsupported"
     assert text.startswith(("there is no driver for Vulkan 1.1", "WebGPU offers no GPU"))
-
-
-def test_it_is_small(tmp_path):
-    """With the program that drives it."""
-    native.require_programs("aarch64-linux-gnu-strip")
-    native.call("aarch64-linux-gnu-strip", program := shutil.copy(native.build("arm64"), tmp_path))
-    assert (tmp_path / program).stat().st_size < 100_000

@@ -96,5 +96,6 @@ def test_format_1_runs_in_the_players(name):
     models.assert_same(*players.find(name).run(models.FORMAT_1, [inputs]), models.small_outputs(**inputs))
 
 
+@pytest.mark.slow
 def test_a_short_fuzzing_finds_no_crash(tmp_path):
     native.call(*fuzzing.command(tmp_path, "-seed=1", "-runs=5000"))

@@ -12,7 +12,7 @@ from tests.deploy import models, players
 DTYPES = (cb.bool, cb.i8, cb.u8, cb.i32, cb.u32, cb.f16, cb.bf16, cb.f32)
 
 
-@pytest.mark.parametrize("name", players.PLAYERS)
+@pytest.mark.parametrize("name", [*players.ON_THIS_MACHINE, pytest.param("arm64", marks=pytest.mark.slow)])
 def test_the_small_model_and_its_faults(name, small_bundle):
     two, one = models.small_inputs(2), models.small_inputs(1)
     calls = [two, {**one, "columns": [-11]}, one, {**one, "columns": [7]}, two]
@@ -50,7 +50,7 @@ def test_awkward_tensors(name, awkward):
     models.assert_same(*players.find(name).run(path, [inputs]), expected, tolerance=0)
 
 
-@pytest.mark.parametrize("name", ["vulkan", "wgpu", "vulkan-swiftshader", "chromium"])
+@pytest.mark.parametrize("name", players.ON_THIS_MACHINE)
 def test_the_mobile_profile_runs_or_is_refused_by_name(name, tmp_path):
     x = np.arange(64, dtype=np.float16)
     with cb.device("cpu"):

@@ -1,0 +1,141 @@
+"""`cubepy export`, `inspect`, `run`, `bench` and `player`."""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import cubepy as cb
+from cubepy import cli
+from tests import rigs
+from tests.deploy import models
+
+X = np.arange(6.0).reshape(2, 3)
+SCRIPT = """
+import cubepy as cb
+
+def double(x):
+    return 2 * x
+
+def build():
+    layer = cb.nn.Linear(32, 32)
+    return layer
+"""
+ONNX = """
+<ir_version: 10, opset_import: ["": 18]>
+model (float[batch, 3] x, int64[batch, length] ids) => (float[batch, length] file, float[batch, 3] negated)
+{ file = GatherElements <axis = 1> (x, ids)  negated = Neg (x) }
+"""
+
+
+@pytest.fixture
+def command(cpu, tmp_path, monkeypatch, capfd):
+    """Gives the status and all that was printed. The folder has a model of each kind, and `x.npy`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("net.py").write_text(SCRIPT)
+    onnx.save(onnx.parser.parse_model(ONNX), "picker.onnx")
+    np.save("x.npy", X)
+
+    def run(*words):
+        return cli.main(list(map(str, words))), "".join(capfd.readouterr())
+
+    return run
+
+
+def test_from_onnx_to_outputs(command):
+    status, text = command("export", "picker.onnx", "--batch-sizes", "2", "ids=i32[1,2]")
+    assert (status, text.splitlines()[0]) == (0, "wrote picker.cube")
+    np.savez_compressed("ids.npz", ids=[[2, 0], [1, 1]])
+    assert command("run", "picker.cube", "x.npy", "ids.npz", "-o", "y.npz") == (
+        0,
+        "file: f32[2, 2]\nnegated: f32[2, 3]\n",
+    )
+    with np.load("y.npz") as outputs:
+        models.assert_same(outputs, {"file": np.array([[2, 0], [4, 4]]), "negated": -X})
+
+
+def test_from_python_with_options(command):
+    Path("labels.txt").write_bytes("é\r\n\x1b[2Jb".encode("utf-8-sig"))
+    options = "--weights", "int4", "--width", "w*=int8", "--metadata", "labels=@labels.txt", "--metadata", "a=b=c"
+    status, text = command("export", "net.py:build()", "input=f32[1, 32]", *options, "-o", "m.cube")
+    assert status == 0 and "(1 as int8)" in text
+    assert cb.deploy.load("m.cube").metadata == {"labels": "é\n\x1b[2Jb", "a": "b=c"}
+    assert "metadata labels: é\\n\\x1b[2Jb\n" in command("inspect", "m.cube")[1]
+
+
+def test_arrays_as_numpy_saves_them(command):
+    assert command("export", "net.py:double", "x.npy")[0] == 0
+    for array in (np.asfortranarray(X), X.astype(">f4"), X.astype(np.float16)):
+        np.save("a=b.npy", array)
+        np.savez("one.npz", array)
+        for word in ("a=b.npy", "x=a=b.npy", "one.npz"):
+            assert command("run", "net.cube", word, "-o", "y.npy") == (0, "output: f32[2, 3]\n")
+            np.testing.assert_array_equal(np.load("y.npy"), 2 * X)
+    assert command("run", "net.cube", "x.npy") == (0, f"output: f32[2, 3]\n{2 * X}\n")
+
+
+def test_inspect_and_bench(command, monkeypatch):
+    status, text = command("inspect", models.FORMAT_1)
+    assert status == 0 and "input columns: i32[2]\noutput raised: f32[2, 10]\n" in text
+    assert re.search(r"\n +\d +1 +16 +64 +2  add_row_maximum\n", text)
+    assert command("inspect", models.FORMAT_1, "--code", "wgsl")[1].count("@compute") == 9
+    monkeypatch.setattr("cubepy.cli.bundles._BENCH_SECONDS", 0)
+    status, text = command("bench", models.FORMAT_1, "--kernels")
+    assert status == 0 and "median of 3 runs" in text and "9 dispatches" in text and "add_row_maximum" in text
+
+
+@pytest.mark.parametrize(("kind", "edited"), [("c", "CMakeLists.txt"), ("web", "index.html")])
+def test_a_player_is_written_and_never_over_other_work(command, kind, edited):
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    folder, shipped = Path("app/cubepy"), files(rigs.ROOT / "cubepy/deploy/players" / kind)
+    for _ in range(2):
+        assert command("player", kind, folder)[0] == 0
+    (folder / edited).write_text("mine")
+    assert command("player", kind, folder) == (
+        1,
+        f"cubepy: {folder} has its own {edited}. Use another folder, or --force.\n",
+    )
+    assert (folder / edited).read_text() == "mine"
+    assert command("player", kind, folder, "--force")[0] == 0
+    assert files(folder) == shipped
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("export picker.onnx", "the sizes of `ids` may vary (batch,length)"),
+        ("export picker.onnx y=x.npy", "inputs are x, ids"),
+        ("export picker.onnx -o picker.onnx", "would replace picker.onnx"),
+        ("export absent.onnx", "absent.onnx"),
+        ("export net.py x.npy", "name the model as net.py:NAME"),
+        ("export net.py:triple x.npy", "no module or function `triple`"),
+        ("export net.py:double", "give the model's example inputs"),
+        ("export net.py:double y=x.npy", "cannot take these inputs"),
+        ("export net.py:build x.npy", "cannot take these inputs"),
+        ("export net.py:double float[3]", "no dtype 'float'"),
+        ("export net.py:double f32[99999,99999]", "too large"),
+        ("export net.py:double x.npy --metadata labels=@x.npy", "not UTF-8"),
+        ("export net.py:double x.npy --width f16", "joined by ="),
+        ("inspect picker.onnx", "picker.onnx: this is not a cubepy bundle"),
+        ("run BUNDLE net.py", "net.py is not a whole .npy"),
+        ("run BUNDLE cut.npy", "cut.npy is not a whole .npy"),
+        ("run BUNDLE objects.npy", "objects.npy is not a whole .npy"),
+        ("run BUNDLE words.npy i32[2]", "<U1"),
+        ("run BUNDLE absent.npy", "absent.npy"),
+        ("run BUNDLE image=x.npy image=x.npy", "`image` is given twice"),
+        ("run BUNDLE x.npy i32[2]", "takes image (2, 3, 8, 8)"),
+        ("run BUNDLE -o y.npy", "3 outputs, for a file that ends in .npz"),
+    ],
+)
+def test_mistakes(command, words, message):
+    Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
+    np.save("objects.npy", np.array([None]))
+    np.save("words.npy", np.array(["a"]))
+    status, text = command(*(models.FORMAT_1 if word == "BUNDLE" else word for word in words.split()))
+    assert status == 1 and text.startswith("cubepy: ") and message in text

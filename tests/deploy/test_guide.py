@@ -1,0 +1,44 @@
+"""The C and JavaScript of docs/players.md run, on the bundle that docs/export.md makes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import cli
+from tests import rigs, test_docs
+from tests.deploy import browser, native
+
+
+def first_block(language):
+    blocks = test_docs.FENCED.finditer(test_docs.PAGES["players.md"].read_text(encoding="utf-8"))
+    return next(block[3] for block in blocks if block[2] == language)
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    """The first output. The current folder then holds model.cube."""
+    with cb.device("cpu"):
+        test_docs.run_page(test_docs.PAGES["export.md"].read_text(encoding="utf-8"), tmp_path, monkeypatch)
+        return pytest.approx(sys.modules["page"].net(cb.tensor(np.eye(1, 64)))[0, 0].item(), abs=1e-3)
+
+
+def test_the_c_program_works_and_is_small(vulkan, expected):
+    native.require_programs("cmake", "make", "cc", "strip")
+    assert cli.main(["player", "c", "cubepy"]) == 0
+    Path("CMakeLists.txt").write_text(first_block("cmake"))
+    Path("app.c").write_text(first_block("c"))
+    native.call("cmake", "-B", "build", f"-DCUBEPY_VULKAN_HEADERS={rigs.khronos_headers('vulkan/vulkan_core.h')}")
+    native.call("cmake", "--build", "build")
+    native.call("strip", "build/app")
+    assert Path("build/app").stat().st_size < 100_000
+    assert float(subprocess.run("build/app", capture_output=True, check=True).stdout) == expected
+
+
+@pytest.mark.parametrize("name", ["chromium"])
+def test_the_javascript(name, expected):
+    (page := browser.shared()).serve("model.cube")
+    assert page.script(f"{{ {first_block('js')} return output.data[0]; }}") == expected
