@@ -2,6 +2,7 @@
 
 import math
 import re
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,14 @@ def gamma_error(x):
     return math.nan if x <= -1 else math.copysign(math.inf, x)
 
 
+def cube_root(x):
+    """glibc's is off by a few ULP, so a step of Newton's method follows, in exact arithmetic."""
+    if not math.isfinite(x) or x == 0:
+        return x
+    root = Fraction(math.cbrt(x))
+    return float((2 * root + Fraction(x) / root**2) / 3)
+
+
 def log_gamma(x):
     """For small negative numbers, `math.lgamma` is itself off by tens of ULP."""
     return math.log(abs(math.gamma(x))) if -100 < x < -1 else math.lgamma(x)
@@ -49,7 +58,7 @@ def log_gamma(x):
 UNARY = {
     "sqrt": (math.sqrt, np.sqrt, (0, 100)),
     "rsqrt": (cb.rsqrt, lambda x: 1 / np.sqrt(x), (0, 100)),
-    "cbrt": (math.cbrt, np.cbrt, (-100, 100)),
+    "cbrt": (math.cbrt, np.vectorize(cube_root, [float]), (-100, 100)),
     "exp": (math.exp, np.exp, (-105, 90)),
     "exp2": (math.exp2, np.exp2, (-150, 130)),
     "expm1": (math.expm1, np.expm1, (-45, 90)),
@@ -244,6 +253,16 @@ def test_whole_results_are_exact(device, dtype, rng):
         for line in complaints(name, actual != exact[k], actual, exact[k], a[k], b[k])
     ]
     assert not wrong, "\n".join(wrong)
+
+
+def test_rounding_large_doubles(device):
+    if not supports(device, cb.f64):
+        return
+    x = np.add.outer([0, 1, 2**24, 2**31 + 1, 2**40, 2**51 + 1, 2**52 + 1, 2**53], [0, 0.25, 0.5 - 2**-54, 0.5, 0.75])
+    x = np.concatenate([x.ravel(), -x.ravel(), [np.inf, np.nan]])
+    names = ("round", "trunc", "floor", "ceil")
+    for name, found in evaluate({name: getattr(cb, name) for name in names}, cb.f64, x).items():
+        np.testing.assert_array_equal(found, getattr(np, name)(x), name)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)

@@ -89,18 +89,24 @@ def _nearest_remainder(left: Any, right: Any) -> Any:
     return np.where(np.signbit(left), -rest, rest).astype(left.dtype)
 
 
+def _cube_root(x: Any) -> Any:
+    """In a wider type, since glibc's own is off by up to 4 ULP in f64."""
+    return np.cbrt(x.astype(np.longdouble if x.dtype == np.float64 else np.float64)).astype(x.dtype)
+
+
 # Float functions, by name. All operands have one type, which is also the result's.
 FLOAT_MATH: dict[str, Function] = {
     **{
         name: _in_f64(getattr(np, name))
         for name in (
-            *("cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+            *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
             *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
             *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
         )
     },
     **{name: getattr(np, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fmod")},
     "nextafter": lambda x, target: np.where(x == target, target, np.nextafter(x, target)),
+    "cbrt": _cube_root,
     "round": np.rint,
     "rsqrt": _in_f64(lambda x: 1 / np.sqrt(x)),
     "remainder": _nearest_remainder,

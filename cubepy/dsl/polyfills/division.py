@@ -28,6 +28,7 @@ from cubepy.dsl.polyfills.layout import (
     unsigned,
 )
 from cubepy.dsl.polyfills.precision import pin
+from cubepy.dsl.polyfills.rounding import whole_near
 
 
 @func
@@ -43,7 +44,7 @@ def full_range_quotient(a: Any, b: Any) -> Any:
 def divide(a: Any, b: Any) -> Any:
     """`a / b`, exact when that is a whole number below 2 ** 21: `49 * (1 / 49)` is not 1."""
     quotient = full_range_quotient(a, b)
-    whole = native("round", quotient)
+    whole = whole_near(quotient)
     return where(to_bits(whole * b) == to_bits(a) if a.dtype is f32 else whole * b == a, whole, quotient)
 
 
@@ -132,7 +133,7 @@ def floor_div(a: Any, b: Any) -> Any:
     """CPython's steps and roundings, on sizes: take off the remainder, divide, and snap to a whole number."""
     rest, is_negative = _long_division(a, b)[0], signbit(a) != signbit(b)
     multiple = _size_less(a, rest)
-    size = native("round", full_range_quotient(multiple, abs(b)))
+    size = whole_near(full_range_quotient(multiple, abs(b)))
     if exceeds(size, 2.0**20):
         size = where(is_zero(multiple), 0, _rounded_quotient(multiple, b))
     signed = negated_if(is_negative, pin(size + a.dtype(is_negative & (not is_zero(rest)))))

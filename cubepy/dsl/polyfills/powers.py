@@ -28,7 +28,7 @@ from cubepy.dsl.polyfills.precision import constant_pair, pair_product
 
 @func
 def is_whole(x: Any) -> Any:
-    return size_bits(native("trunc", x)) == size_bits(x)
+    return size_bits(native("floor", x)) == size_bits(x)
 
 
 @func

@@ -21,13 +21,14 @@ from cubepy.dsl.polyfills.layout import (
     to_bits,
 )
 from cubepy.dsl.polyfills.precision import pin
+from cubepy.dsl.polyfills.rounding import whole_near
 
 
 @func
 def sqrt(x: Any) -> Any:
     """Exact for the square of a whole number, so that `int(sqrt(49))` is 7."""
     root = native("sqrt", x)
-    whole = native("round", root)
+    whole = whole_near(root)
     root = where(to_bits(whole * whole) == to_bits(x), whole, root)
     return where(is_tiny(x), copysign(x.dtype(0), x), where(signbit(x), math.nan, where(isfinite(x), root, x)))
 

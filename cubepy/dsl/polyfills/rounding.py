@@ -17,6 +17,16 @@ def absolute(x: Any) -> Any:
     return native("abs", x)
 
 
+@func
+def whole_near(x: Any) -> Any:
+    """Ties go to even. On some processors lavapipe's own `round` and `trunc` leave an f64 above 2²⁴ as it is."""
+    if x.dtype.size < 8:
+        return native("round", x)
+    below = native("floor", abs(x))
+    rest, is_odd = abs(x) - below, native("floor", below * 0.5) * 2 != below
+    return copysign(where((rest > 0.5) | (rest == 0.5) & is_odd, below + 1, below), x)
+
+
 # Drivers may lose the sign of a zero result.
 @func
 def floor(x: Any) -> Any:
@@ -30,12 +40,12 @@ def ceil(x: Any) -> Any:
 
 @func
 def trunc(x: Any) -> Any:
-    return copysign(native("trunc", x), x)
+    return copysign(native("floor", abs(x)) if x.dtype.size == 8 else native("trunc", x), x)
 
 
 @func
 def nearest(x: Any) -> Any:
-    return copysign(native("round", x), x)
+    return copysign(whole_near(x), x)
 
 
 @func

@@ -33,6 +33,7 @@ from cubepy.dsl.polyfills.precision import (
     pin,
     polynomial,
 )
+from cubepy.dsl.polyfills.rounding import whole_near
 from cubepy.dsl.polyfills.trigonometry import sin_in_quadrant
 
 _STIRLING_FROM = 8.0
@@ -59,7 +60,7 @@ def erfc(x: Any) -> Any:
 @func
 def _shift_to_two(x: Any) -> Any:
     """`g`, `p`, and whether `gamma(x)` is `(1 + g) * p` rather than `(1 + g) / p`."""
-    whole = native("round", x)
+    whole = whole_near(x)
     offset, count, product = pin(x - whole), small_int(whole), x.dtype(1)
     for step in range(min(count, 2), max(count, 2)):
         product *= offset + x.dtype(step)
@@ -77,7 +78,7 @@ def _stirling(x: Any) -> Any:
     if not signbit(x):
         return total, False
     # The reflection formula, in logarithms because gamma(-x) overflows first.
-    halves = native("round", 2 * size)
+    halves = whole_near(2 * size)
     quadrant = small_int(pin(halves - 4 * native("floor", halves * 0.25)))
     sine = sin_in_quadrant(quadrant, pin(size - halves * 0.5) * math.pi)
     high, low = pair_sum(total, log_as_pair(size * sine * (1 / math.pi)))
