@@ -55,7 +55,8 @@ def main(arguments: list[str]) -> int:
     if command == ["test"]:
         install("test")
         tools = {**os.environ, "PATH": os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])}
-        return subprocess.call([PYTHON, "-m", "pytest", "-n", "auto", "--maxprocesses=8", *rest], cwd=ROOT, env=tools)
+        workers = ["-n", "auto", "--maxprocesses=8", "--dist=worksteal"]  # which keeps neighbours, and their kernels
+        return subprocess.call([PYTHON, "-m", "pytest", *workers, *rest], cwd=ROOT, env=tools)
     print(__doc__)
     return 0 if command in (["-h"], ["--help"]) else 2
 

@@ -1,8 +1,8 @@
 import collections
 import gc
+import random
 import signal
 import sys
-import zlib
 
 import hypothesis
 import numpy as np
@@ -17,7 +17,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 CHOICES = (*dict.fromkeys((*rigs.DEVICES, *rigs.LIBRARY_DEVICES)), "none")
-IN_EVERY_RUN = {"cpu", "vulkan", "none"}
 
 
 def pytest_addoption(parser):
@@ -27,6 +26,7 @@ def pytest_addoption(parser):
         help=f"run only the cases on these: {', '.join(CHOICES)}. `none` is the tests that name no device.",
     )
     parser.addoption("--full", action="store_true", help="run each test on every target, as CI does")
+    parser.addoption("--targets", type=int, metavar="N", help="run each test on cpu and this many more targets")
     parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are slow on software drivers")
 
@@ -43,24 +43,31 @@ def _is_quick(config):
     return not any(config.getoption(name, None) for name in ("full", "devices", "keyword", "file_or_dir"))
 
 
-def _left_to_full_runs(items):
-    """Compiling for a software driver takes most of the time, so each test takes just one of its further targets.
+def _target_count(config):
+    return config.getoption("targets", None) or (1 if _is_quick(config) else None)
 
-    Its cases all take the same one, since they share kernels.
+
+def _beyond(count, items):
+    """The cases to leave out, so that each test has `count` targets beside `cpu`.
+
+    Compiling for software drivers takes most of the time. A test's cases share kernels, and so take the same targets.
     """
     tests = collections.defaultdict(list)
     for item in items:
         tests[item.nodeid.partition("[")[0]].append(item)
-    left = {item for item in items if item.get_closest_marker("slow")}
     for name, cases in tests.items():
-        if further := sorted(set().union(*map(_devices_of, cases)) - IN_EVERY_RUN):
-            taken = IN_EVERY_RUN | {further[zlib.crc32(name.encode()) % len(further)]}
-            left.update(case for case in cases if not _devices_of(case) & taken)
-    return left
+        targets = set().union(*map(_devices_of, cases)) - {"cpu", "none"}
+        order = sorted(targets)
+        chance = random.Random(name)
+        chance.shuffle(order)
+        if count > 1 or chance.random() < 0.5:
+            order.sort(key=lambda target: target != "vulkan")
+        yield from (case for case in cases if _devices_of(case) <= set(order[count:]))
 
 
 def pytest_report_header(config):
-    return "each test runs on cpu, vulkan and one more target; --full runs it on all" if _is_quick(config) else []
+    count = _target_count(config)
+    return f"each test runs on cpu and {count} more of its targets; --full runs it on all" if count else []
 
 
 def pytest_collection_modifyitems(config, items):
@@ -68,7 +75,8 @@ def pytest_collection_modifyitems(config, items):
     if unknown := sorted(chosen.difference(CHOICES)):
         raise pytest.UsageError(f"--devices: there is no {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
 
-    left_out = _left_to_full_runs(items) if _is_quick(config) else ()
+    left_out = set(_beyond(count, items)) if (count := _target_count(config)) else set()
+    left_out.update(item for item in items if _is_quick(config) and item.get_closest_marker("slow"))
 
     def is_wanted(item):
         is_too_slow = item.get_closest_marker("exhaustive") and not config.getoption("exhaustive", False)

@@ -40,8 +40,8 @@ def test_a_plain_run_takes_one_further_target_and_a_full_run_takes_all(run_plant
         return re.findall(r"test_on_each\[(.*)]", found)
 
     monkeypatch.chdir(tmp_path)
-    first, second, further = targets()
-    assert (first, second) == ("cpu", "vulkan") and further in rigs.LIBRARY_DEVICES
+    assert len(found := targets()) == 2 and found[0] == "cpu"
+    assert len(found := targets("--full", "--targets", "3")) == 4 and found[:2] == ["cpu", "vulkan"]
     assert targets("--full") == list(rigs.LIBRARY_DEVICES)
 
 

@@ -26,7 +26,8 @@ def exact_muon(torch, monkeypatch):
 
 
 def loss_of(weights, x):
-    return (((x @ weights[0]) @ weights[1] - 1) ** 2).mean()
+    """Without a matrix product, which takes a software driver seconds to compile."""
+    return sum(((weight * x[: weight.shape[1], : len(weight)].T - 1) ** 2).mean() for weight in weights)
 
 
 def twins(torch, rng, name, options):

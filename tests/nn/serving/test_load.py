@@ -117,6 +117,7 @@ def start(serving, count, is_hostile, ways):
     return finish
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["threads", "asyncio"])
 def test_each_of_100_000_requests_gets_exactly_its_own_rows(way):
     each = -(-REQUESTS // CALLERS)
