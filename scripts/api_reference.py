@@ -22,7 +22,7 @@ MODULES = {
     "cubepy.nn.data": "training.md#data",
     "cubepy.nn.optim": "training.md#optimizers",
     "cubepy.nn.optim.lr_scheduler": "training.md#schedules",
-    "cubepy.deploy": "onnx.md",
+    "cubepy.deploy": "export.md",
     "cubepy.serve": "serving.md",
 }
 # Classes that users do not call.
