@@ -80,11 +80,22 @@ def test_a_broken_file_is_refused_with_the_reason(name, tmp_path):
         assert code == ("newer-bundle" if "newer" in reason else "bad-bundle")
 
 
+@pytest.mark.parametrize("name", ["wgpu", "chromium"])
+def test_code_that_is_absent_or_does_not_compile_is_an_error(name, tmp_path):
+    paths = tmp_path / "absent.cube", tmp_path / "wrong.cube"
+    for path, language in zip(paths, ("msl", "wgsl"), strict=True):
+        path.write_bytes(file(kernel=KERNEL._replace(codes={language: Code.of("main", b"not a shader")})))
+    absent, wrong = players.find(name).refusals(paths)
+    assert absent.code == "unsupported" and "no code of kernel `k`" in absent.message
+    assert wrong.code == "device-failed" and "kernel `k` did not compile" in wrong.message
+
+
 def test_the_fixture_is_the_one_that_was_released():
     """Never make it again: users have files like it."""
     assert zlib.crc32(models.FORMAT_1.read_bytes()) == 0x7164CCEB
 
 
+@pytest.mark.filterwarnings("ignore:.*silently stops loops")
 def test_format_1_runs_from_python(device):
     inputs = models.small_inputs(2)
     models.assert_same(bundles.load(models.FORMAT_1)(**inputs), models.small_outputs(**inputs))
