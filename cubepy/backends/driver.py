@@ -70,6 +70,7 @@ class Driver(abc.ABC):
     description = ""  # of the driver and its version, for people
     # Whether allocations are NumPy arrays of bytes, on which tensor ops can run directly.
     is_host = False
+    is_software = False  # whether it is a GPU's driver that runs on the host
     # Whether `compile` may be called on any thread, during other calls.
     compiles_in_parallel = False
     # Set where a failure drops queued work. Without it, an `OutOfMemoryError` leaves the driver usable.

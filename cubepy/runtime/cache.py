@@ -65,8 +65,11 @@ def _is_trusted(status: os.stat_result) -> bool:
     return not hasattr(os, "geteuid") or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022)
 
 
-def load(key: str) -> tuple[Shader, bytes] | None:
-    path = cache_folder() / (key + SHADER_SUFFIX)
+def path_for(key: str) -> Path:
+    return cache_folder() / (key + SHADER_SUFFIX)
+
+
+def load(path: Path) -> tuple[Shader, bytes] | None:
     try:
         with open(path, "rb") as file:
             entry = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
@@ -74,20 +77,20 @@ def load(key: str) -> tuple[Shader, bytes] | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # trimming goes by it
-    if entry[:32] != _checksum(key, entry[32:]):
+    if entry[:32] != _checksum(path.stem, entry[32:]):
         return None
     header, _, payload = entry[32:].partition(b"\n")
     metadata = json.loads(header)
     return Shader.restore(metadata, payload[: metadata["code_bytes"]]), payload[metadata["code_bytes"] :]
 
 
-def store(key: str, shader: Shader, driver_data: bytes) -> None:
+def store(path: Path, shader: Shader, driver_data: bytes) -> None:
     header = json.dumps({**shader.metadata(), "code_bytes": len(shader.code)})
     body = header.encode() + b"\n" + shader.code + driver_data
-    write(cache_folder() / (key + SHADER_SUFFIX), _checksum(key, body) + body)
+    write(path, _checksum(path.stem, body) + body)
     # No process knows what the others have stored. So the key, which is as good as random, picks the stores that look
     # at the whole folder: some sixteen, while the eighth that a look leaves free is filled again.
-    if int(key[:8], 16) * (MAX_BYTES // 128) < len(body) << 32:
+    if int(path.stem[:8], 16) * (MAX_BYTES // 128) < len(body) << 32:
         trim(MAX_BYTES - MAX_BYTES // 8)
 
 

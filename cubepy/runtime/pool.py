@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cubepy.backends.driver import GRANULE, Driver
+from cubepy.backends.software import require_host_memory
 from cubepy.errors import OutOfMemoryError
 
 # Reserved memory may pass the peak in use by this factor, or by this many bytes, before idle blocks go.
@@ -98,16 +99,26 @@ class Pool:
         return allocation
 
     def allocate(self, size: int) -> Any:
-        """Straight from the driver. If that has no room, all that can go is given back first."""
+        """Straight from the driver."""
+        return self.with_room(size, self._allocate, size)
+
+    def _allocate(self, size: int) -> Any:
+        if self._driver.is_software:
+            require_host_memory(size, self._reserved)
+        return self._driver.allocate(size)
+
+    def with_room(self, size: int, action: Callable[..., Any], *args: Any) -> Any:
+        """Run what needs `size` bytes. If it finds no room, give back all that can go, and run it again."""
         try:
-            return self._driver.allocate(size)
-        except OutOfMemoryError:
-            self._collect_cycles()
-            self.release_idle()
-            self._finish_freeing()
+            return action(*args)
+        except MemoryError:
+            pass  # leaving this block frees what its traceback holds
+        self._collect_cycles()
+        self.release_idle()
+        self._finish_freeing()
         try:
-            return self._driver.allocate(size)
-        except OutOfMemoryError as error:
+            return action(*args)
+        except MemoryError as error:
             raise self._exhausted(size, str(error)) from None
 
     def release_idle(self) -> None:

@@ -75,7 +75,8 @@ def compile_program(
     driver, captures = queue.driver, Captures()
     described = [captures.describe(function), *(_describe(argument, captures) for argument in arguments)]
     key = cache.key_for(repr((described, geometry, checks, driver.target, driver.identity)))
-    cached = cache.load(key)
+    path = cache.path_for(key)
+    cached = cache.load(path)
     if cached is None:
         _log.debug("compiling %s for %s", function._name, queue.label)
     shader, saved = cached or (driver.build(compile_kernel(function, arguments, geometry, checks, captures)), b"")
@@ -84,7 +85,7 @@ def compile_program(
     def make_pipeline() -> Any:
         pipeline, driver_data = queue.compile(shader, saved) if shader.bindings else (None, b"")
         if cached is None:
-            cache.store(key, shader, driver_data)
+            cache.store(path, shader, driver_data)
         return pipeline
 
     if driver.compiles_in_parallel and shader.bindings:

@@ -8,7 +8,7 @@ import contextvars
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,9 +136,13 @@ class Queue(Stream):
 
     def write(self, buffer: Buffer, data: HostArray) -> None:
         if data.size:
-            self._guarded(
-                self._task, self.driver.write, buffer.allocation, np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-            )
+            dense = data if data.flags.c_contiguous else self.with_room(data.nbytes, np.ascontiguousarray, data)
+            self._guarded(self._task, self.driver.write, buffer.allocation, dense.reshape(-1).view(np.uint8))
+
+    def with_room(self, size: int, action: Callable[..., Any], *args: Any) -> Any:
+        """For work on the host that needs `size` bytes, which the pool may be holding."""
+        with self.lock:
+            return self._pool.with_room(size, action, *args)
 
     def duplicate(self, source: Buffer) -> Any:
         buffer = self.allocate(source.size)

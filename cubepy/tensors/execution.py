@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.types import HostArray, convert, from_storage, storage_dtype, to_storage
-from cubepy.errors import OutOfMemoryError
 from cubepy.ops import elementwise
 from cubepy.ops.formula import Formula, Recipe, Step
 from cubepy.ops.layout import Layout, View
@@ -196,10 +195,12 @@ def _run_numpy(queue: Queue, roots: list[Node]) -> None:
     while order:
         node = order.popleft()
         sources = node.sources
+        compute, arrays = _value if queue.timeline is None else _timed_value, [values[s] for s in sources]
         try:
-            values[node] = (_value if queue.timeline is None else _timed_value)(node, [values[s] for s in sources])
-        except MemoryError as error:
-            raise OutOfMemoryError(f"out of memory for a tensor of shape {node.shape}: {error}") from None
+            values[node] = compute(node, arrays)
+        except MemoryError:
+            values[node] = queue.with_room(node.bytes, compute, node, arrays)
+        del arrays
         # A costly result is kept, in case something else awaits it.
         if node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY)):
             node.settle(upload(queue, values[node], node))

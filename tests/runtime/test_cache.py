@@ -194,12 +194,12 @@ def test_it_keeps_to_its_size_by_dropping_what_was_not_used_and_nothing_else(com
     shader, keys = Shader("k", bytes(400), 1, 0, (), (), ()), [hashlib.sha256(bytes(k)).hexdigest() for k in range(300)]
     (tmp_path / "cache").mkdir()
     (own := tmp_path / "cache/water.shader").write_text("the user's")
-    for age, key in enumerate(keys):
-        cache.store(key, shader, b"")
-        os.utime(own.with_stem(key), (age, age))
-        assert cache.load(keys[0]) is not None
+    for age, path in enumerate(paths := list(map(cache.path_for, keys))):
+        cache.store(path, shader, b"")
+        os.utime(path, (age, age))
+        assert cache.load(paths[0]) is not None
     assert 80_000 < sum(path.stat().st_size for path in own.parent.iterdir()) <= 100_000
-    assert [cache.load(key) is None for key in (keys[1], keys[-1])] == [True, False]
+    assert [cache.load(path) is None for path in (paths[1], paths[-1])] == [True, False]
     assert own.exists()
 
 

@@ -194,7 +194,7 @@ def test_a_fault_at_each_place(kind, setup, monkeypatch, request):
         name, _, failed, _ = place
         assert all("queued work was lost" in str(error) and "Restart" in str(error) for error in later), place
         assert first or not later, place
-        if name in ALLOCATIONS and failed == "allocate":
+        if name in ALLOCATIONS and failed == "_allocate":
             assert not first, f"{place} was not tried again"
         if failed == "compile":
             assert first and not later, place

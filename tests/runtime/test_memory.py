@@ -11,6 +11,7 @@ import cubepy as cb
 from cubepy import Array, i32
 from cubepy.runtime.device import Device
 from tests import rigs
+from tests.runtime.processes import run_python
 
 MIB = 1 << 20
 
@@ -90,6 +91,32 @@ def test_a_full_device_first_gets_back_the_pool_and_then_raises_and_lives(vulkan
             block(2 * MIB)
         del large
         assert block(2 * MIB).numpy().all() and kept.numpy().all()
+
+
+FILLING = """
+import resource, cubepy as cb
+x = cb.ones(4 << 20)
+assert (x + x)[3].item() == 2
+with open("/proc/self/statm") as sizes:
+    resource.setrlimit(resource.RLIMIT_AS, (int(sizes.read().split()[0]) * resource.getpagesize() + (200 << 20), -1))
+held = []
+try:
+    while len(held) < 40:
+        cb.realize(y := x + x)
+        held.append(y)
+        assert y[3].item() == 2
+except cb.OutOfMemoryError:
+    print("full", len(held) > 2)
+del held, y
+print((x + x)[3].item())
+"""
+
+
+def test_a_host_that_grants_no_more_memory_is_an_error_and_not_a_crash(kind, tmp_path):
+    driver = cb.device(kind)._queue.driver
+    if sys.platform != "linux" or not (driver.is_host or driver.is_software):
+        pytest.skip("it limits a Linux process, and so only a device that runs on the host")
+    assert run_python(tmp_path, FILLING, CUBEPY_DEVICE=kind) == "full True\n2.0\n"
 
 
 def test_the_limit_holds_for_blocks_that_queued_work_has_yet_to_give_back(vulkan, monkeypatch):

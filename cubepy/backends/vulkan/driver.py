@@ -85,6 +85,7 @@ class VulkanDriver(Driver):
         self._heap = Heap(device, physical.memory, physical.max_allocations)
         self._pipelines = Pipelines(device, physical)
         self._pushes = physical.has_push_descriptors
+        self.is_software = physical.is_software
         self._spin_seconds = 0.0 if physical.is_software else SPIN_SECONDS  # which needs the core itself
         self._open: Batch | None = None
         self._running: deque[Batch] = deque()

@@ -81,7 +81,8 @@ class WgpuDriver(Driver):
         self._has_written = False  # since the last submission, which is what releases an upload's memory
         self._has_replayed = False  # in this batch, which then counts as using every allocation
         self._lookahead = Lookahead()
-        self._spins = adapter.info["adapter_type"] != "CPU"  # which needs the core itself
+        self.is_software = adapter.info["adapter_type"] == "CPU"
+        self._spins = not self.is_software  # which needs the core itself
         self._download = native.Mappable(device, _STAGING_BYTES, False, self._spins)
         # Where the last submission left allocations in that buffer, and how many of their bytes.
         self._fetched: dict[_Allocation, tuple[int, int]] = {}
