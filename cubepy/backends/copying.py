@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from cubepy.dsl.types import HostArray
@@ -17,6 +19,15 @@ def _helpers() -> Any:
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(_THREADS - 1, "cubepy copier")
+
+
+def in_pieces(requests: Sequence[tuple[Any, HostArray]], size: int) -> deque[tuple[Any, int, HostArray]]:
+    """Each read's allocation, with the start and the destination of each piece that a staging buffer can hold."""
+    return deque(
+        (allocation, start, destination[start : start + size])
+        for allocation, destination in requests
+        for start in range(0, destination.size, size)
+    )
 
 
 def copy_bytes(destination: HostArray, source: HostArray) -> None:

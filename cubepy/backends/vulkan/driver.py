@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from cubepy.backends.copying import copy_bytes
+from cubepy.backends.copying import copy_bytes, in_pieces
 from cubepy.backends.driver import SPIN_SECONDS, Adapter, Command, Driver, Span
 from cubepy.backends.interrupts import irreversible, uninterrupted
 from cubepy.backends.raw import RawLaunch
@@ -254,11 +254,7 @@ class VulkanDriver(Driver):
             for allocation, array in requests:
                 array[:] = downloaded[(at := fetched[allocation][0]) : at + array.size]
             return
-        pieces = deque(
-            (allocation, start, destination[start : start + STAGING_BYTES])
-            for allocation, destination in requests
-            for start in range(0, destination.size, STAGING_BYTES)
-        )
+        pieces = in_pieces(requests, STAGING_BYTES)
         while pieces:
             places = self._download([(allocation, start, chunk.size) for allocation, start, chunk in pieces])
             self.wait()

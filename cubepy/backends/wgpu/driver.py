@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from cubepy.backends.copying import copy_bytes
+from cubepy.backends.copying import copy_bytes, in_pieces
 from cubepy.backends.driver import (
     GRANULE,
     MAX_TIMED,
@@ -159,11 +159,7 @@ class WgpuDriver(Driver):
         if all(allocation in fetched and array.size <= fetched[allocation][1] for allocation, array in requests):
             self._receive([(fetched[allocation][0], array) for allocation, array in requests])
             return
-        pieces = deque(
-            (allocation, start, destination[start : start + _STAGING_BYTES])
-            for allocation, destination in requests
-            for start in range(0, destination.size, _STAGING_BYTES)
-        )
+        pieces = in_pieces(requests, _STAGING_BYTES)
         while pieces:
             places = self._send_download([(allocation, start, chunk.size) for allocation, start, chunk in pieces])
             self._receive([(at, pieces.popleft()[2]) for at in places])
