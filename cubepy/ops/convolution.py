@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Array, Const, i32, u32
 from cubepy.dsl.function import func
+from cubepy.ops.divisors import Divisor, divisor, split_along
 from cubepy.ops.formula import Recipe
 from cubepy.ops.layout import Arrangement, Layout, Shape, View, channels_last, unravel
 from cubepy.ops.matmul import multiply
@@ -43,10 +44,10 @@ class Patches(NamedTuple):
     image_stride: i32
     channel_stride: i32
     strides: tuple[i32, ...]
-    channels: i32
+    channels: Divisor
     outer: i32
     size: tuple[i32, ...]
-    grid: tuple[i32, ...]
+    grid: tuple[Divisor, ...]
     stride: tuple[i32, ...]
     padding: tuple[i32, ...]
     dilation: tuple[i32, ...]
@@ -59,14 +60,14 @@ class Patches(NamedTuple):
     @func
     def at_place(self, number: int) -> Any:
         """A place's share of an element's address, and of its coordinates."""
-        place = unravel(number, (0, *self.grid))
+        place = split_along(number, self.grid)
         steps = tuple(place[k + 1] * self.stride[k] - self.padding[k] for k in range(len(self.taps)))
         return self.with_steps(place[0] * self.image_stride, steps)
 
     @func
     def at_tap(self, number: int) -> Any:
         """The same for a tap and channel."""
-        flat, channel = (number, 0) if self.inner is Axis.BATCH else unravel(number, (0, self.channels))
+        flat, channel = (number, 0) if self.inner is Axis.BATCH else self.channels.split(number)
         steps = tuple(tap * dilation for tap, dilation in zip(unravel(flat, self.taps), self.dilation, strict=True))
         return self.with_steps(channel * self.channel_stride, steps)
 
@@ -79,13 +80,13 @@ class Patches(NamedTuple):
     def line(self, batch: int, outer: int) -> Any:
         number = within_edge(self, outer)
         address, steps = self.at_tap(number) if self.sums_places else self.at_place(number)
-        return address + self.offset + batch * self.channels * self.channel_stride, steps
+        return address + self.offset + batch * self.channels.value * self.channel_stride, steps
 
     @func
-    def load(self, line: Any, k: int, dtype: Any) -> Any:
+    def load(self, line: Any, k: int, is_wanted: bool, dtype: Any) -> Any:
         """Zero in the padding."""
         address, steps = self.at_place(k) if self.sums_places else self.at_tap(k)
-        address, is_inside = address + line[0], True
+        address, is_inside = address + line[0], is_wanted
         for axis, spacing in enumerate(self.spacing):
             coordinate = u32(line[1][axis] + steps[axis])
             is_inside &= coordinate < u32(self.size[axis] * spacing)
@@ -139,7 +140,8 @@ def _patches(
     data: Any = images.data
     memory = offset, image_stride, channel_stride, tuple(strides)
     sliding = window.stride, window.padding, window.dilation, window.size, spacing
-    return Patches(data, *memory, channels, outer, tuple(size), grid, *sliding, sums_places, inner, run)
+    sizes = divisor(channels), outer, tuple(size), tuple(map(divisor, grid))
+    return Patches(data, *memory, *sizes, *sliding, sums_places, inner, run)
 
 
 def _columns(view: View, groups: int, depth: int, columns: int, inner: Axis) -> Any:

@@ -18,7 +18,7 @@ LANES = 4
 _MAX_STEPS = 64  # loads per unit
 _MIN_STEPS = 8
 _BUSY_UNITS = 1 << 18  # about what the largest GPUs run at once
-_COLUMN_TEAM = 8
+_COLUMN_TEAM, _WIDE_TEAM = 8, 32
 _TURNS = 4
 
 
@@ -86,6 +86,13 @@ def reduce_columns(
         finish(after, task, (tuple(totals[k] for k in range(lanes)),))
 
 
+def _column_team(length: int, tasks: int) -> int:
+    """A few long columns leave the GPU idle, so more units share each."""
+    if length > _MAX_STEPS and tasks * _WIDE_TEAM <= _BUSY_UNITS // 32:
+        return _WIDE_TEAM
+    return _COLUMN_TEAM if length >= _COLUMN_TEAM else 1
+
+
 def _parts(steps: int, units: int) -> int:
     """Into how many parts to cut work that would take each of `units` units `steps` steps."""
     if steps <= _MAX_STEPS:
@@ -106,7 +113,8 @@ def reduce(before: Recipe, blocks: int, length: int, columns: int, how: Reductio
         lanes = before.lanes_for(blocks * length)
         parts = _parts(-(-length // (lanes * units)), blocks * units)
     else:
-        lanes, team = 1 if columns % LANES else LANES, _COLUMN_TEAM if length >= _COLUMN_TEAM else 1
+        lanes = 1 if columns % LANES else LANES
+        team = _column_team(length, blocks * columns // lanes)
         parts = _parts(-(-length // team), blocks * columns // lanes * team)
     partial = Dense.empty(stream, how.dtype, (blocks * parts * columns,)) if parts > 1 else None
     now = after if partial is None else writing(partial)

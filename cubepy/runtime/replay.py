@@ -7,7 +7,6 @@ they are, with a recording for each arrangement: results take turns among a few 
 
 from __future__ import annotations
 
-import bisect
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -28,22 +27,22 @@ def share_buffers(
     steps: Sequence[Captured], sizes: Sequence[int], apart: Collection[int]
 ) -> tuple[dict[int, int], list[int]]:
     """For each slot that is not set apart, a buffer that no live slot has; and those buffers' sizes."""
-    last_use = {slot: k for k, step in enumerate(steps) for slot in step.slots if slot not in apart}
+    lives: dict[int, int] = {}  # a bit for each step from a slot's first use to its last
+    for k, step in enumerate(steps):
+        for slot in step.slots:
+            if slot not in apart:
+                lives[slot] = (2 << k) - (lives[slot] & -lives[slot] if slot in lives else 1 << k)
     homes: dict[int, int] = {}
     capacities: list[int] = []
-    vacant: list[tuple[int, int]] = []  # capacity and buffer, sorted
-    for k, step in enumerate(steps):
-        own = [slot for slot in dict.fromkeys(step.slots) if slot in last_use]
-        for slot in (slot for slot in own if slot not in homes):
-            if vacant:  # the smallest that fits, or else the largest, which grows
-                _, home = vacant.pop(min(bisect.bisect_left(vacant, (sizes[slot], 0)), len(vacant) - 1))
-            else:
-                home = len(capacities)
-                capacities.append(0)
-            homes[slot], capacities[home] = home, max(capacities[home], sizes[slot])
-        for slot in own:
-            if last_use[slot] == k:
-                bisect.insort(vacant, (capacities[homes[slot]], homes[slot]))
+    taken: list[int] = []
+    # The largest first, or a small value that lives long could keep a large buffer from all others.
+    for slot in sorted(lives, key=sizes.__getitem__, reverse=True):
+        life = lives[slot]
+        home = homes[slot] = next((k for k in reversed(range(len(taken))) if not taken[k] & life), len(taken))
+        if home == len(taken):
+            capacities.append(sizes[slot])
+            taken.append(0)
+        taken[home] |= life
     return homes, capacities
 
 

@@ -15,6 +15,7 @@ from cubepy.dsl.annotations import DType
 from cubepy.dsl.derivative.slopes import OF_ONE_VALUE
 from cubepy.dsl.function import func
 from cubepy.dsl.ir import Op, semantics
+from cubepy.dsl.polyfills.special import rough_erfc
 from cubepy.dsl.types import (
     BF16,
     BOOL,
@@ -213,6 +214,8 @@ for _name in semantics.INTEGER_MATH:
 
 # The host holds bf16 in f32, whose steps are smaller.
 _NEXT_BF16 = replace(_PRIMITIVES["nextafter"][0], numpy=semantics.meaning(Op.MATH, "nextafter", BF16, BF16))
+# For a result that will be rounded to 16 bits.
+ROUGH_ERFC = replace(_PRIMITIVES["erfc"][0], function=rough_erfc)
 
 CAST = Elementwise(
     "astype",

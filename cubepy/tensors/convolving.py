@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from cubepy.tensors.graph import Finishing
 from cubepy.tensors.tensor import Tensor, apply
 
 
-def _taps(geometry: Geometry) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
+@functools.lru_cache(maxsize=256)
+def _taps(geometry: Geometry) -> list[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
     """Each tap's number, the places at which it is within the image, and the elements on which it falls there."""
     window, _, size, grid = geometry
+    found = []
     for number, tap in enumerate(np.ndindex(*window.size)):
         places, elements = [], []
         for k, stride in enumerate(window.stride):
@@ -28,7 +30,8 @@ def _taps(geometry: Geometry) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any,
             places.append(slice(first, last + 1))
             elements.append(slice(first * stride + shift, last * stride + shift + 1, stride))
         else:
-            yield number, (..., *places), (..., *elements)
+            found.append((number, (..., *places), (..., *elements)))
+    return found
 
 
 def _matrices(x: HostArray, groups: int) -> Any:

@@ -202,7 +202,10 @@ class Tensor(Handle):
 
     def copy(self) -> Tensor:
         """A tensor with the same value, which can be written without changing this one."""
-        return arithmetic.cast(self, self._dtype) if self.requires_grad else self.detach()
+        if not (self.requires_grad and recording.get()):
+            return self.detach()
+        node = self._node  # values never change, so only the gradient needs a step
+        return Tensor._of(node, Vertex(arithmetic.CAST, (self._vertex,), (node,), node, (self._dtype,)))
 
     def __copy__(self) -> Tensor:
         return type(self)._of(self._node, Vertex()) if self._is_leaf() else self.copy()

@@ -1,5 +1,7 @@
 """Activations agree with PyTorch's, also at their corners and far from zero."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,13 @@ def test_halves_stay_halves_and_nan_stays_nan(cpu, name, args):
     result = getattr(nn, name)(*args)(cb.full((2, 3, 2), np.nan, cb.f16))
     assert result.dtype == cb.f16
     assert np.isnan(result.numpy()).all()
+
+
+def test_gelu_of_every_half_is_within_one_step(gpu):
+    x = np.arange(1 << 16).astype(np.uint16).view(np.float16)
+    x = x[np.isfinite(x)]
+    exact = np.array([value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()])
+    np.testing.assert_allclose(functional.gelu(cb.tensor(x)).numpy(), exact, rtol=2**-10, atol=2**-24)
 
 
 @pytest.mark.parametrize("layer", [nn.SiLU, nn.ReLU6, nn.ELU])

@@ -11,6 +11,16 @@ from cubepy.tensors import execution
 from tests import rigs
 
 
+def slow(*values, **options):
+    """A case whose fragments a software driver takes some ten seconds to compile."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def for_hardware(*values, **options):
+    """One that it takes most of a minute over."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
+
+
 def forget_schedules():
     execution._schedule.cache_clear()
     execution._one_op.cache_clear()

@@ -6,7 +6,7 @@ import pytest
 import cubepy as cb
 from cubepy.nn.functional import scaled_dot_product_attention
 from cubepy.ops.attention import fragments
-from tests.ops.forcing import fragment_tilings, patched
+from tests.ops.forcing import for_hardware, fragment_tilings, patched, slow
 
 
 def require_attention(query, key, value, dtype, mask=None, is_causal=False):
@@ -34,7 +34,7 @@ def test_one_query_and_many(library_device, rng, queries, keys):
     require_attention(*drawn(rng, queries, keys, 8, 20), cb.f32)
 
 
-@pytest.mark.parametrize("dtype", [cb.f32, cb.f16], ids=str)
+@pytest.mark.parametrize("dtype", [cb.f32, slow(cb.f16)], ids=str)
 @pytest.mark.parametrize("kind", ["causal", "padding", "added"])
 def test_masks(vulkan, rng, dtype, kind):
     padding = rng.random((2, 1, 1, 75)) < 0.5
@@ -43,17 +43,17 @@ def test_masks(vulkan, rng, dtype, kind):
     require_attention(*drawn(rng, 45, 75), dtype, mask, is_causal=kind == "causal")
 
 
-@pytest.mark.parametrize("shape", fragments._SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [fragments._SHAPES[0], *map(for_hardware, fragments._SHAPES[1:])], ids=str)
 def test_each_tiling_with_scores_that_keep_rising(vulkan, rng, shape):
     size = fragment_tilings(vulkan)[0].fragment[0]
     query, key, value = drawn(rng, 37, 200, 32, 48)
     query[..., 0], key[..., 0] = np.linspace(-1, 9, 37), np.arange(200) / 4
-    planes, down, keys = shape
-    tiling = fragments.Tiling(size, vulkan.limits.plane_size, planes, min(down, vulkan.limits.plane_size // size), keys)
+    tiling = fragments.Tiling(size, vulkan.limits.plane_size, *shape)
     with patched(fragments, "tiling_for", lambda *_: tiling):
         assert require_attention(query, key, value, cb.f16).kernels[0].startswith("fragment_attention")
 
 
+@pytest.mark.slow
 def test_a_nan_spoils_only_the_queries_that_see_it(vulkan, rng):
     for dtype in (cb.f32, cb.f16):
         query, key, value = drawn(rng, 45, 75)

@@ -7,7 +7,7 @@ import cubepy as cb
 from cubepy import nn
 from cubepy.nn import functional
 from cubepy.ops.matmul import registers
-from tests.ops.forcing import fragment_tilings, multiplying_by
+from tests.ops.forcing import for_hardware, fragment_tilings, multiplying_by, slow
 
 # Input channels, output channels, the window, and further arguments.
 FORMS = {
@@ -39,12 +39,12 @@ def test_each_form(library_device, torch, rng, form):
     require_convolution(torch, rng, form, cb.f32)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form if form in ("vectors", "depthwise") else slow(form) for form in FORMS])
 def test_each_form_in_halves(vulkan, torch, rng, form):
     require_convolution(torch, rng, form, cb.f16)
 
 
-@pytest.mark.parametrize("form", ["strided", "grouped"])
+@pytest.mark.parametrize("form", [slow("strided"), for_hardware("grouped")])
 def test_in_parts(vulkan, torch, rng, form):
     with multiplying_by(registers.TILINGS[-1], parts=3):
         require_convolution(torch, rng, form, cb.f32)

@@ -1,5 +1,7 @@
 """Matmul against NumPy in float64, with every tiling forced in turn."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import cubepy as cb
 from cubepy.dsl.types import F32
 from cubepy.ops.matmul import fragments, registers
 from cubepy.ops.matmul.thin import Direct, Dots
-from tests.ops.forcing import fragment_tilings, multiplying_by
+from tests.ops.forcing import for_hardware, fragment_tilings, multiplying_by, slow
 
 # The largest error, relative to the sum of the products' magnitudes: one rounding of the result for
 # halves, whose sums are f32, and a few for f32.
@@ -88,12 +90,23 @@ def test_each_register_tiling(library_device, rng, number):
         require_product(operand(rng, (tiling.rows + 4, 52), cb.f32), operand(rng, (52, tiling.columns + 8), cb.f32))
 
 
-@pytest.mark.parametrize("number", range(len(fragments._SHAPES)))
-@pytest.mark.parametrize(("extra", "parts"), [(8, 1), (3, 1), (6, 2)], ids=["aligned", "ragged", "in parts"])
-def test_each_fragment_tiling(vulkan, rng, number, extra, parts):
+# By how much the tile is passed, the whole slabs, what is left of the depth, and the parts.
+EDGES = {"aligned": (8, 3, 8, 1), "ragged": (3, 3, 3, 1), "in parts": (6, 3, 6, 2), "whole slabs": (8, 17, 0, 3)}
+SMALL_TILING = len(fragments._SHAPES) - 3
+
+
+def tilings_and_edges():
+    for number in range(len(fragments._SHAPES)):
+        for name, edge in EDGES.items():
+            case = pytest.param if number == SMALL_TILING else slow if name == "aligned" else for_hardware
+            yield case(number, *edge, id=f"{number}-{name}")
+
+
+@pytest.mark.parametrize(("number", "extra", "slabs", "rest", "parts"), list(tilings_and_edges()))
+def test_each_fragment_tiling(vulkan, rng, number, extra, slabs, rest, parts):
     offered = fragment_tilings(vulkan)
     tiling = offered[min(number, len(offered) - 1)]
-    rows, columns, depth = tiling.rows + extra, tiling.columns + extra, 3 * tiling.depth + extra
+    rows, columns, depth = tiling.rows + extra, tiling.columns + extra, slabs * tiling.depth + rest
     with multiplying_by(tiling, parts):
         require_product(operand(rng, (2, rows, depth), cb.f16), operand(rng, (2, depth, columns), cb.f16))
 
@@ -117,6 +130,13 @@ def test_halves_go_to_the_matrix_units_where_there_are_some(vulkan, rng):
     product = cb.jit(cb.matmul)
     product(a, b)
     assert product.plan.kernels[0].startswith("fragment_product") == ("fragments" in vulkan.features)
+
+
+def test_tuning_finds_every_choice_right(vulkan, rng, capfd):
+    a, b = operand(rng, (1, 1100), cb.f32), operand(rng, (1100, 52), cb.f32)
+    with cb.tuning():
+        require_product(a, b)
+    assert re.search(r"tuned product .* ([2-9]) of \1 tried, 0 rejected", capfd.readouterr().err.replace("(", ""))
 
 
 def test_more_rows_of_tiles_than_one_band(library_device, rng):

@@ -22,17 +22,25 @@ from cubepy.dsl.ir import (
     Op,
     Space,
     Value,
+    instructions,
 )
 from cubepy.dsl.ir.nodes import ends_in_jump
 from cubepy.dsl.ir.opcodes import PLANE_OPS
 from cubepy.dsl.target import Target
 from cubepy.dsl.types import I32, I64, U32, U64, ScalarType, element_of
 
+_LONG_LOOP = 100  # instructions
 _GROUP_OPERATIONS = {
     "": GroupOperation.Reduce,
     "inclusive": GroupOperation.InclusiveScan,
     "exclusive": GroupOperation.ExclusiveScan,
 }
+
+
+def _is_staged(loop: Loop) -> bool:
+    """NVIDIA's compiler makes eight copies of a loop over slabs, which runs no faster and takes long to compile."""
+    body = instructions(loop.body)
+    return len(body) > _LONG_LOOP and any(instruction.op is Op.BARRIER for instruction in body)
 
 
 def emit(module: Module, target: Target) -> bytes:
@@ -117,7 +125,7 @@ class _Emitter:
         self.targets[Break, loop.label], self.targets[Continue, loop.label] = merge, again
         out.do(Opcode.Branch, header)
         out.do(Opcode.Label, header)
-        out.do(Opcode.LoopMerge, merge, again, 0)
+        out.do(Opcode.LoopMerge, merge, again, spec.LoopControl.DontUnroll if _is_staged(loop) else 0)
         out.do(Opcode.Branch, body)
         out.do(Opcode.Label, body)
         self.block(loop.body, Opcode.Branch, again)

@@ -234,6 +234,10 @@ class MemorySemantics(IntEnum):
     MakeVisible = 1 << 14
 
 
+class LoopControl(IntEnum):
+    DontUnroll = 2
+
+
 class MemoryAccess(IntEnum):
     NonPrivatePointer = 1 << 5
 

@@ -58,6 +58,15 @@ def erfc(x: Any) -> Any:
 
 
 @func
+def rough_erfc(x: Any) -> Any:
+    """Of an f32, to within 1e-4 of the result, for a third of the work. NaN gives 0 or 2."""
+    size = capped(x, 11.0)
+    factor = polynomial((size - 2) / (size + 2), ERFC) / (1 + 2 * size)
+    tail = factor * native("exp2", size * size * -math.log2(math.e))
+    return where(signbit(x), 2 - tail, tail)
+
+
+@func
 def _shift_to_two(x: Any) -> Any:
     """`g`, `p`, and whether `gamma(x)` is `(1 + g) * p` rather than `(1 + g) / p`."""
     whole = whole_near(x)

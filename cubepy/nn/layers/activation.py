@@ -14,7 +14,9 @@ from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor, statistics
+from cubepy.tensors.arithmetic import ROUGH_ERFC
 from cubepy.tensors.creation import full
+from cubepy.tensors.tensor import apply
 from cubepy.tensors.views import along, as_axis, as_integer, require_tensor
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -171,7 +173,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f'approximate must be "none" or "tanh", not {approximate!r}')
     if approximate == "none":
-        return _like(input, 0.5 * x * erfc(x * -math.sqrt(0.5)))
+        scaled = x * -math.sqrt(0.5)
+        return _like(input, 0.5 * x * (apply(ROUGH_ERFC, [scaled]) if input.dtype.size == 2 else erfc(scaled)))
     return _like(input, 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 

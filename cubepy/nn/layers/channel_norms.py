@@ -40,12 +40,11 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: DType)
     return (x if bias is None else x + _beside(x, bias)).astype(dtype)
 
 
-def _standardized(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _centred(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """With the mean and variance, which is taken after centring so that a large mean does not cancel it."""
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
-    variance = (centred * centred).mean(axes, keepdims=True)
-    return centred * rsqrt(variance + eps), mean, variance
+    return centred, mean, (centred * centred).mean(axes, keepdims=True)
 
 
 def _running_norm(
@@ -72,13 +71,14 @@ def _running_norm(
     if count == 1:
         advice = " Drop a last batch of one, or call .eval()." * over_batch
         raise ShapeError(f"{name} cannot take a variance of one value for each channel, in shape {x.shape}.{advice}")
-    x, mean, variance = _standardized(x, axes, eps)
+    x, mean, variance = _centred(x, axes)
     with no_grad():
         for running, measured in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None and x.size:
                 latest = (measured if over_batch else measured.mean(0)).flatten()
                 running._assign((running.astype(x.dtype) * (1 - momentum) + latest * momentum).astype(running.dtype))
-    return _affine(x, weight, bias, input.dtype)
+    # With one scale, the backward pass needs only the centred input.
+    return _affine(x * _affine(rsqrt(variance + eps), weight, None, x.dtype), None, bias, input.dtype)
 
 
 def batch_norm(
@@ -123,7 +123,8 @@ def group_norm(
     x = _widened("group_norm", input, weight=weight, bias=bias)
     _require_groups(num_groups, x.shape[1])
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    return _affine(_standardized(groups, (2,), eps)[0].reshape(x.shape).copy(), weight, bias, input.dtype)
+    centred, _, variance = _centred(groups, (2,))
+    return _affine((centred * rsqrt(variance + eps)).reshape(x.shape).copy(), weight, bias, input.dtype)
 
 
 class GroupNorm(Module):

@@ -1,6 +1,7 @@
 """Which kernel multiplies a problem, and in how many parts.
 
-The estimate's constants were measured on a large GPU. A smaller one is kept busy by the same choices.
+The estimate's constants, and each tiling's rates, are a least-squares fit to the times of some 400 products on an
+H200, where the first choice takes 6% longer than the best on average. The same choices keep a smaller GPU busy.
 """
 
 from __future__ import annotations
@@ -17,23 +18,12 @@ from cubepy.ops.matmul.thin import Direct, Dots
 
 FEW = 4  # rows or columns, up to which a tile would be nearly empty
 _CORES = 132
-_BUSY_UNITS = 1 << 17
+_BUSY_UNITS = 1 << 18
 _SHORTEST_PART = 16  # loads for each unit of a thin product
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MOST_PARTIAL_SUMS = 1 << 23
 _CUTS = 3  # of each tiling, for tuning to try
-
-
-class Rates(NamedTuple):
-    """In microseconds."""
-
-    products: float  # multiply-adds that one core does in each
-    step: float  # the least that a slab takes, since it waits for memory
-    results: float  # that one core stores in each
-
-
-_RATES = {fragments.Tiling: Rates(1.0e6, 0.45, 4000), registers.Tiling: Rates(1.65e5, 0.5, 3000)}
-_ADDING, _ADDED = 3.0, 4e5  # the time to start adding parts, and partial sums added in each microsecond
+_ADDING, _ADDED = 3.5, 7e5  # the time to start adding parts, and partial sums added in each microsecond
 
 
 class Choice(NamedTuple):
@@ -80,9 +70,9 @@ def _thin(method: Any, units: int, loads: int) -> list[Choice]:
 
 def estimate(problem: Problem, tiling: Any, parts: int) -> float:
     """Microseconds."""
-    rates, area = _RATES[type(tiling)], tiling.rows * tiling.columns
+    rates, area = tiling.rates, tiling.rows * tiling.columns
     cubes = math.ceil(parts * problem.tiles(tiling.rows, tiling.columns) / _CORES)  # on the busiest core
     steps = math.ceil(problem.product.depth / (parts * tiling.depth))
-    work = cubes * area * tiling.depth / (rates.products * tiling.speed)
+    work = cubes * area * tiling.depth / rates.products
     adding = _ADDING + parts * problem.size / _ADDED if parts > 1 else 0
     return float(steps * math.hypot(work, rates.step) + cubes * area / rates.results + adding)

@@ -30,12 +30,13 @@ from cubepy.dsl.intrinsics import (
 from cubepy.ops.formula import Fused, writing
 from cubepy.ops.layout import Layout
 from cubepy.ops.matmul.operands import Axis, lanes_of, read_run
-from cubepy.ops.matmul.problem import Problem, Product, Tile, own_depths, own_tile, store
+from cubepy.ops.matmul.problem import Problem, Product, Rates, Tile, own_depths, own_tile, store
 from cubepy.ops.matmul.slabs import fetch_share, is_in_slab, own_share, slab_shape, vector_positions
 from cubepy.runtime.kernel import kernel
 
 LANES = 8
 PADDING = LANES  # staggers the lines of a slab over the banks of shared memory
+_MANY_SLABS = 16  # from which fetching one too many costs less than checking every load
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Tiling:
     plane_size: int
     planes: tuple[int, int]  # down and across a tile
     block: tuple[int, int, int]  # fragments per plane: down, across, and deep
-    speed: float = 1  # of a busy GPU, as a share of the best tiling's
+    rates: Rates
 
     def __str__(self) -> str:
         return f"fragments {self.rows}x{self.columns}x{self.depth} by {self.units}"
@@ -78,26 +79,28 @@ class Tiling:
         problem = problem.cut(parts, self.depth)
         product, after = problem.product, problem.after
         launcher = fragment_product[problem.parts * problem.tiles(self.rows, self.columns), self.units]
+        is_whole = product.depth >= _MANY_SLABS * self.depth and product.depth % self.depth == 0
         if problem.parts == 1:
             lanes = next(n for n in (after.lanes_for(problem.size), 4, 1) if product.columns % n == 0)
-            problem.launch(launcher, lanes, self, False)
+            problem.launch(launcher, lanes, self, is_whole, False)
             return
         rows, columns = (_rounded_up(n, size) for n, size in zip(product[1:3], self.fragment, strict=False))
         partial = problem.partial_sums(product.batches * rows * columns)
-        problem.noted(launcher)(writing(partial).bind(1), product, problem.a, problem.b, self, True)
+        problem.noted(launcher)(writing(partial).bind(1), product, problem.a, problem.b, self, is_whole, True)
         padded = Layout.dense((problem.parts, product.batches, rows, columns))
         real = padded._replace(shape=(problem.parts, *product[:3]))
         problem.add_parts(partial, real.permuted((0, 2, 1, 3)) if product.is_interleaved else real)
 
 
-# Planes, block and speed. Two slabs in shared memory, to save a barrier, measured slower.
+# Planes, block and rates.
 _SHAPES = (
-    ((2, 4), (4, 4, 2), 1.0),
-    ((2, 2), (4, 4, 2), 0.95),
-    ((2, 2), (4, 2, 2), 0.7),
-    ((2, 2), (2, 2, 4), 0.55),
-    ((4, 1), (2, 2, 2), 0.45),
-    ((2, 2), (1, 1, 8), 0.25),
+    ((2, 4), (4, 4, 2), Rates(1.2e6, 0.46, 7000)),
+    ((2, 2), (4, 4, 4), Rates(1.13e6, 0.3, 5400)),
+    ((2, 2), (4, 4, 2), Rates(1.27e6, 0.34, 6800)),
+    ((2, 2), (4, 2, 2), Rates(8.0e5, 0.35, 8400)),
+    ((2, 2), (2, 2, 2), Rates(6.3e5, 0.29, 8700)),
+    ((2, 2), (1, 2, 4), Rates(5.1e5, 0.26, 4900)),
+    ((2, 2), (1, 1, 8), Rates(3.2e5, 0.21, 2000)),
 )
 
 
@@ -178,7 +181,13 @@ def store_results(after: Fused, product: Product, tile: Tile, sums: Array[Any], 
 
 @kernel(checked=False)
 def fragment_product(
-    after: Fused, product: Product, a: Any, b: Any, tiling: Const[Tiling], is_partial: Const[bool]
+    after: Fused,
+    product: Product,
+    a: Any,
+    b: Any,
+    tiling: Const[Tiling],
+    is_whole: Const[bool],
+    is_partial: Const[bool],
 ) -> None:
     m, n, k = tiling.fragment
     down, across, deep = tiling.block
@@ -195,18 +204,25 @@ def fragment_product(
     sums = local(fragment_type("sum", f32, m, n), (down, across))
 
     a_next, b_next = fetch_share(a, a_share, start, end, LANES, f16), fetch_share(b, b_share, start, end, LANES, f16)
+    stage_slab(slabs, 0, a_shape, a_next)
+    stage_slab(slabs, b_start, b_shape, b_next)
+    sync_cube()
     for first in range(start, end, tiling.depth):
-        stage_slab(slabs, 0, a_shape, a_next)
-        stage_slab(slabs, b_start, b_shape, b_next)
-        sync_cube()
-        a_next = fetch_share(a, a_share, first + tiling.depth, end, LANES, f16)
-        b_next = fetch_share(b, b_share, first + tiling.depth, end, LANES, f16)
+        # Where all slabs are whole, the last step fetches its own again, so that no load needs a condition.
+        ahead, limit = (
+            (min(first + tiling.depth, end - tiling.depth), None) if is_whole else (first + tiling.depth, end)
+        )
+        a_next = fetch_share(a, a_share, ahead, limit, LANES, f16)
+        b_next = fetch_share(b, b_share, ahead, limit, LANES, f16)
         for at in unroll(range(0, deep * k, k)):
             b_parts = tuple(read_fragment(b_type, *b_slab, (own_column + j * n, at), True) for j in range(across))
             for i in unroll(range(down)):
                 a_part = read_fragment(a_type, *a_slab, (own_row + i * m, at), False)
                 for j, b_part in enumerate(b_parts):
                     sums[i, j] = mma(a_part, b_part, sums[i, j])
+        sync_cube()
+        stage_slab(slabs, 0, a_shape, a_next)
+        stage_slab(slabs, b_start, b_shape, b_next)
         sync_cube()
     if is_partial:
         own = tile._replace(top=tile.top + own_row, left=tile.left + own_column)

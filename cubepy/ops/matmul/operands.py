@@ -2,7 +2,8 @@
 
 An operand's *outer* axis is the result's rows or columns, and its *depth* is summed over. Every kind has a `line`
 method, for what a unit can work out once about an outer position, and a `load` method, which gives a *run* of
-neighbours at one depth of that line. Past its edge an operand repeats itself, and those results are dropped.
+neighbours at one depth of that line, or zeros if they are not wanted. Past its edge an operand repeats itself, and
+those results are dropped.
 """
 
 from __future__ import annotations
@@ -72,10 +73,10 @@ class Factor(NamedTuple):
         return (start + within_edge(self, outer) * self.outer_stride) // self.run
 
     @func
-    def load(self, line: int, k: int, dtype: Any) -> Any:
+    def load(self, line: int, k: int, is_wanted: bool, dtype: Any) -> Any:
         is_along_run = self.inner is Axis.DEPTH and self.run > 1
         step = k // self.run if is_along_run else k * (self.depth_stride // self.run)
-        return read_run(self.data, self.run, line + step, dtype)
+        return read_run(self.data, self.run, line + step, dtype) if is_wanted else filled(dtype, self.run, (0,))
 
 
 def factor(view: View, inner: Axis | None = None) -> Factor:
@@ -106,12 +107,12 @@ def own_lines(operand: Any, batch: int, outer: int, lanes: int) -> Any:
 
 
 @func
-def load_before(operand: Any, line: Any, k: int, end: int, dtype: Any) -> Any:
-    return operand.load(line, k, dtype) if k < end else filled(dtype, operand.run, (0,))
+def load_before(operand: Any, line: Any, k: int, end: Any, dtype: Any) -> Any:
+    return operand.load(line, k, end is None or k < end, dtype)
 
 
 @func
-def load_lanes(operand: Any, lines: Any, k: int, end: int, lanes: int, dtype: Any) -> Any:
+def load_lanes(operand: Any, lines: Any, k: int, end: Any, lanes: int, dtype: Any) -> Any:
     """A tuple of `lanes` neighbours, which are zero from the depth `end` on."""
     if operand.inner is Axis.DEPTH:
         runs = tuple(load_before(operand, lines[0], k + n, end, dtype) for n in range(0, lanes, operand.run))
@@ -121,7 +122,7 @@ def load_lanes(operand: Any, lines: Any, k: int, end: int, lanes: int, dtype: An
 
 
 @func
-def load_vector(operand: Any, lines: Any, k: int, end: int, lanes: int, dtype: Any) -> Any:
+def load_vector(operand: Any, lines: Any, k: int, end: Any, lanes: int, dtype: Any) -> Any:
     """The same as a vector, which a whole run is already."""
     if operand.run == lanes:
         return load_before(operand, lines[0], k, end, dtype)

@@ -8,6 +8,7 @@ from cubepy.dsl.annotations import Array, Const, f32, i32, u32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import index
 from cubepy.dsl.types import ScalarType
+from cubepy.ops.divisors import Divisor, divisor
 from cubepy.ops.elementwise import contiguous
 from cubepy.ops.layout import View, unravel
 from cubepy.ops.matmul.operands import Axis, filled
@@ -41,7 +42,7 @@ class Packed(NamedTuple):
     outer: i32
     words: i32
     blocks: i32
-    block: i32
+    block: Divisor
     bits: Const[int]
     inner: Const[Axis]
     run: Const[int]
@@ -52,8 +53,12 @@ class Packed(NamedTuple):
         return row * self.words, row * self.blocks
 
     @func
-    def load(self, line: Any, k: int, dtype: Any) -> Any:
-        per_word, scale = WORD // self.bits, f32(self.scales[line[1] + i32(u32(k) // u32(self.block))])
+    def load(self, line: Any, k: int, is_wanted: bool, dtype: Any) -> Any:
+        return self.unpacked(line, k, dtype) if is_wanted else filled(dtype, self.run, (0,))
+
+    @func
+    def unpacked(self, line: Any, k: int, dtype: Any) -> Any:
+        per_word, scale = WORD // self.bits, f32(self.scales[line[1] + self.block.split(k)[0]])
         words = tuple(
             i32(self.codes[line[0] + (k + n) // per_word] >> u32((k + n) % per_word * self.bits))
             for n in range(0, self.run, per_word)
@@ -76,14 +81,14 @@ class PackedRows(NamedTuple):
         depth, bits, block, _ = packing = self.packing
         run = next(run for run in (8, 4, 1) if depth % run == 0 and block % run == 0)
         arrays: Any = contiguous(self.codes), contiguous(self.scales)
-        sizes = self.first, self.rows // groups, packing.words, packing.blocks, block
+        sizes = self.first, self.rows // groups, packing.words, packing.blocks, divisor(block)
         return Packed(arrays[0], arrays[1], *sizes, bits, Axis.DEPTH, run)
 
 
 @kernel(checked=False)
 def unpack_rows(out: Array[Any], packed: Packed, depth: i32) -> None:
     row, k = unravel(index(), (0, depth))
-    out[index()] = packed.load(packed.line(0, row), k, out.dtype)
+    out[index()] = packed.unpacked(packed.line(0, row), k, out.dtype)
 
 
 def unpack(codes: View, scales: View, packing: Packing) -> Dense:

@@ -29,6 +29,14 @@ class Product(NamedTuple):
     is_interleaved: Const[bool]  # whether the result is `(rows, batches, columns)`, and not `(batches, rows, columns)`
 
 
+class Rates(NamedTuple):
+    """What a tiling achieves on one core of a GPU."""
+
+    products: float  # multiply-adds in a microsecond
+    step: float  # the microseconds that a slab takes at least, since it waits for memory
+    results: float  # stored in a microsecond
+
+
 class Problem(NamedTuple):
     product: Product
     a: Any  # operands

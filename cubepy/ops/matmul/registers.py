@@ -19,7 +19,7 @@ from cubepy.dsl.mathematics import fma
 from cubepy.dsl.types import ScalarType, widened
 from cubepy.ops.formula import Fused
 from cubepy.ops.matmul.operands import Axis, with_runs
-from cubepy.ops.matmul.problem import Problem, Product, Tile, own_depths, own_tile, store
+from cubepy.ops.matmul.problem import Problem, Product, Rates, Tile, own_depths, own_tile, store
 from cubepy.ops.matmul.slabs import fetch_share, is_in_slab, own_share, slab_shape, vector_positions
 from cubepy.runtime.kernel import kernel
 
@@ -36,7 +36,7 @@ class Tiling:
     depth: int
     unit_rows: int
     unit_columns: int
-    speed: float = 1  # of a busy GPU, as a share of the best tiling's
+    rates: Rates
 
     def __str__(self) -> str:
         return f"registers {self.rows}x{self.columns}x{self.depth} by {self.units}"
@@ -54,13 +54,12 @@ class Tiling:
         problem.launch(launcher, 1 if problem.product.columns % QUAD else QUAD, self, widened(problem.dtype))
 
 
-# The last fits the smallest devices. Two slabs in shared memory, to save a barrier, measured slower.
 TILINGS = (
-    Tiling(128, 128, 16, unit_rows=8, unit_columns=8, speed=1.0),
-    Tiling(128, 64, 16, unit_rows=8, unit_columns=8, speed=0.95),
-    Tiling(64, 64, 16, unit_rows=4, unit_columns=8, speed=0.8),
-    Tiling(128, 32, 16, unit_rows=8, unit_columns=4, speed=0.7),
-    Tiling(32, 32, 16, unit_rows=4, unit_columns=4, speed=0.5),
+    Tiling(128, 128, 16, unit_rows=8, unit_columns=8, rates=Rates(1.7e5, 0.65, 7700)),
+    Tiling(128, 64, 16, unit_rows=8, unit_columns=8, rates=Rates(1.9e5, 0.65, 6900)),
+    Tiling(64, 64, 16, unit_rows=8, unit_columns=8, rates=Rates(1.68e5, 0.89, 7800)),
+    Tiling(128, 32, 16, unit_rows=8, unit_columns=4, rates=Rates(1.46e5, 0.42, 6600)),
+    Tiling(32, 32, 16, unit_rows=4, unit_columns=4, rates=Rates(1.03e5, 0.31, 7400)),
 )
 
 
@@ -120,18 +119,22 @@ def register_product(after: Fused, product: Product, a: Any, b: Any, tiling: Con
     sums = local(dtype, (tiling.unit_rows, tiling.unit_columns))
 
     a_next, b_next = fetch_share(a, a_share, start, end, QUAD, dtype), fetch_share(b, b_share, start, end, QUAD, dtype)
+    stage_slab(a_slab, a, a_next)
+    stage_slab(b_slab, b, b_next)
+    sync_cube()
     for first in range(start, end, tiling.depth):
-        stage_slab(a_slab, a, a_next)
-        stage_slab(b_slab, b, b_next)
-        sync_cube()
         a_next = fetch_share(a, a_share, first + tiling.depth, end, QUAD, dtype)
         b_next = fetch_share(b, b_share, first + tiling.depth, end, QUAD, dtype)
         for k in unroll(range(tiling.depth)):
             a_values = read_line(a_slab, k, own_row, tiling.unit_rows)
             b_values = read_line(b_slab, k, own_column, tiling.unit_columns)
             for i, a_value in enumerate(a_values):
-                for j, b_value in enumerate(b_values):
+                # Back and forth, so that each multiply-add shares an operand with the last.
+                for j, b_value in tuple(enumerate(b_values))[:: -1 if i % 2 else 1]:
                     sums[i, j] = fma(a_value, b_value, sums[i, j])
+        sync_cube()
+        stage_slab(a_slab, a, a_next)
+        stage_slab(b_slab, b, b_next)
         sync_cube()
 
     across = tiling.unit_columns // QUAD

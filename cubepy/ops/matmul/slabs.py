@@ -1,4 +1,8 @@
-"""A *slab* is the piece of an operand that a cube multiplies in one step. Its units fetch it together, as vectors."""
+"""A *slab* is the piece of an operand that a cube multiplies in one step. Its units fetch it together, as vectors.
+
+A step fetches the next slab, multiplies this one, and stages what it fetched. Were the staging in the next step,
+NVIDIA's compiler would put the loads off until then, and nothing would overlap them.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,9 @@ from cubepy.ops.matmul.operands import Axis, load_vector, own_lines
 def vector_position(turn: int, width: int, lanes: int) -> tuple[int, int]:
     """The line, and the place along it, of the vector that this unit moves in `turn`."""
     per_line = width // lanes
+    if (per_line, lanes) == (4, 8) and CUBE_DIM % 32 == 0:
+        # Eight units write shared memory at once. Of padded lines this short, those four apart use different banks.
+        return turn * (CUBE_DIM // 4) + (UNIT_POS >> 5 << 3 | UNIT_POS & 4 | UNIT_POS >> 3 & 3), UNIT_POS % 4 * lanes
     if CUBE_DIM % per_line == 0:  # in this form, compilers see that turns differ by a constant
         return turn * (CUBE_DIM // per_line) + UNIT_POS // per_line, UNIT_POS % per_line * lanes
     return (turn * CUBE_DIM + UNIT_POS) // per_line, (turn * CUBE_DIM + UNIT_POS) % per_line * lanes
@@ -44,5 +51,6 @@ def own_share(operand: Any, batch: int, first: int, extent: int, depth: int, lan
 
 
 @func
-def fetch_share(operand: Any, share: Any, start: int, end: int, lanes: int, dtype: Any) -> Any:
+def fetch_share(operand: Any, share: Any, start: int, end: Any, lanes: int, dtype: Any) -> Any:
+    """`end` is None if the slab is known to lie before it."""
     return tuple(load_vector(operand, lines, start + k, end, lanes, dtype) for lines, k in share)

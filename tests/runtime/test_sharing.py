@@ -1,0 +1,29 @@
+"""How a plan's temporaries share buffers."""
+
+import itertools
+
+from cubepy.runtime.capture import Captured
+from cubepy.runtime.replay import share_buffers
+
+
+def steps_using(slots):
+    return [Captured(None, tuple(each), [], 1, "") for each in slots]
+
+
+def test_values_that_are_alive_together_never_share(rng):
+    for _ in range(50):
+        uses, sizes = rng.integers(0, 40, (30, 2)).tolist(), rng.integers(0, 1000, 40).tolist()
+        homes, capacities = share_buffers(steps_using(uses), sizes, apart={0, 1})
+        assert set(homes) == set(itertools.chain(*uses)) - {0, 1}
+        assert all(sizes[slot] <= capacities[home] for slot, home in homes.items())
+        times = {slot: [k for k, used in enumerate(uses) if slot in used] for slot in homes}
+        for a, b in itertools.combinations(homes, 2):
+            assert homes[a] != homes[b] or times[a][-1] < times[b][0] or times[b][-1] < times[a][0]
+
+
+def test_small_values_that_live_long_do_not_take_the_large_buffers():
+    """As in a training step, where each layer's statistics wait for the backward pass."""
+    large, small = range(10), range(10, 20)
+    uses = [*([slot] for pair in zip(large, small, strict=True) for slot in pair), small]
+    _, capacities = share_buffers(steps_using(uses), [1000] * 10 + [1] * 10, apart=())
+    assert sum(capacities) <= 1010
