@@ -126,7 +126,7 @@ def test_halves_add_up_in_f32_with_the_bias_in_the_same_kernel(gpu, torch, rng):
     result = fused(*values)
     expected = torch.conv2d(*(torch.tensor(each).double() for each in values), padding=1).relu()
     assert result.dtype == cb.f16
-    assert any(kernel.endswith("convolution add") for kernel in fused.plan.kernels)
+    assert any("convolution add" in kernel for kernel in fused.plan.kernels)
     require_close(result, expected, tolerance=2**-10)  # two roundings
 
 

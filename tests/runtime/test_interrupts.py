@@ -33,6 +33,8 @@ def test_ctrl_c_just_after_a_call(kind, method, ctrl_c, monkeypatch):
 
         class_name, method = method.split(".")
         owner = getattr(native, class_name)
+    else:  # or short work would end before the host sleeps
+        monkeypatch.setattr(device._queue.driver, "_spin_seconds", 0)
     real = getattr(owner, method)
 
     def interrupted(*args, **keywords):
