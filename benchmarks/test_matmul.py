@@ -1,5 +1,6 @@
 """Matrix products beside cuBLAS, and attention beside PyTorch."""
 
+import functools
 import math
 
 import numpy as np
@@ -57,10 +58,12 @@ def test_other_shapes(compare, torch, small, sizes, dtype, target):
     left, right = random(0, (*batch, rows, depth), dtype), random(1, (*batch, depth, columns), dtype)
     first, b = cb.tensor(left), cb.tensor(right)
     lefts = [first * 2**power for power in range(PRODUCTS)]  # or equal products could be computed once
-    products = cb.jit(lambda: [a @ b for a in lefts])
     cb.realize(*lefts)
+    replayed = cb.jit(lambda b: [a @ b for a in lefts])  # with no argument, they would be folded as constants
+    products = functools.partial(replayed, b)
     products()
     require_product(products()[0], left, right, dtype)
+    assert sum("_product" in kernel for kernel in replayed.plan.kernels) == PRODUCTS
     peer = ("cuBLAS", None, None)
     if torch is not None:
         from benchmarks.peers.pytorch import captured

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-WARM_UP, BUDGET = 0.05, 0.2  # seconds
+WARM_UP, BUDGET = 0.15, 0.2  # seconds. An idle GPU takes a while to raise its clock.
 FEWEST, MOST = 5, 300
 
 

@@ -101,7 +101,7 @@ class Arrangement(NamedTuple):
     """The orders in which an op needs its inputs to fill their buffers, or None for any layout; and its result's."""
 
     inputs: tuple[Shape | None, ...]
-    result: Shape
+    result: Shape | None
 
 
 def row_lanes(layout: Layout) -> int:

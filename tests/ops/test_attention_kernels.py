@@ -67,3 +67,14 @@ def test_a_nan_spoils_only_the_queries_that_see_it(vulkan, rng):
 def test_memory_is_linear_in_the_length(vulkan, rng):
     short, long = (require_attention(*drawn(rng, length, length), cb.f32).memory for length in (128, 512))
     assert long <= 4 * short
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads first", "tokens first"])
+def test_the_result_lies_as_the_query_does(gpu, rng, order):
+    x = rng.standard_normal((2, 3, 5, 8))
+    stored = cb.tensor(x.transpose(order))
+    attend = cb.jit(lambda x: scaled_dot_product_attention(*[x.transpose(order)] * 3).transpose(order))
+    weights = np.exp(x @ x.mT / np.sqrt(8))
+    expected = weights / weights.sum(-1, keepdims=True) @ x
+    np.testing.assert_allclose(attend(stored).numpy().transpose(order), expected, atol=2e-5)
+    assert len(attend.plan.kernels) == 1

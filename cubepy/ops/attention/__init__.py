@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy.ops.attention import fragments, registers
-from cubepy.ops.attention.problem import Scoring, describe
+from cubepy.ops.attention.problem import Scoring, describe, has_tokens_first
 from cubepy.ops.layout import Arrangement, Layout, View
 from cubepy.runtime.arrays import Dense
 
 MAX_FEATURES = 128  # beyond which a query's sums do not fit in registers
-_TOKENS_FIRST = (0, 2, 1, 3)  # as the projection after it reads
+_TOKENS_FIRST = (0, 2, 1, 3)
 
 
 def arrange(*given: Any) -> Arrangement:
@@ -26,7 +26,10 @@ def arrange(*given: Any) -> Arrangement:
         return layout.strides[-1] == 1 and not any(n % 4 for n in (layout.offset, *steps))
 
     orders = (None if k == 3 or is_aligned(layout) else (0, 1, 2, 3) for k, layout in enumerate(layouts))
-    return Arrangement(tuple(orders), _TOKENS_FIRST)
+    # A query that is not aligned arrives as a dense copy.
+    return Arrangement(
+        tuple(orders), _TOKENS_FIRST if is_aligned(layouts[0]) and has_tokens_first(layouts[0]) else None
+    )
 
 
 def attend(query: View, key: View, value: View, *rest: Any) -> Dense:

@@ -2,7 +2,7 @@
 
 Each plane takes a few queries. Which unit holds which element of a fragment is the driver's secret, so scores pass
 through shared memory to the units that own their rows, and come back as weights. Scaling the sums takes the same
-detour, so it is rare: a reference rises only when a score is far enough above it to put a weight at risk in f16.
+detour, so it is rare: a reference rises only when weights come out large enough to be at risk in f16.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from cubepy.dsl.intrinsics import (
     load_fragment,
     local,
     mma,
+    plane_any,
     plane_shuffle_xor,
     shared,
     store_fragment,
@@ -39,7 +40,7 @@ from cubepy.ops.matmul.slabs import vector_positions
 from cubepy.runtime.kernel import kernel
 
 QUAD = 4
-HEADROOM = 6.0  # by which a score may pass its reference, for a weight of at most 403
+HEAVIEST = 1024.0  # the most that a unit's weights may add up to in a step
 _BUSY_CUBES = 256
 _SHAPES = ((4, 2), (2, 4))  # planes and fragments of keys, with the most queries first
 
@@ -226,15 +227,16 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
             found = tuple(problem.score(p, batch, head, top + row, first + member * own + n) for n, p in enumerate(raw))
         else:
             found = tuple(product * problem.scale for product in raw)
-        peak, shrink = reference, f32(1)
-        for score in found:
-            peak = greater(score, peak)
-        peak = over_team(peak, greater, tiling)
-        if peak - reference > HEADROOM:
+        shares, shrink = tuple(weight(score, reference) for score in found), f32(1)
+        if plane_any(sum(shares) > HEAVIEST):
+            peak = reference
+            for score in found:
+                peak = greater(score, peak)
+            peak = over_team(peak, greater, tiling)
             if first > 0:
                 atomic_max(last_rise, 0, first)
             shrink, reference = weight(reference, peak), peak
-        shares = tuple(weight(score, reference) for score in found)
+            shares = tuple(weight(score, reference) for score in found)
         total = total * shrink + sum(shares)
         for n in unroll(range(own // LANES)):
             weights.vectors(LANES)[own_weights + n] = vector_type(f16, LANES)(*shares[n * LANES : (n + 1) * LANES])

@@ -9,7 +9,7 @@ from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
 from cubepy.dsl.mathematics import maximum
-from cubepy.ops.layout import View
+from cubepy.ops.layout import Layout, View
 from cubepy.ops.matmul.operands import longest_run, read_run
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.notes import noted
@@ -50,7 +50,7 @@ class Mask(NamedTuple):
 
 
 class Problem(NamedTuple):
-    out: Array[Any]  # (batch, queries, heads, features)
+    out: Array[Any]
     query: Heads
     key: Heads
     value: Heads
@@ -59,6 +59,7 @@ class Problem(NamedTuple):
     heads: i32
     scale: f32
     is_causal: Const[bool]
+    has_tokens_first: Const[bool]  # whether `out` is `(batch, queries, heads, features)`
 
     def noted(self, launcher: Any) -> Any:
         sizes = self.batch, self.heads, self.query.length, self.key.length
@@ -87,7 +88,9 @@ class Problem(NamedTuple):
 
     @func
     def result_row(self, batch: int, head: int, query: int) -> Any:
-        return ((batch * self.query.length + query) * self.heads + head) * self.value.features
+        if self.has_tokens_first:
+            return ((batch * self.query.length + query) * self.heads + head) * self.value.features
+        return ((batch * self.heads + head) * self.query.length + query) * self.value.features
 
 
 @func
@@ -111,6 +114,11 @@ def share_of_total(total: float) -> Any:
 LOWEST = -3.4028234663852886e38  # the reference of a query that has seen no key
 
 
+def has_tokens_first(query: Layout) -> bool:
+    """The result lies as a projection gave the query, and so as the projection after it reads."""
+    return not query.is_dense
+
+
 def describe(query: View, key: View, value: View, mask: View | None, scoring: Scoring) -> Problem:
     def heads_of(view: View) -> Heads:
         shape, strides, offset = view.layout
@@ -124,4 +132,5 @@ def describe(query: View, key: View, value: View, mask: View | None, scoring: Sc
     if mask is not None:
         _, strides, offset = mask.layout.broadcast((batch, heads, queries, key.layout.shape[2]))
         masks = (Mask(mask.data, offset, strides),)  # type: ignore[arg-type]
-    return Problem(out, heads_of(query), heads_of(key), heads_of(value), masks, batch, heads, *scoring)
+    operands = heads_of(query), heads_of(key), heads_of(value)
+    return Problem(out, *operands, masks, batch, heads, *scoring, has_tokens_first(query.layout))

@@ -1,0 +1,139 @@
+"""How `cpu` gives pending nodes their values: by each primitive's NumPy form."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.types import HostArray, convert, from_storage, storage_dtype, to_storage
+from cubepy.ops import elementwise
+from cubepy.ops.formula import Formula, Recipe, Step
+from cubepy.ops.layout import Layout, View
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.capture import Capture
+from cubepy.runtime.notes import Note, user_line
+from cubepy.runtime.pool import Buffer
+from cubepy.runtime.queue import Queue
+from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Launching, Node, Reducing, in_order
+
+_COSTLY = (Launching, Reducing)
+
+
+class _NumpyProgram:
+    """A graph that `cpu` runs as one step of a plan. To the queue and the driver it looks like a program."""
+
+    reports = spills = prints = False
+
+    def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
+        self.pipeline, self._queue = self, queue
+        self._nodes, self._results = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)], results
+
+    def pack(self, scalars: list[Any]) -> bytes:
+        return b""
+
+    def run(self, allocations: Sequence[HostArray], scalars: bytes, cubes: int) -> None:
+        """The allocations are those of the nodes that have values, and then those of the results."""
+        nodes: list[Node] = []
+        remaining = iter(allocations)
+        for (primitive, settings, shape, dtype, sources), number, line in self._nodes:
+            nodes.append(
+                Node(self._queue, shape, dtype, primitive, tuple([nodes[k] for k in sources]), settings, number)
+            )
+            nodes[-1].line = line
+            if primitive is None:
+                nodes[-1].settle(Buffer(next(remaining), 0))
+        results = [nodes[place] for place in self._results]
+        del nodes
+        run_numpy(self._queue, results)
+        for node, allocation in zip(results, remaining, strict=True):
+            assert node.buffer is not None
+            allocation[: node.bytes] = node.buffer.allocation[: node.bytes]
+
+
+def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
+    places, structure = in_order(roots)
+    order = list(places)
+    results = list(dict.fromkeys([*roots, *(node for node in order if isinstance(node.primitive, _COSTLY))]))
+    inputs, outputs = [n.buffer for n in order if n.buffer is not None], [queue.allocate(n.bytes) for n in results]
+    capture.label = " ".join(node.primitive.name for node in order if node.primitive and node.sources)
+    capture.dispatch(
+        queue,
+        _NumpyProgram(queue, structure, order, [places[n] for n in results]),
+        inputs + outputs,
+        [],
+        1,
+    )
+    capture.label = ""
+    for node, buffer in zip(results, outputs, strict=True):
+        node.settle(buffer)
+
+
+@np.errstate(all="ignore")
+def run_numpy(queue: Queue, roots: list[Node]) -> None:
+    # Hold each node only until its last use, so that its memory serves the ops after it.
+    order = deque(in_order(roots)[0])
+    last_user = {source: id(node) for node in order for source in node.sources}
+    wanted = set(roots)
+    values: dict[Node, HostArray] = {}
+    while order:
+        node = order.popleft()
+        sources = node.sources
+        compute, arrays = _value if queue.timeline is None else _timed_value, [values[s] for s in sources]
+        try:
+            values[node] = compute(node, arrays)
+        except MemoryError:
+            values[node] = queue.with_room(node.bytes, compute, node, arrays)
+        del arrays
+        # A costly result is kept, in case something else awaits it.
+        if node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY)):
+            node.settle(upload(queue, values[node], node))
+            # The value may have been a view of a source's memory, which the node no longer holds.
+            values[node] = _value(node, [])
+        for source in sources:
+            if last_user.get(source) == id(node):
+                del values[source], last_user[source]
+
+
+def _timed_value(node: Node, arrays: list[HostArray]) -> HostArray:
+    primitive, timeline, start = node.primitive, node.queue.timeline, time.perf_counter()
+    value = _value(node, arrays)
+    if timeline is not None and primitive is not None and primitive.numpy is not None:
+        end, size = time.perf_counter(), value.nbytes + sum(array.nbytes for array in arrays)
+        timeline.add("numpy", start, end, Note(bytes=size, ops=primitive.name, line=node.line or user_line()))
+    return value
+
+
+def _value(node: Node, arrays: list[HostArray]) -> HostArray:
+    primitive: Any = node.primitive
+    if primitive is CONSTANT:
+        number = np.array(node.number, node.dtype.dtype)  # `np.broadcast_to` costs more than a small op
+        return np.ndarray(node.shape, number.dtype, number, strides=(0,) * len(node.shape))
+    if primitive is FLAT_INDEX:
+        return np.arange(math.prod(node.shape), dtype=np.int32).reshape(node.shape)
+    if primitive is not None and primitive.numpy is not None:
+        return convert(np.asarray(primitive.numpy(*arrays, *node.settings)), node.dtype)
+    if primitive is not None:  # its kernel is its only form
+        dense = (
+            Dense(node.queue, upload(node.queue, a, s), s.dtype, (a.size,))
+            for a, s in zip(arrays, node.sources, strict=True)
+        )
+        views = (View(data, Layout.dense(array.shape)) for data, array in zip(dense, arrays, strict=True))
+        if isinstance(primitive, Elementwise):
+            formula = Formula((Step(primitive.function, tuple(range(len(arrays))), node.dtype),), (len(arrays),))
+            out = Dense.empty(node.queue, node.dtype, (math.prod(node.shape),))
+            elementwise.apply(Recipe(formula, tuple(views), outs=(out,), is_total=primitive.is_total))
+            node.settle(out.buffer)
+        else:
+            node.settle(primitive.launch(*views, *node.settings).buffer)
+    assert node.buffer is not None
+    stored = node.buffer.allocation.view(storage_dtype(node.dtype))[: math.prod(node.shape)]
+    return from_storage(stored, node.dtype).reshape(node.shape)
+
+
+def upload(queue: Queue, values: HostArray, like: Node) -> Any:
+    return queue.upload(to_storage(values, like.dtype))
