@@ -6,7 +6,7 @@ import importlib
 
 from cubepy.errors import MissingExtraError
 
-DISTRIBUTION = "cubepy-gpu"
+_DISTRIBUTION = "cubepy-gpu"
 
 
 def how_to_install(extra: str) -> str:
@@ -14,10 +14,10 @@ def how_to_install(extra: str) -> str:
     from importlib import metadata
 
     try:
-        metadata.distribution(DISTRIBUTION)
+        metadata.distribution(_DISTRIBUTION)
     except metadata.PackageNotFoundError:
         return f'pip install ".[{extra}]", in cubepy\'s folder'
-    return f'pip install "{DISTRIBUTION}[{extra}]"'
+    return f'pip install "{_DISTRIBUTION}[{extra}]"'
 
 
 def require_extra(extra: str, user: str, *modules: str) -> None:

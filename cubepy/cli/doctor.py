@@ -17,7 +17,6 @@ from typing import Any
 from cubepy.backends.driver import SOFTWARE
 from cubepy.cli import cache
 from cubepy.errors import DeviceError
-from cubepy.extras import DISTRIBUTION
 from cubepy.runtime import device as devices
 
 _PACKAGES = ("numpy", "cffi", "wgpu", "safetensors", "onnx", "pyobjc-framework-Metal")
@@ -47,7 +46,7 @@ def _version(package: str) -> str:
 
 
 def _print_setting() -> None:
-    print(f"cubepy {_version(DISTRIBUTION)}, in {_FOLDER}")
+    print(f"cubepy {sys.modules['cubepy'].__version__}, in {_FOLDER}")
     print(f"{platform.python_implementation()} {platform.python_version()} on {platform.platform()}")
     print(", ".join(f"{package} {_version(package)}" for package in _PACKAGES))
     for name in sorted(name for name in os.environ if name.startswith(_VARIABLES)):
