@@ -35,7 +35,7 @@ def test_sources_descriptions_and_mistakes(chromium):
         ];
         const failures = await Promise.all(calls.map((inputs) => failure(model.run(inputs))));
         model.destroy();
-        failures.push(...(await Promise.all([model.run(calls[0]), load("absent.cube"), load(7)].map(failure))));
+        failures.push(...(await Promise.all([model.run(calls[0]), load("never-served.cube"), load(7)].map(failure))));
         return { failures, partial, described: [model.inputs[1], model.batchSizes, model.metadata] };
         """,
         chromium.serve(models.FORMAT_1),
@@ -50,7 +50,7 @@ def test_sources_descriptions_and_mistakes(chromium):
         "takes image [2,3,8,8], columns [2], not image of 383 values",
         "not image [2,8,8,3] of 384 values",
         "the model was destroyed",
-        "absent.cube: 404",
+        "never-served.cube: 404",
         "load takes a URL",
     )
     for reason, failure in zip(reasons, found["failures"][1:], strict=True):

@@ -16,6 +16,7 @@ from tests.dsl import test_fragments
 from tests.metal_rig import framework
 from tests.metal_rig.framework import ENUMS, MTLCommandBuffer, MTLComputePipelineState, MTLDevice, NSError
 from tests.ops import test_matmul
+from tests.ops.forcing import slow
 
 
 @cb.kernel
@@ -86,9 +87,9 @@ def test_features_follow_the_family_and_the_library_follows_them(families, featu
 
 
 @pytest.mark.parametrize("number", range(len(test_matmul.fragments._SHAPES)))
-@pytest.mark.parametrize("extra", [8, 3], ids=["aligned", "ragged"])
-def test_each_fragment_tiling(metal, rng, number, extra):
-    test_matmul.test_each_fragment_tiling(metal, rng, number, extra, parts=1)
+@pytest.mark.parametrize("edge", ["aligned", *map(slow, ["ragged", "in parts", "whole slabs"])])
+def test_each_fragment_tiling(metal, rng, number, edge):
+    test_matmul.test_each_fragment_tiling(metal, rng, number, *test_matmul.EDGES[edge])
 
 
 def test_launches_share_a_command_buffer_an_encoder_and_a_pipeline(metal, monkeypatch):

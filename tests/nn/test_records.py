@@ -10,6 +10,7 @@ import safetensors.numpy
 import cubepy as cb
 from cubepy import nn
 from cubepy.deploy.format.contents import MAGIC
+from cubepy.errors import RecordError
 
 
 def network():
@@ -70,11 +71,11 @@ def test_a_load_that_fails_changes_nothing(cpu, tmp_path, message):
 
 def test_names_and_shapes_on_which_the_format_and_numpy_differ(tmp_path):
     for name in ("__metadata__", "half a pair \ud800"):
-        with pytest.raises(cb.RecordError, match="cannot hold an array named"):
+        with pytest.raises(RecordError, match="cannot hold an array named"):
             nn.records.write(tmp_path / "w", {name: np.ones(1)})
     header = json.dumps({"w": {"dtype": "U8", "shape": [1] * 65, "data_offsets": [0, 1]}}).encode()
     (tmp_path / "w").write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
-    with pytest.raises(cb.RecordError, match="w has a shape that no array can"):
+    with pytest.raises(RecordError, match="w has a shape that no array can"):
         nn.read_record(tmp_path / "w")
 
 

@@ -12,7 +12,7 @@ from tests import rigs
 
 
 def slow(*values, **options):
-    """A case whose fragments a software driver takes some ten seconds to compile."""
+    """A case whose fragments take a software driver seconds to compile."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 

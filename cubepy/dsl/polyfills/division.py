@@ -44,7 +44,7 @@ def full_range_quotient(a: Any, b: Any) -> Any:
 def divide(a: Any, b: Any) -> Any:
     """`a / b`, exact when that is a whole number below 2 ** 21: `49 * (1 / 49)` is not 1."""
     quotient = full_range_quotient(a, b)
-    whole = whole_near(quotient)
+    whole = native("round", quotient)  # not `whole_near`, for which an f64 needs 64-bit integers
     return where(to_bits(whole * b) == to_bits(a) if a.dtype is f32 else whole * b == a, whole, quotient)
 
 
