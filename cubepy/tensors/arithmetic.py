@@ -44,6 +44,7 @@ ANY, NUMBERS, FLOATS, BITS, INTEGERS = "any", "numbers", "floats", "bools and in
 _decisions: dict[tuple[Any, ...], tuple[Elementwise, Shape, list[ScalarType]]] = {}
 _MAX_DECISIONS = 4096
 
+_MANY_CHOICES = 2048  # from which `where` is worth a second look
 _PRIMITIVES: dict[str, tuple[Elementwise, str]] = {}
 _COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le}
 _OPERAND_COUNTS = {
@@ -171,6 +172,19 @@ def _extreme_gradient(beats: Any, grad: Any, result: Any, a: Any, b: Any) -> Any
     return lambda: m.where(beats(b, a), 0, share), lambda: m.where(beats(a, b), 0, share)
 
 
+def _where_in_numpy(condition: Any, a: Any, b: Any) -> Any:
+    """Beside a constant zero, as in ReLU, it multiplies bits. NumPy's own branches, and takes ten times as long."""
+    if condition.size >= _MANY_CHOICES and a.dtype == b.dtype and condition.shape == a.shape == b.shape:
+        for zero, kept in ((a, b), (b, a)):
+            if not any(zero.strides) and not any(zero.flat[0].tobytes()):
+                return (kept.view(f"u{kept.itemsize}") * (condition if zero is b else ~condition)).view(kept.dtype)
+    return np.where(condition, a, b)
+
+
+def _where_gradient(grad: Any, result: Any, condition: Any, a: Any, b: Any) -> Any:
+    return None, lambda: m.where(condition, grad, 0), lambda: m.where(condition, 0, grad)
+
+
 def _sign(x: Any) -> Any:
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
@@ -194,7 +208,7 @@ _declare("not_equal", ANY, _not_equal, np.not_equal, gives=BOOL)
 _declare("less", ANY, _less, np.less, gives=BOOL)
 _declare("less_equal", ANY, _less_equal, np.less_equal, gives=BOOL)
 
-_math("where", lambda grad, y, c, a, b: (None, lambda: m.where(c, grad, 0), lambda: m.where(c, 0, grad)), ANY)
+_declare("where", ANY, m.where, _where_in_numpy, _where_gradient)
 _math("minimum", functools.partial(_extreme_gradient, operator.lt), ANY)
 _math("maximum", functools.partial(_extreme_gradient, operator.gt), ANY)
 _math("fma", lambda grad, y, a, b, c: (lambda: grad * b, lambda: grad * a, grad), NUMBERS)

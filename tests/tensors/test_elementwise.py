@@ -316,3 +316,14 @@ def test_what_the_device_lacks_is_refused_at_the_call(name):
             total(*terms)
         with pytest.raises(cb.DeviceError, match="f64 needs"):
             cb.elementwise(lambda x: f32(cb.f64(x) / 3))(terms[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, bool])
+@pytest.mark.parametrize("constant", [0, -0.0, 1])
+def test_many_choices_beside_a_constant_keep_every_bit(cpu, rng, dtype, constant):
+    values = [-0.0, np.nan, -np.inf, 1.5] if np.dtype(dtype).kind == "f" else [0, -1, 5]
+    x, chosen = rng.choice(values, (50, 60)).astype(dtype), rng.random((60, 50)) < 0.5
+    fill, condition, y = np.array(constant).astype(dtype), cb.tensor(chosen), cb.tensor(x).T
+    full = cb.full(y.shape, fill.item(), y.dtype)
+    assert cb.where(condition, y, full).numpy().tobytes() == np.where(chosen, x.T, fill).tobytes()
+    assert cb.where(condition, full, y).numpy().tobytes() == np.where(chosen, fill, x.T).tobytes()
