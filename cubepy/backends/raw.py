@@ -24,6 +24,7 @@ class RawInterface(NamedTuple):
     buffers: tuple[RawBuffer, ...]
     scalars: tuple[tuple[str, str], ...]  # each name and dtype
     features: tuple[str, ...]
+    rows: int = 1  # of units in a cube: its size along y times that along z. Only SPIR-V needs it.
 
 
 class RawLaunch(NamedTuple):

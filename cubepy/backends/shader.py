@@ -57,6 +57,7 @@ class Shader:
     sites: tuple[Site, ...] = ()
     entry_point: str = "main"  # another only in a raw kernel
     is_raw: bool = False  # whether it is the user's own code, which none of our passes has guarded
+    rows: int = 1  # of units in a cube; more only in a raw kernel
 
     def metadata(self) -> dict[str, Any]:
         """All but the code, fit for JSON."""

@@ -41,6 +41,7 @@ class RawKernel:
             features=interface.features,
             entry_point=self._name,
             is_raw=True,
+            rows=interface.rows or 1,
         )
         of = f"of kernel `{self._name}`"
         self._array_binders = [

@@ -195,3 +195,19 @@ def test_spirv_beyond_the_device_is_refused(glslang):
             cb.raw_kernel(glslang(GLSL.replace("+ shift", "+ float(double(x[0]) / shift)")))[1](*arguments)
         with pytest.raises(cb.LaunchError, match="256 units in a cube"):
             cb.raw_kernel(glslang(GLSL.replace("size_y = 2", "size_y = 64")))[1](*arguments)
+
+
+def test_planes_are_asked_to_be_full_only_if_they_divide_the_cubes_width(vulkan, glslang, monkeypatch):
+    size, pipelines, stages = vulkan.limits.plane_size, vulkan._queue.driver._pipelines, []
+    real = pipelines._stage
+    monkeypatch.setattr(pipelines, "_stage", lambda *given: stages.append(real(*given)) or stages[-1])
+    for width, height in ((size, 2), (size // 2, 4)):
+        source = f"""#version 450
+            #extension GL_KHR_shader_subgroup_arithmetic : require
+            layout(local_size_x = {width}, local_size_y = {height}) in;
+            layout(binding = 0) buffer Out {{ int total[]; }};
+            void main() {{ int lanes = subgroupAdd(1); if (subgroupElect()) atomicAdd(total[0], lanes); }}"""
+        total = cb.tensor([0], device=vulkan)
+        cb.raw_kernel(glslang(source))[1](total)
+        assert total.item() == 2 * size
+    assert [bool(stage.flags) for stage in stages] == [vulkan._queue.driver._physical.fills_planes, False]

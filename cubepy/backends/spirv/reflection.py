@@ -86,8 +86,8 @@ class _Module:
                 buffers[binding] = (
                     RawBuffer(buffer.written or buffers[binding].written, None) if binding in buffers else buffer
                 )
-        units = math.prod(sizes[0]) if sizes else None
-        return RawInterface(chosen, units, in_binding_order(buffers), scalars, self.features())
+        units, rows = (math.prod(sizes[0]), math.prod(sizes[0][1:])) if sizes else (None, 1)
+        return RawInterface(chosen, units, in_binding_order(buffers), scalars, self.features(), rows)
 
     def features(self) -> tuple[str, ...]:
         used = [capability for (capability,) in self.operands[Opcode.Capability]]

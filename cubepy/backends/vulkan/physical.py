@@ -211,7 +211,8 @@ class PhysicalDevice:
         return all(getattr(controls, f"shader{mode}Float{width}") for mode in modes for width in widths)
 
     def _fragment_shapes(self) -> tuple[FragmentShape, ...]:
-        if not {"fragments", "f16"} <= set(self._optional):
+        # Before SPIR-V 1.6, a pipeline with fragments must ask for full planes.
+        if not {"fragments", "f16", "plane_size_control"} <= set(self._optional):
             return ()
         offers = instance().listing(
             "GetPhysicalDeviceCooperativeMatrixPropertiesKHR",

@@ -67,7 +67,8 @@ class Pipelines:
         uses_planes = {"planes", "fragments"} & set(shader.features)
         if uses_planes and size and shader.units <= size * self._physical.controlled_planes:
             planes["pNext"] = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
-        if uses_planes and size and self._physical.fills_planes and shader.units % size == 0:
+        # Vulkan fills planes only where they divide the cube's size along x.
+        if uses_planes and size and self._physical.fills_planes and shader.units // shader.rows % size == 0:
             planes["flags"] = VK.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         name = ffi.new("char[]", shader.entry_point.encode())
         return struct(
