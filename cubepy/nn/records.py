@@ -23,6 +23,7 @@ from cubepy.errors import ArgumentError, DTypeError, RecordAccessError, RecordEr
 
 FORMAT_KEY = "cubepy_format"
 FORMAT = 1
+_MAX_HEADER_BYTES = 100_000_000  # beyond which safetensors refuses to read a file
 
 PathName = str | os.PathLike[str]
 Renaming = Mapping[str, str | None] | Callable[[str], str | None] | None
@@ -100,8 +101,8 @@ def _stored(key: str, array: HostArray, dtype: DType) -> tuple[str, HostArray]:
             raise RecordError(f"{key} holds {lost[0]:g}, which is too large for {as_dtype(dtype)}")
         if as_dtype(dtype) is BF16:
             return "BF16", to_storage(array, BF16)
-    if array.dtype.kind not in "biuf":
-        raise DTypeError(f"a record holds bools, integers and floats, and {key} has {array.dtype}")
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        raise DTypeError(f"a record holds bools, integers and floats of up to 64 bits, and {key} has {array.dtype}")
     name = "BOOL" if array.dtype.kind == "b" else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
     return name, array.astype(_DTYPES[name], copy=False)
 
@@ -120,6 +121,11 @@ def write(
         header[key] = {"dtype": name, "shape": array.shape, "data_offsets": [end, end := end + array.nbytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise RecordError(
+            f"cannot write {os.fspath(path)}: its names and plain data take {len(text):,} bytes, and safetensors "
+            f"reads at most {_MAX_HEADER_BYTES:,}. Save long lists and texts as arrays."
+        )
     replace_file(path, [len(text).to_bytes(8, "little"), text, *(array.ravel().data for _, _, array in stored)])
 
 

@@ -79,6 +79,19 @@ def test_names_and_shapes_on_which_the_format_and_numpy_differ(tmp_path):
         nn.read_record(tmp_path / "w")
 
 
+def test_a_header_that_no_reader_takes_does_not_replace_a_checkpoint(cpu, tmp_path):
+    nn.save_checkpoint(path := tmp_path / "run", log="short")
+    with pytest.raises(RecordError, match="as arrays"):
+        nn.save_checkpoint(path, log="x" * 100_000_000)
+    assert nn.load_checkpoint(path) == {"log": "short"}
+
+
+@pytest.mark.skipif(np.dtype(np.longdouble).itemsize == 8, reason="needs a float wider than f64")
+def test_a_float_wider_than_the_format_has_is_refused(cpu, tmp_path):
+    with pytest.raises(cb.CubeError, match="up to 64 bits, and sums has float"):
+        nn.save_checkpoint(tmp_path / "run", sums=np.ones(2, np.longdouble))
+
+
 def test_missing_paths(cpu, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"cannot read .*none"):
         network().load(tmp_path / "none")
