@@ -34,7 +34,7 @@ def export(
     weights: str = "f32",
     profile: str = "portable",
     widths: Mapping[str, str] | None = None,
-    batch_sizes: Iterable[int] = (),
+    batch_sizes: Iterable[int] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -49,7 +49,9 @@ def export(
     records.as_path(path)
     require_widths(weights, widths := {} if widths is None else widths)
     inference = Inference(model, example_inputs)
-    batches = _batches([x.shape for x in inference.example], batch_sizes)
+    if input_names is None:  # which follow the example's own order
+        inference.order_as_declared()
+    batches = _batches([x.shape for x in inference.example], () if batch_sizes is None else batch_sizes)
     notes = _notes(metadata or {})
     found, original = find_weights(inference)
     names = _names("input", input_names, inference.input_names), _names("output", output_names, original.names)

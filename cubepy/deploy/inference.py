@@ -84,6 +84,14 @@ class Inference:
         except ValueError:
             return inspect.signature(lambda *args, **keywords: None)
 
+    def order_as_declared(self) -> None:
+        """Puts inputs that were given by keyword in the order of the model's parameters. Any others come last."""
+        if self._keywords:
+            declared = [*getattr(self.model, "input_names", ()), *self._signature().parameters, *self._keywords]
+            by_name = dict(zip(self._keywords, self.example, strict=True))
+            self._keywords = self.input_names = tuple(sorted(by_name, key=declared.index))
+            self.example = [by_name[name] for name in self._keywords]
+
     def _device(self, given: Sequence[Any]) -> Device:
         own = [*self.model.parameters(), *self.model.buffers()] if isinstance(self.model, Module) else []
         return device(next((x.device for x in (*own, *given) if isinstance(x, Tensor)), None))

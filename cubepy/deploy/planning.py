@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -65,6 +66,10 @@ def drafts(
     `names` are those of the inputs and of the outputs.
     """
     queue, nowhere = device._queue, Slot(-1, 0)
+    limit = queue.driver.limits.max_array_bytes
+    for name, shape, x in zip(names[0], shapes, inference.example, strict=True):
+        if (size := math.prod(shape) * x.dtype.size) > limit:  # nothing allocates an input, which would check it
+            raise ExportError(f"input `{name}` of shape {shape} is {size:,} bytes, and {queue.label} allows {limit:,}")
     stand_ins = [
         Tensor._of(Node(queue, shape, x.dtype).settle(nowhere))  # type: ignore[arg-type]
         for shape, x in zip(shapes, inference.example, strict=True)

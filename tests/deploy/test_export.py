@@ -138,6 +138,18 @@ def test_results_keep_their_form(cpu, exported):
     np.testing.assert_array_equal(renamed(**{"a b": X})["ü"], -X)
 
 
+def test_inputs_by_keyword_keep_the_models_order(cpu, exported):
+    def model(a, b, **more):
+        return a - 2 * b + 4 * more["c"]
+
+    example = {"c": X[0], "b": X, "a": X}
+    bundle = exported(model, example, batch_sizes=None)
+    assert [spec.name for spec in bundle.inputs] == ["a", "b", "c"]
+    np.testing.assert_allclose(bundle(3 * X, X, X[1]), X + 4 * X[1], atol=1e-5)
+    renamed = exported(model, example, input_names=["C", "B", "A"])
+    np.testing.assert_allclose(renamed(A=3 * X, B=X, C=X[1]), X + 4 * X[1], atol=1e-5)
+
+
 def test_outputs_may_be_inputs_weights_constants_views_and_empty(vulkan, exported):
     weight = cb.tensor([1.0, 0.0, 0.0])
 
@@ -251,6 +263,8 @@ class Remembering(nn.Module):
         (lambda x: cb.unstack(x), {"batch_sizes": [2]}, "depends on the batch size"),
         (lambda x: x, {"batch_sizes": 4}, "list of positive integers"),
         (lambda x: x, {"batch_sizes": [0]}, "list of positive integers"),
+        (lambda x: x[:, 0] + 1, {"batch_sizes": [1 << 24]}, "`x` .* 268,435,456 bytes, and the portable profile"),
+        (lambda x: x, {"batch_sizes": [1 << 30]}, "`x` of shape .* the portable profile allows"),
         (lambda x: x, {"profile": "phone"}, "no profile 'phone'"),
         (lambda x: x, {"weights": "int2"}, "int2"),
         (lambda x: (x, x), {"output_names": ["a", "a"]}, "2 outputs, which need distinct names"),
