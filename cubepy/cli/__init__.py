@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from cubepy.cli import bundles, cache, doctor, emit, export, serve
+from cubepy.cli.terminal import shown_lines
 from cubepy.errors import CubeError
 
 
@@ -32,5 +33,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options) or 0
     except (CubeError, OSError) as error:
-        print(f"cubepy: {error}", file=sys.stderr)
+        print(shown_lines(f"cubepy: {error}"), file=sys.stderr)
         return 1

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.cli import arrays
+from cubepy.cli.terminal import shown, shown_lines
 from cubepy.errors import ArgumentError
 from cubepy.runtime.profiler import profile
 
@@ -39,11 +40,6 @@ def add_to(commands: Any) -> None:
     option("--kernels", action="store_true", help="also show each kernel's time")
 
 
-def _shown(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def _inspect(options: argparse.Namespace) -> None:
     from cubepy.deploy.bundle import read, specs
 
@@ -53,7 +49,7 @@ def _inspect(options: argparse.Namespace) -> None:
             code = (
                 kernel.codes[options.code].inflated().decode(errors="replace") if options.code in kernel.codes else ""
             )
-            print(f"// kernel {number}: {_shown(kernel.name)}", *map(_shown, code.split("\n")), sep="\n")
+            print(f"// kernel {number}: {shown(kernel.name)}", shown_lines(code), sep="\n")
         return
     first, stored = contents.plans[0], sum(len(buffer.data) for buffer in contents.buffers)
     lines = [f"file: {options.bundle.stat().st_size:,} bytes", f"weights: {stored:,} bytes"]
@@ -66,7 +62,7 @@ def _inspect(options: argparse.Namespace) -> None:
     for number, (name, features, units, shared_bytes, _, written, *_) in enumerate(contents.kernels):
         needs = f" (needs {', '.join(features)})" * bool(features)
         lines.append(f"{number:6}  {steps[number]:5}  {units:5}  {shared_bytes:12,}  {len(written):7}  {name}{needs}")
-    print(*map(_shown, lines), sep="\n")
+    print(*map(shown, lines), sep="\n")
 
 
 def _saved(outputs: dict[str, Any], path: Path) -> bytes:
@@ -98,7 +94,7 @@ def _run(options: argparse.Namespace) -> None:
     if options.output:
         replace_file(options.output, [_saved(outputs, options.output)])
     for spec, array in zip(bundle.outputs, values, strict=True):
-        print(_shown(str(spec._replace(shape=array.shape))))
+        print(shown(str(spec._replace(shape=array.shape))))
         if not options.output:
             print(np.array2string(array, threshold=100))
 
@@ -128,4 +124,4 @@ def _bench(options: argparse.Namespace) -> None:
     if options.kernels:
         with profile(device) as kernels:
             milliseconds()
-        print(*map(_shown, kernels.table(in_order=True).split("\n")), sep="\n")
+        print(shown_lines(kernels.table(in_order=True)))

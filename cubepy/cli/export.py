@@ -10,6 +10,7 @@ from typing import Any
 
 from cubepy.cli import arrays
 from cubepy.cli.scripts import names_in
+from cubepy.cli.terminal import shown_lines
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError
 from cubepy.runtime.device import device
@@ -118,7 +119,7 @@ def _export(options: argparse.Namespace) -> None:
             raise ArgumentError(f"a bundle would replace {output}. Give it a name that ends in .cube.")
         settings = {name: getattr(options, name) for name in ("weights", "profile", "batch_sizes")}
         report = export(model, _example(model, options.inputs), output, widths=widths, metadata=metadata, **settings)
-    print(f"wrote {output}\n{report}")
+    print(shown_lines(f"wrote {output}\n{report}"))
 
 
 def _write_player(options: argparse.Namespace) -> None:

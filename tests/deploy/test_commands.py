@@ -67,6 +67,14 @@ def test_from_python_with_options(command):
     assert "metadata labels: é\\n\\x1b[2Jb\n" in command("inspect", "m.cube")[1]
 
 
+def test_names_in_reports_and_errors_cannot_steer_the_terminal(command):
+    Path("odd.py").write_text(r'def model(**named): return {"\x1b[2Jy": -named["\x1b[2Jx"]}')
+    status, text = command("export", "odd.py:model", "\x1b[2Jx=x.npy")
+    assert status == 0 and "error of \\x1b[2Jy" in text
+    status, text = command("run", "odd.cube")
+    assert status == 1 and "inputs are \\x1b[2Jx" in text
+
+
 def test_arrays_as_numpy_saves_them(command):
     assert command("export", "net.py:double", "x.npy")[0] == 0
     for array in (np.asfortranarray(X), X.astype(">f4"), X.astype(np.float16)):
