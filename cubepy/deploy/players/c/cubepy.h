@@ -8,6 +8,7 @@
        cubepy_free(model);
 
    A function that can fail fills `error`, unless that is NULL. None aborts, and only `cubepy_load` allocates.
+   But wgpu-native, under `cubepy_webgpu`, allocates in each run, and can end the process if its device is lost.
    One thread at a time may use a model. Models share nothing. */
 
 #ifndef CUBEPY_H
