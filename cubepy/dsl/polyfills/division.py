@@ -45,7 +45,9 @@ def divide(a: Any, b: Any) -> Any:
     """`a / b`, exact when that is a whole number below 2 ** 21: `49 * (1 / 49)` is not 1."""
     quotient = full_range_quotient(a, b)
     whole = native("round", quotient)  # not `whole_near`, for which an f64 needs 64-bit integers
-    return where(to_bits(whole * b) == to_bits(a) if a.dtype is f32 else whole * b == a, whole, quotient)
+    if a.dtype is f32:
+        return where(to_bits(whole * b) == to_bits(a), whole, quotient)
+    return where((whole * b == a) & (whole != quotient), whole, quotient)  # rounding may lose the sign of a zero
 
 
 @func
