@@ -17,6 +17,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 CHOICES = (*dict.fromkeys((*rigs.DEVICES, *rigs.LIBRARY_DEVICES)), "none")
+LIBRARY_TESTS = ("tests/ops/", "tests/tensors/", "tests/nn/")
 
 
 def pytest_addoption(parser):
@@ -25,8 +26,10 @@ def pytest_addoption(parser):
         metavar="A,B",
         help=f"run only the cases on these: {', '.join(CHOICES)}. `none` is the tests that name no device.",
     )
-    parser.addoption("--full", action="store_true", help="run each test on every target, as CI does")
-    parser.addoption("--targets", type=int, metavar="N", help="run each test on cpu and this many more targets")
+    parser.addoption("--full", action="store_true", help="run each test on every target")
+    parser.addoption(
+        "--targets", type=int, metavar="N", help="run each test of ops, tensors and nn on cpu and N more targets"
+    )
     parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are slow on software drivers")
 
@@ -61,13 +64,14 @@ def _beyond(count, items):
         chance = random.Random(name)
         chance.shuffle(order)
         if count > 1 or chance.random() < 0.5:
-            order.sort(key=lambda target: target != "vulkan")
+            order.sort(key=lambda target: (target != "vulkan", count > 2 and target != "wgpu"))
         yield from (case for case in cases if _devices_of(case) <= set(order[count:]))
 
 
 def pytest_report_header(config):
     count = _target_count(config)
-    return f"each test runs on cpu and {count} more of its targets; --full runs it on all" if count else []
+    which = "each test" if _is_quick(config) else "each test of ops, tensors and nn"
+    return f"{which} runs on cpu and {count} more of its targets; --full alone runs it on all" if count else []
 
 
 def pytest_collection_modifyitems(config, items):
@@ -75,7 +79,8 @@ def pytest_collection_modifyitems(config, items):
     if unknown := sorted(chosen.difference(CHOICES)):
         raise pytest.UsageError(f"--devices: there is no {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
 
-    left_out = set(_beyond(count, items)) if (count := _target_count(config)) else set()
+    sampled = items if _is_quick(config) else [item for item in items if item.nodeid.startswith(LIBRARY_TESTS)]
+    left_out = set(_beyond(count, sampled)) if (count := _target_count(config)) else set()
     left_out.update(item for item in items if _is_quick(config) and item.get_closest_marker("slow"))
 
     def is_wanted(item):
