@@ -69,6 +69,11 @@ def identity(value: Any) -> Any:
     return value
 
 
+@func
+def add(a: Any, b: Any) -> Any:
+    return a + b
+
+
 def reading(view: View) -> Recipe:
     """Just the view's elements."""
     return Recipe(Formula((), (0,)), (view,))

@@ -34,6 +34,7 @@ from cubepy.dsl.intrinsics import (
 )
 from cubepy.dsl.types import F16
 from cubepy.ops.attention.problem import LOWEST, Heads, Problem, greater, share_of_total, weight
+from cubepy.ops.formula import add
 from cubepy.ops.layout import unravel
 from cubepy.ops.matmul.fragments import LANES, PADDING, largest_fragment, stage_slab
 from cubepy.ops.matmul.slabs import vector_positions
@@ -112,11 +113,6 @@ def over_team(value: float, combine: Any, tiling: Any) -> Any:
         if 1 << level < tiling.team:
             value = combine(value, plane_shuffle_xor(value, tiling.fragment << level))
     return value
-
-
-@func
-def _add(a: float, b: float) -> Any:
-    return a + b
 
 
 @func
@@ -245,5 +241,5 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
             pass_sums(sums, scores, _scale, (shrink,), True, tiling)
 
     add_values(sums, weights, slabs, values_start, tiling)
-    factor, first_result = share_of_total(over_team(total, _add, tiling)), problem.result_row(batch, head, top + row)
+    factor, first_result = share_of_total(over_team(total, add, tiling)), problem.result_row(batch, head, top + row)
     pass_sums(sums, scores, _store, (factor, problem.out, first_result, top + row < query.length), False, tiling)

@@ -8,7 +8,7 @@ from cubepy.dsl.annotations import Const, i32, u32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import CUBE_POS
 from cubepy.dsl.types import ScalarType, widened
-from cubepy.ops.formula import Fused, Recipe, Reduction, finish, reading, writing
+from cubepy.ops.formula import Fused, Recipe, Reduction, add, finish, reading, writing
 from cubepy.ops.layout import Layout, View
 from cubepy.ops.reduce import reduce
 from cubepy.runtime.arrays import Dense
@@ -95,13 +95,8 @@ def pose(shape: tuple[int, ...], a: Any, b: Any, dtype: ScalarType, after: Recip
     return Problem(product, a, b, dtype, after)
 
 
-@func
-def _add(a: Any, b: Any) -> Any:
-    return a + b
-
-
 def summing(dtype: ScalarType) -> Reduction:
-    return Reduction(_add, 0, dtype)
+    return Reduction(add, 0, dtype)
 
 
 class Tile(NamedTuple):
