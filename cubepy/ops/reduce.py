@@ -10,7 +10,7 @@ from cubepy.dsl.annotations import Const, i32
 from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, local, shared, sync_cube, unroll
 from cubepy.ops.formula import Fused, Recipe, Reduction, evaluate, finish, reading, writing
 from cubepy.ops.layout import QUAD, Layout, View
-from cubepy.ops.teams import fold, reduce_team
+from cubepy.ops.teams import fold, largest_team, reduce_team
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.kernel import kernel
 
@@ -18,7 +18,8 @@ _MAX_STEPS = 64  # loads per unit
 _MIN_STEPS = 8
 BUSY_UNITS = 1 << 18  # about what the largest GPUs run at once
 _COLUMN_TEAM, _WIDE_TEAM = 8, 32
-_TURNS = 4
+_TURNS, _SHORT_FORMULA = 4, 6
+_LARGE_CUBE, _FEW_ROWS = 1024, 32
 
 
 @kernel(checked=False)
@@ -106,11 +107,14 @@ def reduce(before: Recipe, blocks: int, length: int, columns: int, how: Reductio
     stream = after.outs[0].stream
     units = stream.queue.driver.target.forall_units
     # Several loads in flight at once, if that does not mean compiling a long formula several times.
-    turns = _TURNS if before.is_total and len(before.formula.steps) <= _TURNS and length > _MAX_STEPS else 1
+    turns = _TURNS if before.is_total and len(before.formula.steps) <= _SHORT_FORMULA and length > _MAX_STEPS else 1
     by_rows = columns == 1 and length > _MAX_STEPS
     if by_rows:
         lanes = before.lanes_for(blocks * length)
-        parts = _parts(-(-length // (lanes * units)), blocks * units)
+        steps = -(-length // (lanes * units))
+        parts = _parts(steps, blocks * units)
+        if parts == 1 and steps > _MIN_STEPS and blocks <= _FEW_ROWS:  # whose time is that of waiting for each load
+            units = largest_team(stream.queue.driver.limits, _LARGE_CUBE)
     else:
         lanes = 1 if columns % QUAD else QUAD
         team = _column_team(length, blocks * columns // lanes)

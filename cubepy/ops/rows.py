@@ -5,14 +5,14 @@ A team holds a whole row in registers, so memory is read once however many reduc
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubepy.backends.driver import Limits
-from cubepy.dsl.annotations import Const, i32
+from cubepy.dsl.annotations import Array, Const, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubepy.ops.formula import Access, Fused, Operand, Recipe, Reduction, apply_step, fetch, positions, store_group
-from cubepy.ops.teams import fold, reduce_team
+from cubepy.ops.teams import fold, largest_team, power_of_two_from, reduce_team
 from cubepy.runtime.kernel import kernel
 
 MAX_REDUCTIONS = 4  # each takes shared memory
@@ -21,12 +21,8 @@ _USUAL_HELD, _MAX_HELD = 16, 32  # elements per unit
 _LONG_ROW = 8192
 
 
-def _largest_team(limits: Limits) -> int:
-    return min(_MAX_TEAM, 1 << limits.max_units.bit_length() - 1)
-
-
 def longest_row(limits: Limits) -> int:
-    return _MAX_HELD * _largest_team(limits)
+    return _MAX_HELD * largest_team(limits, _MAX_TEAM)
 
 
 @func
@@ -52,43 +48,73 @@ def reduce_row(step: Any, held: Any, is_real: Any, lanes: int, team: int) -> Any
     return (step.dtype(reduce_team(fold(own, how), team, how)),)
 
 
+class Rows(NamedTuple):
+    """A formula over rows of `width` groups. A unit with no group of its own repeats a real one, and stores nothing."""
+
+    fused: Fused
+    width: i32
+    team: Const[int]
+    turns: Const[int]
+    reduces: Const[tuple[bool, ...]]
+
+    @func
+    def places(self) -> Any:
+        """This unit's groups within its row."""
+        return tuple(turn * self.team + UNIT_POS % self.team for turn in range(self.turns))
+
+    @func
+    def evaluate(self, row: int) -> Any:
+        """For each result, what this unit holds of it. The whole cube must call this."""
+        fused, width, places = self.fused, self.width, self.places()
+        lanes, is_real = fused.lanes, tuple(place < width for place in places)
+        groups = tuple(row * width + min(place, width - 1) for place in places)
+        values: Any = (
+            *(((),) * len(fused.operands)),
+            *tuple(
+                positions(w, row, 1) if w.per_row else joined(tuple(positions(w, group, lanes) for group in groups))
+                for w in fused.counters
+            ),
+            *tuple((scalar,) for scalar in fused.scalars),
+        )
+        for step, reduces in zip(fused.steps, self.reduces, strict=True):
+            for k in step.operands:  # only now, since until then an operand would take up registers
+                if len(values[k]) == 0:
+                    values = (*values[:k], fetch_row(fused.operands[k], row, width, places, lanes), *values[k + 1 :])
+            held = values[step.operands[0]]
+            made = reduce_row(step, held, is_real, lanes, self.team) if reduces else apply_step(step, values)
+            values = (*values, made)
+        return tuple(values[result] for result, _ in fused.results)
+
+    @func
+    def store_elements(self, out: Array[Any], row: int, held: Any) -> None:
+        lanes = self.fused.lanes
+        spread = tuple(out.dtype(value) for value in held) * (self.turns * lanes // len(held))
+        for turn, place in enumerate(self.places()):
+            if place < self.width:
+                store_group(out, row * self.width + place, spread[turn * lanes : (turn + 1) * lanes])
+
+    @func
+    def store(self, row: int, results: Any) -> None:
+        """The first results, as many as there are `outs`."""
+        for k, out in enumerate(self.fused.outs):
+            if not self.fused.results[k][1]:
+                self.store_elements(out, row, results[k])
+            elif UNIT_POS % self.team == 0:
+                out[row] = results[k][0]
+
+
 @kernel(checked=False)
-def fused_rows(
-    fused: Fused, rows: i32, width: i32, team: Const[int], turns: Const[int], reduces: Const[tuple[bool, ...]]
-) -> None:
-    """Each row is `width` groups. Units with no element of their own repeat a real one, and store nothing."""
-    lanes, own_row = fused.lanes, CUBE_POS * (CUBE_DIM // team) + UNIT_POS // team
-    row, places = min(own_row, rows - 1), tuple(turn * team + UNIT_POS % team for turn in range(turns))
-    is_real = tuple(place < width for place in places)
-    groups = tuple(row * width + min(place, width - 1) for place in places)
-    values: Any = (
-        *(((),) * len(fused.operands)),
-        *tuple(
-            positions(w, row, 1) if w.per_row else joined(tuple(positions(w, group, lanes) for group in groups))
-            for w in fused.counters
-        ),
-        *tuple((scalar,) for scalar in fused.scalars),
-    )
-    for step, is_reduction in zip(fused.steps, reduces, strict=True):
-        for k in step.operands:  # only now, since until then an operand would take up registers
-            if len(values[k]) == 0:
-                values = (*values[:k], fetch_row(fused.operands[k], row, width, places, lanes), *values[k + 1 :])
-        held = values[step.operands[0]]
-        values = (*values, reduce_row(step, held, is_real, lanes, team) if is_reduction else apply_step(step, values))
-    if own_row >= rows:
-        return
-    for out, (result, per_row) in zip(fused.outs, fused.results, strict=True):
-        if not per_row:
-            held = values[result] * (turns * lanes // len(values[result]))
-            for turn, group in enumerate(groups):
-                if is_real[turn]:
-                    store_group(out, group, held[turn * lanes : (turn + 1) * lanes])
-        elif UNIT_POS % team == 0:
-            out[row] = values[result][0]
+def fused_rows(rows: Rows, count: i32) -> None:
+    row = CUBE_POS * (CUBE_DIM // rows.team) + UNIT_POS // rows.team
+    results = rows.evaluate(min(row, count - 1))
+    if row < count:
+        rows.store(row, results)
 
 
-def _power_of_two_from(least: int) -> int:
-    return 1 << (max(1, least) - 1).bit_length()
+def bind(recipe: Recipe, length: int, lanes: int, team: int) -> Rows:
+    reduces = tuple(isinstance(step.function, Reduction) for step in recipe.formula.steps)
+    width = length // lanes
+    return Rows(recipe.bind(lanes, length), width, team, power_of_two_from(-(-width // team)), reduces)
 
 
 def apply(recipe: Recipe, rows: int, length: int) -> None:
@@ -97,8 +123,7 @@ def apply(recipe: Recipe, rows: int, length: int) -> None:
     width = length // lanes
     # Short rows get a unit for each group, which also makes fewer kernels to compile.
     usual_turns = 1 if width <= 128 else (_USUAL_HELD if length < _LONG_ROW else _MAX_HELD) // lanes
-    team = min(_largest_team(driver.limits), _power_of_two_from(-(-width // usual_turns)))
+    team = min(largest_team(driver.limits, _MAX_TEAM), power_of_two_from(-(-width // usual_turns)))
     team = team if team > 128 else next(size for size in (2, 8, 32, 128) if size >= team)
-    turns, units = _power_of_two_from(-(-width // team)), max(team, driver.target.forall_units)
-    reduces = tuple(isinstance(step.function, Reduction) for step in recipe.formula.steps)
-    fused_rows[-(-rows * team // units), units](recipe.bind(lanes, length), rows, width, team, turns, reduces)
+    units = max(team, driver.target.forall_units)
+    fused_rows[-(-rows * team // units), units](bind(recipe, length, lanes, team), rows)

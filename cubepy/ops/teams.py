@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+from cubepy.backends.driver import Limits
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import CUBE_DIM, UNIT_POS, shared, sync_cube
 
 FAN_IN = 8  # values combined between barriers
+
+
+def power_of_two_from(least: int) -> int:
+    return 1 << (max(1, least) - 1).bit_length()
+
+
+def largest_team(limits: Limits, most: int) -> int:
+    return 1 << min(most, limits.max_units).bit_length() - 1
 
 
 @func

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from cubepy.backends.driver import Limits
 from cubepy.dsl.mathematics import exp, where
 from cubepy.dsl.types import F64, widened
 from cubepy.ops import attention as kernels
@@ -15,7 +16,12 @@ from cubepy.tensors import views
 from cubepy.tensors.arithmetic import common_shape
 from cubepy.tensors.creation import flat_index
 from cubepy.tensors.graph import Launching
+from cubepy.tensors.lowering import Input
+from cubepy.tensors.operators import PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply
+
+_WHERE, _ = PRIMITIVES["where"]
+_BUFFERS_WITH_A_PATCH = 11
 
 
 def causal_mask(queue: Queue, queries: int, keys: int) -> Tensor:
@@ -63,6 +69,22 @@ def _gradient(grad: Tensor, result: Tensor, query: Tensor, key: Tensor, value: T
     )
 
 
+def _with_patch(inputs: list[Input], limits: Limits) -> list[Input]:
+    """A cache that takes a token gives `where(flags, new, old)`. Attention reads those, so as not to wait."""
+    query, key, value, *masks = inputs
+    if query.layout.shape[2] > kernels.few.MAX_QUERIES or limits.max_buffers < _BUFFERS_WITH_A_PATCH:
+        return inputs
+    keys, values = (x.operands() if x.op.primitive is _WHERE else None for x in (key, value))
+    if keys is None or values is None:
+        return inputs
+    (flags, new_key, old_keys), (value_flags, new_value, old_values) = keys, values
+    is_one_flag = flags.op is value_flags.op and flags.layout[1:] == value_flags.layout[1:]
+    is_one_token = all(x.layout.strides[2] == 0 and x.layout.longest_run(3) > 1 for x in (new_key, new_value))
+    if is_one_flag and flags.layout.strides[3] == 0 and is_one_token:
+        return [query, old_keys, old_values, *masks, flags, new_key, new_value]
+    return inputs
+
+
 ATTENTION = Launching(
     "attention",
     result=lambda query, key, value, *_: ((*query.shape[:3], value.shape[3]), query.dtype),
@@ -70,6 +92,7 @@ ATTENTION = Launching(
     gradient=_gradient,
     launch=kernels.attend,
     arrange=kernels.arrange,
+    absorb=_with_patch,
 )
 
 

@@ -10,7 +10,7 @@ import enum
 import functools
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cubepy.backends.driver import Limits
 from cubepy.ops import rows
@@ -39,12 +39,23 @@ class Group:
     stored: list[Op] = field(default_factory=list)
     anchor: Op | None = None  # the op whose own kernel does the work
     length: int | None = None
+    feeder: Group | None = None  # whose one row is the anchor's first input, and which this kernel does first
 
     @functools.cached_property
     def inputs(self) -> list[Op]:
         """What it reads from memory, once it is complete."""
-        sources = (source.op for op in reversed(self.stages) for source in op.inputs)
-        return list(dict.fromkeys(op for op in sources if op not in self.stages and not op.is_generated))
+        members = self.members
+        sources = (source.op for op in members for source in op.inputs)
+        return list(dict.fromkeys(op for op in sources if op not in members and not op.is_generated))
+
+    @property
+    def members(self) -> dict[Op, None]:
+        """Each after its inputs."""
+        return (self.feeder.members if self.feeder else {}) | dict.fromkeys(reversed(self.stages))
+
+    @property
+    def outputs(self) -> list[Op]:
+        return self.feeder.stored + self.stored if self.feeder else self.stored
 
     def stage_of_inputs(self, op: Op) -> Stage | None:
         """None if the op reads memory itself."""
@@ -95,7 +106,43 @@ def group(ops: list[Op], limits: Limits, fuses: bool) -> list[Group]:
             awaited.add(op)
         for source in op.inputs:
             readers[source.op].append((op, source))
-    return sorted(set(homes.values()), key=lambda home: home.order)
+    groups = sorted(set(homes.values()), key=lambda home: home.order)
+    fed = {home for home in groups if fuses and home.length and _feed(home, readers, homes, limits)}
+    return [home for home in groups if home not in fed]
+
+
+def _feed(feeder: Group, readers: dict[Op, list[tuple[Op, Input]]], homes: dict[Op, Group], limits: Limits) -> bool:
+    """Has the products that read a single row make it themselves, if the first kernel to need any of it is one."""
+    later = {homes[reader] for op in feeder.stored for reader, _ in readers[op]} - {feeder}
+    in_turn = sorted(later, key=lambda home: home.order)
+    takers = [home for home in in_turn if _may_feed(feeder, home, limits)]
+    if not takers or takers[0] is not in_turn[0]:
+        return False
+    for home in takers:
+        home.feeder = feeder if home is takers[0] else replace(feeder, stored=[])
+    return True
+
+
+def _may_feed(feeder: Group, home: Group, limits: Limits) -> bool:
+    anchor = home.anchor
+    if anchor is None or not isinstance(anchor.primitive, Finishing) or anchor.primitive.takes_row is None:
+        return False
+    row, weights = anchor.inputs[:2]
+    reads = [source for op in home.stages for source in op.inputs if source.op in feeder.stages]
+    if reads != [row] or not row.is_whole or row.op.is_steady or row.layout.shape != (1, feeder.length):
+        return False
+    layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
+    return (
+        feeder.stages[row.op] is Stage.ELEMENT
+        and anchor.primitive.takes_row(layout, row.op.dtype, limits)
+        and _fits(limits, feeder, home)
+    )
+
+
+def _fits(limits: Limits, *groups: Group) -> bool:
+    """Whether one kernel can hold them."""
+    buffers = sum(each.buffers() for each in groups)
+    return sum(len(each.stages) for each in groups) <= _MAX_FUSED and buffers <= limits.max_buffers - _RESERVED_BUFFERS
 
 
 def _row_length(op: Op, limits: Limits) -> int | None:
@@ -145,5 +192,4 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
     if grown.length and any(isinstance(m.primitive, Elementwise) and not m.primitive.is_total for m in grown.stages):
         return None
     grown.stages[op] = stage
-    fits = len(grown.stages) <= _MAX_FUSED and grown.buffers() <= limits.max_buffers - _RESERVED_BUFFERS
-    return grown if fits else None
+    return grown if _fits(limits, grown) else None

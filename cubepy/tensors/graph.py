@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from cubepy.backends.driver import Limits
 from cubepy.dsl.types import ScalarType
 from cubepy.ops.formula import Reduction
 from cubepy.ops.layout import Arrangement, Layout, Shape, inverse
@@ -49,11 +50,13 @@ class Rearranging(Primitive):
 class Launching(Primitive):
     """On a GPU it has kernels of its own: `launch(*views)` gives the result.
 
-    If they read or write elements in another order than row-major, `arrange(*layouts)` says which.
+    If they read or write elements in another order than row-major, `arrange(*layouts)` says which. If they can do the
+    work of ops before them, `absorb(inputs, limits)` gives the inputs to read instead, as lowering has them.
     """
 
     launch: Callable[..., Dense]
     arrange: Callable[..., Arrangement] | None = None
+    absorb: Callable[[list[Any], Limits], list[Any]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +70,13 @@ class Finishing(Launching):
 
     With `weight_rows`, they read a second input that is narrower than the first, or packed. It gives that input's
     layout as a row for each output, or None.
+
+    Where `takes_row(second input's layout, dtype, limits)`, the first input may be a `MadeRow` in place of a view.
     """
 
     launch: Callable[..., Any]
     weight_rows: Callable[[Layout], Layout | None] | None = None
+    takes_row: Callable[[Layout, ScalarType, Limits], bool] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,6 +29,7 @@ MATMUL: Finishing = Finishing(
     gradient=lambda grad, y, a, b: (lambda: grad @ b.mT, lambda: a.mT @ grad),
     launch=kernels.matmul,
     weight_rows=kernels.weight_rows,
+    takes_row=kernels.fed.takes_row,
 )
 
 

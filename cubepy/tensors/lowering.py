@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from cubepy.dsl.types import ScalarType, widened
 from cubepy.ops.formula import identity
 from cubepy.ops.layout import Layout, Shape, inverse
+from cubepy.runtime.queue import Queue
 from cubepy.tensors.graph import (
     ARRANGED,
     CONSTANT,
@@ -64,6 +65,13 @@ class Input(NamedTuple):
     def permuted(self, axes: Shape) -> Input:
         return self._replace(layout=self.layout.permuted(axes), views=(*self.views, (Layout.permuted, (axes,))))
 
+    def operands(self) -> list[Input] | None:
+        """The inputs of an elementwise op, through the same views, if strides can give those."""
+        operands: list[Any] = self.op.inputs
+        for view in self.views:
+            operands = [source and source.through(*view) for source in operands]
+        return None if None in operands else operands
+
     @property
     def order(self) -> Shape | None:
         """That which an elementwise op should keep."""
@@ -102,9 +110,9 @@ class Op:
         return self.primitive is CONSTANT or self.primitive is FLAT_INDEX
 
 
-def lower(entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int], fuses: bool) -> list[Op]:
+def lower(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int]) -> list[Op]:
     """The ops that the roots need, each after its inputs."""
-    ops = _Lowering(entries, frozenset(roots), steady, fuses).ops
+    ops = _Lowering(queue, entries, frozenset(roots), steady).ops
     needed = {op for op in ops if op.is_root}
     for op in reversed(ops):
         if op in needed:
@@ -113,8 +121,8 @@ def lower(entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int
 
 
 class _Lowering:
-    def __init__(self, entries: Sequence[Entry], roots: Collection[int], steady: Collection[int], fuses: bool) -> None:
-        self.fuses = fuses
+    def __init__(self, queue: Queue, entries: Sequence[Entry], roots: Collection[int], steady: Collection[int]) -> None:
+        self.fuses, self.limits = queue.fuses, queue.driver.limits
         self.ops: list[Op] = []
         self.sunk: dict[Input, Input] = {}
         self.copies: dict[Input, Input] = {}
@@ -181,6 +189,8 @@ class _Lowering:
 
     def launched(self, entry: Entry, inputs: list[Input]) -> Input:
         primitive, packed = entry.primitive, None
+        if self.fuses and primitive.absorb is not None:
+            inputs = primitive.absorb(inputs, self.limits)
         if isinstance(primitive, Finishing) and primitive.weight_rows is not None:
             inputs[1] = _before_widening(inputs[1])
             packed = _packed(inputs[1].op, primitive.weight_rows(inputs[1].layout))
@@ -225,19 +235,11 @@ class _Lowering:
         ):
             return value
         if value not in self.sunk:
-            inputs: list[Any] = [_seen_as(value, source) for source in op.inputs]
-            if None in inputs:
+            if (inputs := value.operands()) is None:
                 return value
             inputs = [self.sink(source, depth + 1) for source in inputs]
             self.sunk[value] = self.add(op.primitive, op.settings, value.layout.shape, op.dtype, inputs)
         return self.sunk[value]
-
-
-def _seen_as(value: Input, source: Input | None) -> Input | None:
-    """An input of `value`'s op, through the same views."""
-    for view in value.views:
-        source = source and source.through(*view)
-    return source
 
 
 def _before_widening(value: Input) -> Input:
@@ -245,7 +247,7 @@ def _before_widening(value: Input) -> Input:
     if isinstance(op.primitive, Elementwise) and op.primitive.function is identity:
         (source,) = op.inputs
         if source.op.dtype.is_float and widened(source.op.dtype) is op.dtype:
-            return _seen_as(value, source) or value
+            return (value.operands() or [value])[0]
     return value
 
 

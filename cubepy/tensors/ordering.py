@@ -22,12 +22,12 @@ def thrifty(groups: list[Group]) -> list[Group]:
     for group in groups:
         for op in group.inputs:
             readers[op][group] = None
-    awaited = {op for group in groups for op in group.stored}
+    awaited = {op for group in groups for op in group.outputs}
     ordered: dict[Group, None] = {}
 
     def pays(group: Group) -> bool:
         freed = _bytes([op for op in group.inputs if len(readers[op]) == 1])
-        return awaited.isdisjoint(group.inputs) and freed > _bytes(group.stored)
+        return awaited.isdisjoint(group.inputs) and freed > _bytes(group.outputs)
 
     for planned in groups:
         candidates = [planned]
@@ -36,9 +36,9 @@ def thrifty(groups: list[Group]) -> list[Group]:
             if group in ordered or not (group is planned or pays(group)):
                 continue
             ordered[group] = None
-            awaited.difference_update(group.stored)
+            awaited.difference_update(group.outputs)
             for op in group.inputs:
                 del readers[op][group]
             last_reads = [op for op in group.inputs if len(readers[op]) == 1]
-            candidates += (reader for op in (*last_reads, *group.stored) for reader in readers[op])
+            candidates += (reader for op in (*last_reads, *group.outputs) for reader in readers[op])
     return list(ordered)

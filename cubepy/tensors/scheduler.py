@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cubepy.ops import elementwise, rows
 from cubepy.ops.formula import Formula, Recipe, Step, identity
 from cubepy.ops.layout import Shape, View
+from cubepy.ops.matmul.fed import MadeRow
 from cubepy.ops.matmul.packing import PackedRows
 from cubepy.ops.reduce import reduce
 from cubepy.runtime.arguments import LateScalar
@@ -40,7 +41,7 @@ class Schedule(NamedTuple):
 
 
 def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int] = ()) -> Schedule:
-    ops = lower(entries, roots, steady, queue.fuses)
+    ops = lower(queue, entries, roots, steady)
     numbers = {op: number for number, op in enumerate(ops)}
     tasks = tuple(_Planner(queue, each).task(numbers) for each in thrifty(group(ops, queue.driver.limits, queue.fuses)))
     last_use = {value: task for task in tasks for value in (*task.inputs, *(value for value, _ in task.outputs))}
@@ -54,7 +55,6 @@ def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], stead
 class _Planner:
     def __init__(self, queue: Queue, fused: Group) -> None:
         self.group = fused
-        self.members = list(reversed(fused.stages))
         self.inputs = fused.inputs
         self.recorder = Recorder(queue, len(self.inputs))
 
@@ -62,9 +62,9 @@ class _Planner:
         return Task(
             self.recorder.finish(tuple(out.buffer for out in self.launch())),
             tuple(numbers[op] for op in self.inputs),
-            tuple((numbers[op], tuple(op.places)) for op in self.group.stored),
+            tuple((numbers[op], tuple(op.places)) for op in self.group.outputs),
             [],
-            " ".join(op.primitive.name for op in self.members),
+            " ".join(op.primitive.name for op in self.group.members),
             next((op.places[0] for op in (self.group.anchor, *self.group.stored) if op and op.places), -1),
         )
 
@@ -72,30 +72,42 @@ class _Planner:
         anchor, stages, stored = self.group.anchor, self.group.stages, self.group.stored
         if anchor is not None and not isinstance(anchor.primitive, Reducing | Finishing):
             return [anchor.primitive.launch(*map(self.view, anchor.inputs), *anchor.settings)]
-        outs = tuple(Dense.empty(self.recorder, op.dtype, (op.size,)) for op in stored)
-        after = self.recipe([op for op in self.members if stages[op] is not Stage.BEFORE], stored)._replace(outs=outs)
+        outs = self.empty(stored)
+        after = self.recipe(self.group, (Stage.ELEMENT, Stage.ROW), stored)._replace(outs=outs)
         if self.group.length is not None:
-            rows.apply(after, next(op.size for op in self.members if stages[op] is Stage.ROW), self.group.length)
+            rows.apply(after, next(op.size for op in stages if stages[op] is Stage.ROW), self.group.length)
         elif anchor is None:
             elementwise.apply(after)
         elif isinstance(anchor.primitive, Finishing):
-            views: list[Any] = list(map(self.view, anchor.inputs))
+            views: list[Any] = [self.first_input(anchor), *map(self.view, anchor.inputs[1:])]
             if anchor.packed:
                 views[1:] = [PackedRows(views[1], views[2], *anchor.packed)]
             anchor.primitive.launch(*views, *anchor.settings, after)
+            if self.group.feeder:
+                return views[0].recipe.outs + outs  # type: ignore[no-any-return]
         else:
-            before = self.recipe([op for op in self.members if stages[op] is Stage.BEFORE], anchor.inputs)
+            before = self.recipe(self.group, (Stage.BEFORE,), anchor.inputs)
             blocks, length, columns = anchor.settings
             reduce(before, blocks, length, columns, anchor.primitive.reduction(anchor.dtype), after)
         return outs
+
+    def empty(self, ops: Sequence[Op]) -> tuple[Dense, ...]:
+        return tuple(Dense.empty(self.recorder, op.dtype, (op.size,)) for op in ops)
+
+    def first_input(self, anchor: Op) -> View | MadeRow:
+        source, feeder = anchor.inputs[0], self.group.feeder
+        if feeder is None:
+            return self.view(source)
+        recipe = self.recipe(feeder, (Stage.ELEMENT, Stage.ROW), [*feeder.stored, source.op])
+        return MadeRow(recipe._replace(outs=self.empty(feeder.stored)), source.op.size, source.op.dtype)
 
     def view(self, source: Input) -> View:
         op = source.op
         return View(Dense(self.recorder, self.inputs.index(op), op.dtype, (op.size,)), source.layout)
 
-    def recipe(self, members: list[Op], results: Sequence[Op | Input]) -> Recipe:
-        """Results are members, or what the anchor reads."""
-        fused = self.group
+    def recipe(self, fused: Group, stages: Collection[Stage], results: Sequence[Op | Input]) -> Recipe:
+        """Of the ops at those stages. Results are among them, or are what the anchor reads."""
+        members = [op for op, stage in reversed(fused.stages.items()) if stage in stages]
 
         def key(source: Input, is_per_row: bool) -> Any:
             if source.op in fused.stages or source.op.primitive is CONSTANT:

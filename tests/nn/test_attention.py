@@ -130,6 +130,22 @@ def test_decoding_plans_once_and_stops_at_the_capacity(library_device, torch, rn
     assert traces == [3, 1]
 
 
+@pytest.mark.parametrize("wrap", [cb.jit, lambda step: step], ids=["replayed", "eager"])
+def test_decoding_one_row_with_the_kernels_that_are_made_for_it(vulkan, torch, rng, wrap):
+    ours, theirs = twins(torch, lambda nn: nn.TransformerEncoderLayer(128, 2, 8, dropout=0.0, norm_first=True))
+    x, cache = rng.standard_normal((3, 1, 128)), ours.make_cache(1, 3)
+    expected = theirs(torch.tensor(x), torch.tensor(future(3))).detach()
+    step = wrap(lambda token: ours(token, cache=cache))
+    for _ in range(2):
+        with cb.no_grad():
+            found = [step(cb.tensor(token)).numpy() for token in np.split(x, 3)]
+            with pytest.raises(cb.BoundsError, match="key-value cache is full"):
+                step(cb.tensor(x[:1])).numpy()
+        np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-5)
+        cache.reset()
+        assert (cache.position.item(), cache.keys.any().item(), cache.values.any().item()) == (0, False, False)
+
+
 def test_a_decoder_with_a_cache_and_left_padding(cpu, rng):
     cb.seed(0)
     decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(6, 2, 7), 2).eval()

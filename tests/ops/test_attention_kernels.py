@@ -9,16 +9,19 @@ from cubepy.ops.attention import fragments
 from tests.ops.forcing import for_hardware, fragment_tilings, patched, slow
 
 
-def require_attention(query, key, value, dtype, mask=None, is_causal=False):
-    operands = [cb.tensor(each, dtype) for each in (query, key, value)]
-    query, key, value = (x.numpy().astype(np.float64) for x in operands)
+def by_definition(query, key, value, mask=None, is_causal=False):
     scores = query @ key.mT / np.sqrt(query.shape[-1])
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if is_causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
     weights = np.exp(scores - np.maximum(scores.max(-1, keepdims=True), -1e300))
-    expected = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ value
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ value
+
+
+def require_attention(query, key, value, dtype, mask=None, is_causal=False):
+    operands = [cb.tensor(each, dtype) for each in (query, key, value)]
+    expected = by_definition(*(x.numpy().astype(np.float64) for x in operands), mask, is_causal)
     attend = cb.jit(scaled_dot_product_attention)
     result = attend(*operands, None if mask is None else cb.tensor(mask), is_causal=is_causal)
     np.testing.assert_allclose(result.numpy(), expected, atol=3e-3 if dtype is cb.f16 else 2e-5)
@@ -44,7 +47,44 @@ def test_few_queries_with_masks_and_scores_that_keep_rising(gpu, rng, kind, dtyp
     padding[0, ..., :140], padding[1] = False, False
     mask = {"causal": None, "padding": padding, "added": 3 * rng.standard_normal((3, 300), np.float32)}[kind]
     plan = require_attention(query, key, value, dtype, mask, is_causal=kind == "causal")
-    assert plan.kernels == ("few_query_attention: attention",)
+    assert plan.kernels == ("few_query_attention: attention", "merge_attention: attention")[: 1 + (kind != "causal")]
+
+
+@pytest.mark.parametrize(("keys", "features", "values"), [(100, 128, 12), (2200, 4, 4)])
+def test_one_query_whose_units_take_several_steps(vulkan, rng, keys, features, values):
+    query, key, value = drawn(rng, 1, keys, features, values)
+    query[..., 0], key[..., 0] = 3, np.linspace(0, 9, keys)
+    require_attention(query, key, value, cb.f32)
+
+
+def attend_to_a_choice(where, attend, query, flags, new, old):
+    """Two heads of queries share each of keys and values, which lie side by side."""
+    key, value = (where(flags, new[k], old[k])[:, None] for k in (0, 1))
+    return attend(query, key, value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "is_patched"),
+    [((3, 9, 1), 1, True), ((9, 1), 1, True), ((9, 8), 1, False), ((9, 1), 9, False)],
+    ids=["flags by batch", "shared flags", "flags by feature", "many new tokens"],
+)
+def test_a_few_queries_read_through_a_choice_of_one_new_token(vulkan, rng, flags, tokens, is_patched):
+    query, new, old = (rng.standard_normal(shape) for shape in ((3, 2, 2, 8), (2, 3, tokens, 8), (2, 3, 9, 8)))
+    chosen = rng.random(flags) < 0.3
+    old[np.broadcast_to(chosen, old.shape)] = np.nan
+    fast = cb.jit(lambda *given: attend_to_a_choice(cb.where, scaled_dot_product_attention, *given))
+    expected = attend_to_a_choice(np.where, by_definition, query, chosen, new, old)
+    np.testing.assert_allclose(fast(query, chosen, new, old).numpy(), expected, atol=2e-5)
+    assert (len(fast.plan.kernels) == 1) == is_patched
+
+
+def test_keys_and_values_that_are_chosen_by_different_flags(vulkan, rng):
+    (query, key, value), flags = drawn(rng, 1, 9), rng.random((2, 9, 1)) < 0.5
+    both = cb.tensor(flags)
+    keys, values = (cb.where(both[k], cb.tensor(query), cb.tensor(x)) for k, x in enumerate((key, value)))
+    expected = by_definition(query, np.where(flags[0], query, key), np.where(flags[1], query, value))
+    result = scaled_dot_product_attention(cb.tensor(query), keys, values)
+    np.testing.assert_allclose(result.numpy(), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("dtype", [cb.f32, slow(cb.f16)], ids=str)

@@ -9,7 +9,7 @@ from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import flat_index, zeros
+from cubepy.tensors.creation import constant, flat_index, zeros
 from cubepy.tensors.gathering import as_positions, rows_at
 
 
@@ -80,8 +80,11 @@ class KeyValueCache:
 
     def reset(self) -> None:
         """Empty it for another sequence. Plans that use it stay valid."""
-        for x in (self.keys, self.values, self.position):  # the contents too, since a masked NaN times 0 is NaN
-            x._assign(zeros(x.shape, x.dtype, device=x.device))
+        queue = self.position._node.queue
+        empty = constant(queue, self.keys.shape, self.keys.dtype, 0)  # since a masked NaN times 0 is NaN
+        self.keys._assign(empty)
+        self.values._assign(empty)
+        self.position._assign(constant(queue, (), I32, 0))
 
     def __repr__(self) -> str:
         return "KeyValueCache(batch_size={}, num_heads={}, capacity={}, head_dim={})".format(*self.keys.shape)

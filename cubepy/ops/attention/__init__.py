@@ -1,4 +1,4 @@
-"""`softmax(query @ key.mT * scale + mask) @ value` in one kernel, which never stores the scores.
+"""`softmax(query @ key.mT * scale + mask) @ value` in kernels that never store the scores.
 
 Keys come a few at a time. Each query keeps a reference score, the total of its weights relative to that, and its
 weighted sum of values; the last two are scaled down when the reference has to rise.
@@ -27,9 +27,9 @@ def arrange(*given: Any) -> Arrangement:
 
 
 def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
-    """Each is `(batch, heads, length, features)`. Then come a mask for the scores, if any, and the `Scoring`."""
+    """Each is `(batch, heads, length, features)`. Then come the others that `describe` takes, and the `Scoring`."""
     scoring: Scoring = rest[-1]
-    problem = describe(query, key, value, rest[0] if len(rest) > 1 else None, scoring)
+    problem = describe(query, key, value, rest[:-1], scoring)
     if problem.query.length <= few.MAX_QUERIES:
         few.launch(problem)
     elif (tiling := fragments.tiling_for(problem, query.data.stream.queue.driver.limits)) is None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
 from cubepy.dsl.mathematics import maximum
-from cubepy.ops.layout import QUAD, Layout, View
+from cubepy.ops.layout import QUAD, Layout, Shape, View
 from cubepy.ops.matmul.operands import read_run
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.notes import noted
@@ -48,6 +49,18 @@ class Mask(NamedTuple):
     offset: i32
     strides: tuple[i32, ...]
 
+    @func
+    def at(self, *place: int) -> Any:
+        return self.data[self.offset + sum(n * stride for n, stride in zip(place, self.strides, strict=True))]
+
+
+class Patch(NamedTuple):
+    """One key and value for each head, which stand in for those of the tokens that are flagged."""
+
+    flags: Mask
+    key: Heads
+    value: Heads
+
 
 class Problem(NamedTuple):
     out: Array[Any]
@@ -55,6 +68,7 @@ class Problem(NamedTuple):
     key: Heads
     value: Heads
     masks: tuple[Mask, ...]  # none or one
+    patches: tuple[Patch, ...]  # the same, and only for a few queries
     batch: i32
     heads: i32
     scale: f32
@@ -63,7 +77,8 @@ class Problem(NamedTuple):
 
     def in_quads(self) -> Problem:
         query, key, value = (heads._replace(run=QUAD) for heads in (self.query, self.key, self.value))
-        return self._replace(query=query, key=key, value=value)
+        patches = tuple(Patch(p.flags, p.key._replace(run=QUAD), p.value._replace(run=QUAD)) for p in self.patches)
+        return self._replace(query=query, key=key, value=value, patches=patches)
 
     def noted(self, launcher: Any) -> Any:
         sizes = self.batch, self.heads, self.query.length, self.key.length
@@ -78,8 +93,7 @@ class Problem(NamedTuple):
         if self.is_causal:
             is_seen &= key <= query
         for mask in self.masks:
-            at = batch, head, min(query, self.query.length - 1), min(key, self.key.length - 1)
-            found = mask.data[mask.offset + sum(n * stride for n, stride in zip(at, mask.strides, strict=True))]
+            found = mask.at(batch, head, min(query, self.query.length - 1), min(key, self.key.length - 1))
             if mask.data.dtype.is_float:
                 score += f32(found)
             else:
@@ -123,17 +137,22 @@ def has_tokens_first(query: Layout) -> bool:
     return not query.is_dense
 
 
-def describe(query: View, key: View, value: View, mask: View | None, scoring: Scoring) -> Problem:
+def describe(query: View, key: View, value: View, others: Sequence[View], scoring: Scoring) -> Problem:
+    """The others are a mask, if there is one, and then the three parts of a patch, if there is one."""
+
     def heads_of(view: View) -> Heads:
         shape, strides, offset = view.layout
         data: Any = view.data
         return Heads(data, offset, strides[:3], shape[2], shape[3], view.longest_run(3))
 
+    def mask_of(view: View, shape: Shape) -> Mask:
+        _, strides, offset = view.layout.broadcast(shape)
+        return Mask(view.data, offset, strides)  # type: ignore[arg-type]
+
     batch, heads, queries, _ = query.layout.shape
     out: Any = Dense.empty(query.data.stream, query.data.dtype, (batch * queries * heads * value.layout.shape[3],))
-    masks: Any = ()
-    if mask is not None:
-        _, strides, offset = mask.layout.broadcast((batch, heads, queries, key.layout.shape[2]))
-        masks = (Mask(mask.data, offset, strides),)  # type: ignore[arg-type]
+    count, scores = len(others) % len(Patch._fields), (batch, heads, queries, key.layout.shape[2])
+    masks, patch = tuple(mask_of(view, scores) for view in others[:count]), others[count:]
+    patches = (Patch(mask_of(patch[0], key.layout.shape), *map(heads_of, patch[1:])),) if patch else ()
     operands = heads_of(query), heads_of(key), heads_of(value)
-    return Problem(out, *operands, masks, batch, heads, *scoring, has_tokens_first(query.layout))
+    return Problem(out, *operands, masks, patches, batch, heads, *scoring, has_tokens_first(query.layout))

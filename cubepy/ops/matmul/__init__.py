@@ -8,6 +8,7 @@ from typing import Any
 from cubepy.dsl.types import ScalarType
 from cubepy.ops.formula import Recipe, writing
 from cubepy.ops.layout import Layout, View, merge_axes
+from cubepy.ops.matmul import fed
 from cubepy.ops.matmul.choice import Choice, choices
 from cubepy.ops.matmul.operands import factor
 from cubepy.ops.matmul.packing import PackedRows
@@ -34,8 +35,11 @@ def _trial(choice: Choice, queue: Queue, product: Product, a: Any, b: Any, dtype
     return out
 
 
-def matmul(a: View, b: View | PackedRows, after: Recipe) -> None:
+def matmul(a: View | fed.MadeRow, b: View | PackedRows, after: Recipe) -> None:
     """`(..., M, K) @ (..., K, N)`, for one batch shape. `after` is given the result, which has `a`'s dtype."""
+    if isinstance(a, fed.MadeRow):
+        fed.multiply(a, b, after)
+        return
     *batch, _, depth = a.layout.shape
     views = [a] if isinstance(b, PackedRows) else [a, View(b.data, b.layout.permuted((*range(len(batch)), -1, -2)))]
     batches = merge_axes([Layout(tuple(batch), view.layout.strides[:-2], view.layout.offset) for view in views])

@@ -69,6 +69,8 @@ def _dot_team(columns: int, loads: int) -> int:
     """A small team wastes the least on adding up, and a large one keeps the GPU busy with few columns."""
     if loads <= 32:
         return 8
+    if loads <= 128 and columns * 16 >= BUSY_UNITS:
+        return 16
     return 128 if loads >= 512 and columns * 128 <= 2 * BUSY_UNITS else 32
 
 
