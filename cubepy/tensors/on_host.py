@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,9 @@ class _NumpyProgram:
             nodes[-1].line = line
             if primitive is None:
                 nodes[-1].settle(Buffer(next(remaining), 0))
-        results = [nodes[place] for place in self._results]
+        homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
         del nodes
-        run_numpy(self._queue, results)
-        for node, allocation in zip(results, remaining, strict=True):
-            assert node.buffer is not None
-            allocation[: node.bytes] = node.buffer.allocation[: node.bytes]
+        run_numpy(self._queue, list(homes), homes)
 
 
 def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
@@ -74,7 +71,8 @@ def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
 
 
 @np.errstate(all="ignore")
-def run_numpy(queue: Queue, roots: list[Node]) -> None:
+def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | None = None) -> None:
+    """`homes` are buffers that the roots must fill."""
     # Hold each node only until its last use, so that its memory serves the ops after it.
     order = deque(in_order(roots)[0])
     last_user = {source: id(node) for node in order for source in node.sources}
@@ -90,8 +88,11 @@ def run_numpy(queue: Queue, roots: list[Node]) -> None:
             values[node] = queue.with_room(node.bytes, compute, node, arrays)
         del arrays
         # A costly result is kept, in case something else awaits it.
-        if node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY)):
-            node.settle(upload(queue, values[node], node))
+        home = homes.get(node) if homes else None
+        if home or (node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY))):
+            buffer = home or queue.allocate(node.bytes)
+            queue.write(buffer, to_storage(values[node], node.dtype))
+            node.settle(buffer)
             # The value may have been a view of a source's memory, which the node no longer holds.
             values[node] = _value(node, [])
         for source in sources:

@@ -52,6 +52,21 @@ def test_in_parts(vulkan, torch, rng, form):
         require_convolution(torch, rng, form, cb.f16)
 
 
+def test_numpy_pads_windows_of_any_geometry(torch, rng):
+    """Half of them keep the image's size, and some reach further than the image is long."""
+    for case in range(200):
+        rank, keeps_size = rng.integers(1, 3), case % 2
+        window, dilation = rng.integers(1, 6, rank) | keeps_size, rng.integers(1, 4, rank)
+        reach = (window - 1) * dilation
+        stride, padding = (np.ones(rank, int), reach // 2) if keeps_size else rng.integers(1, 4, (2, rank))
+        size = np.maximum(rng.integers(1, 7, rank), reach + 1 - 2 * padding)
+        arrays = rng.standard_normal((rng.integers(1, 4), 4, *size)), rng.standard_normal((2, 2, *window))
+        options = {"stride": stride.tolist(), "padding": padding.tolist(), "dilation": dilation.tolist(), "groups": 2}
+        result = getattr(functional, f"conv{rank}d")(*(cb.tensor(x, device="cpu") for x in arrays), **options)
+        expected = getattr(torch, f"conv{rank}d")(*map(torch.tensor, arrays), **options)
+        np.testing.assert_allclose(result.numpy(), expected, atol=1e-5, err_msg=f"{size} {window} {options}")
+
+
 class Residual(nn.Module):
     def __init__(self):
         self.first, self.norm, self.second = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3, padding=1)
