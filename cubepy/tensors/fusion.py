@@ -13,6 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from cubepy.backends.driver import Limits
+from cubepy.dsl.types import F32
 from cubepy.ops import rows
 from cubepy.ops.layout import Layout, merge_axes
 from cubepy.tensors.graph import Elementwise, Finishing, Launching, Reducing
@@ -134,6 +135,7 @@ def _may_feed(feeder: Group, home: Group, limits: Limits) -> bool:
     layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
     return (
         feeder.stages[row.op] is Stage.ELEMENT
+        and all(op.dtype.size <= F32.size for op in feeder.stages)  # wider sums might not fit in shared memory
         and anchor.primitive.takes_row(layout, row.op.dtype, limits)
         and _fits(limits, feeder, home)
     )

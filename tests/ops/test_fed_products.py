@@ -1,10 +1,13 @@
 """Products that make their one row themselves, against NumPy in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import cubepy as cb
 from cubepy.nn import functional
+from tests.ops.forcing import patched
 from tests.ops.test_packing import packed
 
 
@@ -80,6 +83,15 @@ def test_packed_weights(vulkan, rng):
     layer = cb.jit(lambda x: functional.linear(normalised(x), weight()[4:]))
     np.testing.assert_allclose(layer(x).numpy(), normalised(x) @ values[4:].T, atol=1e-5)
     assert len(layer.plan.kernels) == 1
+
+
+@pytest.mark.parametrize(("wide", "kernels"), [("float32", 1), ("float64", 2)])
+def test_the_most_reductions_in_the_least_shared_memory(vulkan, rng, wide, kernels):
+    def twice_normalised(x, w):
+        return [normalised(normalised(x.astype(wide))).astype(x.dtype) @ w.T]
+
+    with patched(vulkan._queue.driver, "limits", replace(vulkan.limits, max_shared_bytes=16 << 10)):
+        assert len(kernels_of(twice_normalised, rng, 1408, 3)) == kernels
 
 
 def test_an_infinity_in_the_row_meets_only_its_own_weights(vulkan):
