@@ -22,8 +22,11 @@ def in_waves(capture: Capture) -> list[list[Captured]]:
         read, written = step.accesses()
         wave = max([0, *(after_write[slot] for slot in read), *(after_use[slot] for slot in written)])
         if any(capture.sizes[slot] > SMALL_BYTES for slot in written):
-            wave = latest_large = max(wave, latest_large)
+            wave = max(wave, latest_large)
         waves[wave].append(step)
         after_write.update(dict.fromkeys(written, wave + 1))
+        # The next large value waits for this one's readers too, so that it can have its memory.
+        if any(capture.sizes[slot] > SMALL_BYTES and after_write[slot] for slot in step.slots):
+            latest_large = max(wave, latest_large)
         after_use.update({slot: max(after_use[slot], wave + 1) for slot in step.slots})
     return [waves[wave] for wave in sorted(waves)]

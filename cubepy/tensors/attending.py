@@ -21,7 +21,7 @@ from cubepy.tensors.operators import PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply
 
 _WHERE, _ = PRIMITIVES["where"]
-_BUFFERS_WITH_A_PATCH = 11
+_BUFFERS_WITH_A_PATCH = 11  # seven operands, the result, partial sums, and two that any kernel may need
 
 
 def causal_mask(queue: Queue, queries: int, keys: int) -> Tensor:

@@ -79,12 +79,13 @@ class _Planner:
         elif anchor is None:
             elementwise.apply(after)
         elif isinstance(anchor.primitive, Finishing):
-            views: list[Any] = [self.first_input(anchor), *map(self.view, anchor.inputs[1:])]
+            first = self.first_input(anchor)
+            views: list[Any] = [first, *map(self.view, anchor.inputs[1:])]
             if anchor.packed:
                 views[1:] = [PackedRows(views[1], views[2], *anchor.packed)]
             anchor.primitive.launch(*views, *anchor.settings, after)
-            if self.group.feeder:
-                return views[0].recipe.outs + outs  # type: ignore[no-any-return]
+            if isinstance(first, MadeRow):
+                return (*first.recipe.outs, *outs)
         else:
             before = self.recipe(self.group, (Stage.BEFORE,), anchor.inputs)
             blocks, length, columns = anchor.settings

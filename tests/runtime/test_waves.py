@@ -53,3 +53,10 @@ def test_independent_chains_share_their_barriers(vulkan):
         cb.jit(chains)(x, count)
         barriers.append(driver.barriers - before)
     assert 5 <= barriers[1] <= barriers[0] + 1
+
+
+def test_work_in_chunks_holds_one_chunk_at_a_time(gpu, rng):
+    x, w = rng.standard_normal((16, 64, 8)), rng.standard_normal((8, 1024))
+    peaks = cb.jit(lambda x, w: cb.stack([(chunk @ w).max(-1) for chunk in x]))
+    np.testing.assert_allclose(peaks(x, w).numpy(), (x @ w).max(-1), atol=1e-5)
+    assert peaks.plan.memory < 2 * 64 * 1024 * 4
