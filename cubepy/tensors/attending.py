@@ -15,13 +15,14 @@ from cubepy.runtime.queue import Queue
 from cubepy.tensors import views
 from cubepy.tensors.arithmetic import common_shape
 from cubepy.tensors.creation import flat_index
+from cubepy.tensors.fusion import RESERVED_BUFFERS
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.lowering import Input
 from cubepy.tensors.operators import PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply
 
 _WHERE, _ = PRIMITIVES["where"]
-_BUFFERS_WITH_A_PATCH = 11  # seven operands, the result, partial sums, and two that any kernel may need
+_BUFFERS_WITH_A_PATCH = 9 + RESERVED_BUFFERS  # seven operands, the result and partial sums
 
 
 def causal_mask(queue: Queue, queries: int, keys: int) -> Tensor:

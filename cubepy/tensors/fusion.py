@@ -13,14 +13,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from cubepy.backends.driver import Limits
-from cubepy.dsl.types import F32
 from cubepy.ops import rows
 from cubepy.ops.layout import Layout, merge_axes
 from cubepy.tensors.graph import Elementwise, Finishing, Launching, Reducing
 from cubepy.tensors.lowering import Input, Op
 
 _MAX_FUSED = 48  # ops in one kernel, which bounds the time that compiling it takes
-_RESERVED_BUFFERS = 2  # for reports, and for scalars that do not fit the push constants
+RESERVED_BUFFERS = 2  # for reports, and for scalars that do not fit the push constants
 
 
 class Stage(enum.Enum):
@@ -133,10 +132,10 @@ def _may_feed(feeder: Group, home: Group, limits: Limits) -> bool:
     if reads != [row] or not row.is_whole or row.op.is_steady or row.layout.shape != (1, feeder.length):
         return False
     layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
+    widest = max(op.dtype.size for op in feeder.stages)
     return (
         feeder.stages[row.op] is Stage.ELEMENT
-        and all(op.dtype.size <= F32.size for op in feeder.stages)  # wider sums might not fit in shared memory
-        and anchor.primitive.takes_row(layout, row.op.dtype, limits)
+        and anchor.primitive.takes_row(layout, row.op.dtype, widest, limits)
         and _fits(limits, feeder, home)
     )
 
@@ -144,7 +143,7 @@ def _may_feed(feeder: Group, home: Group, limits: Limits) -> bool:
 def _fits(limits: Limits, *groups: Group) -> bool:
     """Whether one kernel can hold them."""
     buffers = sum(each.buffers() for each in groups)
-    return sum(len(each.stages) for each in groups) <= _MAX_FUSED and buffers <= limits.max_buffers - _RESERVED_BUFFERS
+    return sum(len(each.stages) for each in groups) <= _MAX_FUSED and buffers <= limits.max_buffers - RESERVED_BUFFERS
 
 
 def _row_length(op: Op, limits: Limits) -> int | None:

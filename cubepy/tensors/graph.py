@@ -71,12 +71,12 @@ class Finishing(Launching):
     With `weight_rows`, they read a second input that is narrower than the first, or packed. It gives that input's
     layout as a row for each output, or None.
 
-    Where `takes_row(second input's layout, dtype, limits)`, the first input may be a `MadeRow` in place of a view.
+    Where `takes_row(second input's layout, dtype, widest, limits)`, the first input may be a `MadeRow`, not a view.
     """
 
     launch: Callable[..., Any]
     weight_rows: Callable[[Layout], Layout | None] | None = None
-    takes_row: Callable[[Layout, ScalarType, Limits], bool] | None = None
+    takes_row: Callable[[Layout, ScalarType, int, Limits], bool] | None = None
 
 
 @dataclass(frozen=True, eq=False)

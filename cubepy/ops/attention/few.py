@@ -14,14 +14,15 @@ from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, index, shared, s
 from cubepy.dsl.mathematics import fma, where
 from cubepy.dsl.types import F32
 from cubepy.ops.attention.problem import LOWEST, Heads, Problem, greater, share_of_total, weight
-from cubepy.ops.formula import Reduction, add
+from cubepy.ops.formula import Reduction
 from cubepy.ops.layout import QUAD, unravel
+from cubepy.ops.matmul.problem import summing
 from cubepy.ops.teams import fold, power_of_two_from
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.kernel import kernel
 
 MAX_QUERIES = 4
-GREATEST, SUM = Reduction(greater, LOWEST, F32), Reduction(add, 0, F32)
+GREATEST, SUM = Reduction(greater, LOWEST, F32), summing(F32)
 _SMALLEST_CREW = 16
 _FEWEST_PARTS, _MOST_PARTS = 8, 32
 _ENOUGH_CUBES = 512

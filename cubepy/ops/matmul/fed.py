@@ -37,9 +37,9 @@ class MadeRow(NamedTuple):
     dtype: ScalarType
 
 
-def takes_row(b: Layout, dtype: ScalarType, limits: Limits) -> bool:
-    """Whether a product with the matrix `b` should make its other operand itself."""
-    if len(b.shape) != 2 or not dtype.is_float or dtype.size > F32.size:
+def takes_row(b: Layout, dtype: ScalarType, widest: int, limits: Limits) -> bool:
+    """Whether a product with the matrix `b` should make its row itself, from values of up to `widest` bytes."""
+    if len(b.shape) != 2 or not dtype.is_float or widest > F32.size:
         return False
     depth, columns = b.shape
     units = largest_team(limits, _UNITS)
