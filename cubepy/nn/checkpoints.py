@@ -71,7 +71,7 @@ def load_checkpoint(path: PathName, /, **parts: Any) -> dict[str, Any]:
         try:
             part.load_state_dict(states.pop(name))
         except BaseException as error:
-            for loaded, state in earlier.items():
+            for loaded, state in reversed(earlier.items()):  # a schedule's state has its optimizer's rates
                 parts[loaded].load_state_dict(state)
             if not isinstance(error, ValueError | KeyError | TypeError):
                 raise

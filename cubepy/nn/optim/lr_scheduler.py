@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import abc
 import bisect
+import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from cubepy.errors import ArgumentError, DTypeError
+from cubepy.errors import ArgumentError, DTypeError, RecordError, TraceError
 from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Optimizer
 from cubepy.tensors.checks import as_integer
-from cubepy.tensors.overlay import effect
+from cubepy.tensors.overlay import effect, read_setting, write_setting
 
 __all__ = [
+    "ChainedScheduler",
     "ConstantLR",
     "CosineAnnealingLR",
     "CosineAnnealingWarmRestarts",
@@ -36,52 +37,85 @@ def _require_optimizer(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-class LRScheduler(abc.ABC):
-    """A rate that is a function of a group's first rate and of `last_epoch`, the number of calls of `step`."""
+def _rates_of(optimizer: Optimizer) -> list[float]:
+    return [group["lr"] for group in optimizer.param_groups]
 
-    _multiplies_in_pytorch = True  # the present rate, whatever set it
+
+def _present_rates(optimizer: Optimizer) -> list[float]:
+    """Read so that `cb.jit` plans again when they change."""
+    first, rates = optimizer.lr, read_setting((id(optimizer), "rates"), lambda: _rates_of(optimizer))
+    return list(rates) if first == rates[0] else [first] * len(rates)  # the planned function has assigned `lr`
+
+
+class _LaterRate:
+    """Stands for `optimizer.lr` in a function under `cb.jit`, once that has stepped a schedule."""
+
+    def __float__(self) -> float:
+        raise TraceError(
+            "a function under cb.jit cannot read the learning rate after it has stepped a schedule, since the step "
+            "takes place when the plan runs. Read the rate before the step, or outside the function."
+        )
+
+
+def _step_in_each_run(optimizer: Optimizer, step: Callable[[], None]) -> None:
+    effect(step)
+    write_setting((id(optimizer), "lr"), lambda _: None, _LaterRate())
+
+
+class LRScheduler(abc.ABC):
+    """Makes each group's next rate from its present one, whatever set that. `last_epoch` counts the calls of `step`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = _require_optimizer(optimizer)
-        groups = optimizer.param_groups
-        self._displaced_a_rate = any(group["lr"] != group.get("initial_lr", group["lr"]) for group in groups)
-        self._go_to(0)
+        self._step_to(0)
 
     @abc.abstractmethod
-    def _rate(self, initial: float, count: int) -> float: ...
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        """The rate of step `count`, from the rate before it and the group's first."""
 
-    def _go_to(self, count: int) -> None:
-        for group in self.optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"])
-            group["lr"] = in_range("a schedule's rate", self._rate(group["initial_lr"], count))
-        self.last_epoch, self._rates = count, self.get_last_lr()
+    def _initial_rates(self) -> list[float]:
+        return [group.setdefault("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
 
-    def _advance(self) -> None:
-        if self._multiplies_in_pytorch and (
-            self._displaced_a_rate or self.get_last_lr()[: len(self._rates)] != self._rates
-        ):
-            warnings.warn(
-                f"{type(self).__name__} discards a rate that was set by hand or by another schedule: it computes each "
-                'rate from the group\'s "initial_lr". Set that instead, or join schedules with SequentialLR.',
-                stacklevel=1,
-            )
-        self._displaced_a_rate = False
-        self._go_to(self.last_epoch + 1)
+    def _step_to(self, count: int) -> None:
+        pairs = zip(_rates_of(self.optimizer), self._initial_rates(), strict=True)
+        self._set(count, [self._next(rate, initial, count) for rate, initial in pairs])
+
+    def _set(self, count: int, rates: Sequence[float]) -> None:
+        rates = [in_range("a schedule's rate", rate) for rate in rates]
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        self.last_epoch, self._last_set = count, rates
 
     def step(self) -> None:
         """Go on to the next rate. It may be called within `cb.jit`."""
-        effect(self._advance)
+        _step_in_each_run(self.optimizer, lambda: self._step_to(self.last_epoch + 1))
 
     def get_last_lr(self) -> list[float]:
         """Each group's present rate."""
-        return [group["lr"] for group in self.optimizer.param_groups]
+        return _present_rates(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch}
+        return {"last_epoch": self.last_epoch, "rates": _rates_of(self.optimizer)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._go_to(as_integer("last_epoch", state_dict["last_epoch"], 0))
-        self._displaced_a_rate = False
+        """Go on from the saved step. A rate that was loaded with the optimizer, or set by hand, stays."""
+        count, rates = as_integer("last_epoch", state_dict["last_epoch"], 0), _rates_of(self.optimizer)
+        if rates != self._last_set:
+            self.last_epoch = count
+            return
+        saved = state_dict.get("rates") or [self._undisturbed(initial, count) for initial in self._initial_rates()]
+        if len(saved) != len(rates):
+            raise RecordError(f"the saved schedule has {len(saved)} groups, and this optimizer has {len(rates)}")
+        self._set(count, saved)
+
+    def _undisturbed(self, initial: float, count: int) -> float:
+        """The rate of step `count`, if nothing else has set it."""
+        return functools.reduce(lambda rate, k: self._next(rate, initial, k), range(count + 1), initial)
+
+
+def _rescaled(rate: float, initial: float, old_factor: float, new_factor: float) -> float:
+    """A factor of zero leaves no rate to go on from."""
+    return rate * (new_factor / old_factor) if old_factor else initial * new_factor
 
 
 class StepLR(LRScheduler):
@@ -91,8 +125,8 @@ class StepLR(LRScheduler):
         self.step_size, self.gamma = as_integer("step_size", step_size, 1), in_range("gamma", gamma)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
-        return initial * self.gamma ** (count // self.step_size)
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        return rate * self.gamma if count and count % self.step_size == 0 else rate
 
 
 class MultiStepLR(LRScheduler):
@@ -103,8 +137,8 @@ class MultiStepLR(LRScheduler):
         self.gamma = in_range("gamma", gamma)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
-        return initial * self.gamma ** bisect.bisect_right(self.milestones, count)
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        return rate * self.gamma ** self.milestones.count(count)
 
 
 class ExponentialLR(StepLR):
@@ -121,21 +155,24 @@ class CosineAnnealingLR(LRScheduler):
         self.T_max, self.eta_min = as_integer("T_max", T_max, 1), in_range("eta_min", eta_min)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
-        return self.eta_min + (initial - self.eta_min) * (1 + math.cos(math.pi * count / self.T_max)) / 2
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        if not count:
+            return rate
+        before, now = (1 + math.cos(math.pi * k / self.T_max) for k in (count - 1, count))
+        if (count - 1) % (2 * self.T_max) == self.T_max:  # at the bottom, there is no height to scale
+            return rate + (initial - self.eta_min) * now / 2
+        return self.eta_min + (rate - self.eta_min) * (now / before)
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
     """Half a cosine in `T_0` steps, again and again, each `T_mult` times as long as the last."""
-
-    _multiplies_in_pytorch = False
 
     def __init__(self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0) -> None:
         self.T_0, self.T_mult = as_integer("T_0", T_0, 1), as_integer("T_mult", T_mult, 1)
         self.eta_min = in_range("eta_min", eta_min)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
+    def _next(self, rate: float, initial: float, count: int) -> float:
         period = self.T_0
         while self.T_mult > 1 and count >= period:
             count, period = count - period, period * self.T_mult
@@ -152,9 +189,14 @@ class LinearLR(LRScheduler):
         self.total_iters = as_integer("total_iters", total_iters, 1)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
-        done = min(1, count / self.total_iters)
-        return initial * (self.start_factor * (1 - done) + self.end_factor * done)
+    def _factor(self, count: int) -> float:
+        done = count / self.total_iters
+        return self.start_factor * (1 - done) + self.end_factor * done
+
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        if count > self.total_iters:
+            return rate
+        return _rescaled(rate, initial, self._factor(count - 1) if count else 1, self._factor(count))
 
 
 class ConstantLR(LRScheduler):
@@ -164,14 +206,13 @@ class ConstantLR(LRScheduler):
         self.factor, self.total_iters = in_range("factor", factor), as_integer("total_iters", total_iters, 0)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
-        return initial * self.factor if count < self.total_iters else initial
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        before, now = (self.factor if 0 <= k < self.total_iters else 1 for k in (count - 1, count))
+        return rate if before == now else _rescaled(rate, initial, before, now)
 
 
 class LambdaLR(LRScheduler):
-    """Times `lr_lambda(steps so far)`."""
-
-    _multiplies_in_pytorch = False
+    """The group's first rate times `lr_lambda(steps so far)`."""
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[int], float]) -> None:
         if not callable(lr_lambda):
@@ -179,29 +220,51 @@ class LambdaLR(LRScheduler):
         self.lr_lambda = lr_lambda
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, count: int) -> float:
+    def _next(self, rate: float, initial: float, count: int) -> float:
         return initial * self.lr_lambda(count)
 
 
+def _require_parts(name: str, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None) -> Optimizer:
+    """Their one optimizer."""
+    for scheduler in schedulers:
+        if not isinstance(scheduler, LRScheduler):
+            raise DTypeError(f"a {type(scheduler).__name__} cannot be part of a {name}")
+        optimizer = optimizer or scheduler.optimizer
+        if scheduler.optimizer is not optimizer:
+            raise ArgumentError(f"the schedules of a {name} must all have its optimizer")
+    if optimizer is None or not schedulers:
+        raise ArgumentError(f"a {name} needs at least one schedule")
+    return optimizer
+
+
 class SequentialLR(LRScheduler):
-    """Each schedule in turn. At each milestone the next one starts from its own step 0."""
+    """Each schedule in turn. At each milestone the next one starts from its own step 0, and the group's first rate."""
 
     def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]) -> None:
         self._schedulers = list(schedulers)
         self._starts = [0, *(as_integer("a milestone", milestone, 0) for milestone in milestones)]
         if len(self._starts) != len(self._schedulers) or self._starts != sorted(self._starts):
             raise ArgumentError(f"SequentialLR needs one rising milestone between each two schedules, not {milestones}")
-        for scheduler in self._schedulers:
-            if not isinstance(scheduler, LRScheduler):
-                raise DTypeError(f"a {type(scheduler).__name__} cannot be part of a SequentialLR")
-            if scheduler.optimizer is not optimizer:
-                raise ArgumentError("the schedules of a SequentialLR must all have its optimizer")
-        super().__init__(optimizer)
-        self._displaced_a_rate = False  # its own schedules had set that
+        super().__init__(_require_parts("SequentialLR", self._schedulers, optimizer))
 
-    def _rate(self, initial: float, count: int) -> float:
+    def _next(self, rate: float, initial: float, count: int) -> float:
         turn = bisect.bisect_right(self._starts, count) - 1
-        return self._schedulers[turn]._rate(initial, count - self._starts[turn])
+        count -= self._starts[turn]
+        return self._schedulers[turn]._next(rate if count else initial, initial, count)
+
+
+class ChainedScheduler(LRScheduler):
+    """Steps all its schedules, in order. It makes one schedule of several, for `nn.compile`."""
+
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
+        self._schedulers = list(schedulers)
+        self.optimizer = _require_parts("ChainedScheduler", self._schedulers, optimizer)
+        self._set(0, _rates_of(self.optimizer))  # each took its step 0 when it was made
+
+    def _next(self, rate: float, initial: float, count: int) -> float:
+        for scheduler in self._schedulers:
+            rate = scheduler._next(rate, initial, scheduler.last_epoch + count)
+        return rate
 
 
 class ReduceLROnPlateau:
@@ -239,7 +302,10 @@ class ReduceLROnPlateau:
 
     def step(self, metrics: float) -> None:
         """Take the latest value of the number that it watches."""
-        if self._is_better(value := float(metrics)):
+        _step_in_each_run(self.optimizer, functools.partial(self._watch, float(metrics)))
+
+    def _watch(self, value: float) -> None:
+        if self._is_better(value):
             self.best, self.num_bad_epochs = value, 0
         else:
             self.num_bad_epochs += 1
@@ -253,7 +319,7 @@ class ReduceLROnPlateau:
 
     def get_last_lr(self) -> list[float]:
         """Each group's present rate."""
-        return [group["lr"] for group in self.optimizer.param_groups]
+        return _present_rates(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._STATE}
