@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from cubepy.runtime import cache
+from cubepy.runtime import cache, drafts
 
 _KINDS = {"compiled kernels": cache.SHADER_SUFFIX, "devices' tuning results": cache.TUNING_SUFFIX}
 
@@ -30,6 +30,7 @@ def summary() -> list[str]:
 
 def _run(options: argparse.Namespace) -> None:
     if options.action == "clear":
+        drafts.sweep(cache.cache_folder())
         for suffix in [cache.SHADER_SUFFIX] if options.keep_tuning else _KINDS.values():
             for path in cache.entries(suffix):
                 path.unlink(missing_ok=True)

@@ -18,6 +18,7 @@ from cubepy.cli.scripts import names_in
 from cubepy.dsl.annotations import Array
 from cubepy.dsl.types import F32, SCALAR_TYPES, ScalarType, find_dtype
 from cubepy.errors import ArgumentError
+from cubepy.runtime import drafts
 from cubepy.runtime.arguments import element_annotation
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.kernel import EMIT_TARGETS, Kernel, emit_shader
@@ -116,4 +117,4 @@ def _emit(options: argparse.Namespace) -> None:
     if options.output is None:
         sys.stdout.buffer.write(code)
     else:
-        options.output.write_bytes(code)
+        drafts.write_output(options.output, code)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cubepy.errors import ArgumentError
+from cubepy.runtime import drafts
 
 
 def add_to(commands: Any) -> None:
@@ -28,5 +29,5 @@ def _write_player(options: argparse.Namespace) -> None:
         raise ArgumentError(f"{options.folder} has its own {', '.join(changed)}. Use another folder, or --force.")
     options.folder.mkdir(parents=True, exist_ok=True)
     for path, data in sorted(files.items()):
-        path.write_bytes(data)
+        drafts.replace(path, [data])
         print(f"wrote {path}")

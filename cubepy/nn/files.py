@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import reprlib
-import secrets
-import shutil
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from cubepy.errors import DTypeError, RecordAccessError, RecordNotFoundError
+from cubepy.runtime import drafts
 
 PathName = str | os.PathLike[str]
 
@@ -28,39 +25,17 @@ def as_path(path: object, what: str = "a record") -> Path:
     return Path(os.fsdecode(path))
 
 
-def _target(path: PathName) -> tuple[Path, str]:
-    """The file itself, so that a link is written through and not replaced; and how its drafts' names start."""
-    target = Path(os.path.realpath(as_path(path)))
-    return target, f".{zlib.crc32(os.fsencode(target.name)):08x}."
-
-
 def replace_file(path: PathName, parts: Iterable[Any]) -> None:
     """Whenever the process dies, the file is the old one or the new one."""
-    target, prefix = _target(path)
-    draft = target.parent / f"{prefix}{secrets.token_hex(8)}.partial"
     try:
-        if target.exists() and not (target.is_file() or target.is_dir()):
-            raise OSError("it is a device or a pipe, which saving would replace with a file")
-        with open(draft, "xb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+        drafts.replace(as_path(path), list(parts))
     except OSError as error:
         raise access_error("write", path, error) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def remove_drafts(path: PathName) -> None:
-    """Those that a killed process left of this file."""
-    target, prefix = _target(path)
-    for draft in target.parent.glob(f"{prefix}*.partial"):
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    """Those that killed processes left beside this file."""
+    drafts.sweep(Path(os.path.realpath(as_path(path))).parent)
 
 
 def read_bytes(path: PathName) -> bytes:

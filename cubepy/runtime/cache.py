@@ -13,7 +13,6 @@ import json
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,11 +20,12 @@ from pathlib import Path
 import numpy as np
 
 from cubepy.backends.shader import Shader
+from cubepy.runtime import drafts
 
 MAX_BYTES = 512 << 20
 SHADER_SUFFIX = ".shader"
 TUNING_SUFFIX = ".tuning"
-# An entry or a draft of one. The folder may be any that the user names, so nothing else is ever deleted.
+# The folder may be any that the user names, so nothing else is ever deleted. Older releases' drafts have the numbers.
 _OUR_NAME = re.compile(r"[0-9a-f]{64}(\.\d+\.\d+)?\.\w+")
 _PACKAGE = Path(__file__).parents[1]
 _IMPORTED_AT = time.time()
@@ -99,20 +99,7 @@ def write(path: Path, data: bytes) -> None:
     """An entry, if the cache can take it."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        replace(path, data, mode=0o600)
-
-
-def replace(path: Path, data: bytes, mode: int) -> None:
-    """Readers see the old file or the new one, never a part."""
-    draft = path.with_name(f"{path.stem}.{os.getpid()}.{threading.get_ident()}{path.suffix}")
-    try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-        os.replace(draft, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise
+        drafts.replace(path, [data], is_cache=True)
 
 
 def _scan(suffix: str) -> Iterator[tuple[str, os.stat_result]]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cubepy.errors import ArgumentError
-from cubepy.runtime import notes
+from cubepy.runtime import drafts, notes
 from cubepy.runtime.device import Device
 from cubepy.runtime.device import device as find_device
 from cubepy.runtime.timeline import Dispatch
@@ -103,7 +103,7 @@ class Profile:
             known = {name: value for name in notes.Note._fields if (value := getattr(each, name))}
             span = {"ts": each.start * 1e6, "dur": each.time * 1e6}
             events.append({"ph": "X", "cat": "kernel", "name": each.kernel, **track, **span, "args": known})
-        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}), encoding="ascii")
+        drafts.write_output(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}).encode())
 
     def __repr__(self) -> str:
         return "<cubepy profile, unfinished>" if self._dispatches is None else self.table()

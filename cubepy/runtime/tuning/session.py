@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cubepy.errors import ArgumentError
-from cubepy.runtime import cache
+from cubepy.runtime import drafts
 from cubepy.runtime.tuning import results
 
 # Called when choices may have changed, so that later layers can drop the plans that hold the old ones.
@@ -72,7 +72,7 @@ def tuning(budget_s: float = 60.0, *, progress: bool = True) -> Iterator[None]:
 
 def save_tuning(path: str | os.PathLike[str]) -> None:
     """Write all that has been tuned on this machine, or loaded, to a file for `cb.load_tuning`."""
-    cache.replace(Path(path), results.encode(results.everything()), mode=0o666)
+    drafts.write_output(Path(path), results.encode(results.everything()))
 
 
 def load_tuning(path: str | os.PathLike[str]) -> None:
