@@ -1,7 +1,7 @@
 """Replaces a file atomically, through a hidden draft beside it, and removes the drafts of processes that died.
 
-A draft is alive while its writer has it open. Windows refuses to delete an open file, and elsewhere the writer holds a
-lock, which the system lets go of however the process ends.
+A draft is alive while its writer holds a lock, which the system lets go of however the process ends. On Windows the
+lock is a second file that the writer keeps open, since an open file can be neither deleted nor renamed there.
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 if sys.platform != "win32":
     import fcntl
 
-_DRAFT_NAME = re.compile(r"\.[0-9a-f]{8}\.[0-9a-f]{16}\.partial")
+_DRAFT_NAME = re.compile(r"\.[0-9a-f]{8}\.[0-9a-f]{16}\.(partial|lock)")
 _ATTEMPTS = 8
 _UNLOCKED_LIFE_S = 24 * 3600  # on a file system without locks, only its age shows that a draft is dead
 _NAMES_PER_SAVE = 1000  # a larger folder is not listed at every save, or filling it would take quadratic time
@@ -40,7 +40,7 @@ def replace(path: Path, parts: Sequence[Any], *, is_cache: bool = False) -> None
         try:
             return _replace_once(target, parts, is_cache)
         except FileNotFoundError:
-            # Another process may have swept it just before it was locked, or on Windows just after it was closed.
+            # Another process may have swept it just before it was locked.
             if not attempts_left or not target.parent.is_dir():
                 raise
 
@@ -56,32 +56,45 @@ def write_output(path: Path, data: bytes) -> None:
 def _replace_once(target: Path, parts: Sequence[Any], is_cache: bool) -> None:
     draft = target.parent / f".{secrets.token_hex(4)}.{secrets.token_hex(8)}.partial"
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if is_cache else 0o666)) as file:
-            if sys.platform != "win32":
-                with contextlib.suppress(OSError):  # not every file system has locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if not is_cache and target.is_file():
-                    shutil.copymode(target, draft)
+        with _locked(draft, 0o600 if is_cache else 0o666) as file:
+            if not is_cache and target.is_file() and sys.platform != "win32":
+                shutil.copymode(target, draft)
             file.writelines(parts)
             file.flush()
             if not is_cache:
                 os.fsync(file.fileno())
-            if sys.platform == "win32":
-                file.close()  # an open file cannot be renamed
-            _rename(draft, target)
+            _rename(file, target)
     except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
 
 
-def _rename(draft: Path, target: Path) -> None:
-    """Windows refuses while another process reads or replaces the target, so wait for that up to two seconds."""
-    for attempt in range(_ATTEMPTS if sys.platform == "win32" else 0):
-        with contextlib.suppress(PermissionError):
-            return os.replace(draft, target)
-        time.sleep(0.008 * 2**attempt)
-    os.replace(draft, target)
+@contextlib.contextmanager
+def _locked(draft: Path, mode: int) -> Iterator[BinaryIO]:
+    if sys.platform == "win32":
+        try:
+            with open(draft.with_suffix(".lock"), "xb"), open(draft, "xb") as file:
+                yield file
+        finally:
+            with contextlib.suppress(OSError):
+                draft.with_suffix(".lock").unlink()
+    else:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with contextlib.suppress(OSError):  # not every file system has locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+
+
+def _rename(draft: BinaryIO, target: Path) -> None:
+    if sys.platform == "win32":
+        draft.close()
+        # Windows refuses while another process reads or replaces the target, so wait for that up to two seconds.
+        for attempt in range(_ATTEMPTS):
+            with contextlib.suppress(PermissionError):
+                return os.replace(draft.name, target)
+            time.sleep(0.008 * 2**attempt)
+    os.replace(draft.name, target)
 
 
 def _sweep_if_due(folder: Path) -> None:
@@ -103,7 +116,9 @@ def sweep(folder: Path) -> int:
 
 
 def _remove_if_dead(draft: Path) -> None:
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        draft.with_suffix(".lock").unlink(missing_ok=True)
+    else:
         with open(draft, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

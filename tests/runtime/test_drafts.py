@@ -29,7 +29,7 @@ def paused_writer(path):
 
 
 def hidden(folder):
-    return [name for name in os.listdir(folder) if name.startswith(".")]
+    return [name for name in os.listdir(folder) if name.endswith(".partial")]
 
 
 def test_a_live_draft_stays_and_a_killed_one_goes(tmp_path):

@@ -74,7 +74,9 @@ class LRScheduler(abc.ABC):
         """The rate of step `count`, from the rate before it and the group's first."""
 
     def _initial_rates(self) -> list[float]:
-        return [group.setdefault("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
+        for group in self.optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        return [group["initial_lr"] for group in self.optimizer.param_groups]
 
     def _step_to(self, count: int) -> None:
         pairs = zip(_rates_of(self.optimizer), self._initial_rates(), strict=True)
