@@ -132,6 +132,7 @@ from cubepy.errors import (
     LaunchError,
     OutOfMemoryError,
     RaceError,
+    RangeError,
 )
 from cubepy.runtime.device import Device, device, device_async, devices, set_device
 from cubepy.runtime.kernel import Kernel, kernel
@@ -271,6 +272,7 @@ __all__ = [
     "OutOfMemoryError",
     "Profile",
     "RaceError",
+    "RangeError",
     "Tensor",
     "abs",
     "acos",

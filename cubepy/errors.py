@@ -50,11 +50,11 @@ class DTypeError(CubeError, TypeError):
 
 
 class RangeError(CubeError, OverflowError):
-    """An integer does not fit its dtype."""
+    """A number does not fit its dtype."""
 
 
 class LaunchRangeError(LaunchError, RangeError):
-    """An integer passed to a kernel does not fit its dtype."""
+    """A number passed to a kernel does not fit its dtype."""
 
 
 class ExchangeError(CubeError, BufferError):

@@ -12,7 +12,7 @@ from cubepy.backends import msl
 from cubepy.backends.cpu.driver import CpuDriver
 from cubepy.backends.cpu.encoding import without_locations
 from cubepy.backends.shader import Shader, build_shader
-from cubepy.deploy.format.contents import FEATURES, PLACEHOLDERS, Code, Fault, Kernel
+from cubepy.deploy.format.contents import FEATURES, OVERFLOW, PLACEHOLDERS, Code, Fault, Kernel
 from cubepy.dsl.ir import Instruction, Module, Op, Rewriter, Value
 from cubepy.dsl.ir.nodes import SPILL_ARGUMENT, Field, Site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, widened
@@ -92,7 +92,8 @@ def _fault(site: Site) -> Fault:
         return PLACEHOLDERS.get(field.dtype) or PLACEHOLDERS[widened(SCALAR_TYPES[field.dtype]).name]
 
     pieces = (_CONTROLS.sub("\ufffd", p) if isinstance(p, str) else placeholder(p) for p in site.pieces)
-    return Fault(site.kind, "".join(pieces).encode(errors="replace").decode())
+    message = "".join(pieces).encode(errors="replace").decode()
+    return Fault("assert", OVERFLOW + message) if site.kind == "range" else Fault(site.kind, message)
 
 
 @functools.cache

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cubepy.backends.shader import Binding, Shader
-from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, PLACEHOLDERS, Contents, Kernel
+from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, OVERFLOW, PLACEHOLDERS, Contents, Kernel
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, from_storage, storage_dtype, to_storage, widened
-from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError
+from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError, RangeError
 from cubepy.runtime.program import Program, require_support
 from cubepy.runtime.queue import Queue
 
@@ -77,6 +77,8 @@ class Playback:
             return str(np.uint32(next(remaining, 0)).view(widened(dtype).dtype).astype(dtype.dtype))
 
         kind, message = self._faults[token - 1][site]
+        if message.startswith(OVERFLOW):
+            return RangeError(message.removeprefix(OVERFLOW))
         return _FAULTS[kind](re.sub(f"[{''.join(_VALUES)}]", value, message))
 
 

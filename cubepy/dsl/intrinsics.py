@@ -82,6 +82,11 @@ def check_index(value: int, length: int, what: str) -> None:
 
 
 @kernel_only
+def check_range(fits: bool, message: str) -> None:
+    """Report a `RangeError` unless `fits`. For results that the library's dtype may not hold."""
+
+
+@kernel_only
 def native(name: str, value: T) -> T:
     """A driver's own function, from `semantics.NATIVE`. The polyfills are built on these."""
 

@@ -48,8 +48,8 @@ class ScalarType:
         """Convert a number outside a kernel as a kernel would."""
         return convert(np.asarray(value), self)[()]
 
-    def holds(self, value: int) -> bool:
-        return self.lowest <= value <= self.highest
+    def holds(self, value: int, *others: int) -> bool:
+        return self.lowest <= value <= self.highest and (not others or self.holds(*others))
 
 
 BOOL = ScalarType("bool", Kind.BOOL, 1, np.bool_)

@@ -33,7 +33,7 @@ class Strided(NamedTuple):
         return self.data[self.place(block, row, column)]
 
 
-def _strided(view: View) -> Strided:
+def strided(view: View) -> Strided:
     layout = view.layout.broadcast(view.layout.shape)  # which gives axes of length 1 no stride
     return Strided(view.data, layout.offset, layout.strides)  # type: ignore[arg-type]
 
@@ -75,7 +75,7 @@ def gather(x: View, positions: View) -> Dense:
     _, count, own_columns = positions.layout.shape
     out = Dense.empty(x.data.stream, x.data.dtype, (blocks, count, columns))
     lanes = x.layout.longest_run(-1) if own_columns == 1 else 1
-    gather_rows.forall(blocks, count, columns // lanes)(out, _strided(x), _strided(positions), lanes)
+    gather_rows.forall(blocks, count, columns // lanes)(out, strided(x), strided(positions), lanes)
     return out
 
 
@@ -102,7 +102,7 @@ def last_writers(positions: View, length: int) -> Dense:
     """For each of `length` positions, the last row that names it, or -1."""
     blocks, count, columns = positions.layout.shape
     out = _filled(positions.data.stream, I32, (blocks, length, columns), -1)
-    claim_positions.forall(blocks, count, columns)(out, _strided(positions))
+    claim_positions.forall(blocks, count, columns)(out, strided(positions))
     return out
 
 
@@ -139,11 +139,11 @@ def scatter_sum(values: View, positions: View, length: int) -> Dense:
     result = (shape[0], length, shape[2])
     if dtype.size == 4:
         out = _filled(stream, dtype, result, 0)
-        add_rows.forall(*shape)(out, _strided(values), _strided(positions))
+        add_rows.forall(*shape)(out, strided(values), strided(positions))
         return out
     # There are no 64-bit atomics.
     heads, links = _filled(stream, I32, result, -1), Dense.empty(stream, I32, shape)
-    link_rows.forall(*shape)(heads, links, _strided(positions))
+    link_rows.forall(*shape)(heads, links, strided(positions))
     out = Dense.empty(stream, dtype, result)
-    add_linked_rows.forall(*result)(out, _strided(values), heads, links)
+    add_linked_rows.forall(*result)(out, strided(values), heads, links)
     return out

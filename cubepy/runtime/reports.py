@@ -12,13 +12,13 @@ from cubepy.backends.driver import Driver
 from cubepy.dsl.ir.nodes import Field, Site
 from cubepy.dsl.passes.reports import CURSOR, FAULT, LOG, LOG_WORDS
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, widened
-from cubepy.errors import BoundsError, CubeError, CutLoopError, KernelAssertionError
+from cubepy.errors import BoundsError, CubeError, CutLoopError, KernelAssertionError, RangeError
 from cubepy.runtime.program import Program
 
 # Launches that may await a look before one is forced, which bounds the memory that they hold.
 MAX_UNREAD = 4096
 
-_FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError, "driver": CutLoopError}
+_FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError, "range": RangeError, "driver": CutLoopError}
 
 
 class Reports:

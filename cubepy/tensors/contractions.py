@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import widened
 from cubepy.errors import DTypeError, ShapeError
-from cubepy.tensors import arithmetic, checks
+from cubepy.tensors import arithmetic, checks, linalg, overflow
 from cubepy.tensors.patterns import ELLIPSIS, Axis, Group, Pattern, Term, parse
 from cubepy.tensors.tensor import Tensor
 
@@ -30,21 +31,23 @@ class _Factor(NamedTuple):
         moved = self.tensor.transpose([self.names.index(name) for group in groups for name in group])
         return moved.reshape([self.length(group) for group in groups])
 
-    def keeping(self, needed: set[str]) -> _Factor:
+    def keeping(self, needed: set[str], dtype: DType) -> _Factor:
         """Summed along the other axes."""
         axes = [k for k, name in enumerate(self.names) if name not in needed]
-        tensor = self.tensor.sum(axes).astype(self.tensor.dtype) if axes else self.tensor
+        tensor = self.tensor.sum(axes, dtype=dtype) if axes else self.tensor
         return _Factor(tensor, [name for name in self.names if name in needed])
 
 
-def _product(left: _Factor, right: _Factor, needed: set[str]) -> _Factor:
-    left, right = left.keeping(needed | {*right.names}), right.keeping(needed | {*left.names})
+def _product(left: _Factor, right: _Factor, needed: set[str], dtype: DType) -> _Factor:
+    left, right = left.keeping(needed | {*right.names}, dtype), right.keeping(needed | {*left.names}, dtype)
     batch = [name for name in left.names if name in right.names and name in needed]
     summed = [name for name in left.names if name not in needed]
     rows = [name for name in left.names if name not in right.names]
     columns = [name for name in right.names if name not in left.names]
     a, b = left.grouped(batch, rows, summed), right.grouped(batch, summed, columns)
-    if not summed:
+    if a.dtype.is_integer:  # which only a matmul checks
+        product = linalg.matmul(a, b, dtype=dtype)
+    elif not summed:
         product = a * b
     elif not rows and not columns:  # a matmul's tiles would be nearly empty
         wide = widened(a.dtype)
@@ -54,7 +57,19 @@ def _product(left: _Factor, right: _Factor, needed: set[str]) -> _Factor:
     return _Factor(product.reshape(left.lengths(batch + rows) + right.lengths(columns)), batch + rows + columns)
 
 
-def _contract(factors: list[_Factor], output: list[str]) -> Tensor:
+def _contract(name: str, factors: list[_Factor], output: list[str], dtype: DType) -> Tensor:
+    """Integers that take several steps take them in a wide dtype, since one step may undo another's overflow."""
+    first = factors[0].tensor
+    if first.dtype.is_float or dtype is not None:
+        return _contracted(factors, output, dtype)
+    uses = collections.Counter([*output, *(axis for factor in factors for axis in factor.names)])
+    is_one_matmul = len(factors) == 2 and 1 not in uses.values()
+    wide = widened(first.dtype) if is_one_matmul else overflow.widest(first)
+    result = _contracted([_Factor(x.astype(wide), names) for x, names in factors], output, None)
+    return overflow.narrowed(result, first.dtype, overflow.of_total(f"the result of {name}", first, first.dtype))
+
+
+def _contracted(factors: list[_Factor], output: list[str], dtype: DType) -> Tensor:
     """Greedily: of the pairs that share an axis, the one whose product is smallest goes first."""
     lengths = {name: n for factor in factors for name, n in zip(factor.names, factor.tensor.shape, strict=True)}
 
@@ -67,13 +82,15 @@ def _contract(factors: list[_Factor], output: list[str]) -> Tensor:
 
     while len(factors) > 1:
         first, second = pair = min(itertools.combinations(range(len(factors)), 2), key=cost)
-        factors[first] = _product(factors[first], factors[second], needed_after(pair))
+        factors[first] = _product(factors[first], factors[second], needed_after(pair), dtype)
         del factors[second]
-    result = factors[0].keeping(set(output))
+    result = factors[0].keeping(set(output), dtype)
     return result.grouped(*([name] for name in output)).copy()
 
 
-def _numbers(name: str, given: tuple[Any, ...]) -> list[Tensor]:
+def _numbers(name: str, given: tuple[Any, ...], dtype: DType) -> list[Tensor]:
+    if dtype is not None:
+        given = tuple(x.astype(dtype) if isinstance(x, Tensor) else x for x in arithmetic.as_operands(name, given)[1])
     operands = arithmetic.promoted(name, given)
     if operands[0].dtype.is_bool:
         raise DTypeError(f"{name} takes numbers, not bool. Convert with .astype().")
@@ -136,14 +153,14 @@ def _output(pattern: Pattern, inputs: list[list[Axis]]) -> list[str]:
     return names
 
 
-def einsum(pattern: str, /, *operands: Any) -> Tensor:
+def einsum(pattern: str, /, *operands: Any, dtype: DType = None) -> Tensor:
     """As in NumPy: `einsum("bij,bjk->bik", a, b)` multiplies, and sums along the axes that the output lacks."""
     parsed = parse("einsum", pattern)
     if len(parsed.inputs) != len(operands):
         raise parsed.error(f"einsum's pattern is for {len(parsed.inputs)} tensors, and it got {len(operands)}")
     inputs, factors = [], []
     lengths: dict[str, int] = {}
-    for term, x in zip(parsed.inputs, _numbers("einsum", operands), strict=True):
+    for term, x in zip(parsed.inputs, _numbers("einsum", operands, dtype), strict=True):
         letters = _letters(parsed, term)
         axes = _expanded(letters, x.ndim - len(letters) + 1)
         if len(axes) != x.ndim:
@@ -154,7 +171,8 @@ def einsum(pattern: str, /, *operands: Any) -> Tensor:
             if length != 1 and lengths.setdefault(axis.name, length) != length:
                 shown = pattern[axis.start : axis.end]
                 raise parsed.error(f"einsum got lengths {lengths[axis.name]} and {length} for `{shown}`", [axis])
-    return _contract([_without_broadcast_axes(factor, lengths) for factor in factors], _output(parsed, inputs))
+    factors = [_without_broadcast_axes(factor, lengths) for factor in factors]
+    return _contract("einsum", factors, _output(parsed, inputs), dtype)
 
 
 def _without_broadcast_axes(factor: _Factor, lengths: dict[str, int]) -> _Factor:
@@ -162,9 +180,9 @@ def _without_broadcast_axes(factor: _Factor, lengths: dict[str, int]) -> _Factor
     return _Factor(factor.tensor.reshape(factor.lengths(names)), names)
 
 
-def tensordot(x1: Any, x2: Any, axes: int | Sequence[Any] = 2) -> Tensor:
+def tensordot(x1: Any, x2: Any, axes: int | Sequence[Any] = 2, *, dtype: DType = None) -> Tensor:
     """Sum products along the last `axes` of `x1` and the first of `x2`, or along a pair of lists of axes."""
-    a, b = _numbers("tensordot", (x1, x2))
+    a, b = _numbers("tensordot", (x1, x2), dtype)
     if not isinstance(axes, Sequence):
         count = checks.as_integer("tensordot's axes", axes, 0)
         axes = range(-count, 0), range(count)
@@ -176,16 +194,18 @@ def tensordot(x1: Any, x2: Any, axes: int | Sequence[Any] = 2) -> Tensor:
     first = [f"a{k}" for k in range(a.ndim)]
     second = [first[left[right.index(k)]] if k in right else f"b{k}" for k in range(b.ndim)]
     output = [name for name in first + second if (name in first) != (name in second)]
-    return _contract([_Factor(a, first), _Factor(b, second)], output)
+    return _contract("tensordot", [_Factor(a, first), _Factor(b, second)], output, dtype)
 
 
-def vecdot(x1: Any, x2: Any, axis: int = -1) -> Tensor:
+def vecdot(x1: Any, x2: Any, axis: int = -1, *, dtype: DType = None) -> Tensor:
     """The sum of products along an axis of each. The other axes broadcast."""
-    a, b = _numbers("vecdot", (x1, x2))
+    a, b = _numbers("vecdot", (x1, x2), dtype)
     own = [checks.as_axis(axis, x.shape) for x in (a, b)]
     if a.shape[own[0]] != b.shape[own[1]]:
         raise ShapeError(f"vecdot needs equal lengths along axis {axis} of shapes {a.shape} and {b.shape}")
     left, right = (x.transpose([*range(k), *range(k + 1, x.ndim), k]) for x, k in zip((a, b), own, strict=True))
     arithmetic.common_shape("vecdot", [left.shape, right.shape])
+    if a.dtype.is_integer:
+        return linalg.matmul(left[..., None, :], right[..., None], dtype=dtype)[..., 0, 0].copy()
     wide = widened(a.dtype)
     return (left.astype(wide) * right.astype(wide)).sum(-1).astype(a.dtype)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cubepy.dsl import mathematics
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import BOOL, widened
+from cubepy.dsl.types import BOOL, ScalarType, widened
 from cubepy.errors import ShapeError
 from cubepy.ops.layout import View
 from cubepy.ops.scan import scan
 from cubepy.runtime.arrays import Dense
-from cubepy.tensors import arithmetic, checks, creation, gathering, joining, operators, reductions, views
+from cubepy.tensors import (
+    arithmetic,
+    checks,
+    creation,
+    gathering,
+    integer_totals,
+    joining,
+    operators,
+    reductions,
+    views,
+)
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -78,13 +90,29 @@ def product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return (before * after[:, ::-1]).reshape(moved.shape).transpose([order.index(k) for k in range(x.ndim)])
 
 
-def _run(primitive: Launching, x: Tensor, axis: int | None, initial: int | None = None) -> Tensor:
+def _scanned(primitive: Launching, x: Tensor, dtype: ScalarType) -> Tensor:
+    return apply(primitive, [x.astype(dtype)])
+
+
+def _run(
+    primitive: Launching,
+    x: Tensor,
+    axis: int | None,
+    initial: int | None = None,
+    checked: Callable[..., Tensor] | None = None,
+) -> Tensor:
+    """`checked` is how integers are scanned if they must not wrap."""
     checks.require_tensor(primitive.name, x)
     if axis is None and x.ndim > 1:
         raise ShapeError(f"{primitive.name} needs an axis for shape {x.shape}")
     x = x if x.ndim else x.reshape(1)
     axis = checks.as_axis(0 if axis is None else axis, x.shape)
-    result = views.with_shape(apply(primitive, [views.folded(x, axis)]), x.shape)
+    rows = views.folded(x, axis)
+    if checked is None or x.dtype.is_float:
+        totals = apply(primitive, [rows])
+    else:
+        totals = checked(primitive.name, rows, x.shape[axis], x.dtype, functools.partial(_scanned, primitive))
+    result = views.with_shape(totals, x.shape)
     return result if initial is None else joining.concat([_filled_rows(x, axis, 1, initial), result], axis)
 
 
@@ -96,14 +124,16 @@ def _accumulated(name: str, x: Tensor, dtype: DType) -> Tensor:
 
 def cumulative_sum(x: Tensor, axis: int | None = None, *, dtype: DType = None, include_initial: bool = False) -> Tensor:
     """Running sums, with the dtypes of `sum`. `include_initial` puts a 0 before them."""
-    return _run(RUNNING_SUM, _accumulated("cumulative_sum", x, dtype), axis, 0 if include_initial else None)
+    checked = integer_totals.checked_running_sum if dtype is None else None
+    return _run(RUNNING_SUM, _accumulated("cumulative_sum", x, dtype), axis, 0 if include_initial else None, checked)
 
 
 def cumulative_prod(
     x: Tensor, axis: int | None = None, *, dtype: DType = None, include_initial: bool = False
 ) -> Tensor:
     """Running products, with the dtypes of `sum`. `include_initial` puts a 1 before them."""
-    return _run(RUNNING_PROD, _accumulated("cumulative_prod", x, dtype), axis, 1 if include_initial else None)
+    checked = integer_totals.checked_product if dtype is None else None
+    return _run(RUNNING_PROD, _accumulated("cumulative_prod", x, dtype), axis, 1 if include_initial else None, checked)
 
 
 def cumulative_max(x: Tensor, axis: int | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.ops import indexing as kernels
 from cubepy.ops.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
-from cubepy.tensors import arithmetic, checks, creation, views
+from cubepy.tensors import arithmetic, checks, creation, integer_totals, overflow, views
 from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -191,16 +191,28 @@ def scatter(x: Tensor, indices: Any, values: Any, axis: int = -1) -> Tensor:
     return views.with_shape(written_at(*_scattered("scatter", x, indices, values, axis)), x.shape)
 
 
-def scatter_add(x: Tensor, indices: Any, values: Any, axis: int = -1) -> Tensor:
-    """A copy of `x` with `result[i, indices[i, j]] += values[i, j]`. A GPU adds floats in any order."""
-    base, positions, added = _scattered("scatter_add", x, indices, values, axis)
-    is_float = (
-        values.dtype.is_float if isinstance(values, Tensor) else creation.as_numbers(values, None).dtype.kind == "f"
+def added_at(base: Tensor, positions: Tensor, values: Tensor, wraps: bool = False) -> Tensor:
+    """`base` with the values, which have its dtype, added at their positions."""
+    if wraps or not base.dtype.is_integer:
+        sums = summed_at(values, positions, base.shape[1])
+        return (base.astype(sums.dtype) + sums).astype(base.dtype)
+    return integer_totals.checked_scatter(
+        base, values, lambda terms, dtype: summed_at(terms.astype(dtype), positions, base.shape[1])
     )
-    if is_float and added.size and not x.dtype.is_float:
+
+
+def scatter_add(x: Tensor, indices: Any, values: Any, axis: int = -1, *, dtype: DType = None) -> Tensor:
+    """A copy of `x` with `result[i, indices[i, j]] += values[i, j]`. A GPU adds floats in any order."""
+    checks.require_tensor("scatter_add", x)
+    x = x if dtype is None else x.astype(dtype)
+    given = values if isinstance(values, Tensor) else creation.as_numbers(values, x.dtype)
+    is_float = given.dtype.is_float if isinstance(given, Tensor) else given.dtype.kind == "f"
+    if is_float and given.size and not x.dtype.is_float:
         raise DTypeError(f"scatter_add cannot add floats to a tensor of {x.dtype}. Convert one with .astype().")
-    sums = summed_at(added, positions, base.shape[1])
-    return views.with_shape((base.astype(sums.dtype) + sums).astype(x.dtype), x.shape)
+    if isinstance(values, Tensor) and x.dtype.is_integer and dtype is None:
+        values = overflow.narrowed(values, x.dtype, overflow.of_total("a value of scatter_add", x, x.dtype))
+    base, positions, added = _scattered("scatter_add", x, indices, values, axis)
+    return views.with_shape(added_at(base, positions, added, wraps=dtype is not None), x.shape)
 
 
 def one_hot(labels: Tensor, classes: int, dtype: DType = F32) -> Tensor:

@@ -120,7 +120,7 @@ def repeat(x: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
 
 def _repeated_rows(counts: Tensor) -> Tensor:
     # In f32 the total cannot wrap, and one that has is far from it.
-    total = counts.sum()
+    total = counts.sum(dtype=I32)
     is_valid = (counts >= 0).all() & (abs(counts.sum(dtype=F32) - total) < 2.0**30)
     count = where(is_valid, total, -1).item()
     if count < 0:
@@ -130,7 +130,7 @@ def _repeated_rows(counts: Tensor) -> Tensor:
 
 def _rows_for(counts: Tensor, total: int) -> Tensor:
     places = creation.flat_index(counts._node.queue, (total,))
-    return sorting.searchsorted(cumulative.cumulative_sum(counts), places, side="right")
+    return sorting.searchsorted(cumulative.cumulative_sum(counts, dtype=I32), places, side="right")
 
 
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import HostArray
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.ops import matmul as kernels
-from cubepy.tensors import arithmetic, views
+from cubepy.tensors import arithmetic, integer_totals, views
 from cubepy.tensors.graph import Finishing
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -33,8 +34,8 @@ MATMUL: Finishing = Finishing(
 )
 
 
-def matmul(a: Any, b: Any) -> Tensor:
-    """`a @ b` as in NumPy: leading axes broadcast, and a vector counts as a row or a column."""
+def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
+    """`a @ b`: leading axes broadcast, and a vector counts as a row or a column. Integers wrap only with a `dtype`."""
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
     shapes = getattr(a, "shape", ()), getattr(b, "shape", ())
     if not all(shapes):
@@ -45,7 +46,10 @@ def matmul(a: Any, b: Any) -> Tensor:
     if left.shape[-1] != right.shape[-2]:
         mismatch = f"{left.shape[-1]} columns against {right.shape[-2]} rows"
         raise ShapeError(f"matmul cannot multiply shapes {a.shape} and {b.shape}: {mismatch}")
-    dtype = arithmetic.common_dtype("matmul", [a, b])
+    wraps = dtype is not None
+    if wraps:
+        left, right = left.astype(dtype), right.astype(dtype)
+    dtype = arithmetic.common_dtype("matmul", [left, right])
     if dtype.is_bool:
         raise DTypeError("matmul takes numbers, not bool. Convert with .astype().")
     try:
@@ -55,5 +59,6 @@ def matmul(a: Any, b: Any) -> Tensor:
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
     if right.ndim == 2 and left.ndim > 2:  # one tall product, which also spares the gradient a sum over the batch
         left, batch = left.reshape(math.prod(left.shape[:-1]), left.shape[-1]), ()
-    product = apply(MATMUL, [arithmetic.conformed(queue, x, (*batch, *x.shape[-2:]), dtype) for x in (left, right)])
+    left, right = (arithmetic.conformed(queue, x, (*batch, *x.shape[-2:]), dtype) for x in (left, right))
+    product = apply(MATMUL, [left, right]) if dtype.is_float or wraps else integer_totals.checked_matmul(left, right)
     return product if product.shape == shape else apply(views.RESHAPE, [product], shape)

@@ -10,10 +10,10 @@ import numpy as np
 
 from cubepy.dsl import mathematics
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import BOOL, F32, I32, HostArray, ScalarType, widened
+from cubepy.dsl.types import BOOL, I32, HostArray, ScalarType, widened
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.ops.layout import Shape
-from cubepy.tensors import checks, creation, cumulative, operators, views
+from cubepy.tensors import checks, creation, cumulative, integer_totals, operators, views
 from cubepy.tensors.graph import Reducing
 from cubepy.tensors.tensor import Axes, Tensor, apply
 
@@ -97,17 +97,33 @@ def accumulated(name: str, x: Tensor, dtype: DType) -> tuple[Tensor, ScalarType]
 
 
 def sum(x: Tensor, axis: Axes = None, *, dtype: DType = None, keepdims: bool = False) -> Tensor:
-    """Bools and 8-bit integers add up as i32. Halves add up in f32, and are rounded at the end."""
+    """Bools and 8-bit integers add up as i32, and halves in f32. An overflow raises, or with a `dtype` wraps."""
     axes = reduced_axes("sum", x, axis)
-    x, dtype = accumulated("sum", x, dtype)
-    return _reduce(SUM, x, axes, keepdims, dtype)
+    x, total = accumulated("sum", x, dtype)
+    if total.is_float or dtype is not None:
+        return _reduce(SUM, x, axes, keepdims, total)
+    return integer_totals.checked_sum(x, _count(x, axes), total, _summing(axes, keepdims))
+
+
+def _count(x: Tensor, axes: tuple[int, ...]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _summing(axes: tuple[int, ...], keepdims: bool) -> integer_totals.Combine:
+    return lambda x, dtype: _reduce(SUM, x, axes, keepdims, dtype)
 
 
 def prod(x: Tensor, axis: Axes = None, *, dtype: DType = None, keepdims: bool = False) -> Tensor:
     """The product, with the dtypes of `sum`."""
     axes = reduced_axes("prod", x, axis)
-    x, dtype = accumulated("prod", x, dtype)
-    return _reduce(PROD, x, axes, keepdims, dtype)
+    x, total = accumulated("prod", x, dtype)
+
+    def multiply(factors: Tensor, dtype: ScalarType) -> Tensor:
+        return _reduce(PROD, factors, axes, keepdims, dtype)
+
+    if total.is_float or dtype is not None:
+        return multiply(x, total)
+    return integer_totals.checked_product("prod", x, _count(x, axes), total, multiply)
 
 
 def count_nonzero(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -123,14 +139,15 @@ def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is zero."""
     axes = reduced_axes("all", x, axis)
-    return count_nonzero(x, axes, keepdims=keepdims) == math.prod(x.shape[axis] for axis in axes)
+    return count_nonzero(x, axes, keepdims=keepdims) == _count(x, axes)
 
 
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     axes = reduced_axes("mean", x, axis)
-    dtype = x.dtype if x.dtype.is_float else F32
-    total = _reduce(SUM, x, axes, keepdims, widened(dtype))
-    return (total / math.prod(x.shape[axis] for axis in axes)).astype(dtype)
+    count = _count(x, axes)
+    if x.dtype.is_float:
+        return (_reduce(SUM, x, axes, keepdims, widened(x.dtype)) / count).astype(x.dtype)
+    return integer_totals.rounded_sum(x, count, _summing(axes, keepdims)) / count
 
 
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

@@ -78,9 +78,9 @@ def test_halves_are_summed_in_f32(library_device):
     np.testing.assert_array_equal((ones @ ones.T).numpy(), np.full((8, 8), 4096))
 
 
-def test_integers_are_exact_and_wrap(library_device, rng):
+def test_integers_are_exact_and_wrap_with_a_dtype(library_device, rng):
     a, b = rng.integers(-(2**31), 2**31, (2, 19, 19), np.int32)
-    np.testing.assert_array_equal((cb.tensor(a) @ cb.tensor(b)).numpy(), a @ b)
+    np.testing.assert_array_equal(cb.matmul(cb.tensor(a), cb.tensor(b), dtype=cb.i32).numpy(), a @ b)
 
 
 @pytest.mark.parametrize("number", range(len(registers.TILINGS)))

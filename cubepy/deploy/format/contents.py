@@ -31,6 +31,7 @@ DTYPES = (BOOL, I8, U8, I32, U32, F16, BF16, F32)
 FEATURES = ("f16", "planes")  # as a bit
 LANGUAGES = ("spirv", "wgsl", "msl", "numpy")
 FAULT_KINDS = ("bounds", "assert")
+OVERFLOW = "overflow: "  # starts the message of an assertion that a number fits its dtype
 
 # In a fault's message, each stands for the next word that the kernel reported.
 PLACEHOLDERS = {"i32": "\x01", "u32": "\x02", "f32": "\x03", "bool": "\x04"}

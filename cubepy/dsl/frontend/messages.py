@@ -116,6 +116,11 @@ def _check_index(context: Context, value: Any, length: Any, what: str) -> None:
     fail_unless(context, is_below, "bounds", message)
 
 
+@lowers(intrinsics.check_range)
+def _check_range(context: Context, fits: Any, message: str) -> None:
+    fail_unless(context, materialise(context, fits), "range", [message])
+
+
 @lowers(print)
 def _print(context: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: Any = False) -> None:
     if not isinstance(sep, str | None) or not isinstance(end, str | None):

@@ -158,7 +158,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Site:
-    """A message that a kernel can send: a "print", or a failure of an "assert", the "bounds" or the "driver"."""
+    """A message that a kernel can send: a "print", or a fault of kind "assert", "bounds", "range" or "driver"."""
 
     kind: str
     pieces: tuple[str | Field, ...]

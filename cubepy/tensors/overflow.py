@@ -1,0 +1,71 @@
+"""Checks, on the device, that numbers fit their dtype. One that does not is a `RangeError` when it is read."""
+
+from __future__ import annotations
+
+import functools
+from contextvars import ContextVar
+from typing import Any
+
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import check_range
+from cubepy.dsl.types import F32, F64, I32, I64, U64, ScalarType, widened
+from cubepy.tensors import bounds
+from cubepy.tensors.graph import Elementwise
+from cubepy.tensors.tensor import Tensor, apply
+
+# What to advise instead of `dtype=`, where the user did not write the call, as in an imported model.
+advice: ContextVar[str | None] = ContextVar("advice", default=None)
+
+
+@functools.cache
+def _check(message: str) -> Elementwise:
+    @func
+    def check(value: Any, fits: bool) -> Any:
+        check_range(fits, message)
+        return value
+
+    # With no NumPy form, so that it is reported the same way on every device.
+    return Elementwise(
+        "range_check", lambda x, fits: (x.shape, x.dtype), None, lambda grad, *_: (grad, None), check, is_total=False
+    )
+
+
+def checked(x: Tensor, fits: Tensor, message: str) -> Tensor:
+    """`x`, which raises unless `fits` is true throughout. They have one shape."""
+    return apply(_check(message), [x, fits])
+
+
+def narrowed(x: Tensor, dtype: ScalarType, message: str) -> Tensor:
+    """Integers as another integer dtype, which must hold them."""
+    if dtype.holds(*bounds.bounds(x)):
+        return x.astype(dtype)
+    return checked(x.astype(dtype), (x >= dtype.lowest) & (x <= dtype.highest), message)
+
+
+def carry(a: Tensor, b: Tensor, total: Tensor) -> Tensor:
+    """1 where `a + b` wrapped upward to give `total`, -1 where it wrapped downward, and otherwise 0."""
+    return ((b > 0) & (total < a)).astype(I32) - ((b < 0) & (total > a)).astype(I32)
+
+
+def _has(x: Tensor, feature: str) -> bool:
+    return feature in x._node.queue.driver.target.features
+
+
+def widest(x: Tensor) -> ScalarType:
+    """The widest integer dtype on the device of `x` that holds its elements."""
+    if _has(x, "i64"):
+        return U64 if x.dtype is U64 else I64
+    return I32 if x.dtype.size == 1 else x.dtype
+
+
+def of_total(what: str, x: Tensor, dtype: ScalarType, is_sum: bool = False) -> str:
+    """The message for a total of `dtype` on the device of `x`. A wider `dtype=` could let a product wrap unseen."""
+    if dtype is not widened(dtype):
+        wider = I32
+    elif dtype.size == 4 and _has(x, "i64"):
+        wider = I64
+    else:
+        wider = F64 if _has(x, "f64") else F32
+    way = f"Pass dtype=cb.{wider}" if is_sum or wider.is_float else f"Convert the operands with .astype(cb.{wider})"
+    own = f"{way}{' for a rounded result' * wider.is_float}, or pass dtype=cb.{dtype} to let it wrap."
+    return f"{what} does not fit in {dtype}. {advice.get() or own}"
