@@ -26,7 +26,8 @@ CASES = [
 @pytest.mark.parametrize(("shape", "axis"), CASES, ids=str)
 def test_integer_sums_are_exact(library_device, rng, shape, axis):
     values = rng.integers(-(2**31), 2**31, shape, np.int32)
-    np.testing.assert_array_equal(cb.tensor(values).sum(axis).numpy(), values.sum(axis, np.int32), strict=True)
+    total = cb.tensor(values).sum(axis, dtype=cb.i32)
+    np.testing.assert_array_equal(total.numpy(), values.sum(axis, np.int32), strict=True)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "argmax", "argmin"])
