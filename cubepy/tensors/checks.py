@@ -21,6 +21,8 @@ def require_tensor(name: str, x: object) -> None:
 def as_axes(axes: Any, shape: Shape) -> tuple[int, ...]:
     if type(axes) is int and -len(shape) <= axes < len(shape):
         return (axes % len(shape),)
+    if isinstance(axes, bool):  # as in PyTorch's `x.std(False)`
+        raise DTypeError("an axis is an integer or a tuple of them, not a bool. Pass flags by keyword.")
     try:
         given = tuple(map(operator.index, axes if isinstance(axes, Sequence) else (axes,)))
     except TypeError:

@@ -150,14 +150,21 @@ def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return integer_totals.rounded_sum(x, count, _summing(axes, keepdims)) / count
 
 
+def _extreme(primitive: Reducing, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    name = primitive.name
+    if isinstance(axis, Tensor):  # as in PyTorch's `x.max(y)`
+        raise DTypeError(f"{name} takes an axis, not a tensor. To compare two tensors, write cb.{name}imum(x, y).")
+    return _reduce(primitive, x, reduced_axes(name, x, axis), keepdims, x.dtype)
+
+
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The greatest elements, or NaN where there is one."""
-    return _reduce(MAX, x, reduced_axes("max", x, axis), keepdims, x.dtype)
+    return _extreme(MAX, x, axis, keepdims)
 
 
 def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The least elements, or NaN where there is one."""
-    return _reduce(MIN, x, reduced_axes("min", x, axis), keepdims, x.dtype)
+    return _extreme(MIN, x, axis, keepdims)
 
 
 def _first_extreme(primitive: Reducing, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:

@@ -254,7 +254,9 @@ class Tensor(Handle):
         return views.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
-        """The axes in the given order, or reversed, as in NumPy."""
+        """The axes in the given order, or reversed, as in NumPy. Two that PyTorch would swap differently raise."""
+        if len(axes) == 2:
+            views.refuse_swap(self, axes)
         return views.permute_dims(self, (axes[0] if len(axes) == 1 else axes) if axes else range(self.ndim)[::-1])
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
@@ -372,6 +374,8 @@ redirect(
     view="Write `x.reshape(...)`.",
     permute="Write `x.transpose(...)` with every axis. To swap two, write `x.swapaxes(a, b)`.",
     unsqueeze="Write `x[:, None]` or `cb.expand_dims(x, axis=...)`.",
+    values="`x.max(axis)` and `cb.sort(x)` give the values themselves.",
+    indices="Write `x.argmax(axis)`, `x.argmin(axis)` or `cb.argsort(x)`.",
     clone="Write `x.copy()`.",
     contiguous="Leave it out: the scheduler chooses layouts.",
     masked_fill="Write `cb.where(mask, value, x)`.",

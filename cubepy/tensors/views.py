@@ -13,7 +13,7 @@ from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.ops.elementwise import overwritten
 from cubepy.ops.layout import Layout, Shape, Span
 from cubepy.tensors import arithmetic, creation
-from cubepy.tensors.checks import as_axes, require_tensor
+from cubepy.tensors.checks import as_axes, as_axis, require_tensor
 from cubepy.tensors.graph import Launching, Rearranging
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -124,6 +124,18 @@ def permute_dims(x: Tensor, axes: Any) -> Tensor:
     if len(order) != x.ndim:
         raise ShapeError(f"the order {order} does not list every axis of shape {x.shape}")
     return _view(PERMUTE, x, order)
+
+
+def refuse_swap(x: Tensor, axes: tuple[Any, ...]) -> None:
+    """Two axes are a swap to PyTorch and an order to NumPy. Those agree only if they reverse a matrix."""
+    first, second = (as_axis(axis, x.shape) for axis in axes)
+    if x.ndim == 2 and (first, second) == (1, 0):
+        return
+    order = tuple({first: second, second: first}.get(axis, axis) for axis in range(x.ndim))
+    raise ShapeError(
+        f"transpose{axes} swaps two axes in PyTorch, but lists the order of all the axes in NumPy and here. "
+        f"To swap them, write x.swapaxes{axes} or x.transpose{order}. For any order, write cb.permute_dims(x, order)."
+    )
 
 
 def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:

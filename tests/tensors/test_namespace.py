@@ -88,6 +88,15 @@ def test_a_sum_takes_a_dtype(cpu):
     assert (x.sum(dtype=cb.i64).item(), x.prod(dtype=cb.f32).item()) == (3 * 2**30, 2.0**90)
 
 
+def test_an_order_that_is_no_swap_may_leave_a_matrix_as_it_is(cpu):
+    values = np.arange(6).reshape(2, 3)
+    x = cb.tensor(values)
+    for kept in (x.transpose((0, 1)), np.transpose(x, (0, 1)), cb.permute_dims(x, (0, 1))):
+        assert kept.tolist() == values.tolist()
+    for swapped in (x.transpose(1, 0), x.transpose(-1, -2), x.transpose(), np.transpose(x)):
+        assert swapped.tolist() == values.T.tolist()
+
+
 MISTAKES = [
     ("x[[2]]", IndexError, "index 2 is out of range for length 2"),
     ("x[[2**40]]", IndexError, "index 1099511627776 is out of range"),
@@ -110,6 +119,12 @@ MISTAKES = [
     ("cb.expand_dims(x, 3)", ValueError, "distinct places from -3 to 2, not 3"),
     ("cb.squeeze(x, 0)", ValueError, "cannot drop axis 0 of shape (2, 3)"),
     ("cb.moveaxis(x, (0, 1), 0)", ValueError, "2 axes to move and 1 places"),
+    ("x.transpose(0, 1)", ValueError, "write x.swapaxes(0, 1) or x.transpose(1, 0)"),
+    ("x.transpose(-2, -1)", ValueError, "write x.swapaxes(-2, -1) or x.transpose(1, 0)"),
+    ("x[None].transpose(1, 2)", ValueError, "write x.swapaxes(1, 2) or x.transpose(0, 2, 1)"),
+    ("x.std(False)", TypeError, "not a bool"),
+    ("cb.argsort(x, True)", TypeError, "not a bool"),
+    ("x.max(cb.tensor(0))", TypeError, "write cb.maximum(x, y)"),
     ("cb.roll(x, (1, 2, 3), (0, 1))", ValueError, "3 shifts for 2 axes"),
     ("cb.repeat(x, -1)", ValueError, "counts cannot be negative"),
     ("cb.repeat(x, cb.tensor([2, -1]), 0)", ValueError, "counts cannot be negative"),
