@@ -16,7 +16,7 @@ import numpy as np
 
 from cubepy.cli.scripts import names_in
 from cubepy.dsl.annotations import Array
-from cubepy.dsl.types import F32, SCALAR_TYPES, ScalarType, find_dtype
+from cubepy.dsl.types import F32, SCALAR_TYPES, ScalarType, VectorType, find_dtype
 from cubepy.errors import ArgumentError
 from cubepy.runtime import drafts
 from cubepy.runtime.arguments import element_annotation
@@ -98,6 +98,8 @@ def _arguments(kernel: Kernel, given: Sequence[str], names: dict[str, Any]) -> t
             values[name] = _array(find_dtype(element_annotation(annotation)) or F32, 1)
         elif annotation is not None and (dtype := find_dtype(annotation)) is not None:
             values[name] = np.zeros((), dtype.dtype).item()
+        elif isinstance(annotation, VectorType):
+            values[name] = np.zeros(annotation.lanes, annotation.element.dtype)
         else:
             raise ArgumentError(f"the shader depends on `{name}`. Give it with --arg {name}=VALUE.")
     by_position = [name for name, p in parameters.items() if p.kind is inspect.Parameter.POSITIONAL_ONLY]

@@ -23,6 +23,7 @@ from cubepy.dsl.classes import (
     is_struct_class,
     redefined_operator,
 )
+from cubepy.dsl.fields import field_annotations, unwrapped
 from cubepy.dsl.function import Function
 from cubepy.dsl.intrinsics import Position
 from cubepy.dsl.trace import Trace
@@ -93,10 +94,10 @@ class Captures:
                     path = dotted_name(node)
                     if path and path[0] not in function._locals:
                         self._resolve(function, path, found)
-                    elif isinstance(node, ast.AnnAssign) and isinstance(node.annotation, ast.Name):
-                        name = node.annotation.id
-                        if name in function._outer_dtypes and name not in function._code.co_freevars:
-                            found[f"{name}:"] = function._outer_dtypes[name]
+                    elif isinstance(node, ast.AnnAssign):
+                        for name in (part.id for part in ast.walk(node.annotation) if isinstance(part, ast.Name)):
+                            if name in function._outer_dtypes and name not in function._code.co_freevars:
+                                found[f"{name}:"] = function._outer_dtypes[name]
             known[function] = found
         return known[function]
 
@@ -165,7 +166,9 @@ class Captures:
         if not isinstance(value, Function):
             parts = {**self.members(value), **field_defaults(value)}
             options = getattr(value, "__dataclass_params__", None)
-            return f"{value.__qualname__}{field_names(value)}{options}{self._describe_all(parts)}"
+            declared = {} if _is_fixed(value.__module__) else field_annotations(value)
+            fields = {name: self._describe_annotation(declared.get(name)) for name in field_names(value)}
+            return f"{value.__qualname__}{fields}{options}{self._describe_all(parts)}"
         if value._is_library:
             return f"{value._python.__module__}.{value._python.__qualname__}"
         defaults = {n: p.default for n, p in value._signature.parameters.items() if p.default is not p.empty}
@@ -174,8 +177,10 @@ class Captures:
         return f"{value._name}@{value._path}:{value._tree.lineno}{value._text!r}{annotations}{captured}"
 
     def _describe_annotation(self, annotation: Any) -> str:
-        if isinstance(annotation, ConstOf):
-            return "Const"
+        if annotation is None:
+            return ""
+        if isinstance(annotation := unwrapped(annotation), ConstOf):
+            return f"Const[{self._describe_annotation(annotation.inner)}]"
         arguments = ",".join(map(self._describe_annotation, typing.get_args(annotation)))
         return f"{self.describe(typing.get_origin(annotation) or annotation)}[{arguments}]"
 

@@ -13,14 +13,15 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from cubepy.dsl.fields import note_scopes
 from cubepy.dsl.location import Location, is_library_file
 from cubepy.dsl.source import Source, find_definition, find_source
-from cubepy.dsl.types import ScalarType
+from cubepy.dsl.types import ScalarType, VectorType
 from cubepy.errors import CompileError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DTYPE_LIKE = (ScalarType, TypeVar, np.dtype, type)
+_DTYPE_LIKE = (ScalarType, VectorType, TypeVar, np.dtype, type)
 _HOW_TO_SUPPLY_SOURCE = (
     "cubepy compiles source text. Define the function in a .py file, a notebook or IPython "
     "cell, or the prompt of Python 3.13 or later. Write generated code to a file and import it."
@@ -50,6 +51,7 @@ class Function:
         # Those of its own variables leave no trace in the code, so keep whatever could be a dtype.
         enclosing = (scope or {}) if "<locals>" in self._code.co_qualname else {}
         self._outer_dtypes = {name: value for name, value in enclosing.items() if isinstance(value, _DTYPE_LIKE)}
+        note_scopes(enclosing.values())
         generics = {generic.__name__: generic for generic in getattr(python, "__type_params__", ())}
         self._scope |= generics
         self._outer_dtypes |= generics

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from cubepy.dsl.types import ScalarType
+from cubepy.dsl.types import ScalarType, VectorType
 
 
 class Checks(enum.Enum):
@@ -29,6 +29,14 @@ class ArrayArgument(NamedTuple):
 
 
 @dataclass(frozen=True)
+class LoadedArgument:
+    """Takes one of the launch's arrays, of `held`, which holds a number or the lanes of a vector."""
+
+    held: ScalarType
+    declared: ScalarType | VectorType | None  # None if it has no annotation, and so may be used as an array too
+
+
+@dataclass(frozen=True)
 class ConstArgument:
     """Equal to another that `Captures` describes in the same words."""
 
@@ -44,4 +52,4 @@ class StructArgument(NamedTuple):
     version: Argument | None = None  # differs when what the class's methods capture does
 
 
-Argument: TypeAlias = ScalarArgument | ArrayArgument | ConstArgument | StructArgument
+Argument: TypeAlias = ScalarArgument | ArrayArgument | LoadedArgument | ConstArgument | StructArgument

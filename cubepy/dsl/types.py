@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,12 @@ class VectorType:
 
     def __repr__(self) -> str:
         return f"{self.element}x{self.lanes}"
+
+    def __or__(self, other: Any) -> Any:
+        """For an annotation such as `vec3 | None`."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import types
+import math
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,19 +13,23 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from cubepy.dsl import foreign
 from cubepy.dsl.annotations import Array, ConstOf
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import field_names, is_struct_class
+from cubepy.dsl.fields import field_annotations, options_of, unwrapped
 from cubepy.dsl.function import Function
-from cubepy.dsl.signature import Argument, ArrayArgument, ConstArgument, ScalarArgument, StructArgument
-from cubepy.dsl.types import BOOL, F32, F64, HostArray, ScalarType, convert, find_dtype
-from cubepy.errors import LaunchError, LaunchRangeError, RangeError, ShapeError
+from cubepy.dsl.signature import Argument, ArrayArgument, ConstArgument, LoadedArgument, ScalarArgument, StructArgument
+from cubepy.dsl.types import BF16, BOOL, F32, F64, HostArray, ScalarType, VectorType, convert, element_of, find_dtype
+from cubepy.errors import DTypeError, LaunchError, LaunchRangeError, RangeError, ShapeError
 from cubepy.runtime.arrays import DeviceArray, default_dtype, require_fit, require_indexable
 
 # Takes a value and the launch's scalars and arrays so far, appends to those, and gives its type.
 Binder: TypeAlias = Callable[[Any, list[Any], list[Any]], Argument]
 
 NO_ANNOTATION = inspect.Parameter.empty
+_ARRAYS = (DeviceArray, *foreign.HOST_ARRAYS)
+_MUTABLE = (list, dict, set, *_ARRAYS)
 _F32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -43,16 +47,19 @@ class LateScalar:
 
 @dataclass(eq=False)
 class HostArgument:
-    """A NumPy array, which the launch copies in, and back if the kernel writes it."""
+    """A NumPy array or a PyTorch tensor, which the launch copies in, and back if the kernel writes it."""
 
     label: str
-    array: HostArray
+    array: HostArray  # of bf16, the bits
     dtype: ScalarType
+    torch_tensor: Any = None  # whose memory `array` is
 
 
 def dtype_of(value: Any) -> ScalarType | None:
     if isinstance(value, DeviceArray):
         return value._dtype
+    if isinstance(value, foreign.TorchTensor):
+        return BF16 if foreign.is_bf16(value) else default_dtype(foreign.stored(value).dtype)
     if isinstance(value, np.ndarray | np.generic):
         return default_dtype(value.dtype)
     return value.dtype if isinstance(value, LateScalar) else find_dtype(type(value))
@@ -63,6 +70,8 @@ def _describe(value: Any) -> str:
         return f"a tensor of {value._dtype}"
     if isinstance(value, np.ndarray):
         return f"a NumPy array of {value.dtype}"
+    if isinstance(value, foreign.TorchTensor):
+        return f"a PyTorch tensor of {getattr(value, 'dtype', None)}"
     if type(value).__name__ in ("Tensor", "Array"):  # another library's, which would read as ours
         return f"a {type(value).__module__}.{type(value).__name__}"
     return (
@@ -79,6 +88,7 @@ def element_annotation(annotation: Any) -> Any:
 
 def make_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType]) -> Binder:
     """`label` names the argument in errors, and `generics` gives each `TypeVar` its dtype."""
+    annotation = unwrapped(annotation)
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(annotation, ConstOf) or getattr(annotation, "__name__", None) == "Const":
         return _const_binder(label, getattr(annotation, "inner", None))
@@ -89,10 +99,14 @@ def make_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType])
         return _array_binder(label, find_dtype(generics.get(element, element)))
     if (dtype := find_dtype(generics.get(annotation) if isinstance(annotation, TypeVar) else annotation)) is not None:
         return _scalar_binder(label, dtype)
+    if isinstance(annotation, VectorType):
+        return _vector_binder(label, annotation)
+    if len(options := options_of(annotation)) == 1:
+        return _optional_binder(label, make_binder(label, options[0], generics))
     if origin is tuple or annotation is tuple:
         return _tuple_binder(label, parts or (Any, ...), generics)
     if is_struct_class(origin or annotation):
-        return _struct_binder(label, origin or annotation, generics)
+        return _struct_binder(label, annotation, generics)
     if annotation in (NO_ANNOTATION, Any) or isinstance(annotation, TypeVar):
         return _inferring_binder(label)
     if (
@@ -102,6 +116,19 @@ def make_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType])
     ):
         return _array_binder(label, None)
     raise UnknownAnnotation(annotation)
+
+
+def _item_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType]) -> Binder:
+    """Within a struct or a tuple, an annotation that means nothing to a kernel only documents."""
+    try:
+        return make_binder(label, annotation, generics)
+    except UnknownAnnotation:
+        return _inferring_binder(label)
+
+
+def _optional_binder(label: str, bind_value: Binder) -> Binder:
+    bind_none = _const_binder(label, None)
+    return lambda value, scalars, arrays: (bind_none if value is None else bind_value)(value, scalars, arrays)
 
 
 def _array_binder(label: str, wanted: ScalarType | None) -> Binder:
@@ -125,19 +152,28 @@ def _array_binder(label: str, wanted: ScalarType | None) -> Binder:
 _array_argument = functools.cache(ArrayArgument)
 
 
-def _host_argument(label: str, value: Any, wanted: ScalarType | None) -> HostArgument:
+def _host_argument(label: str, given: Any, wanted: ScalarType | None) -> HostArgument:
+    is_torch = isinstance(given, foreign.TorchTensor)
+    try:
+        value = foreign.stored(given) if is_torch else given
+    except DTypeError as error:
+        raise LaunchError(f"{label}: {error}") from None
     if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
-        raise LaunchError(f"{label} must be a tensor or a NumPy array, not {_describe(value)}. Wrap it in cb.tensor().")
-    dtype = wanted if wanted is not None and find_dtype(value.dtype) is wanted else default_dtype(value.dtype)
+        raise LaunchError(
+            f"{label} must be a tensor or a NumPy array, not {_describe(given)}. "
+            "Copy it into one with cb.tensor(), and read any results from that copy."
+        )
+    is_exact = wanted is not None and find_dtype(value.dtype) is wanted
+    dtype = BF16 if is_torch and foreign.is_bf16(given) else wanted if is_exact else default_dtype(value.dtype)
     if dtype is None or (wanted is not None and dtype is not wanted):
-        expected = wanted or "a cubepy dtype"
-        raise LaunchError(f"{label} must be an array of {expected}, not {_describe(value)}. Convert it with .astype().")
+        expected, how = wanted or "a cubepy dtype", ".to()" if is_torch else ".astype()"
+        raise LaunchError(f"{label} must be an array of {expected}, not {_describe(given)}. Convert it with {how}.")
     try:
         require_indexable(value.shape)
         require_fit(value, dtype)
     except (RangeError, ShapeError) as error:
         raise (LaunchRangeError if isinstance(error, RangeError) else LaunchError)(f"{label}: {error}") from None
-    return HostArgument(label, value, dtype)
+    return HostArgument(label, value, dtype, given if is_torch else None)
 
 
 def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
@@ -147,8 +183,41 @@ def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
     low, high = (-_F32_MAX, _F32_MAX) if dtype.is_float else (dtype.lowest, dtype.highest)
 
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
-        scalars.append(value if type(value) is plain and low <= value <= high else _convert_scalar(label, value, dtype))
+        if type(value) is plain and low <= value <= high:
+            scalars.append(value)
+        elif isinstance(value, DeviceArray) and not value._shape:
+            return _loaded(label, value, dtype, arrays)
+        else:
+            scalars.append(_convert_scalar(label, value, dtype))
         return argument
+
+    return bind
+
+
+def _loaded(label: str, value: DeviceArray, declared: ScalarType | VectorType, arrays: list[Any]) -> Argument:
+    """The kernel reads the tensor itself, so nothing waits, and a replay sees its latest value."""
+    held, dtype = value._dtype, element_of(declared)
+    if not (held.is_bool or dtype.is_float or (held.is_integer and dtype.is_integer)):
+        raise LaunchError(f"{label} must be of type {declared}, not {_describe(value)}. Convert it with .astype().")
+    arrays.append(value)
+    return LoadedArgument(held, declared)
+
+
+def _vector_binder(label: str, declared: VectorType) -> Binder:
+    """It binds the lanes as a tuple, which the front end makes a vector."""
+    binders = [_scalar_binder(f"lane {k} of {label}", declared.element) for k in range(declared.lanes)]
+
+    def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
+        if isinstance(value, DeviceArray) and value._shape == (declared.lanes,):
+            return _loaded(label, value, declared, arrays)
+        lanes = foreign.as_numpy(value)
+        if isinstance(value, int | float | np.generic):
+            lanes = (value,) * declared.lanes
+        is_sequence = isinstance(lanes, tuple | list) or (isinstance(lanes, np.ndarray) and lanes.ndim == 1)
+        if not is_sequence or len(lanes) != declared.lanes:
+            found = f"of {len(lanes)}" if is_sequence else _describe(value)
+            raise LaunchError(f"{label} must be a vector of {declared.lanes} numbers, not {found}")
+        return StructArgument(tuple, tuple(each(x, scalars, arrays) for each, x in zip(binders, lanes, strict=True)))
 
     return bind
 
@@ -156,16 +225,18 @@ def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
 def _convert_scalar(label: str, value: Any, dtype: ScalarType) -> Any:
     if isinstance(value, LateScalar):
         return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value[()]
+    if isinstance(value, foreign.HOST_ARRAYS) and value.ndim == 0:
+        value = foreign.as_numpy(value)[()]
     accepted = (bool, np.bool_) + (int, np.integer) * (not dtype.is_bool) + (float, np.floating) * dtype.is_float
     if not isinstance(value, accepted):
-        advice = " Annotate it `Array`, or pass `.item()`." * isinstance(value, DeviceArray | np.ndarray)
+        advice = " Annotate it `Array`, or pass one element, with no axes." * isinstance(value, _ARRAYS)
         raise LaunchError(
             f"{label} must be {'a' if dtype.is_bool else 'a number of type'} {dtype}, not {_describe(value)}.{advice}"
         )
     if dtype.is_float and (not isinstance(value, int) or not abs(value) >> 1023):
-        return convert(np.asarray(float(value)), dtype).item()
+        if math.isinf(converted := convert(np.asarray(float(value)), dtype).item()) and math.isfinite(value):
+            raise LaunchRangeError(f"{label} is {float(value):g}, which does not fit in {dtype}")
+        return converted
     if dtype.is_float or not dtype.holds(int(value)):
         shown = int(value) if not abs(int(value)) >> 128 else "too large"
         raise LaunchRangeError(f"{label} is {shown}, which does not fit in {dtype}")
@@ -183,9 +254,7 @@ def _const_binder(label: str, declared: Any) -> Binder:
         seen = last[0]
         if seen is not None and seen[0] is value and seen[1].is_current():
             return seen[2]
-        if isinstance(value, DeviceArray | np.ndarray | list | dict | set) or (
-            accepted and not isinstance(value, accepted)
-        ):
+        if isinstance(value, _MUTABLE) or (accepted and not isinstance(value, accepted)):
             wanted = f"a constant {basic.__name__}" if accepted else "immutable, such as a number or a tuple"
             raise LaunchError(f"{label} is `Const`, so it must be {wanted}, not {_describe(value)}")
         constant = basic(value) if accepted and not isinstance(value, enum.Enum) else value
@@ -199,7 +268,7 @@ def _const_binder(label: str, declared: Any) -> Binder:
 
 def _tuple_binder(label: str, parts: tuple[Any, ...], generics: Mapping[Any, ScalarType]) -> Binder:
     is_open = parts[-1] is ...
-    binder_at = functools.cache(lambda k: make_binder(f"item {k} of {label}", parts[0 if is_open else k], generics))
+    binder_at = functools.cache(lambda k: _item_binder(f"item {k} of {label}", parts[0 if is_open else k], generics))
 
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
         if not isinstance(value, tuple) or not (is_open or len(value) == len(parts)):
@@ -209,28 +278,16 @@ def _tuple_binder(label: str, parts: tuple[Any, ...], generics: Mapping[Any, Sca
     return bind
 
 
-def _field_annotations(cls: type) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        for name, annotation in inspect.get_annotations(base).items():
-            holder = types.SimpleNamespace(__annotations__={name: annotation})
-            try:
-                module = inspect.getmodule(base)
-                found.update(typing.get_type_hints(holder, vars(module) if module else {}))
-            except (NameError, TypeError):
-                found[name] = Any  # a postponed name that is local to some function: go by the value
-    return found
+def _struct_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType]) -> Binder:
+    declared = typing.get_origin(annotation) or annotation
 
-
-def _struct_binder(label: str, declared: type, generics: Mapping[Any, ScalarType]) -> Binder:
     @functools.lru_cache(maxsize=16)
     def layout(cls: type) -> tuple[list[tuple[str, Binder]], Binder]:
-        annotations, binders = _field_annotations(cls), []
-        for name in field_names(cls):
-            try:
-                binders.append((name, make_binder(f"field `{name}` of {label}", annotations.get(name, Any), generics)))
-            except UnknownAnnotation:
-                binders.append((name, _inferring_binder(f"field `{name}` of {label}")))
+        annotations = field_annotations(annotation if cls is declared else cls)
+        binders = [
+            (name, _item_binder(f"field `{name}` of {label}", annotations.get(name, Any), generics))
+            for name in field_names(cls)
+        ]
         return binders, _const_binder(label, None)
 
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
@@ -252,8 +309,9 @@ def _inferring_binder(label: str) -> Binder:
     bind_const = _const_binder(label, None)
 
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
-        if isinstance(value, DeviceArray | np.ndarray):
-            return binder_for(Array)(value, scalars, arrays)
+        if isinstance(value, _ARRAYS):
+            array: Any = binder_for(Array)(value, scalars, arrays)
+            return array if array.rank else LoadedArgument(array.dtype, None)
         if (dtype := dtype_of(value)) is not None:
             return binder_for(dtype)(value, scalars, arrays)
         if is_struct_class(type(value)) or isinstance(value, tuple):

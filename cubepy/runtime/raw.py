@@ -17,6 +17,8 @@ from cubepy.dsl.types import SCALAR_TYPES
 from cubepy.errors import DeviceError, DTypeError, LaunchError
 from cubepy.runtime import notes, transfers
 from cubepy.runtime.arguments import HostArgument, make_binder
+from cubepy.runtime.arrays import DeviceArray
+from cubepy.runtime.capture import capturing
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.program import Program, require_support
 from cubepy.runtime.queue import Queue
@@ -99,8 +101,19 @@ class RawKernel:
         for bind, value in zip(self._array_binders, args, strict=False):
             bind(value, [], arrays)
         for bind, value in zip(self._scalar_binders, args[count:], strict=True):
+            if isinstance(value, DeviceArray) and not value._shape:
+                value = self._read_back(value)
             bind(value, scalars, [])
         return arrays, scalars
+
+    def _read_back(self, scalar: Any) -> Any:
+        """A raw shader takes its scalars from the host, and cannot be made to load one."""
+        if capturing.get() is not None or not hasattr(scalar, "item"):
+            raise LaunchError(
+                f"a scalar of raw kernel `{self._name}` is a tensor that cannot be read back here. "
+                "Declare it in the shader as a storage buffer, or pass a number."
+            )
+        return scalar.item()
 
     def _checked_size(self, binding: int, array: Any) -> int:
         size: int = math.prod(array._shape) * array._dtype.size

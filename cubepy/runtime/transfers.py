@@ -1,4 +1,4 @@
-"""NumPy arrays as kernel arguments: copied in, and written back if the kernel writes them."""
+"""NumPy arrays and PyTorch tensors as kernel arguments: copied in, and written back if the kernel writes them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cubepy.dsl.types import convert, find_dtype
+from cubepy.dsl import foreign
+from cubepy.dsl.types import BF16, HostArray, convert, find_dtype, storage_dtype
 from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime.arguments import HostArgument
 from cubepy.runtime.arrays import Dense
@@ -25,13 +26,34 @@ def require_distinct(kernel: str, written: Sequence[Any]) -> None:
             f"kernel `{kernel}` is given one array for two arguments that it writes. Pass a copy for one."
         )
     for host in hosts:
-        if find_dtype(host.array.dtype) is not host.dtype:
-            raise LaunchError(
-                f"{host.label} is written, so it must be exactly {host.dtype.dtype}, not {host.array.dtype}. "
-                f"Create it with dtype=np.{host.dtype.dtype}."
-            )
-        if not host.array.flags.writeable:
-            raise LaunchError(f"{host.label} is written, but the array is read-only. Pass a copy.")
+        _require_writable(host)
+
+
+def _require_writable(host: HostArgument) -> None:
+    array, library = host.array, "np" if host.torch_tensor is None else "torch"
+    if host.dtype is not BF16 and find_dtype(array.dtype) is not host.dtype:
+        raise LaunchError(
+            f"{host.label} is written, so it must be exactly {host.dtype.dtype}, not {array.dtype}. "
+            f"Create it with dtype={library}.{host.dtype.dtype}."
+        )
+    if not array.flags.writeable:
+        raise LaunchError(f"{host.label} is written, but the array is read-only. Pass a copy.")
+    if not array.flags.forc and _overlaps_itself(array):
+        raise LaunchError(f"{host.label} is written, but its elements share memory, as after `expand`. Pass a copy.")
+    if host.torch_tensor is not None and foreign.hides_gradient(host.torch_tensor):
+        raise LaunchError(
+            f"{host.label} is written, but PyTorch would still take its gradient from the ops that made it. "
+            "Pass its .detach(), or launch within torch.no_grad()."
+        )
+
+
+def _overlaps_itself(array: HostArray) -> bool:
+    reach = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False
 
 
 def refuse_mixed(kernel: str, first: Stream, second: Stream) -> NoReturn:
@@ -45,7 +67,7 @@ def copy_in(queue: Queue, program: Program, arrays: Sequence[Any]) -> list[Any]:
     operands = list(arrays)
     for argument in program.arrays:
         if type(host := arrays[argument]) is HostArgument:
-            buffer = queue.upload(convert(np.asarray(host.array), host.dtype))
+            buffer = queue.upload(host.array if host.dtype is BF16 else convert(np.asarray(host.array), host.dtype))
             operands[argument] = Dense(queue, buffer, host.dtype, host.array.shape)
     return operands
 
@@ -53,8 +75,10 @@ def copy_in(queue: Queue, program: Program, arrays: Sequence[Any]) -> list[Any]:
 def copy_back(queue: Queue, program: Program, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
     written = [argument for _, argument in program.writes if type(arrays[argument]) is HostArgument]
     # Through fresh arrays, so that a kernel's fault leaves the caller's as they were.
-    results = [np.empty(arrays[k].array.shape, arrays[k].dtype.dtype) for k in written]
+    results = [np.empty(arrays[k].array.shape, storage_dtype(arrays[k].dtype)) for k in written]
     if written:
         queue.finish([(operands[k].buffer, result) for k, result in zip(written, results, strict=True)])
     for argument, result in zip(written, results, strict=True):
         arrays[argument].array[...] = result
+        if arrays[argument].torch_tensor is not None:
+            foreign.mark_written(arrays[argument].torch_tensor)

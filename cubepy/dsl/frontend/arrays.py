@@ -19,6 +19,7 @@ from cubepy.dsl.frontend.values import (
     Method,
     Refusal,
     Strength,
+    as_array,
     constant_int,
     describe,
     is_number,
@@ -36,9 +37,9 @@ _CLEARED_UNROLLED = 256
 
 
 def require_array(value: Any, what: str) -> ArrayView:
-    if not isinstance(value, ArrayView):
+    if not isinstance(array := as_array(value), ArrayView):
         raise Refusal(f"{what} takes an array, not {describe(value)}", "Pass the array and the index separately.")
-    return value
+    return array
 
 
 def _extent(context: Context, extent: int | Extent) -> Any:
@@ -142,6 +143,11 @@ def load(context: Context, array: ArrayView, index: Any) -> Dynamic:
             [lanes[0], *(build.select(c, lane, 0) for c, lane in zip(inside, lanes[1:], strict=True))]
         )
     return Dynamic(value)
+
+
+def as_number(context: Context, array: ArrayView) -> Dynamic:
+    """The one element of an array with no axes, which can still be indexed."""
+    return Dynamic(load(context, array, ()).value, array=array)
 
 
 def _first_element(context: Context, array: ArrayView, index: Any) -> Value:

@@ -8,34 +8,28 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from cubepy.dsl.annotations import Array, ConstOf
 from cubepy.dsl.classes import field_defaults, field_names, is_generated, is_named_tuple, is_struct_class
 from cubepy.dsl.frontend import atomics, fragments, names, numerics, planes, standard_math, vectors  # noqa: F401
 from cubepy.dsl.frontend.context import LOWERINGS, MAX_CALL_DEPTH, Context, Frame, lowers
+from cubepy.dsl.frontend.declared import conform, make_struct, with_vectors
 from cubepy.dsl.frontend.flow import fetch, region
-from cubepy.dsl.frontend.promotion import coerce, plain_floats, typing_of
+from cubepy.dsl.frontend.promotion import plain_floats
 from cubepy.dsl.frontend.splicing import splice
 from cubepy.dsl.frontend.suggestions import uncallable
 from cubepy.dsl.frontend.values import (
-    ArrayView,
-    Dynamic,
     Method,
     Refusal,
-    Strength,
     Struct,
     Unusable,
     describe,
     held,
-    is_scalar,
-    known,
 )
 from cubepy.dsl.function import Function
 from cubepy.dsl.trace import Trace
-from cubepy.dsl.types import F32, FragmentType, ScalarType, VectorType, find_dtype, promote
+from cubepy.dsl.types import F32, FragmentType, VectorType, find_dtype
 
 RESULT = "result#"
 
@@ -91,7 +85,8 @@ def inline(context: Context, function: Function, args: list[Any], keywords: dict
         if parameter.kind is parameter.VAR_KEYWORD:
             raise Refusal(f"`{function._name}` takes `**{name}`", "Name each of its parameters.")
         if parameter.kind is parameter.VAR_POSITIONAL:
-            arguments[name] = held(given.get(name, ()))
+            annotation, what = function._annotations.get(name), f"`{name}` of `{function._name}`"
+            arguments[name] = held(tuple(with_vectors(context, x, annotation, what) for x in given.get(name, ())))
         else:
             value = given[name] if name in given else names.absorb(context, parameter.default, name)
             arguments[name] = conform(
@@ -142,31 +137,6 @@ def _run_body(context: Context, arguments: dict[str, Any]) -> Any:
     return fetch(context, frame.binding(RESULT))
 
 
-def conform(context: Context, value: Any, annotation: Any, what: str) -> Any:
-    """Hold a value to an annotation that names a cubepy type. Other annotations only document."""
-    if annotation is None or annotation is Any:
-        return value
-    if isinstance(annotation, ConstOf):
-        if isinstance(known(value), Dynamic | ArrayView):
-            raise Refusal(f"{what} is `Const`, but is given {describe(value)}", "Pass a compile-time value.")
-    elif isinstance(annotation, ScalarType):
-        if is_scalar(value):
-            dtype, strength = typing_of(value)
-            adapts = strength < Strength.STRONG and (annotation.is_float or not dtype.is_float)
-            if (adapts and not annotation.is_bool) or promote(dtype, annotation) is annotation:
-                return Dynamic(coerce(context, value, annotation))
-        advice = f"Convert it with `cb.{annotation}(...)`, or drop the annotation to take any type."
-        raise Refusal(f"{what} is annotated {annotation}, but is {describe(value)}", advice)
-    elif annotation is Array or typing.get_origin(annotation) is Array:
-        wanted = next(map(find_dtype, typing.get_args(annotation)), None)
-        if not isinstance(value, ArrayView) or (wanted is not None and value.element is not wanted):
-            found = f"an array of {value.element}" if isinstance(value, ArrayView) else describe(value)
-            raise Refusal(
-                f"{what} must be an array{f' of {wanted}' * bool(wanted)}, not {found}", "Check the argument."
-            )
-    return value
-
-
 def _construct_struct(context: Context, cls: Any, args: list[Any], keywords: dict[str, Any]) -> Struct:
     fields, defaults = field_names(cls), field_defaults(cls)
     members = context.captures.members(cls)
@@ -186,7 +156,7 @@ def _construct_struct(context: Context, cls: Any, args: list[Any], keywords: dic
         if name not in given and name not in defaults:
             raise Refusal(f"the field `{name}` has no constant default", "Give it a value here.")
         values.append(given[name] if name in given else names.absorb(context, defaults[name], name))
-    return Struct(cls, held(tuple(values)))
+    return make_struct(context, cls, held(tuple(values)))
 
 
 @lowers(dataclasses.replace)

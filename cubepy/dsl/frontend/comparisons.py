@@ -27,6 +27,7 @@ from cubepy.dsl.frontend.values import (
     is_number,
     is_numeric,
     is_scalar,
+    is_vector,
     items_of,
 )
 from cubepy.dsl.function import Function
@@ -81,9 +82,7 @@ def _equal(context: Context, symbol: str, left: Any, right: Any) -> Any:
         first, second = left.fields, right.fields
     if first is not None and second is not None:
         pairs = zip(first, second, strict=False)
-        return len(first) == len(second) and combine(
-            context, Op.AND, [compare(context, ast.Eq, a, b) for a, b in pairs]
-        )
+        return len(first) == len(second) and combine(context, Op.AND, [_all_equal(context, a, b) for a, b in pairs])
     plain = (str, type(None), ScalarType, VectorType, FragmentType, enum.Enum, Function, type, range)
     if not all(isinstance(side, plain) or is_scalar(side) or type(side) is tuple for side in (left, right)):
         if left is None or right is None:
@@ -92,6 +91,12 @@ def _equal(context: Context, symbol: str, left: Any, right: Any) -> Any:
     if isinstance(left, ScalarType) or isinstance(right, ScalarType):
         return find_dtype(left) is find_dtype(right)
     return bool(left == right)
+
+
+def _all_equal(context: Context, left: Any, right: Any) -> Any:
+    """As an item of a tuple or struct, a vector is equal if all its lanes are."""
+    equal = compare(context, ast.Eq, left, right)
+    return context.call(all, [equal], {}) if is_vector(equal) else equal
 
 
 def _contains(context: Context, container: Any, item: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,16 +11,19 @@ from typing import Any, TypeVar
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import field_names, is_struct_class
 from cubepy.dsl.collector import collector_paused
-from cubepy.dsl.frontend import calls, expressions, names, statements
+from cubepy.dsl.frontend import arrays, calls, expressions, names, statements
+from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.context import Context, Frame
+from cubepy.dsl.frontend.declared import make_struct, with_vectors
+from cubepy.dsl.frontend.messages import Pieces, fail_unless
 from cubepy.dsl.frontend.promotion import coerce, plain_floats
-from cubepy.dsl.frontend.values import ArrayView, Dynamic, Extent, Refusal, Struct, Unusable
+from cubepy.dsl.frontend.values import ArrayView, Dynamic, Extent, Refusal, Unusable
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import ONE_UNIT, Geometry
 from cubepy.dsl.location import Location
-from cubepy.dsl.signature import Argument, ArrayArgument, Checks, ConstArgument, ScalarArgument
-from cubepy.dsl.types import F32, F64, ScalarType, Type, element_of, widened
+from cubepy.dsl.signature import Argument, ArrayArgument, Checks, ConstArgument, LoadedArgument, ScalarArgument
+from cubepy.dsl.types import BOOL, F16, F32, F64, ScalarType, Type, VectorType, element_of, promote, widened
 
 T = TypeVar("T")
 
@@ -98,15 +102,48 @@ class _Inputs:
             suffixes = ["length"] if argument.rank == 1 else [f"shape{k}" for k in range(argument.rank)]
             extents = tuple(Extent(self.scalars + k, f"{name}_{suffix}") for k, suffix in enumerate(suffixes))
             self.scalars += argument.rank
-            self.arrays += 1
-            return ArrayView(Memory(name, Space.BUFFER, argument.dtype, argument=self.arrays - 1), extents)
+            return self._array(name, argument.dtype, extents)
+        if isinstance(argument, LoadedArgument):
+            return self._loaded(name, argument)
         is_struct = is_struct_class(argument.cls)
         labels = field_names(argument.cls) if is_struct else range(len(argument.items))
         items = tuple(self.value(f"{name}_{label}", item) for label, item in zip(labels, argument.items, strict=True))
         for item in items:
             if type(item) is Unusable:
                 return item
-        return Struct(argument.cls, items) if is_struct else items
+        return make_struct(self.context, argument.cls, items) if is_struct else items
+
+    def _array(self, name: str, dtype: ScalarType, extents: tuple[int | Extent, ...]) -> ArrayView:
+        self.arrays += 1
+        return ArrayView(Memory(name, Space.BUFFER, dtype, argument=self.arrays - 1), extents)
+
+    def _loaded(self, name: str, argument: LoadedArgument) -> Any:
+        context, declared = self.context, argument.declared
+        if isinstance(declared, VectorType):
+            array = self._array(name, argument.held, (declared.lanes,))
+            lanes = (arrays.load(context, array, lane) for lane in range(declared.lanes))
+            return tuple(_converted_in_range(context, name, lane, declared.element) for lane in lanes)
+        array = self._array(name, argument.held, ())
+        if declared is None:
+            return array if context.frame.in_library else arrays.as_number(context, array)
+        return _converted_in_range(context, name, arrays.load(context, array, ()), declared)
+
+
+def _converted_in_range(context: Context, name: str, given: Dynamic, dtype: ScalarType) -> Dynamic:
+    """A launch checks that a number fits its parameter. Only the kernel can do so for a tensor."""
+    build, held = context.build, given.type
+    converted = Dynamic(build.convert(given.value, dtype))
+    if held is dtype or (promote(held, dtype) is dtype and dtype is not F16):
+        return converted
+    if dtype.is_float:
+        was_infinite, is_infinite = (context.call(math.isinf, [each], {}) for each in (given, converted))
+        fits = compare(context, ast.Eq, was_infinite, is_infinite)
+    else:
+        fits = compare(context, ast.Eq, given, converted)
+    shown = Dynamic(build.convert(given.value, widened(held)))
+    problem: Pieces = [f"`{name}` is ", (shown, None), f", which does not fit in {dtype}"]
+    fail_unless(context, coerce(context, fits, BOOL), "assert", problem)
+    return converted
 
 
 @contextmanager
@@ -133,7 +170,8 @@ def compile_kernel(
         with located_refusals(context):
             for name, argument in zip(function._signature.parameters, arguments, strict=True):
                 context.build.location = function._locate_parameter(name)
-                names.assign(context, name, inputs.value(name, argument))
+                value = inputs.value(name, argument)
+                names.assign(context, name, with_vectors(context, value, function._annotations.get(name), f"`{name}`"))
             names.bind_generics(context, context.frame.bindings)
             context.execute(function._tree.body)
         return Module(function._name, geometry, context.build.block)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from cubepy.dsl import intrinsics
 from cubepy.dsl.captures import MISSING, dotted_name
 from cubepy.dsl.classes import field_names, intercepts_fields, is_struct_class
 from cubepy.dsl.frontend import arrays, names, operators
@@ -33,11 +34,13 @@ from cubepy.dsl.frontend.values import (
     Refusal,
     Series,
     Struct,
+    as_array,
     constant_int,
     describe,
     held,
     is_number,
     is_scalar,
+    is_vector,
     items_of,
     known,
 )
@@ -247,7 +250,7 @@ def _attribute(node: ast.Attribute, context: Context) -> Any:
         if found is MISSING:
             raise no_attribute(holder := ".".join(path[:-1]), node.attr, dir(context.frame.names[holder]))
         return names.absorb(context, found, dotted)
-    owner = context.evaluate(node.value)
+    owner = as_array(context.evaluate(node.value))
     if isinstance(owner, ArrayView):
         return arrays.attribute(context, owner, node.attr)
     if isinstance(owner, Struct):
@@ -295,21 +298,22 @@ def _member(context: Context, struct: Struct, name: str) -> Any:
 
 @evaluate.register
 def _subscript(node: ast.Subscript, context: Context) -> Any:
-    owner = context.evaluate(node.value)
-    if isinstance(node.slice, ast.Slice) and (items := items_of(owner)) is not None:
+    owner = as_array(context.evaluate(node.value))
+    if isinstance(node.slice, ast.Slice) and (is_vector(owner) or items_of(owner) is not None):
         bounds = [b and context.evaluate(b) for b in (node.slice.lower, node.slice.upper, node.slice.step)]
         start, stop, step = (None if b is None else constant_int(b, "a slice's bound") for b in bounds)
         if step == 0:
             raise Refusal("the step of a slice is zero", "Leave it out.")
-        return items[start:stop:step]
+        items = fixed_items(context, owner)[start:stop:step]
+        # A vector's slice is a vector, so that `+` goes on meaning the same.
+        return context.call(intrinsics.vector, list(items), {}) if is_vector(owner) else items
     return subscript(context, owner, context.evaluate(node.slice))
 
 
 def subscript(context: Context, owner: Any, index: Any) -> Any:
     if isinstance(owner, ArrayView):
         return arrays.load(context, owner, index)
-    is_vector = type(owner) is Dynamic and isinstance(owner.type, VectorType)
-    items = fixed_items(context, owner) if is_vector or isinstance(owner, range) else items_of(owner)
+    items = fixed_items(context, owner) if is_vector(owner) or isinstance(owner, range) else items_of(owner)
     if items is None:
         advice = "Only arrays, tuples and vectors have items. To pass an array, annotate its parameter `Array`."
         if getattr(getattr(owner, "value", None), "op", None) is Op.POSITION:

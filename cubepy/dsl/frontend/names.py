@@ -12,7 +12,9 @@ import numpy as np
 from cubepy.dsl.annotations import Array
 from cubepy.dsl.captures import MISSING
 from cubepy.dsl.classes import field_names, is_struct_class, redefined_operator
+from cubepy.dsl.frontend import arrays
 from cubepy.dsl.frontend.context import Context, Pin
+from cubepy.dsl.frontend.declared import make_struct
 from cubepy.dsl.frontend.flow import fetch
 from cubepy.dsl.frontend.positions import position
 from cubepy.dsl.frontend.promotion import Typing, coerce, may_outgrow, meet, typing_of
@@ -24,7 +26,6 @@ from cubepy.dsl.frontend.values import (
     OneShot,
     Refusal,
     Strength,
-    Struct,
     Unusable,
     describe,
     is_numeric,
@@ -70,7 +71,7 @@ def absorb(context: Context, value: Any, name: str) -> Any:
         return dtype
     if is_struct_class(type(value)):
         fields = (absorb(context, getattr(value, f, MISSING), f"{name}.{f}") for f in field_names(type(value)))
-        return Struct(type(value), tuple(fields))
+        return make_struct(context, type(value), tuple(fields))
     if isinstance(value, tuple):
         return tuple(absorb(context, item, f"{name}[{k}]") for k, item in enumerate(value))
     if isinstance(value, MethodType) and isinstance(value.__func__, Function):
@@ -112,6 +113,8 @@ def read(context: Context, name: str) -> Any:
         value = frame.binding(name)
         if type(value) is Unusable:
             raise Refusal(f"`{name}` {value.problem}", value.advice)
+        if type(value) is Dynamic and value.array is not None:  # which may have been written since
+            return arrays.as_number(context, value.array)
         return fetch(context, value)
     return absorb(context, frame.names[name], name)
 
@@ -128,7 +131,7 @@ def bind_generics(context: Context, arguments: dict[str, Any]) -> None:
             frame.generics.setdefault(annotation, typing_of(value).type)
 
 
-def declare(context: Context, name: str, dtype: ScalarType) -> None:
+def declare(context: Context, name: str, dtype: ScalarType | VectorType) -> None:
     """`name: dtype`, which fixes the type of what is assigned later."""
     context.frame.pins.setdefault(name, Pin(dtype, Strength.STRONG, False, context.location.line))
 

@@ -32,6 +32,7 @@ from cubepy.dsl.frontend.values import (
     is_number,
     is_numeric,
     is_scalar,
+    is_vector,
     items_of,
     known,
 )
@@ -86,8 +87,7 @@ def lanewise(context: Context, function: Callable[..., Any], *operands: Any) -> 
 
 
 def lane_of(context: Context, value: Any, lane: int) -> Any:
-    is_vector = type(value) is Dynamic and isinstance(value.type, VectorType)
-    return Dynamic(context.build.extract(value.value, lane)) if is_vector else value
+    return Dynamic(context.build.extract(value.value, lane)) if is_vector(value) else value
 
 
 def make_vector(context: Context, lanes: list[Any]) -> Dynamic:

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import ast
 import functools
+from types import EllipsisType, GenericAlias
 from typing import Any, TypeVar
 
 from cubepy.dsl.captures import MISSING, dotted_name
 from cubepy.dsl.frontend import arrays, flow, loops, names, operators
-from cubepy.dsl.frontend.calls import RESULT, conform
+from cubepy.dsl.frontend.calls import RESULT
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.conditions import branch_on, condition
 from cubepy.dsl.frontend.context import Context
+from cubepy.dsl.frontend.declared import conform, with_vectors
 from cubepy.dsl.frontend.expressions import subscript, unpack
 from cubepy.dsl.frontend.messages import fail, pieces_of
-from cubepy.dsl.frontend.values import ArrayView, Dynamic, Refusal, Struct, describe, is_scalar
+from cubepy.dsl.frontend.values import (
+    ArrayView,
+    Dynamic,
+    Refusal,
+    Struct,
+    as_array,
+    describe,
+    is_scalar,
+    is_vector,
+    items_of,
+)
 from cubepy.dsl.ir import Label, Op, Return, Scope
 from cubepy.dsl.types import ScalarType, VectorType
 
@@ -72,7 +84,7 @@ def _store(context: Context, target: ast.expr, value: Any, afresh: bool = False)
 
 
 def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
-    owner = context.evaluate(target.value)
+    owner = as_array(context.evaluate(target.value))
     if isinstance(target, ast.Subscript) and isinstance(owner, ArrayView):
         return owner, context.evaluate(target.slice)
     if isinstance(owner, Struct):
@@ -81,7 +93,7 @@ def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
         )
     if isinstance(owner, tuple):
         raise Refusal(f"{describe(owner)} cannot be changed", "Build a new one, or use a `cb.local` array.")
-    if type(owner) is Dynamic and isinstance(owner.type, VectorType):
+    if is_vector(owner):
         raise Refusal("a lane of a vector cannot be assigned", "Build a new one with `cb.vector(...)`.")
     raise Refusal(
         f"part of {describe(owner)} cannot be assigned", "Assign to a name, or to an element as in `x[i, j]`."
@@ -105,26 +117,37 @@ def _assign(node: ast.Assign, context: Context) -> None:
 @execute.register
 def _annotated(node: ast.AnnAssign, context: Context) -> None:
     if node.value is None:
-        if isinstance(node.target, ast.Name) and isinstance(dtype := _declared_type(context, node), ScalarType):
-            names.declare(context, node.target.id, dtype)
+        declared = _declared_type(context, node.annotation)
+        if isinstance(node.target, ast.Name) and isinstance(declared, ScalarType | VectorType):
+            names.declare(context, node.target.id, declared)
         return
     value = _named_value(context, node.target, node.value)
     if is_scalar(value):
-        declared = _declared_type(context, node)
+        declared = _declared_type(context, node.annotation)
         if declared is MISSING:  # ignoring it could cost precision without a word
             _at(context, node.annotation)
             text = ast.unparse(node.annotation)
             raise Refusal(f"the annotation `{text}` is not defined", f"Import it, or write `{text}(...)` instead.")
         value = conform(context, value, declared, f"`{ast.unparse(node.target)}`")
+    elif items_of(value) is not None or is_vector(value):
+        value = with_vectors(context, value, _declared_type(context, node.annotation), f"`{ast.unparse(node.target)}`")
     _store(context, node.target, value)
 
 
-def _declared_type(context: Context, node: ast.AnnAssign) -> Any:
-    path, frame = dotted_name(node.annotation), context.frame
+def _declared_type(context: Context, annotation: ast.expr) -> Any:
+    match annotation:
+        case ast.Call():  # such as `cb.vector_type(f32, 3)`
+            return context.evaluate(annotation)
+        case ast.Subscript(value=ast.Name("tuple"), slice=inner):
+            parts = inner.elts if isinstance(inner, ast.Tuple) else [inner]
+            return GenericAlias(tuple, tuple(_declared_type(context, part) for part in parts))
+        case ast.Constant(value=EllipsisType()):
+            return ...
+    path, frame = dotted_name(annotation), context.frame
     if path is None:
         return None
     if names.is_local(context, path[0]) or ".".join(path) not in frame.names:
-        return context.evaluate(node.annotation)
+        return context.evaluate(annotation)
     name = ".".join(path)
     declared = frame.names.get(f"{name}:", frame.names[name])
     return frame.generics.get(declared) if isinstance(declared, TypeVar) else declared
@@ -141,7 +164,13 @@ def _augmented(node: ast.AugAssign, context: Context) -> None:
 
     _at(context, node.target)
     if isinstance(node.target, ast.Name):
-        names.assign(context, node.target.id, updated(names.read(context, node.target.id)))
+        name, current = node.target.id, names.read(context, node.target.id)
+        if type(current) is Dynamic and current.array is not None:
+            raise Refusal(
+                f"`{name}` is given an array with no axes, which this may or may not be meant to write",
+                f"To write it, assign to `{name}[()]`. To use it as a number, annotate the parameter with a dtype.",
+            )
+        names.assign(context, name, updated(current))
     else:
         array, index = _element(context, node.target)
         arrays.store(context, array, index, updated(subscript(context, array, index)))

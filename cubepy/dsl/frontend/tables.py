@@ -9,9 +9,9 @@ from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.context import Context
 from cubepy.dsl.frontend.flow import parts_of, rebuild
 from cubepy.dsl.frontend.messages import fail_unless
-from cubepy.dsl.frontend.operators import combine
+from cubepy.dsl.frontend.operators import combine, lanewise
 from cubepy.dsl.frontend.promotion import any_of, coerce, common_typing
-from cubepy.dsl.frontend.values import Dynamic, Refusal, is_number, is_scalar, known
+from cubepy.dsl.frontend.values import Dynamic, Refusal, is_number, is_scalar, is_vector, known
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import BOOL
 
@@ -39,6 +39,8 @@ def _selected(context: Context, items: tuple[Any, ...], hits: list[Value]) -> An
         for hit, item in zip(hits, items, strict=True):
             result = context.build.select(hit, coerce(context, item, dtype), result)
         return Dynamic(result, strength, any_of(items))
+    if items and all(map(is_vector, items)):
+        return lanewise(context, lambda *lanes: _selected(context, lanes, hits), *items)
     rows = [parts_of(item) for item in items]
     if None in rows or len({(getattr(i, "cls", tuple), len(r or ())) for i, r in zip(items, rows, strict=True)}) != 1:
         raise Refusal(

@@ -11,6 +11,7 @@ from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import is_named_tuple, is_struct_class
 from cubepy.dsl.collector import collector_paused
 from cubepy.dsl.frontend import calls, names
+from cubepy.dsl.frontend.declared import conform, make_struct
 from cubepy.dsl.frontend.entry import Compiler, located_refusals, with_fitting_floats
 from cubepy.dsl.frontend.promotion import coerce, materialise
 from cubepy.dsl.frontend.splicing import KEPT_WHOLE
@@ -61,7 +62,7 @@ class _Tracer(Compiler):
             return names.absorb_lazily(self, argument.value, name)
         if isinstance(argument, StructArgument):
             items = tuple(self.argument(name, item) for item in argument.items)
-            whole = Struct(argument.cls, items) if is_struct_class(argument.cls) else items
+            whole = make_struct(self, argument.cls, items) if is_struct_class(argument.cls) else items
             return next((item for item in items if type(item) is Unusable), whole)
         value = self.build.emit(Op.PARAMETER, argument.dtype, detail=len(self.operands))
         self.operands.append(argument.dtype)
@@ -96,7 +97,7 @@ def _trace(function: Function, arguments: Sequence[Any], plain_float: ScalarType
             tracer.build.location = function._locate_parameter(name)
             given[name] = tracer.argument(name, argument)
             if parameter.kind is not parameter.VAR_POSITIONAL:  # here, so that the carets are under the parameter
-                calls.conform(tracer, given[name], function._annotations.get(name), f"`{name}` of `{function._name}`")
+                conform(tracer, given[name], function._annotations.get(name), f"`{name}` of `{function._name}`")
         tracer.build.location = None
         bound = inspect.BoundArguments(function._signature, given)
         results = tracer.result(function, calls.inline(tracer, function, list(bound.args), bound.kwargs))

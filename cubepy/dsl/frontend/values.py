@@ -46,11 +46,14 @@ class Dynamic:
 
     An integer made of literals has `choices`, the numbers that it may be, if those are known. They are empty for an
     argument that the caller checks.
+
+    An argument with no axes and no annotation is a number, and is its `array` wherever only an array will do.
     """
 
     value: Value
     strength: Strength = Strength.STRONG
     choices: Choices = None
+    array: ArrayView | None = None
 
     @property
     def type(self) -> Any:
@@ -145,6 +148,14 @@ def is_numeric(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     return is_number(value) or (type(value) is Dynamic and isinstance(value.type, ScalarType))
+
+
+def is_vector(value: Any) -> bool:
+    return type(value) is Dynamic and isinstance(value.type, VectorType)
+
+
+def as_array(value: Any) -> Any:
+    return (value.array or value) if type(value) is Dynamic else value
 
 
 def known(value: Any) -> Any:
