@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.errors import DTypeError, ExportError
 from cubepy.nn.module import Module
 from cubepy.nn.training.model import Model
@@ -65,7 +66,7 @@ class Inference:
         given = example_inputs.values() if isinstance(example_inputs, Mapping) else example_inputs
         given = list(given) if isinstance(example_inputs, Mapping | tuple | list) else [given]
         for value in given:
-            if not isinstance(value, Tensor | np.ndarray | np.generic):
+            if not isinstance(value, (Tensor, np.generic, *HOST_ARRAYS)):
                 raise DTypeError(
                     f"an example input is a NumPy array or a tensor, not a {type(value).__name__}. "
                     "Give other arguments with functools.partial."

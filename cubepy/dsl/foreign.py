@@ -56,6 +56,10 @@ def _starts_with_tensor(value: Any) -> bool:
     return isinstance(value, TorchTensor)
 
 
+def copy_of(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
+
+
 def hides_gradient(tensor: Any) -> bool:
     """Whether PyTorch would go on taking the tensor's gradient from the ops that made it, whatever is written to it."""
     return tensor.grad_fn is not None and bool(sys.modules["torch"].is_grad_enabled())

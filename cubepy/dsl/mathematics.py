@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.annotations import DType
+from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.ir import semantics
 from cubepy.dsl.types import as_dtype
 
@@ -32,6 +33,7 @@ def _function(name: str, summary: str) -> Callable[..., Any]:
         for operand in operands:
             if hasattr(operand, "_cubepy_math"):
                 return operand._cubepy_math(name, *operands)
+        operands = tuple(map(as_numpy, operands))
         arrays = [np.asarray(operand) for operand in operands]
         if name in semantics.FLOAT_MATH:
             dtype = np.result_type(*(o if isinstance(o, int | float) else np.asarray(o) for o in operands), 0.0)

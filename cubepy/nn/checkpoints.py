@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, RecordError
 from cubepy.nn import records
@@ -21,7 +22,7 @@ _STATE_KEY, _ARRAY = "cubepy_checkpoint", "$array"
 
 def _packed(name: str, value: Any, arrays: dict[str, HostArray]) -> Any:
     """`value` as JSON's types, with its arrays moved to `arrays`."""
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value := as_numpy(value), Tensor | np.ndarray):
         while name in arrays:  # "a.b" within "c", and "b" within "c.a"
             name += "_"
         arrays[name] = np.asarray(value)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, RecordError, ShapeError
 from cubepy.tensors.checks import as_integer
@@ -30,6 +31,7 @@ class Dataset(Protocol):
 
 
 def as_rows(name: str, data: Any) -> HostArray:
+    data = as_numpy(data)
     try:
         array: HostArray = np.asanyarray(data)
     except ValueError as error:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.captures import Captures
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.function import Function
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import ArgumentError, CubeError, DTypeError
@@ -74,7 +75,7 @@ class Autotuned:
             settings = self._candidates[0] | {name: keywords[name] for name in self._names.intersection(keywords)}
         else:
             arrays: list[Any] = []
-            call = trees.flatten((args, dict(sorted(keywords.items()))), arrays, also=np.ndarray)
+            call = trees.flatten((args, dict(sorted(keywords.items()))), arrays, also=HOST_ARRAYS)
             queue = next((x._stream.queue for x in arrays if isinstance(x, Tensor)), None) or queue_of(None)
             key = repr(self._key(*args, **keywords)) if self._key else ", ".join(_kinds(call, iter(arrays)))
             known, settings = self._chosen.get((queue, key), (None, self._candidates[0]))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.annotations import DType
+from cubepy.dsl.foreign import as_numpy, is_bf16
 from cubepy.dsl.target import FEATURES
-from cubepy.dsl.types import F32, FROM_NUMPY, I32, HostArray, ScalarType, as_dtype, convert, find_dtype, promote
+from cubepy.dsl.types import BF16, F32, FROM_NUMPY, I32, HostArray, ScalarType, as_dtype, convert, find_dtype, promote
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, RangeError, ShapeError
 from cubepy.ops.layout import Shape
 from cubepy.runtime.arrays import default_dtype, missing_feature, require_fit, require_indexable
@@ -58,6 +59,7 @@ def tracked(x: Tensor, requires_grad: bool) -> Tensor:
 def as_numbers(data: Any, dtype: ScalarType | None) -> HostArray:
     if isinstance(data, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask. Fill the masked array first, with .filled(value).")
+    data = as_numpy(data)
     try:
         values = np.asarray(data)
     except ValueError as error:
@@ -85,7 +87,7 @@ def converted(queue: Queue, data: Any, dtype: DType = None) -> tuple[HostArray, 
     if dtype is None and type(data) is np.ndarray and (kept := _KEPT_DTYPES.get(data.dtype)):
         require_indexable(data.shape)
         return data, kept
-    wanted = None if dtype is None else supported_dtype(queue, dtype)
+    wanted = supported_dtype(queue, dtype) if dtype is not None else BF16 if is_bf16(data) else None
     values = as_numbers(data, wanted)
     if wanted is None:
         wanted = default_dtype(values.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.tensors import trees
 from cubepy.tensors.arithmetic import CAST
@@ -35,7 +36,7 @@ def value_and_grad(
         if max(positions) >= len(args):
             raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
         given: list[Any] = []
-        tree = trees.flatten([args[k] for k in positions], given, also=(float, np.ndarray, np.floating))
+        tree = trees.flatten([args[k] for k in positions], given, also=(float, np.floating, *HOST_ARRAYS))
         inputs = [_watched(value) for value in given]
         if not inputs:
             raise DTypeError(f"there is no tensor or float to differentiate for at argnums={argnums}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.function import Function
 from cubepy.dsl.mathematics import exp, floor, isinf, log1p, maximum, minimum, where
 from cubepy.tensors import arithmetic
@@ -24,7 +25,7 @@ class _Formula(Function):
             given = arithmetic.as_operands(self._name, tuple(given))[1]
         else:
             has_array = not all(isinstance(operand, int | float) for operand in given)
-            given = [o if has_array and isinstance(o, int | float) else np.asarray(o) for o in given]
+            given = [o if has_array and isinstance(o, int | float) else np.asarray(as_numpy(o)) for o in given]
         converted = iter(given)
         positional = [None if operand is None else next(converted) for operand in operands]
         keywords = {name: None if operand is None else next(converted) for name, operand in named.items()}

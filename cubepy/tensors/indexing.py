@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import BOOL, I64
 from cubepy.errors import BoundsError, DTypeError, ShapeError
@@ -15,7 +16,7 @@ from cubepy.runtime.queue import Queue
 from cubepy.tensors import arithmetic, creation, gathering, sets, views
 from cubepy.tensors.tensor import Tensor
 
-_ARRAYS = (Tensor, np.ndarray, list, tuple, range, bool, np.bool_)
+_ARRAYS = (Tensor, list, tuple, range, bool, np.bool_, *HOST_ARRAYS)
 
 
 class _Selection(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.errors import DTypeError
 from cubepy.runtime.device import chosen_device
 from cubepy.runtime.tuning import epoch
@@ -59,7 +60,7 @@ class Jitted:
         if not keywords and _PLAIN.issuperset(map(type, args)):  # the commonest call, and the quickest
             call, given = _plain_call(len(args)), list(args)
         else:
-            call = trees.flatten((args, keywords), given, also=np.ndarray)
+            call = trees.flatten((args, keywords), given, also=HOST_ARRAYS)
         arguments: list[Any] = [x if isinstance(x, Tensor) else Incoming(x) for x in given]
         key = self._key(call, arguments)
         with self._lock:

@@ -14,6 +14,7 @@ import numpy as np
 from cubepy.dsl.annotations import Const, ConstOf
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import field_names, is_struct_class
+from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
 from cubepy.dsl.frontend.tracing import Operand, Results, trace_function
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Instruction, Op, instructions
@@ -28,7 +29,7 @@ from cubepy.tensors.tensor import Tensor
 from cubepy.tensors.traced import TracedOp
 
 _MAX_VERSIONS = 256  # of one function
-_OPERANDS = (Tensor, int, float, np.generic, np.ndarray, list)
+_OPERANDS = (Tensor, int, float, np.generic, list, *HOST_ARRAYS)
 _CONSTANTS = (str, type(None), range, enum.Enum, ScalarType, np.dtype, type)
 _CODE = (Function, FunctionType, BuiltinFunctionType, MethodType)
 
@@ -52,7 +53,7 @@ class ElementwiseFunction(Function):
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         leaves = list(_leaves((*args, *keywords.values())))
         if not any(isinstance(leaf, Tensor) for leaf in leaves):
-            if any(isinstance(leaf, np.ndarray | list) and np.ndim(leaf) for leaf in leaves):
+            if any(isinstance(leaf, np.ndarray | list) and np.ndim(leaf) for leaf in map(as_numpy, leaves)):
                 raise DTypeError(f"{self._name} needs a tensor, or only numbers. Wrap the array in cb.tensor().")
             return self._python(*args, **keywords)
         given: list[tuple[Any, Any]] = []

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray
 from cubepy.errors import TraceError
 from cubepy.runtime.device import chosen_device, queue_of
@@ -147,8 +148,8 @@ class Plan:
     def _run(self, function: Callable[..., Any], call: trees.Tree, arguments: list[Any], given: list[Any]) -> Any:
         """An idle GPU waits for all that comes before the replay, so as little does as can."""
         for position in self._written_arguments:
-            if isinstance(given[position], np.ndarray):
-                raise TraceError("a function under cb.jit cannot write a NumPy argument. Pass a tensor.")
+            if isinstance(given[position], HOST_ARRAYS):
+                raise TraceError("a function under cb.jit cannot write a NumPy argument, or PyTorch's. Pass a tensor.")
         if self._keeps_arguments:
             arguments = as_tensors(arguments)
         inputs: list[Any] = list(map(arguments.__getitem__, self._positions))

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.dsl.types import F32, ScalarType, find_dtype
+from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy, copy_of, is_bf16
+from cubepy.dsl.types import BF16, F32, ScalarType, find_dtype
 from cubepy.errors import DTypeError
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.queue import Queue
@@ -60,7 +61,7 @@ class Rehearsal:
             else:
                 result = self._function(*args, **keywords | candidate)
             found = list(copies.values())
-            trees.flatten(result, found, also=np.ndarray | np.number | int | float)
+            trees.flatten(result, found, also=(np.number, int, float, *HOST_ARRAYS))
             written = sorted((place, each.now["_node"]) for place, each in aside.reached.items() if each.is_written)
             outputs = [x._node if isinstance(x, Tensor) else x for x in found] + [node for _, node in written]
         realise([x for x in outputs if isinstance(x, Node)])
@@ -69,7 +70,7 @@ class Rehearsal:
 
 def _copy(original: Any) -> Any:
     if not isinstance(original, Node):
-        return original.copy()
+        return copy_of(original)
     assert original.buffer is not None
     queue = original.queue
     return Tensor._of(Node(queue, original.shape, original.dtype).settle(queue.duplicate(original.buffer)))
@@ -78,7 +79,9 @@ def _copy(original: Any) -> Any:
 def _read(output: Any) -> tuple[Any, ScalarType]:
     if isinstance(output, Node):
         return download(output), output.dtype
-    values = np.asarray(output)
+    values = np.asarray(as_numpy(output))
+    if is_bf16(output):
+        return values, BF16
     dtype = F32 if type(output) is float else find_dtype(values.dtype)  # a Python float most likely came from an f32
     if dtype is None:
         raise DTypeError(f"cb.autotune cannot compare arrays of {values.dtype}")

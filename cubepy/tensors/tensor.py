@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cubepy.dsl.annotations import DType
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
@@ -383,7 +384,7 @@ redirect(
     **dict.fromkeys(("cpu", "cuda"), "Tensors start on the best device. Write `x.numpy()` or `x.to(device)`."),
 )
 
-_OPERANDS = (Tensor, int, float, np.generic, np.ndarray, list, tuple)
+_OPERANDS = (Tensor, int, float, np.generic, list, tuple, *HOST_ARRAYS)
 
 
 def realize(*tensors: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS, copy_of
 from cubepy.tensors.autodiff import Gradients, Vertex
 from cubepy.tensors.tensor import Tensor
 
@@ -49,8 +50,8 @@ def with_arrays_copied(tree: Tree) -> Tree:
     if tree is None:
         return None
     kind, labels, branches = tree
-    if kind is OTHER and isinstance(labels[1], np.ndarray):
-        labels = labels[0], labels[1].copy()
+    if kind is OTHER and isinstance(labels[1], HOST_ARRAYS):
+        labels = labels[0], copy_of(labels[1])
     return kind, labels, tuple(map(with_arrays_copied, branches))
 
 

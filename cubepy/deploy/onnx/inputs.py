@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TypeProto
 
 from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value
+from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import F32, ScalarType, promote
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.runtime.arrays import convert_in_range
@@ -71,6 +72,7 @@ class Input:
             if not fits:
                 raise DTypeError(self._mismatch(given.dtype))
             return given if given.dtype is dtype else given.astype(dtype)
+        given = as_numpy(given)
         is_python = not isinstance(given, np.ndarray | np.generic)
         if not is_python and given.dtype == HOST_DTYPES[self.dtype]:
             given = np.asarray(given, self.dtype.dtype)  # NumPy does not count bfloat16 as a float

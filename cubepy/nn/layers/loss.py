@@ -5,8 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import Any, cast
 
-import numpy as np
-
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32, I32, widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
@@ -35,7 +34,7 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
 
 
 def _require_options(weight: object, ignore_index: int, label_smoothing: float) -> None:
-    if not isinstance(weight, Tensor | np.ndarray | None):
+    if not isinstance(weight, (Tensor | None, *HOST_ARRAYS)):
         require_tensor("a loss's weight", weight)
     if not isinstance(ignore_index, numbers.Integral) or not I32.holds(ignore_index):
         raise ArgumentError(f"ignore_index must be an integer that fits in i32, not {ignore_index!r}")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.mathematics import exp, log, log1p, maximum, where
 from cubepy.dsl.types import F32, ScalarType, widened
 from cubepy.errors import ArgumentError, ShapeError
@@ -33,7 +32,7 @@ def alike(name: str, **tensors: Tensor) -> tuple[list[Any], ScalarType]:
 def _weighted(name: str, losses: Any, weight: Tensor | None) -> Any:
     if weight is None:
         return losses
-    if not isinstance(weight, np.ndarray):
+    if not isinstance(weight, HOST_ARRAYS):
         require_tensor(name, weight)
     if common_shape(name, [losses.shape, weight.shape]) != losses.shape:
         raise ShapeError(f"{name} of shape {weight.shape} does not broadcast to the input's {losses.shape}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.nn.data import as_rows
@@ -91,7 +92,7 @@ def read_outputs(result: Any, rows: int) -> Outputs:
     _require_only_arrays(tree)
     if not found:
         raise DTypeError(f"the model returned {result!r}, which holds no array")
-    arrays = [np.asanyarray(item) for item in found]
+    arrays = [np.asanyarray(as_numpy(item)) for item in found]
     for array in arrays:
         if array.shape[:1] != (rows,):
             raise ShapeError(f"the model must return one row per input row, but gave shape {array.shape} for {rows}")

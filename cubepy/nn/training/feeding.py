@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from cubepy.nn.arguments import as_count
@@ -21,11 +22,12 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import no_grad
 from cubepy.tensors.creation import tensor
 
+_ARRAYS = (Tensor, *HOST_ARRAYS)
 _BINARY = (BCELoss, BCEWithLogitsLoss)
 
 
 def are_arrays(items: Any) -> bool:
-    return isinstance(items, tuple | list) and bool(items) and all(isinstance(x, np.ndarray | Tensor) for x in items)
+    return isinstance(items, tuple | list) and bool(items) and all(isinstance(x, _ARRAYS) for x in items)
 
 
 def as_inputs(x: Any) -> list[HostArray]:
@@ -54,7 +56,7 @@ def as_loader(
         inputs, y = as_inputs(x), as_rows("y", y)
         if len(x := inputs[0]) != len(y):
             raise ShapeError(f"x has {len(x)} rows, but y has {len(y)}")
-    elif isinstance(x, np.ndarray | Tensor):
+    elif isinstance(x, _ARRAYS):
         raise ArgumentError("y is missing. Only a dataset or a DataLoader comes with its own targets.")
     size = (32 if is_training else 256) if batch_size is None else as_count("batch_size", batch_size)
     is_in_memory = y is not None or isinstance(x, TensorDataset)
