@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias, Union
 
@@ -66,6 +67,7 @@ F64 = ScalarType("f64", Kind.FLOAT, 8, np.float64)
 
 SCALAR_TYPES = {t.name: t for t in (BOOL, I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64)}
 FROM_NUMPY = {t.dtype: t for t in SCALAR_TYPES.values() if t is not BF16}
+_LARGEST_F16 = 65504
 _FROM_PYTHON: dict[type, ScalarType] = {bool: BOOL, int: I32, float: F32}
 
 
@@ -186,6 +188,17 @@ def convert(values: HostArray, target: ScalarType) -> HostArray:
             return np.where(above, highest, np.where(below, lowest, inside))
         converted = values.astype(target.dtype, copy=False)
     return round_to_bf16(converted) if target is BF16 else converted
+
+
+def largest_float(type_: ScalarType) -> float:
+    return (2 - 2.0**-7) * 2.0**127 if type_ is BF16 else float(np.finfo(type_.dtype).max)
+
+
+def overflows(number: Number, type_: ScalarType) -> bool:
+    """Whether a finite number would become infinite in a float dtype."""
+    if isinstance(number, int) and abs(number) >> 1023:
+        return True
+    return _LARGEST_F16 < abs(number) < math.inf and math.isinf(convert(np.asarray(float(number)), type_))
 
 
 def storage_dtype(type_: ScalarType) -> np.dtype[Any]:

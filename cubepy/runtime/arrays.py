@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Container, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.dsl.types import F32, FROM_NUMPY, I32, HostArray, ScalarType, convert
+from cubepy.dsl.types import BF16, F32, FROM_NUMPY, I32, HostArray, ScalarType, convert
 from cubepy.errors import RangeError, ShapeError
 from cubepy.runtime.queue import Stream
 
@@ -92,9 +93,10 @@ def missing_feature(dtype: ScalarType, features: Container[str]) -> str | None:
 
 
 def require_fit(values: HostArray, dtype: ScalarType) -> None:
-    if values.size and dtype.is_integer and values.dtype.kind in "iu" and not np.can_cast(values.dtype, dtype.dtype):
-        for extreme in (int(values.min()), int(values.max())):
-            if not dtype.holds(extreme):
+    """That an integer dtype holds the values, once their fractions are cut off."""
+    if values.size and dtype.is_integer and not np.can_cast(values.dtype, dtype.dtype):
+        for extreme in (values.min().item(), values.max().item()):
+            if not (math.isfinite(extreme) and dtype.holds(int(extreme))):
                 raise RangeError(f"{extreme} does not fit in {dtype}, which holds {dtype.lowest} to {dtype.highest}")
 
 
@@ -104,6 +106,15 @@ def convert_in_range(values: HostArray, dtype: ScalarType, what: str) -> HostArr
         require_fit(values, dtype)
     except RangeError as error:
         raise RangeError(f"{what}: {error}") from None
+    return convert_finite(values, dtype, what)
+
+
+def convert_finite(values: HostArray, dtype: ScalarType, what: str) -> HostArray:
+    """As `convert`, but no finite number becomes infinite."""
+    if dtype.is_float and dtype is not BF16:
+        # NumPy notices an overflow as it converts, which spares each batch a second pass.
+        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return values.astype(dtype.dtype, copy=False)
     converted = convert(values, dtype)
     if dtype.is_float and converted is not values and (lost := values[np.isinf(converted) & np.isfinite(values)]).size:
         raise RangeError(f"{what} holds {lost[0]:g}, which is too large for {dtype}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -14,21 +15,24 @@ from cubepy.dsl.ir import semantics
 from cubepy.dsl.types import (
     BF16,
     BOOL,
+    F16,
     F32,
     I32,
     ScalarType,
     as_dtype,
     find_dtype,
     from_storage,
+    largest_float,
+    overflows,
     promote,
     storage_dtype,
     to_storage,
 )
-from cubepy.errors import DTypeError, ShapeError
+from cubepy.errors import DTypeError, RangeError, ShapeError
 from cubepy.ops.formula import identity
 from cubepy.ops.layout import Shape
 from cubepy.runtime.queue import Queue
-from cubepy.tensors import checks, creation, views
+from cubepy.tensors import checks, creation, overflow, views
 from cubepy.tensors.graph import Elementwise
 from cubepy.tensors.operators import BITS, FLOATS, INTEGERS, NEXT_BF16, NUMBERS, PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply, apply_to_nodes
@@ -38,6 +42,7 @@ _decisions: dict[tuple[Any, ...], tuple[Elementwise, Shape, list[ScalarType]]] =
 _MAX_DECISIONS = 4096
 
 _COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le}
+_CHOICES = ("where", "minimum", "maximum")
 _OPERAND_COUNTS = {
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow"), 2),
     **dict.fromkeys(("and", "or", "xor", "minimum", "maximum", *_COMPARISONS, *semantics.BINARY_MATH), 2),
@@ -144,6 +149,8 @@ def common_shape(name: str, shapes: list[Shape]) -> Shape:
 def conformed(queue: Queue, operand: Any, shape: Shape, dtype: ScalarType) -> Tensor:
     if not isinstance(operand, Tensor):
         return creation.constant(queue, shape, dtype, operand)
+    if operand._dtype is not dtype and overflow.may_become_infinite(operand, dtype):
+        return overflow.converted(views.broadcast_to(operand, shape), dtype)  # in this order, the check can fuse
     converted = operand if operand._dtype is dtype else cast(operand, dtype)
     return converted if converted._shape == shape else views.broadcast_to(converted, shape)
 
@@ -171,15 +178,38 @@ def operate(name: str, *given: Any) -> Tensor:
     parents: list[Any] = []
     for operand, dtype in zip(given, dtypes):  # noqa: B905 - `strict` costs time here
         if not isinstance(operand, Tensor):
-            sources.append(creation.constant_node(queue, shape, dtype, operand))
+            try:
+                sources.append(creation.constant_node(queue, shape, dtype, operand))
+            except RangeError:
+                break
             parents.append(None)
         else:
-            if operand._dtype is not dtype or operand._shape != shape:
+            if operand._dtype is not dtype and dtype is F16:
+                operand = conformed(queue, operand, shape, dtype)
+            elif operand._dtype is not dtype or operand._shape != shape:
                 operand = cast(operand, dtype) if operand._dtype is not dtype else operand
                 operand = apply(views.BROADCAST, (operand,), shape) if operand._shape != shape else operand
             sources.append(operand._node)
             parents.append(operand._vertex)
-    return apply_to_nodes(primitive, tuple(sources), tuple(parents), ())
+    else:
+        return apply_to_nodes(primitive, tuple(sources), tuple(parents), ())
+    return _decide(tuple(key), name, given)
+
+
+def _stand_in(name: str, position: int, number: float, dtype: ScalarType) -> float:
+    """For a number beyond a float dtype, one within it that serves this op as well. Failing that, itself."""
+    sign = 1 if number > 0 else -1
+    if name in ("equal", "not_equal"):
+        return math.nan
+    if name in _COMPARISONS:
+        rounds_up = (name == "less") == (position == 1)
+        return sign * (math.inf if rounds_up == (number > 0) else largest_float(dtype))
+    is_limit = name in (("minimum",) if number > 0 else ("maximum", "where"))  # or a mask
+    return sign * largest_float(dtype) if is_limit else number
+
+
+def _is_beyond(operand: Any, dtype: ScalarType) -> bool:
+    return dtype.is_float and not isinstance(operand, Tensor) and overflows(operand, dtype)
 
 
 def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
@@ -207,6 +237,10 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
         sides = [0 if isinstance(o, Tensor) else 1 if o > 0 else -1 for o in operands]
         return creation.constant(queue, shape, BOOL, _COMPARISONS[name](*sides))
     dtypes = [BOOL if k < conditions else dtype for k in range(count)]
+    operands = [_stand_in(name, k, o, dtype) if _is_beyond(o, dtypes[k]) else o for k, o in enumerate(operands)]
+    if dtype.size == 2 and name not in _CHOICES and any(_is_beyond(operand, dtype) for operand in operands):
+        wide = [operand.astype(F32) if isinstance(operand, Tensor) else operand for operand in operands]
+        return overflow.converted(operate(name, *wide), dtype)  # the result may well fit, as that of `x / 1e6` does
     result = apply(primitive, [conformed(queue, o, shape, own) for o, own in zip(operands, dtypes, strict=True)])
     numbers = [type(operand) for operand in given if not isinstance(operand, Tensor)]
     values_matter = numbers and (name == "pow" or (name in _COMPARISONS and dtype.is_integer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,25 @@ import numpy as np
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.foreign import as_numpy, is_bf16
 from cubepy.dsl.target import FEATURES
-from cubepy.dsl.types import BF16, F32, FROM_NUMPY, I32, HostArray, ScalarType, as_dtype, convert, find_dtype, promote
+from cubepy.dsl.types import (
+    BF16,
+    F32,
+    FROM_NUMPY,
+    I32,
+    HostArray,
+    ScalarType,
+    as_dtype,
+    convert,
+    find_dtype,
+    largest_float,
+    promote,
+)
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, RangeError, ShapeError
 from cubepy.ops.layout import Shape
-from cubepy.runtime.arrays import default_dtype, missing_feature, require_fit, require_indexable
+from cubepy.runtime.arrays import convert_finite, default_dtype, missing_feature, require_fit, require_indexable
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.queue import Queue
+from cubepy.tensors import overflow
 from cubepy.tensors.autodiff import Opaque, Vertex, recording
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Node
 from cubepy.tensors.on_host import upload
@@ -95,7 +109,10 @@ def converted(queue: Queue, data: Any, dtype: DType = None) -> tuple[HostArray, 
             wanted = F32 if values.dtype.kind == "f" else I32 if values.dtype.itemsize < 4 else as_dtype("u32")
     require_indexable(values.shape)
     require_fit(values, wanted)
-    return convert(values, wanted), wanted
+    try:
+        return convert_finite(values, wanted, "the data"), wanted
+    except RangeError as error:
+        raise RangeError(f"{error}. Clip it, or make the tensor with a wider dtype.") from None
 
 
 def from_host(queue: Queue, data: Any, dtype: DType = None) -> Node:
@@ -127,7 +144,7 @@ def tensor(data: Any, dtype: DType = None, *, device: Where = None, requires_gra
         # Only integers that may not fit need a look on the host.
         may_overflow = data.dtype.is_integer and wanted.is_integer and promote(data.dtype, wanted) is not wanted
         if queue_of(device) is data._node.queue and not may_overflow:
-            return _leaf(data.detach().astype(wanted)._node, requires_grad)
+            return _leaf(overflow.converted(data.detach(), wanted)._node, requires_grad)
     return _leaf(from_host(queue_of(device), data, dtype), requires_grad)
 
 
@@ -142,7 +159,7 @@ def asarray(obj: Any, dtype: DType = None, *, device: Where = None, copy: bool |
     if not isinstance(obj, Tensor):
         return as_operand(queue_of(device), obj, dtype)
     moved = obj if device is None else move(obj, device)
-    return moved if dtype is None else moved.astype(dtype)
+    return moved if dtype is None else overflow.converted(moved, as_dtype(dtype))
 
 
 def move(x: Tensor, device: Device | str) -> Tensor:
@@ -163,13 +180,30 @@ def constant(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Tens
 
 
 def constant_node(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Node:
+    is_plain = dtype is F32 and type(number) in (float, int) and -3e38 < number < 3e38
+    return Node(queue, shape, dtype, CONSTANT, number=float(number) if is_plain else rounded(number, dtype))
+
+
+def rounded(number: Any, dtype: ScalarType) -> Any:
+    """The number as `dtype` holds it. One that is too large raises."""
     if isinstance(number, int) and (dtype.is_integer or abs(number) >> 1023):
         require_holds(dtype, number)
-    elif dtype is F32 and type(number) in (float, int) and -3e38 < number < 3e38:
-        number = float(number)
-    else:
-        number = convert(np.asarray(float(number)), dtype).item()
-    return Node(queue, shape, dtype, CONSTANT, number=number)
+        return number
+    require_fit(given := np.asarray(float(number)), dtype)
+    held = convert(given, dtype).item()
+    if math.isinf(held) and math.isfinite(number):
+        raise RangeError(
+            f"{number:g} is too large for {dtype}, which holds up to {largest_float(dtype):g}. "
+            "Use a wider dtype, or cb.inf for a mask."
+        )
+    return held
+
+
+def as_fill(number: Any, dtype: ScalarType) -> Any:
+    """A number that is to be stored. A mask's huge negative one becomes the lowest that a half holds."""
+    if dtype.size == 2 and overflow.LOWEST_MASK <= number <= overflow.HIGHEST_MASK:
+        return max(number, -largest_float(dtype))
+    return number
 
 
 def flat_index(queue: Queue, shape: Shape) -> Tensor:
@@ -192,7 +226,7 @@ def full(
     queue, sizes = queue_of(device), as_shape(shape)
     require_indexable(sizes)
     wanted = supported_dtype(queue, type(number) if dtype is None else dtype)
-    return _leaf(constant(queue, sizes, wanted, number)._node, requires_grad)
+    return _leaf(constant(queue, sizes, wanted, as_fill(number, wanted))._node, requires_grad)
 
 
 def zeros(

@@ -11,18 +11,20 @@ import numpy as np
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.function import func
 from cubepy.dsl.mathematics import cos, log, sqrt, where
-from cubepy.dsl.types import F32, F64, I32, U32, U64, ScalarType, widened
+from cubepy.dsl.types import F16, F32, F64, I32, U32, U64, ScalarType, largest_float, widened
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.ops.layout import Shape
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.queue import Queue
-from cubepy.tensors import arithmetic, checks, creation
+from cubepy.tensors import arithmetic, checks, creation, overflow
 from cubepy.tensors.creation import Where
 from cubepy.tensors.graph import Elementwise
 from cubepy.tensors.randomness import random_words, unit_interval
 from cubepy.tensors.tensor import Tensor, apply
 
 Sizes = int | Sequence[int]
+
+_FARTHEST = 6  # standard deviations, beyond which no normal f32 is drawn
 
 
 def _place(shape: Sizes, device: Where, *parameters: Any) -> tuple[Queue, Shape]:
@@ -73,7 +75,7 @@ def uniform(
         raise ArgumentError(f"uniform's low, {low}, is above its high, {high}")
     fraction = _fractions(queue, sizes, wide)[0]
     values = (start * (1 - fraction) + end * fraction).astype(wanted)  # `end - start` could overflow
-    start, end = start.astype(wanted), end.astype(wanted)
+    start, end = (arithmetic.conformed(queue, bound, sizes, wanted) for bound in (low, high))
     return creation.tracked(where((values < start) | (values >= end), start, values), requires_grad)  # by rounding
 
 
@@ -95,7 +97,11 @@ def normal(
         raise ArgumentError(f"normal's std cannot be negative, as {std} is")
     radius, angle = _fractions(queue, sizes, wide)
     standard = sqrt(-2 * log(1 - radius)) * cos(math.tau * angle)
-    return creation.tracked((centre + scale * standard).astype(wanted), requires_grad)
+    values = centre + scale * standard
+    is_small = not any(isinstance(each, Tensor) for each in (mean, std)) and abs(
+        mean
+    ) + _FARTHEST * std < largest_float(F16)
+    return creation.tracked(values.astype(wanted) if is_small else overflow.converted(values, wanted), requires_grad)
 
 
 def bernoulli(shape: Sizes, *, p: Any = 0.5, dtype: DType = bool, device: Where = None) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import BF16, F32, I32, SCALAR_TYPES, Kind, ScalarType, as_dtype, promote
+from cubepy.dsl.types import BF16, F32, I32, SCALAR_TYPES, Kind, ScalarType, as_dtype, largest_float, promote
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.runtime.arrays import missing_feature
 from cubepy.runtime.device import Device, current_device, devices, queue_of
@@ -52,7 +52,7 @@ def finfo(type: Tensor | DType, /) -> FloatInfo:
     if not dtype.is_float:
         raise DTypeError(f"finfo takes a float dtype, not {dtype}")
     limits = np.finfo(dtype.dtype)
-    eps, highest = (2.0**-7, (2 - 2.0**-7) * 2.0**127) if dtype is BF16 else (float(limits.eps), float(limits.max))
+    eps, highest = 2.0**-7 if dtype is BF16 else float(limits.eps), largest_float(dtype)
     return FloatInfo(dtype.bits, eps, highest, -highest, float(limits.smallest_normal), dtype)
 
 

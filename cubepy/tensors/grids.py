@@ -41,10 +41,10 @@ def arange(
         raise DTypeError(f"arange cannot count in {wanted} from {first} to {end} by {stride}")
     count = max(0, -((first - end) // stride) if is_whole else math.ceil(min((end - first) / stride, 2.0**63)))
     places = creation.flat_index(queue, (count,))
+    for extreme in (first, first + (count - 1) * stride) if count else ():
+        creation.rounded(extreme, wanted)
     if wanted.is_float:
         return (places.astype(widened(wanted)) * float(stride) + float(first)).astype(wanted)
-    for extreme in (first, first + (count - 1) * stride) if count else ():
-        creation.require_holds(wanted, extreme)
     words = U64 if wanted.size == 8 else U32  # wrapping is exact, even where the step does not fit
     counted: Tensor = places.astype(words) * (stride & words.highest) + (first & words.highest)
     return counted.astype(wanted)
@@ -59,6 +59,8 @@ def linspace(
     wanted = creation.supported_dtype(queue, F32 if dtype is None else dtype)
     if not wanted.is_float:
         raise DTypeError(f"linspace gives floats, not {wanted}. Use arange, or convert with .astype().")
+    for extreme in (first, last):
+        creation.rounded(extreme, wanted)
     gaps, places, wide = max(num - bool(endpoint), 1), creation.flat_index(queue, (num,)), widened(wanted)
     step = last / gaps - first / gaps
     # From the nearer end, so that both ends are exact.

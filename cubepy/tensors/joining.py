@@ -151,7 +151,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
             continue
         if mode == "constant":
             shapes = (views.with_length(x.shape, axis, width) for width in (before, after))
-            first, last = (creation.constant(x._node.queue, s, x.dtype, v) for s, v in zip(shapes, fill, strict=True))
+            first, last = (creation.full(s, v, x.dtype, device=x.device) for s, v in zip(shapes, fill, strict=True))
             x = concat([part for part in (first, x, last) if part.shape[axis]], axis)
         elif not x.shape[axis]:
             raise ShapeError(f"pad's mode {mode!r} has nothing to copy along axis {axis} of shape {x.shape}")

@@ -24,7 +24,7 @@ from cubepy.dsl.trace import Trace
 from cubepy.dsl.types import BOOL, F32, F64, I32, I64, U32, U64, ScalarType
 from cubepy.errors import DTypeError, RangeError
 from cubepy.runtime.arguments import Binder, make_binder
-from cubepy.tensors import arithmetic
+from cubepy.tensors import arithmetic, creation
 from cubepy.tensors.tensor import Tensor
 from cubepy.tensors.traced import TracedOp
 
@@ -64,7 +64,7 @@ class ElementwiseFunction(Function):
         shape = arithmetic.common_shape(self._name, [tensor._shape for tensor in tensors])
         kinds = tuple([_kind(o, annotation, tensors) for o, (_, annotation) in zip(operands, given, strict=True)])
         version = self._version(layout, kinds)
-        version.require_fit(operands)
+        version.fit(operands)
         inputs = [arithmetic.conformed(queue, o, shape, kind.dtype) for o, kind in zip(operands, kinds, strict=True)]
         return _applied(version.ops, inputs)
 
@@ -137,24 +137,33 @@ class _Version:
     def __init__(self, name: str, traces: Trace | Results) -> None:
         self.name = name
         self.narrowings: dict[tuple[int, ScalarType], None] = {}
+        self.computed_with: set[int] = set()  # the operands that are more than a choice for the result
         self.ops = self._lift(traces)
 
     def _lift(self, traced: Trace | Results) -> TracedOp | Results:
         if isinstance(traced, Results):
             return Results(traced.cls, tuple(map(self._lift, traced.items)))
         # A comparison converts too, but it is right for any value.
-        used = (arg for i in instructions(traced.body) if i.op not in COMPARISONS for arg in i.args)
-        for value in (*used, traced.result):
-            if isinstance(value, Instruction) and value.op is Op.CONVERT and value.type.is_integer:
-                source = value.args[0]
-                if isinstance(source, Instruction) and source.op is Op.PARAMETER and source.type.is_integer:
-                    self.narrowings[source.detail, value.type] = None
+        used = ((i.op, arg) for i in instructions(traced.body) if i.op not in COMPARISONS for arg in i.args)
+        for user, value in (*used, (Op.SELECT, traced.result)):
+            source = value.args[0] if isinstance(value, Instruction) and value.op is Op.CONVERT else value
+            if not isinstance(source, Instruction) or source.op is not Op.PARAMETER:
+                continue
+            if user not in (Op.SELECT, Op.SET, Op.CONVERT):
+                self.computed_with.add(source.detail)
+            if source is not value and (value.type.size == 2 or (value.type.is_integer and source.type.is_integer)):
+                self.narrowings[source.detail, value.type] = None
         return TracedOp(traced, self.name)
 
-    def require_fit(self, operands: list[Any]) -> None:
-        """A Python int must fit the integer types that it takes, as in any other op."""
+    def fit(self, operands: list[Any]) -> None:
+        """A Python number must fit the types that it takes, or be a mask, as in any other op."""
         for k, dtype in self.narrowings:
-            if isinstance(operands[k], int) and not dtype.holds(operands[k]):
+            if isinstance(operands[k], Tensor):
+                continue
+            if dtype.is_float:
+                operands[k] = operands[k] if k in self.computed_with else creation.as_fill(operands[k], dtype)
+                creation.rounded(operands[k], dtype)
+            elif not dtype.holds(operands[k]):
                 raise RangeError(
                     f"{self.name} uses {operands[k]} as {dtype}, which holds {dtype.lowest} to {dtype.highest}"
                 )

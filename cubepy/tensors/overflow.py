@@ -8,13 +8,17 @@ from typing import Any
 
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import check_range
-from cubepy.dsl.types import F32, F64, I32, I64, U64, ScalarType, widened
+from cubepy.dsl.mathematics import isinf, where
+from cubepy.dsl.types import F16, F32, F64, I32, I64, U64, ScalarType, largest_float, widened
 from cubepy.tensors import bounds
 from cubepy.tensors.graph import Elementwise
 from cubepy.tensors.tensor import Tensor, apply
 
 # What to advise instead of `dtype=`, where the user did not write the call, as in an imported model.
 advice: ContextVar[str | None] = ContextVar("advice", default=None)
+
+# Such numbers are what masks are written with. Where a half is to hold one, its own lowest number does the same job.
+LOWEST_MASK, HIGHEST_MASK = -largest_float(F32), -1e8
 
 
 @functools.cache
@@ -40,6 +44,24 @@ def narrowed(x: Tensor, dtype: ScalarType, message: str) -> Tensor:
     if dtype.holds(*bounds.bounds(x)):
         return x.astype(dtype)
     return checked(x.astype(dtype), (x >= dtype.lowest) & (x <= dtype.highest), message)
+
+
+def may_become_infinite(x: Tensor, dtype: ScalarType) -> bool:
+    if x.dtype.is_float:
+        return dtype.is_float and dtype is not x.dtype and largest_float(x.dtype) > largest_float(dtype)
+    return dtype is F16 and max(map(abs, bounds.bounds(x))) > largest_float(F16)
+
+
+def converted(x: Tensor, dtype: ScalarType) -> Tensor:
+    """`astype` for a conversion that the user did not spell out, in which no finite number becomes infinite."""
+    if not may_become_infinite(x, dtype):
+        return x.astype(dtype)
+    if x.dtype.is_float and dtype.size == 2:
+        is_mask = (x >= LOWEST_MASK) & (x <= min(HIGHEST_MASK, -largest_float(dtype)))
+        x = where(is_mask, -largest_float(dtype), x)
+    narrow = x.astype(dtype)
+    message = f"a number is too large for {dtype}. Use a wider dtype, or .astype(cb.{dtype}) to let it become infinite."
+    return checked(narrow, isinf(narrow) == isinf(x), message)
 
 
 def carry(a: Tensor, b: Tensor, total: Tensor) -> Tensor:

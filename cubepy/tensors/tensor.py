@@ -73,7 +73,7 @@ def _stored(target: Tensor, result: Tensor) -> Tensor:
         raise ShapeError(f"a result of shape {result.shape} cannot be stored in a tensor of shape {target.shape}")
     if (result.dtype.is_float, result.dtype.is_bool) != (target.dtype.is_float, target.dtype.is_bool):
         raise DTypeError(f"a result of {result.dtype} cannot be stored in a tensor of {target.dtype}")
-    target._assign(result.astype(target.dtype))
+    target._assign(overflow.converted(result, target.dtype))
     return target
 
 
@@ -408,6 +408,7 @@ from cubepy.tensors import (  # noqa: E402 - they import Tensor
     dlpack,
     indexing,
     linalg,
+    overflow,
     reductions,
     statistics,
     views,

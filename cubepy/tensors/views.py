@@ -191,7 +191,9 @@ def take(x: Tensor, index: Any) -> Tensor:
 
 def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:
     """`value` as it is stored in a part of `x` that has this shape."""
-    if not isinstance(value, Tensor | int | float):
+    if isinstance(value, int | float | np.floating):
+        value = creation.as_fill(value if isinstance(value, int) else float(value), x.dtype)
+    elif not isinstance(value, Tensor):
         value = creation.as_operand(x._node.queue, value, x.dtype)
     if isinstance(value, Tensor) and (extra := value.ndim - len(shape)) > 0 and set(value.shape[:extra]) == {1}:
         value = value.reshape(value.shape[extra:])
