@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cubepy.dsl import foreign
-from cubepy.dsl.types import BF16, HostArray, convert, find_dtype, storage_dtype
-from cubepy.errors import DeviceError, LaunchError
+from cubepy.dsl.types import BF16, HostArray, find_dtype, storage_dtype
+from cubepy.errors import DeviceError, LaunchError, LaunchRangeError, RangeError
 from cubepy.runtime.arguments import HostArgument
-from cubepy.runtime.arrays import Dense
+from cubepy.runtime.arrays import Dense, convert_finite
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue, Stream
 
@@ -63,11 +63,18 @@ def refuse_mixed(kernel: str, first: Stream, second: Stream) -> NoReturn:
     )
 
 
+def _narrowed(host: HostArgument) -> HostArray:
+    try:
+        return convert_finite(np.asarray(host.array), host.dtype, host.label)
+    except RangeError as error:
+        raise LaunchRangeError(f"{error}. Clip it, or annotate the argument `Array[f64]`.") from None
+
+
 def copy_in(queue: Queue, program: Program, arrays: Sequence[Any]) -> list[Any]:
     operands = list(arrays)
     for argument in program.arrays:
         if type(host := arrays[argument]) is HostArgument:
-            buffer = queue.upload(host.array if host.dtype is BF16 else convert(np.asarray(host.array), host.dtype))
+            buffer = queue.upload(host.array if host.dtype is BF16 else _narrowed(host))
             operands[argument] = Dense(queue, buffer, host.dtype, host.array.shape)
     return operands
 

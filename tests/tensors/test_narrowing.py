@@ -21,6 +21,11 @@ def masked(v, fill):
     return fill if v < 0 else v
 
 
+@cb.kernel
+def copy(out: cb.Array[cb.f32], values: cb.Array[cb.f32]) -> None:
+    out[cb.index()] = values[cb.index()]
+
+
 def assigned(x, value, index=0):
     x = x.copy()
     x[index] = value
@@ -55,6 +60,7 @@ AT_THE_CALL = [
     "assigned(half, np.array([1, 1e6]), ...)",
     "cb.scatter(half, [0], 1e6)",
     "cb.jit(lambda x: x)(np.array([1e300]))",
+    "copy.forall(2)(single, np.array([1, 1e300]))",
     "scaled(half, 1e6)",
     "scaled(half, -1e9)",
     "scaled(half, 10**6)",
