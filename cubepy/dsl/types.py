@@ -16,11 +16,13 @@ HostArray: TypeAlias = NDArray[Any]
 Number: TypeAlias = bool | int | float
 
 
-class Kind(enum.Enum):
-    BOOL = "bool"
-    SIGNED = "signed"
-    UNSIGNED = "unsigned"
-    FLOAT = "float"
+class Kind(enum.StrEnum):
+    """NumPy's letters, which other libraries read from `dtype.kind`."""
+
+    BOOL = "b"
+    SIGNED = "i"
+    UNSIGNED = "u"
+    FLOAT = "f"
 
 
 class ScalarType:
@@ -28,7 +30,7 @@ class ScalarType:
 
     def __init__(self, name: str, kind: Kind, size: int, host: type[np.generic]) -> None:
         self.name = name
-        self.size = size
+        self.size = self.itemsize = size
         self.bits = 8 * size
         self.dtype: np.dtype[Any] = np.dtype(host)  # NumPy looks for this name
         self.kind = kind

@@ -52,7 +52,7 @@ class Parameter(Tensor):
         value = data if isinstance(data, Tensor) else tensor(data)
         realise([value._node])
         self._set_vertex(None)
-        self._is_view = False
+        self._is_view, self._family = False, None
         self._bind(value._node, is_new=True)
         self.requires_grad_(requires_grad)
 

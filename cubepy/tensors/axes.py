@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from cubepy.errors import ShapeError
 from cubepy.ops.layout import Shape
@@ -67,8 +68,10 @@ def broadcast_shapes(*shapes: int | Sequence[int]) -> Shape:
     return arithmetic.common_shape("broadcast_shapes", [(), *map(creation.as_shape, shapes)])
 
 
-def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
-    for x in arrays:
-        checks.require_tensor("broadcast_arrays", x)
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+    """Each in the shape of their sum. A number takes the dtype that it would have there."""
+    if not all(isinstance(x, Tensor) for x in arrays):
+        promoted = arithmetic.promoted("broadcast_arrays", arrays)
+        arrays = tuple(x if isinstance(x, Tensor) else made for x, made in zip(arrays, promoted, strict=True))
     shape = arithmetic.common_shape("broadcast_arrays", [x.shape for x in arrays] or [()])
     return tuple(views.broadcast_to(x, shape) for x in arrays)

@@ -30,7 +30,7 @@ from cubepy.ops.layout import Shape
 from cubepy.runtime.arrays import convert_finite, default_dtype, missing_feature, require_fit, require_indexable
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.queue import Queue
-from cubepy.tensors import overflow
+from cubepy.tensors import overflow, views
 from cubepy.tensors.autodiff import Opaque, Vertex, recording
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Node
 from cubepy.tensors.on_host import upload
@@ -220,9 +220,14 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor with `fill_value` everywhere, whose dtype is bool, i32 or f32 like the value's."""
-    number = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    if isinstance(fill_value, Tensor) and not fill_value.ndim:  # which is not read back
+        value = asarray(fill_value, dtype, device=device)
+        return tracked(views.broadcast_to(value, shape).copy(), requires_grad)
+    number = (
+        fill_value.item() if isinstance(fill_value, np.generic | np.ndarray) and not fill_value.ndim else fill_value
+    )
     if type(number) not in (bool, int, float):
-        raise DTypeError(f"the fill value must be a number, not a {type(fill_value).__name__}")
+        raise DTypeError(f"the fill value must be one number, not a {type(fill_value).__name__}")
     queue, sizes = queue_of(device), as_shape(shape)
     require_indexable(sizes)
     wanted = supported_dtype(queue, type(number) if dtype is None else dtype)

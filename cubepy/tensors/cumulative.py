@@ -146,7 +146,7 @@ def cumulative_min(x: Tensor, axis: int | None = None) -> Tensor:
     return _run(RUNNING_MIN, x, axis)
 
 
-def diff(x: Tensor, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(x: Tensor, n: int = 1, axis: int = -1, *, prepend: Any = None, append: Any = None) -> Tensor:
     """Each element less the one before it, `n` times over. For bools, whether they differ."""
     checks.require_tensor("diff", x)
     axis, n = checks.as_axis(axis, x.shape), checks.as_integer("diff's n", n, 0)

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.dsl.types import BF16, from_storage, to_storage
-from cubepy.errors import DTypeError, ExchangeError
+from cubepy.dsl.types import BF16, find_dtype, from_storage, to_storage
+from cubepy.errors import DeviceError, DTypeError, ExchangeError
+from cubepy.runtime.arrays import missing_feature
+from cubepy.runtime.device import queue_of
 from cubepy.tensors import creation
 from cubepy.tensors.tensor import Tensor
 
@@ -80,7 +82,7 @@ class _ForNumPy:
 
 
 def from_dlpack(x: Any, *, device: creation.Where = None, copy: bool | None = None) -> Tensor:
-    """A copy of another library's array, with the dtypes of `cb.tensor`."""
+    """A copy of another library's array, with its dtype. Integers of 16 bits widen to 32."""
     if not hasattr(x, "__dlpack__"):
         raise DTypeError(f"a {type(x).__name__} has no __dlpack__. Use cb.tensor(data).")
     if copy is False:
@@ -94,4 +96,10 @@ def from_dlpack(x: Any, *, device: creation.Where = None, copy: bool | None = No
         raise ExchangeError(f"this {type(x).__name__} cannot be read through DLPack: {error}") from error
     if source.is_bf16:
         return creation.tensor(from_storage(values, BF16), BF16, device=device)
-    return creation.tensor(values, device=device)
+    dtype = find_dtype(values.dtype)
+    try:
+        return creation.tensor(values, dtype, device=device)
+    except DeviceError as error:
+        if dtype and missing_feature(dtype, queue_of(device).driver.target.features):
+            raise DeviceError(f"{error}. To narrow the array to 32 bits, use cb.tensor(array).") from None
+        raise

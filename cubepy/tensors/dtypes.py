@@ -92,21 +92,24 @@ def can_cast(from_: Tensor | DType, to: DType, /) -> bool:
 class NamespaceInfo:
     """What `cb.__array_namespace_info__()` gives."""
 
+    def __init__(self, device: Device | None = None, default_float: ScalarType = F32) -> None:
+        self._device, self._float = device, default_float
+
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:
-        return current_device()
+        return self._device or current_device()
 
     def devices(self) -> tuple[Device, ...]:
         return tuple(devices())
 
     def default_dtypes(self, *, device: Where = None) -> dict[str, DType]:
-        return {"real floating": F32, "integral": I32, "indexing": I32}
+        return {"real floating": self._float, "integral": I32, "indexing": I32}
 
     def dtypes(self, *, device: Where = None, kind: Any = None) -> dict[str, DType]:
         """The standard's own that the device has, so not the halves."""
-        features = queue_of(device).driver.target.features
+        features = queue_of(device or self._device).driver.target.features
         return {
             dtype.dtype.name: dtype
             for dtype in SCALAR_TYPES.values()

@@ -163,6 +163,18 @@ def positive(x: Any) -> Any:
 
 
 @_formula
+def conj(x: Any) -> Any:
+    """`x` itself, since there are no complex numbers."""
+    return +x
+
+
+@_formula
+def real(x: Any) -> Any:
+    """`x` itself, since there are no complex numbers."""
+    return +x
+
+
+@_formula
 def square(x: Any) -> Any:
     return x * x
 

@@ -20,6 +20,7 @@ MAX_DEPTH = 128
 _MAX_TRACED_DEPTH = 4096  # a plan is better for seeing a whole network at once
 # When only a handle refers to its value, and only that to its buffer, nobody can see it change in place.
 _SOLE_OWNER = ALONE + 1, ALONE + 1
+_UNKNOWN_FAMILY = object()  # of a view that came out of a plan, or stands in for another
 
 
 class Changes:
@@ -37,17 +38,18 @@ changes = Changes()
 class Handle(DeviceArray):
     """Only this class sets `_node` and `_vertex`, so that no change goes unmarked."""
 
-    __slots__ = ("__weakref__", "_dtype", "_is_view", "_node", "_shape", "_stream", "_vertex")
+    __slots__ = ("__weakref__", "_dtype", "_family", "_is_view", "_node", "_shape", "_stream", "_vertex")
 
     _node: Node
     _vertex: Vertex | None
     _is_view: bool  # the result of indexing or reshaping, a write to which would be lost
+    _family: object  # shared by all that would share memory in NumPy or PyTorch, once there are several
 
     @classmethod
     def _of(cls, node: Node, vertex: Vertex | None = None) -> Self:
         handle = object.__new__(cls)
         handle._vertex = vertex  # first: that is how an overlay knows a new handle
-        handle._is_view = False
+        handle._is_view, handle._family = False, None
         if vertex is not None and vertex.holder is None:
             vertex.holder = weakref.ref(handle)
         handle._bind(node, True)
@@ -88,8 +90,15 @@ class Handle(DeviceArray):
     def _is_leaf(self) -> bool:
         return self._vertex is not None and self._vertex.is_leaf
 
+    def _join(self, original: Handle) -> Self:
+        if original._family is None:
+            original._family = _UNKNOWN_FAMILY if original._is_view else object()
+        self._family = original._family
+        return self
+
     def _require_own_value(self) -> None:
-        if self._is_view:
+        """The last of a family may be written, since nothing is left that could miss the write."""
+        if self._is_view and references((self._family,)) != (ALONE + 1,):
             raise ArgumentError(
                 "this tensor came from indexing or reshaping another, which a write to it would not change. "
                 "Write to the original, as in `t[index] = ...`, or take a `.copy()` first."

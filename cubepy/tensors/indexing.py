@@ -120,7 +120,7 @@ def read(x: Tensor, index: Any) -> Tensor:
         return views.take(x, index)
     positions = _positions(x._node.queue, selection)
     rows = gathering.rows_at(selection.folded(), positions, 1)
-    return rows.reshape(selection.before + positions.shape + selection.after)
+    return views.with_shape(rows, selection.before + positions.shape + selection.after)._join(x)  # a copy, as in NumPy
 
 
 def replaced(x: Tensor, index: Any, value: Any) -> Tensor:

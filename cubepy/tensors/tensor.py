@@ -16,7 +16,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
-from cubepy.tensors.augmented import is_stored_back
+from cubepy.tensors.augmented import is_stored_back, is_temporary
 from cubepy.tensors.autodiff import Gradients, Vertex, backpropagate, no_grad, recording
 from cubepy.tensors.execution import download, realise
 from cubepy.tensors.graph import CONSTANT, Node, Primitive, Rearranging
@@ -166,7 +166,7 @@ class Tensor(Handle):
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in ARRAY_API_VERSIONS:
             raise ArgumentError(f"the array API's version is one of {ARRAY_API_VERSIONS}, not {api_version!r}")
-        return sys.modules["cubepy"]
+        return namespace.of(self._node.queue)
 
     def __index__(self) -> int:
         if self._shape or not self._dtype.is_integer:
@@ -208,7 +208,7 @@ class Tensor(Handle):
     def copy(self) -> Tensor:
         """A tensor with the same value, which can be written without changing this one."""
         if not (self.requires_grad and recording.get()):
-            return self.detach()
+            return Tensor._of(self._node)
         node = self._node  # values never change, so only the gradient needs a step
         return Tensor._of(node, Vertex(arithmetic.CAST, (self._vertex,), (node,), node, (self._dtype,)))
 
@@ -223,7 +223,7 @@ class Tensor(Handle):
 
     def detach(self) -> Tensor:
         """The same value, with no path back for gradients."""
-        return Tensor._of(self._node)
+        return Tensor._of(self._node)._join(self)
 
     def astype(self, dtype: DType) -> Tensor:
         return arithmetic.astype(self, dtype)
@@ -267,7 +267,7 @@ class Tensor(Handle):
         return axes.squeeze(self, axis)
 
     def flatten(self) -> Tensor:
-        return views.with_shape(self, (self.size,))
+        return views.with_shape(self, (self.size,))._join(self)
 
     @property
     def T(self) -> Tensor:
@@ -284,6 +284,8 @@ class Tensor(Handle):
         return indexing.read(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if self._family is not None and is_temporary(sys.getrefcount(self)):  # as in `x.detach()[0] = 1`
+            self._is_view = True
         self._assign(indexing.replaced(self, index, value))
 
     def sum(self, axis: Axes = None, *, dtype: DType = None, keepdims: bool = False, **unused: Any) -> Tensor:
@@ -408,6 +410,7 @@ from cubepy.tensors import (  # noqa: E402 - they import Tensor
     dlpack,
     indexing,
     linalg,
+    namespace,
     overflow,
     reductions,
     statistics,

@@ -78,9 +78,13 @@ OVERWRITE: Launching = Launching(
 
 
 def _view(primitive: Rearranging, x: Tensor, setting: Any) -> Tensor:
-    result = apply(primitive, [x], setting)
+    return as_view(apply(primitive, [x], setting), x)
+
+
+def as_view(result: Tensor, original: Tensor) -> Tensor:
+    """A write to it raises for as long as the original, or another view of that, could miss the write."""
     result._is_view = True
-    return result
+    return result._join(original)
 
 
 def with_shape(x: Tensor, shape: Shape) -> Tensor:
@@ -186,7 +190,7 @@ def _resolve(index: Any, shape: Shape) -> tuple[Spans, Shape]:
 
 def take(x: Tensor, index: Any) -> Tensor:
     spans, shape = _resolve(index, x.shape)
-    return _view(RESHAPE, apply(SLICE, [x], spans), shape)
+    return as_view(with_shape(apply(SLICE, [x], spans), shape), x)
 
 
 def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:

@@ -202,7 +202,7 @@ OPS = {
     **{name: _binary(name, (*INTEGERS, np.bool_)) for name in ["bitwise_and", "bitwise_or", "bitwise_xor"]},
     **{name: _binary(name, NUMBERS, is_exact=False) for name in ["add", "subtract", "multiply", "divide"]},
     **{name: _shift(name) for name in ("bitwise_left_shift", "bitwise_right_shift")},
-    **{name: _unary(name, (np.float32, *INTEGERS)) for name in ("negative", "positive", "sign")},
+    **{name: _unary(name, (np.float32, *INTEGERS)) for name in ("negative", "positive", "sign", "conj", "real")},
     "floor_divide": Op(lambda m, x, pick: m.floor_divide(x, 3), NUMBERS),
     "remainder": Op(lambda m, x, pick: m.remainder(x, -3), NUMBERS, is_exact=False),
     "pow": Op(lambda m, x, pick: m.pow(x, 5), NUMBERS, is_exact=False),

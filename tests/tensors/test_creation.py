@@ -96,7 +96,9 @@ def test_gradients_reach_a_distributions_parameters(cpu):
     assert (weights * 3).sum().backward()[weights].tolist() == [3, 3]
 
 
-@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint32, np.float16, np.float32])
+@pytest.mark.parametrize(
+    "dtype", [np.bool_, np.int8, np.uint32, np.int64, np.uint64, np.float16, np.float32, np.float64]
+)
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)], ids=str)
 def test_dlpack_with_numpy(cpu, dtype, shape):
     values = np.arange(math.prod(shape)).astype(dtype).reshape(shape).T
@@ -105,6 +107,18 @@ def test_dlpack_with_numpy(cpu, dtype, shape):
     np.testing.assert_array_equal(exported, values, strict=True)
     exported[...] = values[...] = 1
     assert not x.size or x.flatten()[0].item() == 0
+
+
+def test_dlpack_does_not_narrow_for_a_device_without_f64():
+    with cb.device("cpu", profile="portable"), pytest.raises(cb.DeviceError, match=r"use cb.tensor\(array\)"):
+        cb.from_dlpack(np.ones(2))
+
+
+def test_a_fill_value_may_be_a_tensor(cpu):
+    value = cb.tensor(3.0, requires_grad=True)
+    filled = cb.full((2, 2), value)
+    assert (filled.tolist(), filled.sum().backward()[value].item()) == ([[3, 3], [3, 3]], 4)
+    assert cb.full(1, value, cb.i32).tolist() == cb.full(1, np.array(3)).tolist() == [3]
 
 
 def test_asarray_copies_only_when_it_must(cpu):

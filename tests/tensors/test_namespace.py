@@ -1,5 +1,6 @@
 """The array API standard's names and dtype functions, and what each op says about a mistake."""
 
+import importlib.util
 import itertools
 
 import numpy as np
@@ -7,19 +8,20 @@ import pytest
 
 import cubepy as cb
 from cubepy import Array, f32
+from tests import rigs
 
 # The main namespace of version 2025.12, without complex numbers and 16-bit integers.
 STANDARD = """
 Device __array_api_version__ __array_namespace_info__ abs acos acosh add all any arange argmax argmin argsort asarray
 asin asinh astype atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift
-bitwise_xor bool broadcast_arrays broadcast_shapes broadcast_to can_cast ceil clip concat copysign cos cosh
+bitwise_xor bool broadcast_arrays broadcast_shapes broadcast_to can_cast ceil clip concat conj copysign cos cosh
 count_nonzero cumulative_prod cumulative_sum diff divide e empty empty_like equal exp expand_dims expm1 eye finfo flip
 float32 float64 floor floor_divide from_dlpack full full_like greater greater_equal hypot iinfo inf int32 int64 int8
 isdtype isfinite isin isinf isnan less less_equal linspace log log10 log1p log2 logaddexp logical_and logical_not
 logical_or logical_xor matmul matrix_transpose max maximum mean meshgrid min minimum moveaxis multiply nan negative
-newaxis nextafter nonzero not_equal ones ones_like permute_dims pi positive pow prod reciprocal remainder repeat reshape
-result_type roll round searchsorted sign signbit sin sinh sort sqrt square squeeze stack std subtract sum take
-take_along_axis tan tanh tensordot tile tril triu trunc uint32 uint64 uint8 unique_all unique_counts unique_inverse
+newaxis nextafter nonzero not_equal ones ones_like permute_dims pi positive pow prod real reciprocal remainder repeat
+reshape result_type roll round searchsorted sign signbit sin sinh sort sqrt square squeeze stack std subtract sum
+take take_along_axis tan tanh tensordot tile tril triu trunc uint32 uint64 uint8 unique_all unique_counts unique_inverse
 unique_values unstack var vecdot where zeros zeros_like
 """
 DTYPES = [cb.bool, cb.i8, cb.u8, cb.i32, cb.u32, cb.i64, cb.u64, cb.f16, cb.f32, cb.f64]
@@ -33,10 +35,37 @@ def test_every_name_of_the_standard_exists(cpu):
     assert info.dtypes(kind="real floating") == {"float32": cb.f32, "float64": cb.f64}
 
 
+def test_a_tensors_namespace_makes_tensors_beside_it(vulkan):
+    xp = cb.ones(1, device="cpu").__array_namespace__()
+    made = [xp.asarray(0.1), xp.asarray(np.ones(1)), xp.zeros(1), xp.full(1, 0.1), xp.arange(0.5), xp.linspace(0, 1, 2)]
+    assert {(x.device.kind, x.dtype) for x in made} == {("cpu", cb.f64)}
+    assert [xp.arange(2).dtype, xp.asarray([1]).dtype, xp.asarray(np.float32(1)).dtype] == [cb.i32, cb.i32, cb.f32]
+    narrow = cb.ones(1, device=cb.device("cpu", profile="portable")).__array_namespace__()
+    assert [narrow.asarray(np.ones(1)).dtype, narrow.from_dlpack(np.arange(2)).dtype] == [cb.f32, cb.i32]
+
+
+@pytest.mark.parametrize("offset", [-4, -1, 0, 2])
+def test_the_namespaces_linalg(cpu, offset):
+    values = np.arange(24).reshape(2, 3, 4)
+    x = cb.tensor(values)
+    linalg = x.__array_namespace__().linalg
+    assert linalg.diagonal(x, offset=offset).tolist() == np.linalg.diagonal(values, offset=offset).tolist()
+    assert linalg.trace(x, offset=offset).tolist() == np.linalg.trace(values, offset=offset).tolist()
+    assert linalg.outer(x[0, 0], x[1, 1]).tolist() == np.outer(values[0, 0], values[1, 1]).tolist()
+
+
+def test_scipy_and_scikit_learn_give_numpys_answers():
+    if not importlib.util.find_spec("sklearn"):
+        rigs.lacking("SciPy and scikit-learn on tensors", "run `python3 scripts/run.py install peers`")
+    result = rigs.run_python(rigs.ROOT / "tests/tensors/array_api_peers.py", SCIPY_ARRAY_API=1)
+    assert not result.returncode, result.stderr
+
+
 def test_dtype_functions():
     for dtype in DTYPES:
         for kind in ("bool", "signed integer", "unsigned integer", "integral", "real floating", ("numeric", "bool")):
             assert cb.isdtype(dtype, kind) == np.isdtype(dtype.dtype, kind)
+        assert (dtype.kind, dtype.itemsize) == (dtype.dtype.kind, dtype.dtype.itemsize)
         if not dtype.is_bool:
             ours, theirs = (m.finfo(dtype) if dtype.is_float else m.iinfo(dtype.dtype) for m in (cb, np))
             assert ours[:-1] == tuple(getattr(theirs, field) for field in ours._fields[:-1])

@@ -1,6 +1,7 @@
 """A tensor is a handle to an immutable value, computed when it is needed."""
 
 import copy
+import operator
 import sys
 
 import numpy as np
@@ -79,6 +80,46 @@ def test_a_write_that_would_be_lost_raises(cpu):
     with pytest.raises(ValueError, match="came from indexing or reshaping"):
         double.forall(4)(x.reshape(4))
     assert x.tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_write_to_a_temporary_copy_raises(cpu):
+    x = cb.ones((2, 2))
+    for make in (x.detach, x.flatten, lambda: x[x > 0], lambda: x.detach().T):
+        with pytest.raises(ValueError, match="came from indexing or reshaping"):
+            make()[0] = 5
+    for held in (x.detach(), x.flatten(), x[x > 0]):
+        held[...] = 5
+        assert (held.sum().item(), x.sum().item()) == (20, 4)
+
+
+def test_a_view_can_be_written_once_nothing_else_could_miss_the_write(cpu):
+    square = cb.zeros(4).reshape(2, 2)
+    square[0] = 1
+    first, second = square[0], square.T[0]
+    assert first.tolist() == [1, 1]
+    del square
+    with pytest.raises(ValueError, match="came from indexing"):
+        first += 1
+    del second
+    first += 1
+    assert first.tolist() == [2, 2]
+
+
+def test_a_view_from_a_plan_stays_one(cpu):
+    x = cb.ones((2, 2))
+    row = cb.jit(lambda x: x[0])(x)
+    assert row[:1].item() == 1
+    with pytest.raises(ValueError, match="came from indexing"):
+        row[0] = 5
+
+
+def test_an_in_place_operator_that_is_called_must_be_stored_back(cpu):
+    x, index = cb.zeros(2), slice(1)
+    for _ in range(100):  # often enough for Python to specialise the code
+        x[index] = operator.iadd(x[index], 1)
+    assert x.tolist() == [100, 0]
+    with pytest.raises(ValueError, match="came from indexing"):
+        operator.iadd(x[index], 1)
 
 
 INDICES = [np.s_[1], np.s_[-1, ::2], np.s_[..., None, 1:], np.s_[::-1, 3:0:-2, 2], np.s_[2:2], np.s_[1, 2, 3]]

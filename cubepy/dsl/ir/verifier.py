@@ -23,28 +23,28 @@ from cubepy.dsl.ir.nodes import (
     Variable,
 )
 from cubepy.dsl.ir.opcodes import ATOMICS, COMPARISONS, FRAGMENT_OPS, Op
-from cubepy.dsl.types import BOOL, F32, I32, U32, FragmentType, ScalarType, VectorType, element_of
+from cubepy.dsl.types import BOOL, F32, I32, U32, FragmentType, Kind, ScalarType, VectorType, element_of
 from cubepy.errors import CompileError
 
-_NUMBERS = ("signed", "unsigned", "float")
-_INTEGERS = ("signed", "unsigned")
-_BITS = ("bool", *_INTEGERS)
+_INTEGERS = (Kind.SIGNED, Kind.UNSIGNED)
+_NUMBERS = (*_INTEGERS, Kind.FLOAT)
+_BITS = (Kind.BOOL, *_INTEGERS)
 
 # Operations whose operands and result share one scalar type: the operand count, and its kinds.
-_UNIFORM: dict[Op, tuple[int, tuple[str, ...]]] = {
+_UNIFORM: dict[Op, tuple[int, tuple[Kind, ...]]] = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.POW), (2, _NUMBERS)),
     **dict.fromkeys((Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT), (2, _INTEGERS)),
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR), (2, _BITS)),
-    Op.DIV: (2, ("float",)),
-    Op.QUOTIENT: (2, ("unsigned",)),
+    Op.DIV: (2, (Kind.FLOAT,)),
+    Op.QUOTIENT: (2, (Kind.UNSIGNED,)),
     Op.NEG: (1, _NUMBERS),
     Op.NOT: (1, _BITS),
-    Op.FMA: (3, ("float",)),
+    Op.FMA: (3, (Kind.FLOAT,)),
 }
 # The kinds that each reduction and scan takes.
-_ACROSS: dict[tuple[Op, str], tuple[str, ...]] = {
+_ACROSS: dict[tuple[Op, str], tuple[Kind, ...]] = {
     **{(Op.PLANE_REDUCE, name): _NUMBERS for name in ("sum", "product", "min", "max")},
-    **{(Op.PLANE_REDUCE, name): ("bool",) for name in ("all", "any")},
+    **{(Op.PLANE_REDUCE, name): (Kind.BOOL,) for name in ("all", "any")},
     **{(Op.PLANE_SCAN, f"{reach}clusive_{name}"): _NUMBERS for reach in ("in", "ex") for name in ("sum", "product")},
 }
 _NO_RESULT = frozenset({Op.SET, Op.STORE, Op.FRAGMENT_STORE, Op.BARRIER, Op.REPORT})
@@ -115,7 +115,7 @@ def _is_well_typed(instruction: Instruction) -> bool:
         return False
     if op in _UNIFORM:
         count, kinds = _UNIFORM[op]
-        return isinstance(result, ScalarType) and result.kind.value in kinds and types == [result] * count
+        return isinstance(result, ScalarType) and result.kind in kinds and types == [result] * count
     if op in COMPARISONS:
         ordered = BOOL not in types or op in (Op.EQ, Op.NE)
         return (
@@ -151,7 +151,7 @@ def _is_well_typed(instruction: Instruction) -> bool:
         case Op.LOCATE, _:
             return result is I32 and len(types) % 2 == 0 and all(t.is_integer for t in types)
         case ((Op.PLANE_REDUCE | Op.PLANE_SCAN), [ScalarType() as source]):
-            return result is source and source.kind.value in _ACROSS.get((op, instruction.detail), ())
+            return result is source and source.kind in _ACROSS.get((op, instruction.detail), ())
         case Op.PLANE_SHUFFLE, _:
             return types == [result, U32]
         case Op.PLANE_BALLOT, _:
