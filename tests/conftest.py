@@ -10,6 +10,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.backends import spirv
+from cubepy.tensors.tracing import Trace
 from tests import rigs
 
 hypothesis.settings.register_profile(
@@ -187,6 +188,19 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """For each function that is planned, the shape of its first tensor. A module that counted would not be planned."""
+    made, real = [], Trace.__init__
+
+    def noted(self, function, call, arguments, *rest):
+        made.append(arguments[0].shape if arguments else None)
+        real(self, function, call, arguments, *rest)
+
+    monkeypatch.setattr(Trace, "__init__", noted)
+    return made
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ def release_idle_memory():
     for queue in list(_owners):
         with queue.lock:
             if queue._failure is None:
-                queue._pool.release_idle()
+                queue.pool.release_idle()
 
 
 def without_programs(device):
@@ -191,7 +191,7 @@ def spirv_problems(code):
 
 def _is_between_reports(error):
     race = re.search(r"vkCmdDispatch .* VkBuffer (\w+), which was previously written by another vkCmdDispatch", error)
-    reports = (queue._reports.allocation for queue in _owners)
+    reports = (queue.reports._allocation for queue in _owners)
     return race and int(race[1], 16) in {report.slab.buffer for report in reports if hasattr(report, "slab")}
 
 

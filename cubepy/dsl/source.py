@@ -66,7 +66,7 @@ def find_definition(source: Source, code: CodeType) -> Definition | None:
         found = [node for node in _spanning(_compile(text, ast.PyCF_ONLY_AST), code) if _defines(node, code)]
         # Import hooks change bytecode too, so it is compared only where the text is in doubt.
         if found and source.in_doubt and not any(name.startswith("@py") for name in code.co_varnames):
-            twins = (c for c in _nested_code(_compile(text, 0)) if c.co_firstlineno == code.co_firstlineno)
+            twins = (c for c in nested_code(_compile(text, 0)) if c.co_firstlineno == code.co_firstlineno)
             if _fingerprint(code) not in map(_fingerprint, twins):
                 return None
     except (SyntaxError, ValueError):
@@ -116,11 +116,11 @@ def _defines(node: Any, code: CodeType) -> bool:
     return bool(within) and len(within) + len(whole) == len(spans)
 
 
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested_code(constant)
+            yield from nested_code(constant)
 
 
 def _fingerprint(code: CodeType) -> list[Any]:

@@ -18,10 +18,10 @@ from cubepy.errors import ArgumentError, DTypeError, RecordError
 from cubepy.nn import records
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.assumptions import outdate
 from cubepy.tensors.autodiff import Vertex
 from cubepy.tensors.creation import tensor
 from cubepy.tensors.execution import realise
+from cubepy.tensors.guards import Watched
 from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.overlay import current, read_setting, write_setting
 
@@ -97,13 +97,14 @@ def _distinct(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
-class Module:
+class Module(Watched):
     """Subclass it, assign parameters and modules to attributes, and define `forward`.
 
     Those inside lists, tuples and dicts are found too.
     """
 
     _training = True
+    _unguarded = "_training"
     _buffers: Mapping[str, bool] = MappingProxyType({})  # by name, whether each is saved
 
     @property
@@ -123,7 +124,7 @@ class Module:
 
     def _set_mode(self, mode: bool) -> None:
         if (modes := _modes.get()) is None:
-            self._training = mode
+            vars(self)["_training"] = mode  # which is no edit for guards to look into
         else:
             modes[id(self)] = self, mode
 
@@ -136,18 +137,7 @@ class Module:
                     f"saved. Wrap it in nn.Parameter(), or assign to `{name}[...]` within `cb.no_grad()`."
                 )
             value = _as_buffer(name, value) if name in self._buffers else value
-            if name in vars(self) and current.get() is None:
-                self._before_replacing(vars(self)[name], value)
             super().__setattr__(name, value)
-
-    def _before_replacing(self, old: Any, new: Any) -> None:
-        """A replay would go on using the old one."""
-        if old is new:
-            return
-        if isinstance(old, Module) or isinstance(new, Module | Parameter):
-            outdate(item for _, item in self._walk() if isinstance(item, Tensor))
-        if isinstance(old, Tensor):
-            outdate([old])
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add an attribute that moves with the module and is not trained. If `persistent`, it is saved too."""
@@ -192,6 +182,8 @@ class Module:
         raise DTypeError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (overlay := current.get()) is not None:
+            overlay.calls(self)
         return self.forward(*args, **kwargs)
 
     def _members(self) -> Mapping[str, Any]:

@@ -6,10 +6,17 @@ import contextvars
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.errors import DeviceError, TraceError
+from cubepy.runtime.faults import Ledger, Taint, current_owner, spread
+from cubepy.runtime.program import Sender
+from cubepy.runtime.reports import token
 
 if TYPE_CHECKING:
     from cubepy.runtime.queue import Queue
+
+# A capture's taints have a bit for each of its records, and above those one for each slot that is an input.
+INPUT_BITS = 256
 
 capturing: contextvars.ContextVar[Capture | None] = contextvars.ContextVar("cubepy_capture", default=None)
 
@@ -17,10 +24,11 @@ capturing: contextvars.ContextVar[Capture | None] = contextvars.ContextVar("cube
 class Slot:
     """Stands for a buffer."""
 
-    __slots__ = ("number", "size")
+    __slots__ = ("number", "size", "taint")
 
     def __init__(self, number: int, size: int) -> None:
         self.number, self.size = number, size
+        self.taint: Taint | None = None
 
     @property
     def allocation(self) -> NoReturn:
@@ -49,11 +57,26 @@ class Capture:
         self.fixed: dict[int, Any] = {}  # slots that are real buffers
         self.foreign: set[int] = set()  # those among them that are a user's, whose contents change
         self.label = ""  # of the ops being captured
+        self.ledger = Ledger()
+        self.senders: list[Sender] = []  # of the steps that can report
+        self.reports: Slot | None = None  # the report buffer, if a step looks into it
+        self.verdicts: dict[int, Slot] = {}  # by the suspects that each is on
         self._uploads: list[Slot] = []  # held, so that a kernel which writes one is given a copy
 
     @property
     def prints(self) -> bool:
         return any(step.program is not None and step.program.prints for step in self.steps)
+
+    @property
+    def records(self) -> int:
+        """Each step that can report has its own, until they run out and the rest share the last."""
+        return min(len(self.senders), INPUT_BITS - 1)
+
+    def input(self, queue: Queue, size: int) -> Any:
+        """A slot that each run fills, with a value that may depend on a fault."""
+        slot = self.allocate(queue, size)
+        slot.taint = Taint(self.ledger, 1 << INPUT_BITS + slot.number)
+        return slot
 
     def allocate(self, queue: Queue, size: int) -> Any:
         self._use(queue)
@@ -65,10 +88,22 @@ class Capture:
         self.fixed[slot.number] = buffer
         return slot
 
-    def dispatch(self, queue: Queue, program: Any, buffers: Sequence[Any], scalars: list[Any], cubes: Any) -> None:
+    def dispatch(
+        self, queue: Queue, program: Any, buffers: Sequence[Any], scalars: list[Any], cubes: Any
+    ) -> Taint | None:
         self._use(queue)
-        numbers = tuple((b if type(b) is Slot else self._adopt(queue, b)).number for b in buffers)
-        self.steps.append(Captured(program, numbers, scalars, cubes, self.label))
+        slots, own = [b if type(b) is Slot else self._adopt(queue, b) for b in buffers], None
+        self.steps.append(Captured(program, tuple(slot.number for slot in slots), scalars, cubes, self.label))
+        if program is None:
+            return None
+        if program.reports:
+            self.senders.append(program.sender)
+            scalars[TOKEN_PARAMETER] = token(self.records, len(self.senders) - 1)
+            own = Taint(self.ledger, 1 << self.records, None, program.is_direct)
+            if program.is_direct:
+                self.ledger.direct[current_owner()] = self.ledger.direct.get(current_owner(), 0) | own.suspects
+        spread(program, slots, own)
+        return own
 
     def _adopt(self, queue: Queue, buffer: Any) -> Any:
         slot = self.constant(queue, buffer)

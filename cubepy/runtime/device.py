@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubepy.backends.driver import DISCRETE, HOST, INTEGRATED, Adapter, Driver, Limits
-from cubepy.errors import BoundsError, CutLoopError, DeviceError, KernelAssertionError
+from cubepy.errors import DeviceError
 from cubepy.runtime.advice import how_to_get
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.pool import MemoryUsage
@@ -79,7 +79,7 @@ class Device:
         return self._queue.driver.limits
 
     def sync(self) -> None:
-        """Run all pending work and wait for it. Raises what a kernel reported."""
+        """Run this thread's pending work, and wait for the device. Raises what this thread's kernels reported."""
         if (capture := capturing.get()) is not None:
             capture.refuse_reading()
         for submit_pending in BEFORE_SYNC:
@@ -312,9 +312,9 @@ def _finish_at_exit() -> None:
     """Drivers crash if torn down while busy, and a kernel's last words should not be lost."""
     for queue in list(_owners):
         try:
-            queue.finish()
-        except (BoundsError, CutLoopError, KernelAssertionError) as fault:
-            print(f"cubepy: a kernel failed, and nothing read its results:\n{fault}", file=sys.stderr)
+            queue.look()
+            for message in dict.fromkeys(fault.message for fault in queue.reports.unheard()):
+                print(f"cubepy: a kernel failed, and nothing read its results:\n{message}", file=sys.stderr)
         except DeviceError:
             continue
         except KeyboardInterrupt:  # the kernel may never end, and no driver can stop one

@@ -35,7 +35,7 @@ def fold(capture: Capture, varying: Collection[int]) -> Folded:
     """`varying` are the slots that each call gives or takes. Other inputs are taken for constants."""
     if capture.queue is None or capture.queue.runs_numpy:  # whose steps are whole graphs
         return Folded(Capture(), capture, [])
-    restless = {*varying, *capture.foreign}
+    restless = {*varying, *capture.foreign, *(slot.number for slot in capture.verdicts.values())}
     kept = {k for k, step in enumerate(capture.steps) if not _may_fold(step, capture.sizes)}
     while True:  # a slot with several writers can make an earlier step restless
         count = len(restless)

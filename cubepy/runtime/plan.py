@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cubepy.runtime.arguments import LateScalar
+from cubepy.runtime.faults import merged
 from cubepy.runtime.notes import user_line
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue, Stream
@@ -22,6 +23,13 @@ class Step(NamedTuple):
     cubes: int
 
 
+class Dependence(NamedTuple):
+    """Whose faults spoil an output. Fusion must not pass them on to a result that merely shares a kernel."""
+
+    inputs: tuple[int, ...]
+    on_launches: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     """Buffers are numbered slots: the inputs, then one for each of `sizes`."""
@@ -29,19 +37,25 @@ class Plan:
     sizes: tuple[int, ...]
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    dependence: tuple[Dependence, ...]  # of each output
 
     def run(
         self, stream: Stream, inputs: list[Any], late_scalars: Sequence[Any], cause: Cause | None = None
     ) -> list[Any]:
-        slots = [*inputs, *map(stream.allocate, self.sizes)]
+        slots, launches = [*inputs, *map(stream.allocate, self.sizes)], []
         for program, bound, scalars, late, cubes in self.steps:
             scalars = scalars.copy()  # the queue writes its token there
             for position, index in late:
                 scalars[position] = late_scalars[index]
             if cause is not None:
                 scalars[-1] = scalars[-1]._replace(ops=cause[0], line=cause[1] or user_line())
-            stream.dispatch(program, [slots[slot] for slot in bound], scalars, cubes)
-        return [slots[slot] for slot in self.outputs]
+            launches.append(stream.dispatch(program, [slots[slot] for slot in bound], scalars, cubes))
+        outputs = [slots[slot] for slot in self.outputs]
+        for k, output in enumerate(outputs):
+            if output.taint is not None:
+                sources, on_launches = self.dependence[k]
+                output.taint = merged([inputs[source].taint for source in sources] + launches * on_launches)
+        return outputs
 
 
 class Recorder(Stream):
@@ -61,5 +75,5 @@ class Recorder(Stream):
         late = tuple((k, scalar.index) for k, scalar in enumerate(scalars) if isinstance(scalar, LateScalar))
         self._steps.append(Step(program, tuple(buffers), scalars, late, cubes))
 
-    def finish(self, outputs: tuple[int, ...]) -> Plan:
-        return Plan(tuple(self._sizes), tuple(self._steps), outputs)
+    def finish(self, outputs: tuple[int, ...], dependence: tuple[Dependence, ...]) -> Plan:
+        return Plan(tuple(self._sizes), tuple(self._steps), outputs, dependence)

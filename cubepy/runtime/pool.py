@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cubepy.backends.driver import GRANULE, Driver
 from cubepy.backends.software import require_host_memory
 from cubepy.errors import OutOfMemoryError
+from cubepy.runtime.faults import Taint
 
 # Reserved memory may pass the peak in use by this factor, or by this many bytes, before idle blocks go.
 _HEADROOM = 1.2
@@ -29,11 +30,12 @@ class MemoryUsage(NamedTuple):
 class Buffer:
     """A block on loan from the pool. The queue is ordered, so it can be lent again at once."""
 
-    __slots__ = ("__weakref__", "allocation", "size")
+    __slots__ = ("__weakref__", "allocation", "size", "taint")
 
     def __init__(self, allocation: Any, size: int) -> None:
         self.allocation = allocation
         self.size = size
+        self.taint: Taint | None = None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,6 +57,7 @@ class Pool:
         # Python: a `__del__` would swallow a Ctrl-C that arrived in it.
         self._returns: deque[weakref.ref[Buffer]] = deque()
         self._used = self._reserved = self._peak = 0
+        self.lent = 0  # bytes, since whoever watches this last reset it
         self._leaving = 0  # bytes freed since the last wait
 
     def usage(self) -> MemoryUsage:
@@ -70,6 +73,7 @@ class Pool:
         buffer = Buffer(allocation, size)
         self._loans[weakref.ref(buffer, self._returns.append)] = allocation, size
         self._used += size
+        self.lent += size
         self._peak = max(self._peak, self._used)
         return buffer
 

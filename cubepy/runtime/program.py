@@ -6,7 +6,7 @@ import logging
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.backends.driver import Limits
 from cubepy.backends.shader import Shader
@@ -14,7 +14,7 @@ from cubepy.dsl.captures import Captures
 from cubepy.dsl.collector import collector_paused
 from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
-from cubepy.dsl.ir.nodes import REPORT_ARGUMENT, SPILL_ARGUMENT, Geometry
+from cubepy.dsl.ir.nodes import REPORT_ARGUMENT, SPILL_ARGUMENT, Geometry, Site
 from cubepy.dsl.signature import Argument, Checks, ConstArgument, StructArgument
 from cubepy.dsl.target import FEATURES
 from cubepy.errors import DeviceError, LaunchError
@@ -28,8 +28,18 @@ _FORMATS = {"i32": "i", "u32": "I", "f32": "f", "i64": "q", "u64": "Q", "f64": "
 _log = logging.getLogger("cubepy")
 
 
+class Sender(NamedTuple):
+    """What is needed to read a program's reports. Not the program, whose pipeline is large."""
+
+    sites: tuple[Site, ...]
+    is_direct: bool
+
+
 class Program:
-    def __init__(self, shader: Shader, pipeline: Any, compilation: Compilation | None = None) -> None:
+    def __init__(
+        self, shader: Shader, pipeline: Any, compilation: Compilation | None = None, is_direct: bool = True
+    ) -> None:
+        self.is_direct = is_direct  # whether it is a user's own kernel, and not an op's
         self.shader = shader
         self.pipeline = pipeline  # None until it has been awaited, or if the kernel touches no memory
         self._compilation = compilation
@@ -42,7 +52,7 @@ class Program:
         self.reports = any(binding.argument == REPORT_ARGUMENT for binding in shader.bindings)
         self.spills = any(binding.argument == SPILL_ARGUMENT for binding in shader.bindings)
         self.prints = any(site.kind == "print" for site in shader.sites)
-        self.token = 0  # what it signs its reports with, once its queue has given it one
+        self.sender = Sender(shader.sites, is_direct)
         self.pack = _packer(shader)
 
     def awaited_pipeline(self) -> Any:
@@ -91,8 +101,8 @@ def compile_program(
         return pipeline
 
     if driver.compiles_in_parallel and shader.bindings:
-        return Program(shader, None, Compilation(make_pipeline))
-    return Program(shader, make_pipeline())
+        return Program(shader, None, Compilation(make_pipeline), not function._is_library)
+    return Program(shader, make_pipeline(), None, not function._is_library)
 
 
 def require_support(shader: Shader, device: str, features: Sequence[str], limits: Limits) -> None:

@@ -20,6 +20,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.courier import Courier
+from cubepy.runtime.faults import Taint, merged, own_faults, spread
 from cubepy.runtime.notes import Note, note_in
 from cubepy.runtime.pool import Buffer, MemoryUsage, Pool
 from cubepy.runtime.program import Program
@@ -35,7 +36,6 @@ _MAX_FETCHED = 4
 
 class Recording(NamedTuple):
     recorded: Any  # the driver's own
-    reporting: tuple[Program, ...]
     held: list[Any]  # what must live as long
     noted: list[tuple[Any, Command, Note]]  # each command with its program, for a profile
 
@@ -49,8 +49,8 @@ class Stream(abc.ABC):
     def allocate(self, size: int) -> Any: ...
 
     @abc.abstractmethod
-    def dispatch(self, program: Program, buffers: Sequence[Any], scalars: list[Any], cubes: Any) -> None:
-        """`cubes` is their number, or a raw kernel's `RawLaunch`."""
+    def dispatch(self, program: Program, buffers: Sequence[Any], scalars: list[Any], cubes: Any) -> Taint | None:
+        """`cubes` is their number, or a raw kernel's `RawLaunch`. Returns the launch's own taint."""
 
 
 class Queue(Stream):
@@ -66,8 +66,10 @@ class Queue(Stream):
         self._tasks_max = tasks_max
         self._tasks = 0
         self.was_read = False  # since the last replay
-        self._pool = Pool(driver, memory_limit, lambda: self._guarded(self.driver.wait))
-        self._reports = Reports(driver, self._guarded, self._pool.allocate)
+        self.pool = Pool(driver, memory_limit, lambda: self._guarded(self.driver.wait))
+        # Whether any kernel of the library may report, and not only those of ops that check something.
+        self.faults_anywhere = audits or driver.target.has_loop_faults
+        self.reports = Reports(driver, self._guarded, self.pool.allocate)
         self.timeline: Timeline | None = None  # while a profile runs
         self._poisons = False
         self.lock = threading.RLock()
@@ -104,7 +106,7 @@ class Queue(Stream):
             reason = str(error).removesuffix(RESTART).rstrip(". ") or type(error).__name__
             self._failure = self._failure or f"queued work was lost when {reason}. {RESTART}"
         elif is_memory:
-            self._pool.release_idle()  # so that another try finds room
+            self.pool.release_idle()  # so that another try finds room
 
     def allocate(self, size: int) -> Any:
         if size > self.driver.limits.max_array_bytes:
@@ -117,7 +119,7 @@ class Queue(Stream):
         with self.lock:
             if self._failure is not None:
                 self._usable()
-            buffer = self._pool.take(size)
+            buffer = self.pool.take(size)
             if self._poisons:
                 self.write(buffer, np.full(buffer.size, 0xFF, np.uint8))
             return buffer
@@ -142,11 +144,12 @@ class Queue(Stream):
     def with_room(self, size: int, action: Callable[..., Any], *args: Any) -> Any:
         """For work on the host that needs `size` bytes, which the pool may be holding."""
         with self.lock:
-            return self._pool.with_room(size, action, *args)
+            return self.pool.with_room(size, action, *args)
 
     def duplicate(self, source: Buffer) -> Any:
         buffer = self.allocate(source.size)
         self.copy(source, buffer, source.size)
+        buffer.taint = source.taint
         return buffer
 
     def copy(self, source: Buffer, destination: Buffer, size: int) -> None:
@@ -158,12 +161,15 @@ class Queue(Stream):
         elif size:
             self._guarded(self._task, self.driver.copy, source.allocation, destination.allocation, size)
 
-    def dispatch(self, program: Program, buffers: Sequence[Buffer], scalars: list[Any], cubes: Any) -> None:
+    def dispatch(self, program: Program, buffers: Sequence[Buffer], scalars: list[Any], cubes: Any) -> Taint | None:
         if (capture := capturing.get()) is not None:
-            capture.dispatch(self, program, buffers, scalars, cubes)
-            return
+            return capture.dispatch(self, program, buffers, scalars, cubes)
+        own = None
         held: list[Any] = []
         with self.lock:  # `_guarded` and `_task`, written out: this is every launch's path
+            if program.reports:
+                scalars[TOKEN_PARAMETER], own = self.reports.for_launch(program.sender)
+            spread(program, buffers, own)
             pipeline, allocations, packed = self._prepare(program, [each.allocation for each in buffers], scalars, held)
             try:
                 if self.timeline is None:
@@ -178,6 +184,7 @@ class Queue(Stream):
             except BaseException as error:
                 self._judge(error)
                 raise
+        return own
 
     def _prepare(
         self, program: Program, allocations: list[Any], scalars: list[Any], held: list[Any]
@@ -187,8 +194,7 @@ class Queue(Stream):
             self._usable()
         pipeline = program.pipeline or program.awaited_pipeline()
         if program.reports:
-            scalars[TOKEN_PARAMETER] = self._reports.token(program)
-            allocations = [*allocations, self._reports.allocation]
+            allocations = [*allocations, self.reports.allocation]
         if not program.spills:
             return pipeline, allocations, program.pack(scalars)
         held.append(self.upload(np.frombuffer(program.pack(scalars), np.uint8)))
@@ -204,16 +210,11 @@ class Queue(Stream):
                 else Command(*self._prepare(program, allocations, scalars, held), cubes)
                 for program, allocations, scalars, cubes in steps
             ]
-        reporting = tuple(
-            {program: None for program, *_ in steps if program is not None and program.reports and not program.prints}
-        )
         noted = [(step[0], command, note_in(step[2])) for step, command in zip(steps, commands, strict=True)]
-        return Recording(self._guarded(self.driver.prerecord, commands), reporting, held, noted)
+        return Recording(self._guarded(self.driver.prerecord, commands), held, noted)
 
     def replay(self, recording: Recording) -> None:
         with self.lock:
-            for program in recording.reporting:
-                self._reports.token(program)
             if self.timeline is None:
                 self._guarded(self._task, self.driver.replay, recording.recorded)
             else:
@@ -240,22 +241,19 @@ class Queue(Stream):
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Work in this block is in no profile, and its faults are kept apart from those of earlier work."""
-        with self.lock:
-            self._guarded(self._reports.collect, [])
-            if self.timeline is not None:
-                self._guarded(self.timeline.dispatches)
-            before = self.timeline, self._reports.fault
+        """Work in this block is in no profile, and its faults are kept apart from those of other work."""
+        with self.lock, own_faults():
+            if (timeline := self.timeline) is not None:
+                self._guarded(timeline.dispatches)
             try:
-                self.timeline = self._reports.fault = None
+                self.timeline = None
                 yield
             finally:
-                self.timeline, self._reports.fault = before
+                self.timeline = timeline
 
-    def discard_fault(self) -> None:
-        with self.lock:
-            self._guarded(self._reports.collect, [])
-            self._reports.fault = None
+    def look(self) -> None:
+        """Wait for all work, so that every fault is known."""
+        self._guarded(self.reports.collect, [])
 
     @contextlib.contextmanager
     def poisoning(self) -> Iterator[None]:
@@ -289,7 +287,7 @@ class Queue(Stream):
 
     def _submit_for_reading(self, expected: list[tuple[Any, int]]) -> None:
         self._tasks = 0
-        self.driver.submit_for_reading(self._reports.with_header(expected))
+        self.driver.submit_for_reading(self.reports.with_records(expected))
         self._submitted_at = time.perf_counter()
 
     def submit_if_awaited(self) -> None:
@@ -324,15 +322,19 @@ class Queue(Stream):
         return True
 
     def finish(self, reads: Sequence[tuple[Buffer, HostArray]] = ()) -> None:
-        """Wait for all work, fill each contiguous array from its buffer, and raise any kernel's fault."""
+        """Wait for all work, and fill each contiguous array. Raises a fault of those values or of the caller."""
         if (capture := capturing.get()) is not None:
             capture.refuse_reading()
         requests = [(buffer.allocation, array.reshape(-1).view(np.uint8)) for buffer, array in reads if array.size]
         with self.lock:
             self._tasks, self._submitted_at, self.was_read = 0, 0.0, bool(requests)
-            self._guarded(self._reports.collect, requests)
-            self._reports.raise_fault()
+            self._guarded(self.reports.collect, requests)
+            if not reads:
+                self.reports.adopt_tasks()
+            taint = merged([buffer.taint for buffer, _ in reads])
+            if fault := (taint and taint.fault) or self.reports.untold():
+                self.reports.raise_fault(fault)
 
     def memory_usage(self) -> MemoryUsage:
         with self.lock:
-            return self._pool.usage()
+            return self.pool.usage()

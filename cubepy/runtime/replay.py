@@ -89,8 +89,6 @@ class Replay:
         self._steady_ids: tuple[int, ...] = ()
         self._direct = [*(steady[k] for k in self._steady_in), *(arguments[k] for k in self._direct_in), *self._spares]
         self._recordings: dict[tuple[Any, ...], Recording] = {}  # the least recently used first
-        # Each launch that prints needs a token of its own, so its commands are never the same twice.
-        self._prints = capture.prints
         kept = (*capacities, *(self._sizes[slot] for slot in {*copied, *capture.fixed, *outputs}))
         self.memory = sum(map(size_class, kept))
 
@@ -113,8 +111,7 @@ class Replay:
             direct = list(map(_ALLOCATION, (*buffers, *results.values())))
             key = self._steady_ids, *map(id, direct)  # a recording holds its allocations, so their ids stay theirs
             recording = self._recordings.pop(key, None) or self._record(self._steady + direct)
-            if not self._prints:
-                self._recordings[key] = recording
+            self._recordings[key] = recording
             for k, slot in self._copied_in:
                 if isinstance(argument := arguments[k], np.ndarray):
                     queue.write(own[slot], argument)
@@ -133,6 +130,7 @@ class Replay:
 
     def _spare(self, slot: int, spares: list[Buffer]) -> Buffer:
         if ALONE in (counts := references(spares)):
+            spares[counts.index(ALONE)].taint = None
             return spares[counts.index(ALONE)]
         spares[_MAX_SPARES - 1 :] = [self._queue.allocate(self._sizes[slot])]
         return spares[-1]

@@ -1,92 +1,189 @@
-"""Reads what kernels left in the report buffer: their prints, and the first fault."""
+"""Reads what kernels left in the report buffer, prints their prints, and raises each fault for its owner."""
 
 from __future__ import annotations
 
+import bisect
+import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from cubepy.backends.driver import Driver
+from cubepy.backends.interrupts import uninterrupted
 from cubepy.dsl.ir.nodes import Field, Site
-from cubepy.dsl.passes.reports import CURSOR, FAULT, LOG, LOG_WORDS
+from cubepy.dsl.passes.reports import CURSOR, LOG, LOG_WORDS, RECORD_WORDS, RECORDS, SENDER_BITS
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, widened
-from cubepy.errors import BoundsError, CubeError, CutLoopError, KernelAssertionError, RangeError
-from cubepy.runtime.program import Program
-
-# Launches that may await a look before one is forced, which bounds the memory that they hold.
-MAX_UNREAD = 4096
+from cubepy.errors import BoundsError, CutLoopError, KernelAssertionError, RangeError
+from cubepy.runtime.faults import Fault, Ledger, Owner, Request, Taint, current_owner
+from cubepy.runtime.program import Sender
 
 _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError, "range": RangeError, "driver": CutLoopError}
+_MAX_ORPHANS = 64  # faults of threads and tasks that have ended, which are kept to be printed at exit
+
+
+def token(record: int, sender: int) -> int:
+    return record << SENDER_BITS | sender + 1
+
+
+class _Claim(NamedTuple):
+    """The records of one launch or one replay, from `first` up to the next claim's."""
+
+    first: int
+    senders: Sequence[Sender]
+    owner: Owner
+
+
+class _Untold(NamedTuple):
+    first: Fault
+    faults: weakref.WeakSet[Fault]
 
 
 class Reports:
     def __init__(self, driver: Driver, guarded: Callable[..., Any], allocate: Callable[[int], Any]) -> None:
         """`guarded` makes a call that queues work or waits for it."""
         self._driver, self._guarded, self._allocate = driver, guarded, allocate
-        self.allocation: Any = None
-        # By token, the sites of those launched since the last look. Not the programs, whose pipelines are large.
-        self.senders: dict[int, tuple[Site, ...]] = {}
-        self._issued = 0
-        self.faults = 0  # how many looks have found one
-        self.fault: CubeError | None = None
+        self._allocation: Any = None
+        self.ledger = Ledger()
+        self._claims: list[_Claim] = []
+        self._watchers: dict[Owner, int] = {}  # further owners of some records
+        self._next = 1
+        self._base: int | None = 0  # what the buffer's `BASE` holds, or None while that changes
+        self._untold: dict[Owner, _Untold] = {}
 
-    def token(self, program: Program) -> int:
-        """What a launch signs its reports with: always the same, so that it can be prerecorded.
+    @property
+    def allocation(self) -> Any:
+        if self._allocation is None:
+            allocation = self._allocate(4 * (LOG + LOG_WORDS))
+            self._guarded(self._clear, allocation, RECORDS)
+            self._allocation = allocation
+        return self._allocation
 
-        But each launch that prints has its own, so that output can be put in launch order.
-        """
-        token = program.token
-        if token not in self.senders:
-            if self.allocation is None:
-                allocation = self._allocate(4 * (LOG + LOG_WORDS))
-                self._guarded(self._clear, allocation)
-                self.allocation = allocation
-            if len(self.senders) >= MAX_UNREAD:
-                self._guarded(self.collect, [])
-            if not token:
-                token = self._issued = self._issued % 0xFFFFFFFF + 1
-                program.token = 0 if program.prints else token
-            self.senders[token] = program.shader.sites
-        return token
+    def for_launch(self, sender: Sender) -> tuple[int, Taint]:
+        """Its token, and the taint of what it writes."""
+        first = self._claim(1, (sender,), sender.is_direct)
+        base = self._base if self._base is not None and self._base < first else self._rebase(0)
+        return token(first - base, 0), Taint(self.ledger, 1 << first, None, sender.is_direct)
+
+    def for_replay(self, records: int, senders: Sequence[Sender], direct: int) -> int:
+        """Moves its records, which count from 1, to unused ones. Returns by how much."""
+        base = self._claim(records, senders, direct >> 1) - 1
+        return base if base == self._base else self._rebase(base)
+
+    def _claim(self, count: int, senders: Sequence[Sender], direct: int) -> int:
+        if self._next + count > RECORDS:
+            self._guarded(self.collect, [])
+        first, owner = self._next, current_owner()
+        self._next += count
+        self._claims.append(_Claim(first, senders, owner))
+        if direct:
+            self.ledger.direct[owner] = self.ledger.direct.get(owner, 0) | direct << first
+        return first
+
+    def _rebase(self, base: int) -> int:
+        self._base = None
+        self._guarded(self._driver.write, self.allocation, np.array([base], np.uint32).view(np.uint8))
+        self._base = base
+        return base
+
+    def watch(self, suspects: int) -> None:
+        """The caller is told of their faults too."""
+        owner = current_owner()
+        self._watchers[owner] = self._watchers.get(owner, 0) | suspects
 
     def collect(self, requests: list[tuple[Any, HostArray]]) -> None:
         """Do the reads, and in the same round trip see whether anything was reported."""
-        if not self.senders:
+        if not self._claims:
             self._driver.read(requests) if requests else self._driver.wait()
             return
-        header = np.empty(LOG, np.uint32)
-        self._driver.read([*requests, (self.allocation, header.view(np.uint8))])
-        if header[CURSOR]:
-            self._print(int(header[CURSOR]))
-        self.faults += bool(header[FAULT])
-        if header[FAULT] and self.fault is None:
-            site = self.senders[int(header[FAULT])][header[FAULT + 1]]
-            self.fault = _FAULTS[site.kind](_render(site, iter(header[FAULT + 2 :].tolist())))
-        if header[CURSOR] or header[FAULT]:
-            self._clear(self.allocation)
-        self.senders = {}
+        words = np.empty(self._next * RECORD_WORDS, np.uint32)
+        self._driver.read([*requests, (self.allocation, words.view(np.uint8))])
+        if np.count_nonzero(words[1:]):
+            self._print(int(words[CURSOR]))
+            self._judge(words.reshape(-1, RECORD_WORDS))
+        else:
+            self._close({})
 
-    def with_header(self, expected: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
+    def _close(self, faults: dict[int, Fault]) -> None:
+        fresh: Any = faults, Ledger(), [], {}, 1
+        # In one statement with no call, which Ctrl-C cannot split.
+        self.ledger.faults, self.ledger, self._claims, self._watchers, self._next = fresh
+
+    @uninterrupted
+    def _judge(self, records: HostArray) -> None:
+        self._base = None
+        self._clear(self.allocation, len(records))
+        self._base = 0
+        faults = {}
+        for record in (np.flatnonzero(records[1:, 0]) + 1).tolist():
+            signed, number, *values = records[record].tolist()
+            claim, sender = self._origin(record, signed)
+            site = sender.sites[number]
+            fault = faults[record] = Fault(_FAULTS[site.kind], _render(site, iter(values)), not sender.is_direct)
+            for owner in (claim.owner, *(each for each, watched in self._watchers.items() if watched >> record & 1)):
+                self._untold.setdefault(owner, _Untold(fault, weakref.WeakSet())).faults.add(fault)
+        self._close(faults)
+        ended = [(thread, scope) for thread, scope in self._untold if not thread.is_alive() or (scope and scope.done())]
+        for owner in {*ended[_MAX_ORPHANS:], *(each for each in ended if type(each[1]) is Request)}:
+            del self._untold[owner]
+
+    def _origin(self, record: int, signed: int) -> tuple[_Claim, Sender]:
+        claim = self._claims[bisect.bisect_right(self._claims, record, key=operator.itemgetter(0)) - 1]
+        return claim, claim.senders[signed % (1 << SENDER_BITS) - 1]
+
+    def with_records(self, expected: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
         """All that `collect` would read, with these."""
-        return [*expected, (self.allocation, 4 * LOG)] if self.senders else expected
+        return [*expected, (self.allocation, 4 * RECORD_WORDS * self._next)] if self._claims else expected
 
-    def raise_fault(self) -> None:
-        if self.fault is not None:
-            fault, self.fault = self.fault, None
-            raise fault
+    def untold(self) -> Fault | None:
+        """The caller's first fault that has not been raised for it."""
+        untold = self._untold.get(current_owner()) if self._untold else None
+        return untold and untold.first
 
-    def _clear(self, allocation: Any) -> None:
-        self._driver.write(allocation, np.zeros(4 * LOG, np.uint8))
+    def awaits_caller(self) -> bool:
+        """Whether a read could raise a fault of the caller's."""
+        owner = current_owner()
+        return owner in self._untold or any(claim.owner == owner for claim in self._claims)
+
+    def adopt_tasks(self) -> None:
+        """The faults of all this thread's asyncio tasks become the caller's."""
+        own = current_owner()
+        for thread, scope in list(self._untold):
+            if thread is own[0] and scope is not own[1] and Request not in (type(scope), type(own[1])):
+                untold = self._untold.pop((thread, scope))
+                self._untold.setdefault(own, untold).faults.update(list(untold.faults))
+
+    def raise_fault(self, fault: Fault) -> NoReturn:
+        """If it is the caller's own, one error stands for all of the caller's faults so far."""
+        owner, told = current_owner(), [fault]
+        if (untold := self._untold.get(owner)) and fault in untold.faults:
+            told += self._untold.pop(owner).faults
+            fault = fault if untold.first.lasts else untold.first  # which no later read would raise
+        for each in told:
+            each.told.add(threading.current_thread())
+        raise fault.kind(fault.message)
+
+    def unheard(self) -> list[Fault]:
+        """Those that nobody was told of."""
+        firsts = (each.first for (_, scope), each in self._untold.items() if type(scope) is not Request)
+        return [fault for fault in firsts if not fault.told]
+
+    def _clear(self, allocation: Any, records: int) -> None:
+        self._driver.write(allocation, np.zeros(4 * RECORD_WORDS * records, np.uint8))
 
     def _print(self, claimed: int) -> None:
+        if not claimed:
+            return
         log = np.empty(LOG + min(claimed, LOG_WORDS), np.uint32)
         self._driver.read([(self.allocation, log.view(np.uint8))])
         words, lines = iter(log[LOG:].tolist()), []
-        while token := next(words, 0):
+        while signed := next(words, 0):
             unit, site = next(words), next(words)
-            lines.append((token, unit, _render(self.senders[token][site], words)))
+            _, sender = self._origin(signed >> SENDER_BITS, signed)
+            lines.append((signed, unit, _render(sender.sites[site], words)))
         # By launch and unit: the order in which a Python loop over the units would have printed.
         sys.stdout.write("".join(text for *_, text in sorted(lines, key=lambda line: line[:2])))
         if claimed > LOG_WORDS:

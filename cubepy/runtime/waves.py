@@ -20,6 +20,8 @@ def in_waves(capture: Capture) -> list[list[Captured]]:
     latest_large = 0
     for step in capture.steps:
         read, written = step.accesses()
+        if capture.reports is not None and step.program is not None and step.program.reports:
+            read.add(capture.reports.number)
         wave = max([0, *(after_write[slot] for slot in read), *(after_use[slot] for slot in written)])
         if any(capture.sizes[slot] > SMALL_BYTES for slot in written):
             wave = max(wave, latest_large)
@@ -28,5 +30,5 @@ def in_waves(capture: Capture) -> list[list[Captured]]:
         # The next large value waits for this one's readers too, so that it can have its memory.
         if any(capture.sizes[slot] > SMALL_BYTES and after_write[slot] for slot in step.slots):
             latest_large = max(wave, latest_large)
-        after_use.update({slot: max(after_use[slot], wave + 1) for slot in step.slots})
+        after_use.update({slot: max(after_use[slot], wave + 1) for slot in read | written})
     return [waves[wave] for wave in sorted(waves)]

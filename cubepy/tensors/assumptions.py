@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 import operator
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cubepy.tensors.handle import Handle, changes
+from cubepy.tensors.handle import changes
 from cubepy.tensors.overlay import Fields
 from cubepy.tensors.tensor import Tensor
 from cubepy.tensors.tracing import Trace
 
 # A call after any change looks at every weight, and `map` with these does so without running Python.
 _VERTEX, _TYPE = operator.attrgetter("_vertex"), operator.attrgetter("_shape", "_dtype", "_stream")
-
-_alive: weakref.WeakValueDictionary[int, Assumptions] = weakref.WeakValueDictionary()
-
-
-def outdate(handles: Iterable[Handle]) -> None:
-    """Functions that reached these may now reach others, so their plans must not run again."""
-    ids = set(map(id, handles))
-    for reference in _alive.valuerefs():  # a copy, since another thread may be planning
-        if (assumptions := reference()) is not None and not ids.isdisjoint(assumptions.state_ids):
-            assumptions.are_outdated = True
 
 
 def kind_of(argument: Any) -> tuple[Any, ...]:
@@ -35,7 +24,7 @@ def kind_of(argument: Any) -> tuple[Any, ...]:
 class Assumptions:
     def __init__(self, trace: Trace, pinned: Mapping[int, Tensor]) -> None:
         self._state, self._pinned = trace.state, pinned
-        self.state_ids, self.are_outdated = set(map(id, trace.state)), False
+        self.state_ids, self.guards = set(map(id, trace.state)), trace.guards
         seen: list[Fields] = trace.before[len(trace.positions) :]  # which another thread may have changed since
         self._types = [(fields["_shape"], fields["_dtype"], fields["_stream"]) for fields in seen]
         self._vertices = [fields["_vertex"] for fields in seen]
@@ -43,18 +32,15 @@ class Assumptions:
         self._readers = [read for read, _ in trace.settings_read.values()]
         self._readings = [value for _, value in trace.settings_read.values()]
         self.fitted_at = object()  # the mark of `changes` at which the state last fitted
-        _alive[id(self)] = self
 
     def hold(self, arguments: Sequence[Any]) -> bool:
         """For arguments of the kinds that were traced."""
-        if self.are_outdated:
-            return False
         for k, x in enumerate(arguments):
             if self._pinned[k] is not x if k in self._pinned else id(x) in self.state_ids:
                 return False
         if changes.mark is not self.fitted_at and not self.state_fits():
             return False
-        return list(map(operator.call, self._readers)) == self._readings
+        return list(map(operator.call, self._readers)) == self._readings and self.guards.hold()
 
     def state_fits(self) -> bool:
         mark, vertices = changes.mark, list(map(_VERTEX, self._state))

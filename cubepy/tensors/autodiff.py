@@ -37,7 +37,7 @@ def no_grad() -> Any:
 class Vertex:
     """It holds values, not tensors, so later writes cannot reach it."""
 
-    __slots__ = ("age", "holder", "inputs", "parents", "primitive", "result", "settings")
+    __slots__ = ("__weakref__", "age", "holder", "inputs", "parents", "primitive", "result", "settings")
 
     def __init__(
         self,

@@ -14,8 +14,10 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff import Joint, Outlet, Vertex, backpropagate, grad_mode, recording
 from cubepy.tensors.execution import realise
 from cubepy.tensors.graph import Node
+from cubepy.tensors.guards import Guards
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.overlay import Fields, Overlay, Producer, write_setting
+from cubepy.tensors.reach import Reach
 from cubepy.tensors.tensor import Tensor
 
 
@@ -32,6 +34,7 @@ class Run:
     written: Sequence[Handle]
     shapes: Sequence[Any]  # of the outputs
     device: Device | None
+    guards: Guards
 
     def joint(self) -> Joint:
         parents = tuple(dict.fromkeys(filter(None, (fields["_vertex"] for _, fields in self.handles.values()))))
@@ -55,7 +58,7 @@ class Run:
     def _again(self) -> list[tuple[Node, Vertex | None]]:
         args, keywords = trees.unflatten(self.call, iter(self.arguments))
         results: list[Any] = []
-        with _Past(self).laid(), grad_mode(True), self.device or contextlib.nullcontext():
+        with self.guards.as_before(), _Past(self).laid(), grad_mode(True), self.device or contextlib.nullcontext():
             trees.flatten(self.function(*args, **keywords), results)
             return [(output._node, output._vertex) for output in (*results, *self.written)]
 
@@ -86,7 +89,7 @@ class _Past(Overlay):
 def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, but keeping none of its intermediate values: the backward pass runs it again to get them.
 
-    It then sees the tensors, random numbers and modes of the first run, and its writes are not repeated.
+    It then sees the tensors, random numbers and Python state of the first run, and its writes are not repeated.
     """
     if not callable(function):
         raise DTypeError(f"checkpoint takes a function or a module, not a {type(function).__name__}")
@@ -97,7 +100,11 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **keywords)
         arguments: list[Tensor] = []
         results: list[Tensor] = []
-        call, overlay = trees.with_arrays_copied(trees.flatten((args, keywords), arguments)), Overlay()
+        call = trees.with_arrays_copied(trees.flatten((args, keywords), arguments))
+        reach = Reach(function, trees.others(call))
+        if reach.erratic:  # a second run would differ
+            return function(*args, **keywords)
+        overlay = Overlay(reach)
         with overlay.laid():
             tree = trees.flatten(function(*args, **keywords), results)
             written = [reached for reached in overlay.reached.values() if reached.is_written]
@@ -112,6 +119,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
             [reached.handle for reached in written],
             [node.shape for node, _ in outputs],
             chosen_device(),
+            reach.finish(),
         ).joint()
         vertices = [
             v if v is None or v.is_leaf or v in joint.parents else Outlet(joint, k) for k, (_, v) in enumerate(outputs)

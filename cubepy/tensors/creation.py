@@ -34,7 +34,6 @@ from cubepy.tensors import overflow, views
 from cubepy.tensors.autodiff import Opaque, Vertex, recording
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Node
 from cubepy.tensors.on_host import upload
-from cubepy.tensors.pending import before_upload
 from cubepy.tensors.tensor import Tensor
 
 Where = Device | str | None
@@ -118,7 +117,6 @@ def converted(queue: Queue, data: Any, dtype: DType = None) -> tuple[HostArray, 
 def from_host(queue: Queue, data: Any, dtype: DType = None) -> Node:
     values, wanted = converted(queue, data, dtype)
     node = Node(queue, values.shape, wanted)
-    before_upload(node.bytes)
     return node.settle(upload(queue, values, node))
 
 

@@ -16,6 +16,8 @@ from cubepy.tensors.tensor import Tensor
 
 
 class CustomOp:
+    _guarded = ("_backward",)
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise DTypeError(f"custom_op takes a function, not a {type(function).__name__}")

@@ -13,7 +13,8 @@ from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.tensors import trees
 from cubepy.tensors.arithmetic import CAST
 from cubepy.tensors.autodiff import Opaque, Vertex, backpropagate, grad_mode, recording
-from cubepy.tensors.creation import constant, tensor, zeros_like
+from cubepy.tensors.creation import tensor, zeros_like
+from cubepy.tensors.gates import seed_for
 from cubepy.tensors.tensor import Tensor
 
 
@@ -51,8 +52,7 @@ def value_and_grad(
         found: dict[Any, Tensor] = {}
         if loss._vertex is not None and loss._vertex in within:
             with grad_mode(is_nested):
-                seed = constant(loss._node.queue, loss.shape, loss._dtype, 1)
-                found = backpropagate({loss._vertex: seed}, ends, within)
+                found = backpropagate({loss._vertex: seed_for(loss)}, ends, within)
         grads = trees.unflatten(tree, (found.get(vertex, zeros).copy() for vertex, zeros in ends.items()))
         if not is_nested:
             results: list[Tensor] = []

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.types import ScalarType
@@ -15,6 +15,8 @@ from cubepy.runtime.arrays import Dense
 from cubepy.runtime.notes import are_wanted, user_line
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.queue import Queue
+
+S = TypeVar("S")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,14 @@ class Primitive:
     numpy: Callable[..., Any] | None
     gradient: Callable[..., tuple[Any, ...]] | None
 
+    @property
+    def may_fault(self) -> bool:
+        return False
+
+    def spoilt_by(self, sources: Sequence[S]) -> Sequence[S]:
+        """Those whose faults pass on to the result."""
+        return sources
+
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Primitive):
@@ -37,6 +47,10 @@ class Elementwise(Primitive):
 
     function: Any
     is_total: bool = True  # false if it may loop, assert or print, and so must see real elements only
+
+    @property
+    def may_fault(self) -> bool:
+        return not self.is_total and getattr(self.function, "reports", True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +71,11 @@ class Launching(Primitive):
     launch: Callable[..., Dense]
     arrange: Callable[..., Arrangement] | None = None
     absorb: Callable[[list[Any], Limits], list[Any]] | None = None
+
+    @property
+    def may_fault(self) -> bool:
+        """A check gives integers, and has no NumPy form, so that it is reported in the same way on every device."""
+        return self.numpy is None and self.gradient is None
 
 
 @dataclass(frozen=True, eq=False)

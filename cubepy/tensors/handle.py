@@ -13,7 +13,7 @@ from cubepy.runtime.references import ALONE, references
 from cubepy.tensors.autodiff import Opaque, Vertex, recording
 from cubepy.tensors.execution import realise
 from cubepy.tensors.graph import Node
-from cubepy.tensors.pending import pending
+from cubepy.tensors.pending import BYTES_BETWEEN_CHECKS, pending
 
 # A graph deeper than this is run, so that a loop that never reads back stays in bounded memory.
 MAX_DEPTH = 128
@@ -65,8 +65,10 @@ class Handle(DeviceArray):
         if node.depth > MAX_DEPTH and (node.depth > _MAX_TRACED_DEPTH or node.queue.runs_numpy or not capturing.get()):
             realise([node])
         elif node.buffer is None and capturing.get() is None:
-            pending.append(weakref.ref(self))
-            if len(pending) > pending.sweep_at:
+            (handles := pending.handles).append(weakref.ref(self))
+            if node.queue.pool.lent > BYTES_BETWEEN_CHECKS:
+                pending.free_memory(node.queue)
+            elif len(handles) > pending.sweep_at:
                 pending.sweep()
 
     def _assign(self, value: Handle) -> None:
@@ -118,7 +120,7 @@ class Handle(DeviceArray):
             node = self._node
             assert node.buffer is not None
             self._bind(Node(node.queue, node.shape, node.dtype).settle(node.queue.duplicate(node.buffer)))
-        elif weakref.getweakrefcount(node := self._node):  # a plan has folded this value, and must see it change
+        elif weakref.getweakrefcount(node := self._node):  # a plan uses this value, and must see it change
             self._bind(Node(node.queue, node.shape, node.dtype).settle(node.buffer))  # type: ignore[arg-type]
         for argument in arguments:
             if getattr(argument, "_vertex", None) is not None:

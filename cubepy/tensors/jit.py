@@ -11,18 +11,22 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.foreign import HOST_ARRAYS
-from cubepy.errors import DTypeError
+from cubepy.errors import DTypeError, TraceError
 from cubepy.runtime.device import chosen_device
 from cubepy.runtime.tuning import epoch
 from cubepy.tensors import overlay, trees
 from cubepy.tensors.assumptions import kind_of
 from cubepy.tensors.autodiff import recording
 from cubepy.tensors.plans import Incoming, Plan, StateChanged, as_tensors
+from cubepy.tensors.reach import Reach
 from cubepy.tensors.tensor import Tensor
 from cubepy.tensors.tracing import Trace
 
 MAX_PLANS = 16
-_WARN_AFTER = 3  # traces in a row that cannot be kept; a first call that makes its state is one
+# Plans in a row that are worth a warning: those that cannot be kept, as a first call that makes its state cannot;
+# and those that a change outdates after one call.
+_WARN_UNKEPT, _WARN_OUTDATED = 3, 32
+_RUNS_THAT_PAY = 8  # for a plan that nobody asked for
 _PLAIN = frozenset((Tensor, np.ndarray))
 
 
@@ -31,17 +35,22 @@ def _plain_call(count: int) -> trees.Tree:
     return trees.flatten(((np.empty(0),) * count, {}), [], also=np.ndarray)
 
 
+class NotRepeatable(Exception):
+    """A replay might not give what a call would. The function has not run."""
+
+
 class Jitted:
     """Call it as the function itself. `print(jitted.plan)` shows what the last call ran."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], is_exact: bool = False) -> None:
         if not callable(function):
             raise DTypeError(f"jit takes a function or a module, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._plans: list[tuple[Any, Plan]] = []  # with their keys, the most recently used first
         self._last: Plan | None = None
-        self._unkept = 0
+        self._is_exact = is_exact  # whether even its counts and logs must come out as they would without a plan
+        self._wasted, self._why_wasted = 0, ""  # plans in a row
         self._epoch = epoch()
         self._lock = threading.RLock()
 
@@ -75,6 +84,9 @@ class Jitted:
                 arguments = as_tensors(arguments)
                 plan = self._trace(call, arguments)
             self._last = plan
+            plan._runs += 1
+            if plan._runs == (_RUNS_THAT_PAY if self._is_exact else 2):
+                self._wasted = 0
             try:
                 return plan._run(self._function, call, arguments, given)
             except StateChanged:
@@ -97,22 +109,57 @@ class Jitted:
                 f"cb.jit plans again when an argument changes, which it cannot tell of a mutable one ({error}). "
                 "Pass tensors, NumPy arrays, immutable values, and tuples, lists, dicts or dataclasses of them."
             ) from None
-        self._plans[:] = [(key, plan) for key, plan in self._plans if not plan._assumptions.are_outdated]
-        trace = Trace(self._function, call, arguments, ())
+        outdated = self._drop_outdated()
+        trace = self._traced(call, arguments, {})
         if pinned := {k: x for k, x in enumerate(arguments) if id(x) in trace.reached}:
+            trace.guards.restore()
             del trace
-            trace = Trace(self._function, call, arguments, pinned)
+            trace = self._traced(call, arguments, pinned)
         plan = Plan(trace, pinned)
-        self._unkept = self._unkept + 1 if trace.kept else 0
-        if not trace.kept:
-            self._plans[:] = [(self._key(call, arguments), plan), *self._plans[: MAX_PLANS - 1]]
-        elif self._unkept == _WARN_AFTER:
-            warnings.warn(
-                "cb.jit is planning this function again in every call, because it stores a new tensor in Python state. "
-                "Return that tensor, or update an existing one in place, as in `state[...] = value`.",
-                stacklevel=3,
-            )
+        if obstacle := _obstacle(trace):
+            self._waste(obstacle, _WARN_UNKEPT)
+            return plan
+        trace.guards.keep()
+        self._plans[:] = [(self._key(call, arguments), plan), *self._plans[: MAX_PLANS - 1]]
+        if outdated:
+            self._waste(f"`{outdated}` keeps changing. Make it a tensor, and update that in place.", _WARN_OUTDATED)
         return plan
+
+    def _traced(self, call: trees.Tree, arguments: list[Tensor], pinned: dict[int, Tensor]) -> Trace:
+        reach = Reach(self._function, trees.others(call), self._is_exact)
+        if self._is_exact and (cause := reach.erratic or reach.unseen):
+            raise NotRepeatable(f"it uses {cause}.")
+        try:
+            return Trace(self._function, call, arguments, pinned, reach)
+        except TraceError:
+            reach.finish().restore()
+            raise
+
+    def _drop_outdated(self) -> str:
+        """Frees plans whose Python state has changed, unless only in flags, which may well change back. Names one."""
+        changed = ""
+        for key, plan in list(self._plans):
+            if failed := [each for each in plan._assumptions.guards.failed() if type(each.value) not in (bool, str)]:
+                self._plans.remove((key, plan))
+                changed = failed[0].name
+        return changed
+
+    def _waste(self, reason: str, warn_at: int) -> None:
+        self._wasted, self._why_wasted = self._wasted + 1, reason
+        if self._wasted == warn_at and not self._is_exact:
+            warnings.warn(f"cb.jit is planning this function again in every call, because {reason}", stacklevel=4)
+
+
+def _obstacle(trace: Trace) -> str:
+    """Why its plan is right for this call alone."""
+    advice = "or update an existing one in place, as in `state[...] = value`."
+    if trace.kept:
+        return f"it stores a new tensor in Python state. Return that tensor, {advice}"
+    if trace.reach and trace.reach.erratic:
+        return f"it uses {trace.reach.erratic}. Pass what that gives as an argument."
+    if failed := trace.guards.failed():
+        return f"it both reads and changes `{failed[0].name}`. Pass in a tensor for that, {advice}"
+    return ""
 
 
 def jit(function: Callable[..., Any]) -> Jitted:

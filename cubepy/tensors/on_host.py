@@ -16,6 +16,7 @@ from cubepy.ops.formula import Formula, Recipe, Step
 from cubepy.ops.layout import Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.capture import Capture
+from cubepy.runtime.faults import Taint, merged
 from cubepy.runtime.notes import Note, user_line
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.queue import Queue
@@ -27,7 +28,8 @@ _COSTLY = (Launching, Reducing)
 class _NumpyProgram:
     """A graph that `cpu` runs as one step of a plan. To the queue and the driver it looks like a program."""
 
-    reports = spills = prints = False
+    reports = spills = prints = is_direct = False
+    writes = ()
 
     def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
         self.pipeline, self._queue = self, queue
@@ -52,9 +54,38 @@ class _NumpyProgram:
         run_numpy(self._queue, list(homes), homes)
 
 
+def _is_kernel(node: Node) -> bool:
+    """Whether its kernel is its only form."""
+    return bool(node.sources) and node.primitive.numpy is None  # type: ignore[union-attr]
+
+
+def _note_taint(node: Node, taints: dict[Node, Taint]) -> None:
+    """`taints` has those of its sources."""
+    taint = node.buffer and node.buffer.taint
+    if taints and node.primitive is not None:
+        taint = merged(map(taints.get, node.primitive.spoilt_by(node.sources)))
+    if taint:
+        taints[node] = taint
+
+
 def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
+    """Kernels are steps of their own, so that their faults are known apart."""
+    for node in filter(_is_kernel, in_order(roots)[0]):
+        _capture_graph(queue, node.sources, capture)
+        capture.label = node.primitive.name  # type: ignore[union-attr]
+        node.settle(_launched(node, [source.buffer for source in node.sources]))
+    _capture_graph(queue, roots, capture)
+    capture.label = ""
+
+
+def _capture_graph(queue: Queue, nodes: Sequence[Node], capture: Capture) -> None:
+    if not (roots := [node for node in nodes if node.buffer is None]):
+        return
     places, structure = in_order(roots)
     order = list(places)
+    taints: dict[Node, Taint] = {}
+    for node in order:
+        _note_taint(node, taints)
     results = list(dict.fromkeys([*roots, *(node for node in order if isinstance(node.primitive, _COSTLY))]))
     inputs, outputs = [n.buffer for n in order if n.buffer is not None], [queue.allocate(n.bytes) for n in results]
     capture.label = " ".join(node.primitive.name for node in order if node.primitive and node.sources)
@@ -65,8 +96,8 @@ def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
         [],
         1,
     )
-    capture.label = ""
     for node, buffer in zip(results, outputs, strict=True):
+        buffer.taint = taints.get(node)
         node.settle(buffer)
 
 
@@ -78,10 +109,17 @@ def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | No
     last_user = {source: id(node) for node in order for source in node.sources}
     wanted = set(roots)
     values: dict[Node, HostArray] = {}
+    taints: dict[Node, Taint] = {}
     while order:
         node = order.popleft()
         sources = node.sources
-        compute, arrays = _value if queue.timeline is None else _timed_value, [values[s] for s in sources]
+        _note_taint(node, taints)
+        if _is_kernel(node):
+            buffer = _launched(node, [upload(queue, values[source], source) for source in sources])
+            if taint := merged([buffer.taint, taints.get(node)]):
+                buffer.taint = taints[node] = taint
+            node.settle(buffer)
+        compute, arrays = _value if queue.timeline is None else _timed_value, [values[s] for s in node.sources]
         try:
             values[node] = compute(node, arrays)
         except MemoryError:
@@ -92,6 +130,7 @@ def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | No
         if home or (node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY))):
             buffer = home or queue.allocate(node.bytes)
             queue.write(buffer, to_storage(values[node], node.dtype))
+            buffer.taint = taints.get(node)
             node.settle(buffer)
             # The value may have been a view of a source's memory, which the node no longer holds.
             values[node] = _value(node, [])
@@ -116,24 +155,25 @@ def _value(node: Node, arrays: list[HostArray]) -> HostArray:
         return np.ndarray(node.shape, number.dtype, number, strides=(0,) * len(node.shape))
     if primitive is FLAT_INDEX:
         return np.arange(math.prod(node.shape), dtype=np.int32).reshape(node.shape)
-    if primitive is not None and primitive.numpy is not None:
+    if primitive is not None:
         return convert(np.asarray(primitive.numpy(*arrays, *node.settings)), node.dtype)
-    if primitive is not None:  # its kernel is its only form
-        dense = (
-            Dense(node.queue, upload(node.queue, a, s), s.dtype, (a.size,))
-            for a, s in zip(arrays, node.sources, strict=True)
-        )
-        views = (View(data, Layout.dense(array.shape)) for data, array in zip(dense, arrays, strict=True))
-        if isinstance(primitive, Elementwise):
-            formula = Formula((Step(primitive.function, tuple(range(len(arrays))), node.dtype),), (len(arrays),))
-            out = Dense.empty(node.queue, node.dtype, (math.prod(node.shape),))
-            elementwise.apply(Recipe(formula, tuple(views), outs=(out,), is_total=primitive.is_total))
-            node.settle(out.buffer)
-        else:
-            node.settle(primitive.launch(*views, *node.settings).buffer)
     assert node.buffer is not None
     stored = node.buffer.allocation.view(storage_dtype(node.dtype))[: math.prod(node.shape)]
     return from_storage(stored, node.dtype).reshape(node.shape)
+
+
+def _launched(node: Node, buffers: Sequence[Any]) -> Any:
+    primitive: Any = node.primitive
+    views = tuple(
+        View(Dense(node.queue, buffer, source.dtype, (math.prod(source.shape),)), Layout.dense(source.shape))
+        for buffer, source in zip(buffers, node.sources, strict=True)
+    )
+    if not isinstance(primitive, Elementwise):
+        return primitive.launch(*views, *node.settings).buffer
+    formula = Formula((Step(primitive.function, tuple(range(len(views))), node.dtype),), (len(views),))
+    out = Dense.empty(node.queue, node.dtype, (math.prod(node.shape),))
+    elementwise.apply(Recipe(formula, views, outs=(out,), is_total=primitive.is_total))
+    return out.buffer
 
 
 def upload(queue: Queue, values: HostArray, like: Node) -> Any:

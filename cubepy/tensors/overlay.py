@@ -20,6 +20,7 @@ from cubepy.runtime.queue import Queue
 from cubepy.tensors import creation, views
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
+from cubepy.tensors.reach import Reach
 from cubepy.tensors.tensor import Tensor
 
 Fields = dict[str, Any]
@@ -46,8 +47,8 @@ class Reached(NamedTuple):
 class Overlay:
     """This one shows the state as it is. Subclasses change what `first_sight`, `setting` and `numbers` give."""
 
-    def __init__(self) -> None:
-        self.below = current.get()
+    def __init__(self, reach: Reach | None = None) -> None:
+        self.below, self.reach = current.get(), reach
         self.reached: dict[int, Reached] = {}
         self.made: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self.settings_read: dict[Hashable, tuple[Producer, Any]] = {}
@@ -63,6 +64,13 @@ class Overlay:
     def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
         self.draws.append(_numbers(self.below, queue, dtype, count, produce))
         return self.draws[-1]
+
+    def calls(self, module: Any) -> None:
+        """Told of each module before it runs."""
+        if self.below is not None:
+            self.below.calls(module)
+        if self.reach is not None:
+            self.reach.add(module)
 
     def made_value(self, node: Node) -> None:
         """Told of each value that a handle is given, before it is computed."""

@@ -4,50 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import os
 import threading
 import weakref
-from collections import deque
+from collections import Counter
 from collections.abc import Container
 from typing import Any
 
 from cubepy.errors import OutOfMemoryError
-from cubepy.runtime.capture import capturing
 from cubepy.runtime.device import BEFORE_SYNC
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.references import ALONE, references
 from cubepy.tensors.execution import realise
 from cubepy.tensors.graph import Node, in_order
 
-# Each time this much has been uploaded, a graph that holds half as much in several arrays is run.
-_UPLOADS_BETWEEN_CHECKS, _MANY_ARRAYS = 128 << 20, 8
+# Each time this much has been allocated, pending results that alone hold half as much, in several arrays, are run.
+BYTES_BETWEEN_CHECKS, _MANY_ARRAYS = 64 << 20, 8
 
 
-class _Pending(deque[weakref.ref[Any]]):
-    """The handles whose values have not been computed, for `device.sync()` to find. Any thread may append."""
-
-    sweep_at = 256
-    uploaded = 0
+class _Pending(threading.local):
+    """Each thread has its own, since a fault belongs to the thread that launches the work."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.lock = threading.RLock()
+        self.handles: list[weakref.ref[Any]] = []
+        self.sweep_at = 256
 
     def sweep(self, forget: Container[Node] = ()) -> list[Node]:
-        """The nodes still pending, once the handles of those in `forget` are dropped."""
+        """The node of each handle that is still pending, once the handles of those in `forget` are dropped."""
         return contextvars.Context().run(self._sweep, forget)  # beneath any overlay, which would take these for reached
 
     def _sweep(self, forget: Container[Node]) -> list[Node]:
-        with self.lock:
-            found = {}
-            for _ in range(len(self)):
-                handle = self[0]()
-                if handle is None or handle._node.buffer is not None or handle._node in forget or id(handle) in found:
-                    self.popleft()
-                else:
-                    found[id(handle)] = handle
-                    self.rotate(-1)
-            self.sweep_at = 256 + 2 * len(found)
-            return [handle._node for handle in found.values()]
+        alive = {id(handle): handle for reference in self.handles if (handle := reference()) is not None}
+        found = [handle for handle in alive.values() if handle._node.buffer is None and handle._node not in forget]
+        self.handles, self.sweep_at = list(map(weakref.ref, found)), 256 + 2 * len(found)
+        return [handle._node for handle in found]
 
     def submit(self, queue: Queue) -> None:
         # A value that is too large to store can still be fused into smaller ones, so only reading it is an error.
@@ -63,21 +52,30 @@ class _Pending(deque[weakref.ref[Any]]):
                 self.sweep(forget=failed)  # or every later sync would fail too
                 raise
 
+    def free_memory(self, queue: Queue) -> None:
+        """Computes small results that keep large arrays alive, as `losses.append(f(x))` and `total += f(x)` do."""
+        queue.pool.lent = 0
+        with queue.lock:
+            for node in _hoarders([node for node in self.sweep() if node.queue is queue]):
+                with contextlib.suppress(OutOfMemoryError):  # for whoever reads it to hear
+                    realise([node])
 
-def before_upload(size: int) -> None:
-    """Frees the earlier batches of a loop such as `total += f(batch)`. A count in each op would slow them all."""
-    pending.uploaded += size
-    if pending.uploaded < _UPLOADS_BETWEEN_CHECKS or capturing.get() is not None:
-        return
-    pending.uploaded = 0
-    for node in pending.sweep():
-        held = [each.bytes for each in in_order([node])[0] if each.buffer is not None]
-        if len(held) >= _MANY_ARRAYS and sum(held) >= max(_UPLOADS_BETWEEN_CHECKS // 2, 2 * node.bytes):
-            with contextlib.suppress(OutOfMemoryError):  # for whoever reads it to hear
-                realise([node])
+
+def _hoarders(roots: list[Node]) -> list[Node]:
+    places, structure = in_order(roots)
+    # A root is in `roots` and in a handle, and every node is in `places`.
+    known = Counter(source for *_, sources in structure for source in sources) + Counter(map(places.get, roots * 2))
+    is_shared = [count > ALONE + known[place] for place, count in enumerate(references(places))]
+    for place in reversed(range(len(structure))):
+        for source in structure[place][-1] if is_shared[place] else ():
+            is_shared[source] = True
+    own = [0 if is_shared[place] or node.buffer is None else node.bytes for node, place in places.items()]
+    if len(own) - own.count(0) < _MANY_ARRAYS or sum(own) < BYTES_BETWEEN_CHECKS // 2:
+        return []
+    for place, (*_, sources) in enumerate(structure):
+        own[place] += sum(own[source] for source in set(sources))
+    return [node for node in roots if own[places[node]] >= max(1, 2 * node.bytes)]
 
 
 pending = _Pending()
 BEFORE_SYNC.append(pending.submit)
-if hasattr(os, "register_at_fork"):  # whose child lacks the thread that may hold the lock
-    os.register_at_fork(after_in_child=lambda: setattr(pending, "lock", threading.RLock()))

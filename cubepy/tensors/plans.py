@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray
 from cubepy.errors import TraceError
 from cubepy.runtime.device import chosen_device, queue_of
+from cubepy.runtime.faults import Taint
 from cubepy.runtime.folding import Prologue, fold
 from cubepy.runtime.replay import Replay
+from cubepy.runtime.verdicts import FaultFlow
 from cubepy.tensors import creation, trees
 from cubepy.tensors.assumptions import Assumptions
 from cubepy.tensors.autodiff import Joint, Opaque, Outlet, Vertex
@@ -23,16 +26,16 @@ from cubepy.tensors.execution import realise
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import changes
 from cubepy.tensors.overlay import constants, fields_for
-from cubepy.tensors.pending import before_upload
 from cubepy.tensors.tensor import Tensor
 from cubepy.tensors.tracing import Trace, Value
 
 # What becomes of an output's vertex, unless it is None, an `Opaque` one, or the number of the input whose it is.
 _NEW_LEAF, _RECOMPUTED = "a new leaf", "recomputed"
 _STEPPED = "this came from a cb.jit function that updates parameters, so its gradient is no longer known"
+_ERRATIC = "this came from a cb.jit function that uses {}, so it cannot be run again for its gradient"
 _STORED = "a cb.jit function stored this tensor, and only what it returns has a gradient"
 
-_NODE, _VERTEX, _BUFFER = map(operator.attrgetter, ("_node", "_vertex", "buffer"))
+_NODE, _VERTEX, _BUFFER, _TAINT = map(operator.attrgetter, ("_node", "_vertex", "buffer", "taint"))
 _NO_LOCK = contextlib.nullcontext()
 
 
@@ -52,7 +55,6 @@ class Incoming:
         self._shape = array.shape
 
     def _buffer_to_read(self) -> HostArray:
-        before_upload(self.values.nbytes)
         return self.values
 
 
@@ -79,6 +81,8 @@ class Plan:
         self._settings_read, self._settings_written = trace.settings_read, list(trace.settings_written.values())
         self._live, self._pages = trace.live, [np.frombuffer(page.data, np.uint8) for page in trace.pages]
         self._tree, self._identities = trace.tree, trace.identities
+        self._gives_arrays = any(isinstance(value, HOST_ARRAYS) for value in trees.others(trace.tree))
+        self._runs = 0
         self._gives_gradients = bool(trees.gradient_keys(trace.tree))
         self._vertices = [fields["_vertex"] for fields in trace.before]
         self._written = [
@@ -101,7 +105,9 @@ class Plan:
         self._constants = [held[slot] for slot in fixed]
         numbers = {slot: number for number, slot in enumerate([*inputs, *made, *fixed])}
         steps = any(self._vertices[k] is not None and self._vertices[k].is_leaf for k in self._written)
-        problems = [_STEPPED * steps] * (len(values) - len(trace.kept)) + [_STORED] * len(trace.kept)
+        erratic = trace.reach.erratic if trace.reach else ""
+        problem = _STEPPED * steps or (erratic and _ERRATIC.format(erratic))
+        problems = [problem] * (len(values) - len(trace.kept)) + [_STORED] * len(trace.kept)
         self._outputs = [
             _Output(value.node.shape, value.node.dtype, numbers[slot], self._fate(value.vertex, problem), value.is_view)
             for value, slot, problem in zip(values, slots, problems, strict=True)
@@ -112,8 +118,12 @@ class Plan:
 
     def _prepare_replay(self, trace: Trace, inputs: list[int], made: list[int]) -> None:
         queue, count = self._queue, len(trace.positions)
+        self._argument_slots, self._state_slots = inputs[:count], inputs[count:]
         arguments, state = [*inputs[:count], *(page.slot.number for page in trace.pages)], inputs[count:]
         restless = {*arguments, *made} - {_slot(trace.after[k]) for k in self._written if k >= count}
+        taints = {_slot(value): _TAINT(value.node.buffer) for value in (*trace.results, *trace.after, *trace.kept)}
+        self._faults = FaultFlow(queue, trace.capture, map(taints.get, made))
+        arguments += self._faults.verdict_slots
         folded = fold(trace.capture, {*arguments, *(inputs[k] for k in self._written), *made})
         self._capture = folded.each_call
         self._prologue = Prologue(queue, folded, state) if folded.handed else None
@@ -163,7 +173,7 @@ class Plan:
                 self._use_state(replay)
             is_awaited = replay and self._queue.was_read
             drawn = list(map(self._draw, self._live))
-            made = replay.run(buffers + self._pages) + self._constants if replay else []
+            made = self._replayed(replay, buffers) + self._constants if replay else []
             inputs += self._state
             joint = self._joint(function, call, arguments, inputs, drawn) if self._recomputes else None
             result = self._deliver(inputs, made, joint)
@@ -172,11 +182,21 @@ class Plan:
                 replay.reserve_results()
             return result
 
+    def _replayed(self, replay: Replay, buffers: list[Any]) -> list[Any]:
+        tainted = _tainted(self._argument_slots, buffers) + self._tainted_state
+        verdicts = self._faults.verdicts(tainted)
+        base = self._faults.start()
+        made = replay.run(buffers + self._pages + verdicts)
+        self._faults.taint(made, tainted, base)
+        return made
+
     def _use_state(self, replay: Replay) -> None:
         nodes = list(map(_NODE, self._state))
         if not all(buffers := list(map(_BUFFER, nodes))):
             realise(nodes)
             buffers = list(map(_BUFFER, nodes))
+        self._tainted_state = _tainted(self._state_slots, buffers) if any(map(_TAINT, buffers)) else []
+        self._watched = list(map(weakref.ref, nodes))  # so that a launch which writes one in place marks a change
         replay.use(buffers + self._prologue.results(nodes) if self._prologue else buffers)
         self._used_at = self._assumptions.fitted_at
 
@@ -201,6 +221,7 @@ class Plan:
             [inputs[k] for k in self._written],
             [output.shape for output in self._outputs[: len(self._identities) + len(self._written)]],
             chosen_device(),
+            self._assumptions.guards,
         ).joint()
 
     def _deliver(self, inputs: list[Any], made: list[Any], joint: Any) -> Any:
@@ -232,7 +253,12 @@ class Plan:
         for write, value in self._settings_written:
             write(value)
         keys = dict(zip(self._vertices, vertices, strict=True)) if self._gives_gradients else {}
-        return trees.unflatten(self._tree, iter(handles[len(inputs) :]), keys)
+        tree = trees.with_arrays_copied(self._tree) if self._gives_arrays else self._tree
+        return trees.unflatten(tree, iter(handles[len(inputs) :]), keys)
+
+
+def _tainted(slots: Sequence[int], buffers: Sequence[Any]) -> list[tuple[int, Taint]]:
+    return [(slots[k], buffer.taint) for k, buffer in enumerate(buffers) if getattr(buffer, "taint", None)]
 
 
 def _slot(value: Value) -> int:

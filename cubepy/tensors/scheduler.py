@@ -13,7 +13,7 @@ from cubepy.ops.matmul.packing import PackedRows
 from cubepy.ops.reduce import reduce
 from cubepy.runtime.arguments import LateScalar
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.plan import Plan, Recorder
+from cubepy.runtime.plan import Dependence, Plan, Recorder
 from cubepy.runtime.queue import Queue
 from cubepy.tensors.fusion import Group, Stage, group
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Finishing, Reducing
@@ -60,12 +60,27 @@ class _Planner:
 
     def task(self, numbers: dict[Op, int]) -> Task:
         return Task(
-            self.recorder.finish(tuple(out.buffer for out in self.launch())),
+            self.recorder.finish(tuple(out.buffer for out in self.launch()), self.dependence()),
             tuple(numbers[op] for op in self.inputs),
             tuple((numbers[op], tuple(op.places)) for op in self.group.outputs),
             [],
             " ".join(op.primitive.name for op in self.group.members),
             next((op.places[0] for op in (self.group.anchor, *self.group.stored) if op and op.places), -1),
+        )
+
+    def dependence(self) -> tuple[Dependence, ...]:
+        members = self.group.members
+        reached: dict[Op, set[Op]] = {}
+        for op in members:
+            sources = (source.op for source in op.primitive.spoilt_by(op.inputs))
+            reached[op] = {op}.union(*(reached.get(source, {source}) for source in sources))
+        checking = {op for op in members if op.primitive.may_fault} or members.keys()
+        return tuple(
+            Dependence(
+                tuple(k for k, source in enumerate(self.inputs) if source in reached[op]),
+                not reached[op].isdisjoint(checking),
+            )
+            for op in self.group.outputs
         )
 
     def launch(self) -> Sequence[Dense]:

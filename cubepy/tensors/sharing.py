@@ -33,7 +33,7 @@ class WgpuArray(DeviceArray):
         adopt = getattr(queue.driver, "adopt", None)
         if adopt is None:
             raise DeviceError(f"a wgpu buffer needs cb.device(its_wgpu_device), not {queue.label}")
-        self._buffer = SimpleNamespace(allocation=adopt(buffer), size=buffer.size)
+        self._buffer = SimpleNamespace(allocation=adopt(buffer), size=buffer.size, taint=None)
         self._dtype = supported_dtype(queue, dtype)
         self._shape = as_shape(buffer.size // self._dtype.size if shape is None else shape)
         require_indexable(self._shape)
@@ -70,6 +70,7 @@ class WgpuArray(DeviceArray):
             values = tensor(values, self._dtype, device=self.device)
         if values.shape != self._shape:
             raise ShapeError(f"values of shape {values.shape} do not fit an array of shape {self._shape}")
+        self._buffer.taint = None  # nothing of the old contents is left
         _copy.forall(values.size)(self, values.detach().astype(self._dtype))
 
     def __repr__(self) -> str:

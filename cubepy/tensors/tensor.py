@@ -22,6 +22,7 @@ from cubepy.tensors.execution import download, realise
 from cubepy.tensors.graph import CONSTANT, Node, Primitive, Rearranging
 from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.handle import Handle
+from cubepy.tensors.losses import losses
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -246,10 +247,15 @@ class Tensor(Handle):
             raise GradientError(
                 "this tensor depends on nothing that was made with requires_grad=True, or was computed in no_grad()"
             )
+        losses.note(self._vertex, self._node)
         with no_grad():
-            return Gradients(
-                backpropagate({self._vertex: creation.constant(self._node.queue, self.shape, self._dtype, 1)})
-            )
+            return Gradients(backpropagate({self._vertex: gates.seed_for(self)}))
+
+    def _assign(self, value: Handle) -> None:
+        if self._is_leaf() and not recording.get():  # a step that is written by hand
+            value = gates.Gate([value])(value, self)  # type: ignore[arg-type, list-item]
+            losses.free_old()
+        super()._assign(value)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return views.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -408,6 +414,7 @@ from cubepy.tensors import (  # noqa: E402 - they import Tensor
     axes,
     creation,
     dlpack,
+    gates,
     indexing,
     linalg,
     namespace,

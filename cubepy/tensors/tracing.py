@@ -16,8 +16,10 @@ from cubepy.tensors import trees, views
 from cubepy.tensors.autodiff import Opaque, Vertex
 from cubepy.tensors.execution import realise
 from cubepy.tensors.graph import Node
+from cubepy.tensors.guards import Guards
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.overlay import Fields, Overlay, Producer, fields_for
+from cubepy.tensors.reach import Reach
 from cubepy.tensors.tensor import Tensor
 
 _PAGE_BYTES = 1024
@@ -62,10 +64,15 @@ class Trace(Overlay):
     """Its inputs are the arguments that got stand-ins, and then the handles that the function reached."""
 
     def __init__(
-        self, function: Callable[..., Any], call: trees.Tree, arguments: Sequence[Tensor], pinned: Collection[int]
+        self,
+        function: Callable[..., Any],
+        call: trees.Tree,
+        arguments: Sequence[Tensor],
+        pinned: Collection[int],
+        reach: Reach | None = None,
     ) -> None:
         """Arguments at `pinned` positions are passed as they are: the function can reach them in other ways too."""
-        super().__init__()
+        super().__init__(reach)
         self.capture = Capture(self._steady_slots)
         self.pages: list[Page] = []
         self.live: list[Draw] = []
@@ -84,6 +91,7 @@ class Trace(Overlay):
                 realise([value.node for value in (*self.results, *self.after, *self.kept)])
         finally:
             capturing.reset(token)
+            self.guards = reach.finish() if reach else Guards()
             self.capture.steady_slots = tuple  # the plan keeps the capture, and should not keep the trace
 
     def _steady_slots(self) -> set[int]:
@@ -120,7 +128,7 @@ class Trace(Overlay):
         if vertex is not None and (is_argument or not vertex.is_leaf):
             vertex = Vertex() if vertex.is_leaf else Opaque(_OUTSIDE)
         return fields_for(
-            Node(node.queue, node.shape, node.dtype).settle(self.capture.allocate(node.queue, node.bytes)), vertex
+            Node(node.queue, node.shape, node.dtype).settle(self.capture.input(node.queue, node.bytes)), vertex
         )
 
     def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:

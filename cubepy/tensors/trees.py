@@ -55,6 +55,14 @@ def with_arrays_copied(tree: Tree) -> Tree:
     return kind, labels, tuple(map(with_arrays_copied, branches))
 
 
+def others(tree: Tree) -> list[Any]:
+    """What it holds besides tensors, and the classes that hold them."""
+    if tree is None:
+        return []
+    kind, labels, branches = tree
+    return [labels[1]] if kind is OTHER else [kind, *(value for branch in branches for value in others(branch))]
+
+
 def gradient_keys(tree: Tree) -> set[Vertex]:
     """The vertices for which it holds `Gradients`."""
     if tree is None:

@@ -13,6 +13,7 @@ from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.ops.elementwise import overwritten
 from cubepy.ops.layout import Layout, Shape, Span
 from cubepy.tensors import arithmetic, creation
+from cubepy.tensors.autodiff import recording
 from cubepy.tensors.checks import as_axes, as_axis, require_tensor
 from cubepy.tensors.graph import Launching, Rearranging
 from cubepy.tensors.tensor import Tensor, apply
@@ -207,4 +208,7 @@ def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:
 def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
     """What `x` would be after `x[index] = value`."""
     spans, shape = _resolve(index, x.shape)
-    return apply(OVERWRITE, [x, as_assigned(x, value, shape).reshape([span.length for span in spans])], spans)
+    values = as_assigned(x, value, shape).reshape([span.length for span in spans])
+    if spans == _resolve(..., x.shape)[0] and not (x.requires_grad and recording.get()):
+        return values  # nothing of the old value is left, not even its faults
+    return apply(OVERWRITE, [x, values], spans)

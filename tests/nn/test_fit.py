@@ -19,16 +19,16 @@ Y = (X > 0).sum(1)
 
 
 class Watched(nn.Module):
-    """It notes each run of its Python, and keeps a running sum as a batch norm would."""
+    """It keeps a running sum as a batch norm would."""
 
     def __init__(self):
-        self.calls = []
         self.register_buffer("total", cb.zeros(()))
+        self.register_buffer("bits", cb.tensor(0), persistent=False)
 
     def forward(self, x):
-        self.calls.append((self.training, len(x), x.dtype))
         if self.training:
             self.total += x.detach().astype(cb.f32).mean()
+            self.bits[...] = x.dtype.bits
         return x
 
 
@@ -46,7 +46,7 @@ def fit(model, *data, **options):
 
 
 @pytest.mark.parametrize("every", ["epoch", "step"])
-def test_fit_is_pytorchs_loop_and_plans_once_for_each_shape(cpu, torch, every):
+def test_fit_is_pytorchs_loop_and_plans_once_for_each_shape(cpu, torch, traces, every):
     ours, theirs = (
         network(),
         torch.nn.Sequential(torch.nn.Linear(2, 16), *[torch.nn.ReLU()] * 2, torch.nn.Linear(16, 3)),
@@ -73,7 +73,7 @@ def test_fit_is_pytorchs_loop_and_plans_once_for_each_shape(cpu, torch, every):
         assert history["val_accuracy"][epoch] == pytest.approx((theirs(x).argmax(1) == y)[:22].double().mean())
     for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         np.testing.assert_allclose(own.numpy(), other.detach(), atol=1e-5)
-    assert [rows for is_training, rows, _ in ours[1].calls if is_training] == [11, 11, 6]
+    assert [rows for rows, _ in traces] == [11, 6, 11]  # the last to validate
 
 
 @pytest.mark.parametrize("half", [pytest.param(cb.f16, marks=pytest.mark.slow), cb.bf16], ids=str)
@@ -82,7 +82,7 @@ def test_mixed_precision_follows_f32(library_device, half):
         expected = fit(nn.compile(network(), learning_rate=0.02), epochs=6, batch_size=25)["loss"]
     model = nn.compile(network(), learning_rate=0.02, mixed_precision=half)
     assert fit(model, epochs=6, batch_size=25)["loss"] == pytest.approx(expected, rel=0.02)
-    assert model.module[1].calls[1:] == [(True, 25, half)]
+    assert model.module[1].bits.item() == 16
     assert {parameter.dtype for parameter in model.module.parameters()} == {cb.f32}
 
 
@@ -153,12 +153,12 @@ def test_a_copy_of_a_trained_model_goes_on_by_itself(cpu):
     np.testing.assert_array_equal(weights(model.module), weights(twin.module))
 
 
-def test_predict_and_evaluate_replay_their_batches_and_see_later_changes(cpu):
+def test_predict_and_evaluate_replay_their_batches_and_see_later_changes(cpu, traces):
     model = nn.compile(network())
     expected = model.predict(X)
     np.testing.assert_allclose(model.predict(X, batch_size=8), expected, atol=1e-6)
     model.evaluate(X, Y, batch_size=10)
-    assert [rows for _, rows, _ in model.module[1].calls] == [50, 8, 2, 1, 10]
+    assert [rows for rows, _ in traces] == [8, 10]
     model.module.append(nn.ReLU())
     np.testing.assert_allclose(model.predict(X, batch_size=8), np.maximum(expected, 0), atol=1e-6)
 

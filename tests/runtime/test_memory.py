@@ -141,13 +141,12 @@ def test_tensors_that_only_a_cycle_holds_do_not_fill_the_device(cpu):
 
 def test_a_replay_that_runs_out_of_memory_leaves_the_cpu_device_usable(cpu):
     @cb.elementwise
-    def doubled(x):  # a kernel, which takes memory in the middle of the replay
+    def doubled(x):
         return x + x
 
     with cb.device("cpu", memory_limit=5 * MIB):
         fast, x = cb.jit(doubled), block(MIB + 1)
-        fast(x).numpy()
-        hog = block(2 * MIB)
+        hog = fast(x), block(2 * MIB)  # so the next result needs new memory
         with pytest.raises(cb.OutOfMemoryError):
             fast(x).numpy()
         del hog

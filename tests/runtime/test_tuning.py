@@ -168,7 +168,7 @@ def test_a_library_op_tunes_only_when_asked_and_rejects_one_that_leaves_a_gap(gp
     with cb.tuning():
         assert chosen([(SLOW, 0), (0, 0)]) == (0, 0)
     assert chosen([(SLOW, 0), (0, 0)]) == (0, 0) and chosen([(1, 0), (2, 0)]) == (1, 0)
-    assert recorder.finish(()).steps == ()
+    assert recorder.finish((), ()).steps == ()
 
 
 def test_plans_are_made_again_when_tuning_starts(vulkan):

@@ -98,14 +98,18 @@ def test_the_last_of_equal_indices_wins(library_device, rng):
 
 
 @pytest.mark.parametrize(("bad", "dtype"), [(3, cb.i32), (-4, cb.i32), (2**32 - 1, cb.u32)])
-def test_an_index_out_of_range_reads_zero_writes_nothing_and_is_reported(library_device, bad, dtype):
+def test_an_index_out_of_range_is_raised_by_every_read_of_the_result(library_device, bad, dtype):
     x, indices = cb.tensor([1.0, 2.0, 3.0]), cb.tensor([1, bad], dtype)
     read = x[indices]
     x[indices] = 7
     cb.realize(read, x)
     with pytest.raises(cb.BoundsError, match=f"index {bad} is out of range for length 3"):
         library_device.sync()
-    assert (read.tolist(), x.tolist()) == ([2, 0], [1, 7, 3])
+    for spoilt in (read, x, read, x + 1):
+        with pytest.raises(cb.BoundsError, match=f"index {bad} is out of range for length 3"):
+            spoilt.tolist()
+    x[...] = 5
+    assert x.tolist() == [5, 5, 5]
 
 
 @pytest.mark.parametrize(

@@ -254,7 +254,8 @@ def test_a_value_too_large_to_store_leaves_the_device_usable():
 
 def test_a_running_total_lets_go_of_earlier_batches(device, monkeypatch):
     batch = np.ones(1 << 14, np.float32)
-    monkeypatch.setattr("cubepy.tensors.pending._UPLOADS_BETWEEN_CHECKS", 8 * batch.nbytes)
+    for module in ("pending", "handle"):
+        monkeypatch.setattr(f"cubepy.tensors.{module}.BYTES_BETWEEN_CHECKS", 8 * batch.nbytes)
     total, used = cb.zeros(()), []
     for _ in range(40):
         total = total + cb.tensor(batch).sum()

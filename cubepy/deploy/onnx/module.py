@@ -61,6 +61,8 @@ class OnnxModule(Module):
     Its weights have the initializers' names. It runs as the file says, in train mode and in eval mode alike.
     """
 
+    _guarded = ("_ops",)
+
     def __init__(
         self,
         model: onnx.ModelProto,
@@ -80,6 +82,7 @@ class OnnxModule(Module):
             _note_declared(translator, each.type, is_input=each in declared)
         translator.require_support()
 
+        self._ops = tuple(ops.values())
         steering, place = find_steering(graph), Place(find_device(device))
         self.input_names, self.input_shapes, self.input_dtypes = _described(declared)
         self.output_names, self.output_shapes, self.output_dtypes = _described(model.graph.output)

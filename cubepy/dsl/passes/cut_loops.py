@@ -12,8 +12,8 @@ from cubepy.dsl.types import U32
 
 
 def loops_were_cut(build: Builder, token: Value) -> Value:
-    # Tokens are small, so this is 2. The driver cannot know that, and must keep the loop.
-    wanted = build.add(build.apply(Op.SHR, token, 24), 2)
+    # A token's highest bit is clear, so this is 2. The driver cannot know that, and must keep the loop.
+    wanted = build.add(build.apply(Op.SHR, token, 31), 2)
     turns = Variable("turns", U32)
     build.set(turns, 0)
     with build.loop() as label:

@@ -1,7 +1,10 @@
 """Carries messages to the host through the device's report buffer, an array of u32.
 
-The buffer holds the first fault, and a log of prints. A unit keeps its own first fault in
+The buffer holds a record for each launch's first fault, and a log of prints. A unit keeps its own first fault in
 variables and hands it in as it ends, so a check that passes costs no memory traffic.
+
+A launch's token has its record's number above the sender's. Records count from `BASE`, so that recorded commands can
+use others in each replay. A bundle's kernels all have record 0, which does not move.
 """
 
 from __future__ import annotations
@@ -31,9 +34,11 @@ from cubepy.dsl.ir.opcodes import FRAGMENT_OPS, PLANE_OPS
 from cubepy.dsl.passes.cut_loops import cut_loops_site, loops_were_cut
 from cubepy.dsl.types import I32, U32, U64, widened
 
-FAULT = 0  # the launch's token, the site, then the values
+SENDER_BITS, RECORDS = 20, 1 << 11  # so a token's highest bit is clear
+RECORD_WORDS = 16  # the launch's token, the site, then the values
+BASE = 0
 CURSOR = 15  # how many words have been claimed in the log
-LOG = 16  # records of the token, the unit, the site, then the values
+LOG = RECORDS * RECORD_WORDS  # entries of the token with its record from 0, the unit, the site, then the values
 LOG_WORDS = 1 << 18
 
 
@@ -72,9 +77,11 @@ class _Reports(Rewriter):
         if self.fault:
             site, *words = map(build.get, self.fault)
             with build.when(build.apply(Op.NE, site, 0)):
-                earlier = build.atomic("compare_exchange", self.buffer, self.at(FAULT), 0, self.token())
+                record = build.apply(Op.SHR, self.moved_token(), SENDER_BITS)
+                start = build.mul(build.convert(record, I32), RECORD_WORDS)
+                earlier = build.atomic("compare_exchange", self.buffer, start, 0, self.token())
                 with build.when(build.apply(Op.EQ, earlier, 0)):
-                    self.write(self.at(FAULT + 1), [build.sub(site, 1), *words])
+                    self.write(build.add(start, 1), [build.sub(site, 1), *words])
         return replace(self.module, body=build.block, sites=list(self.sites))
 
     def control(self, statement: Statement) -> None:
@@ -114,7 +121,7 @@ class _Reports(Rewriter):
     def log(self, site: int, words: list[Value]) -> None:
         build = self.build
         unit = build.convert(build.emit(Op.POSITION, I32, detail="ABSOLUTE_POS"), U32)
-        record = [self.token(), unit, build.constant(U32, site), *words]
+        record = [self.moved_token(), unit, build.constant(U32, site), *words]
         # Once the log is full nobody claims more, so the cursor cannot wrap.
         with build.when(build.apply(Op.LE, build.atomic("load", self.buffer, self.at(CURSOR)), LOG_WORDS)):
             start = build.convert(build.atomic("add", self.buffer, self.at(CURSOR), len(record)), I32)
@@ -129,6 +136,11 @@ class _Reports(Rewriter):
         assert isinstance(token, Instruction)
         token.name = "report_token"
         return token
+
+    def moved_token(self) -> Value:
+        build, token = self.build, self.token()
+        base = build.apply(Op.SHL, build.atomic("load", self.buffer, self.at(BASE)), SENDER_BITS)
+        return build.select(build.apply(Op.LT, token, 1 << SENDER_BITS), token, build.add(token, base))
 
     def at(self, word: int) -> Value:
         return self.build.constant(I32, word)

@@ -10,6 +10,7 @@ from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.checks import as_integer, require_tensor
 from cubepy.tensors.creation import constant, flat_index, zeros
+from cubepy.tensors.execution import realise
 from cubepy.tensors.gathering import as_positions, rows_at
 
 
@@ -51,7 +52,8 @@ class KeyValueCache:
         count, queue = self._count(key, value), self.position._node.queue
         end = self.position + (count - 1) if count > 1 else self.position
         last = as_positions(queue, end, self.capacity, "the key-value cache is full: position", lowest=0)
-        fits = last >= 0
+        realise([last._node])  # only the mask depends on this check, so that a full cache stays usable
+        fits = end < self.capacity
         # For each slot, the number of the new token that goes there.
         tokens = flat_index(queue, (self.capacity,)) - where(fits, self.position, self.capacity)
         is_new = (tokens >= 0) & (tokens < count)
@@ -60,8 +62,8 @@ class KeyValueCache:
         keys, values = where(is_new[:, None], key, self.keys), where(is_new[:, None], value, self.values)
         self.keys._assign(keys.detach())
         self.values._assign(values.detach())
-        self.position._assign(where(fits, last + 1, self.position))
-        return keys, values, tokens <= flat_index(queue, (count, 1))
+        self.position._assign(where(fits, end + 1, self.position))
+        return keys, values, flat_index(queue, (self.capacity,)) <= last - (count - 1) + flat_index(queue, (count, 1))
 
     def _count(self, key: Tensor, value: Tensor) -> int:
         batch_size, heads, capacity, size = self.keys.shape

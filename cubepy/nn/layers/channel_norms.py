@@ -16,6 +16,7 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import no_grad
 from cubepy.tensors.checks import as_integer, require_tensor
 from cubepy.tensors.creation import Where, ones, zeros
+from cubepy.tensors.gates import Gate
 
 
 def _widened(name: str, input: Tensor, **per_channel: Tensor | None) -> Tensor:
@@ -73,11 +74,14 @@ def _running_norm(
         advice = " Drop a last batch of one, or call .eval()." * over_batch
         raise ShapeError(f"{name} cannot take a variance of one value for each channel, in shape {x.shape}.{advice}")
     x, mean, variance = _centred(x, axes)
+    gate = None
     with no_grad():
         for running, measured in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None and x.size:
+                gate = gate or Gate([input])
                 latest = (measured if over_batch else measured.mean(0)).flatten()
-                running._assign((running.astype(x.dtype) * (1 - momentum) + latest * momentum).astype(running.dtype))
+                blended = running.astype(x.dtype) * (1 - momentum) + latest * momentum
+                running._assign(gate(blended.astype(running.dtype), running))
     # With one scale, the backward pass needs only the centred input.
     return _affine(x * _affine(rsqrt(variance + eps), weight, None, x.dtype), None, bias, input.dtype)
 
@@ -199,7 +203,7 @@ class _BatchNorm(_RunningNorm):
         measures = self.training or mean is None
         result = batch_norm(input, mean, variance, self.weight, self.bias, measures, momentum, self.eps)
         if seen is not None:
-            seen += 1
+            seen._assign(Gate([input])(seen + 1, seen))
         return result
 
 

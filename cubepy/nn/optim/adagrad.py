@@ -41,7 +41,7 @@ class Adagrad(Optimizer):
     def _initial(self, group: Group) -> dict[str, float]:
         return {"sum": group["initial_accumulator_value"]}
 
-    def _rates(self, group: Group, lr: Any, step: Any) -> tuple[Any, ...]:
+    def _rates(self, group: Group, lr: Tensor, step: Tensor) -> tuple[Any, ...]:
         return (lr / (1 + (step - 1) * group["lr_decay"]),)
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:

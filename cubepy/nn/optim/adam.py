@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from cubepy.dsl.mathematics import maximum, sqrt
+from cubepy.dsl.mathematics import expm1, maximum, rsqrt, sqrt
 from cubepy.errors import ArgumentError
 from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Group, Optimizer, Params, State
@@ -43,9 +44,10 @@ class Adam(Optimizer):
     def _initial(self, group: Group) -> dict[str, float]:
         return {"exp_avg": 0.0, "exp_avg_sq": 0.0} | ({"max_exp_avg_sq": 0.0} if group["amsgrad"] else {})
 
-    def _rates(self, group: Group, lr: Any, step: Any) -> tuple[Any, ...]:
-        first, second = group["betas"]
-        return lr / (1 - first**step), (1 - second**step) ** -0.5, 1 - lr * group["weight_decay"]
+    def _rates(self, group: Group, lr: Tensor, step: Tensor) -> tuple[Any, ...]:
+        # `1 - beta**step`, in a form that keeps its digits when beta is near 1.
+        first, second = (-expm1(step * (math.log(beta) if beta else -math.inf)) for beta in group["betas"])
+        return lr / first, rsqrt(second), 1 - lr * group["weight_decay"]
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         (first, second), (step_size, correction, shrinkage) = group["betas"], rates

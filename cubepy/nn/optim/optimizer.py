@@ -5,27 +5,30 @@ from __future__ import annotations
 import abc
 import contextvars
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from cubepy.dsl.mathematics import where
-from cubepy.dsl.types import widened
+from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, DTypeError, GradientError, RecordError
 from cubepy.nn.arguments import in_range
 from cubepy.runtime.device import Device
+from cubepy.runtime.faults import own_faults
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import Gradients, no_grad
 from cubepy.tensors.creation import full, tensor
+from cubepy.tensors.gates import Gate
 from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
+from cubepy.tensors.losses import losses
 from cubepy.tensors.overlay import effect, live, read_setting, write_setting
 from cubepy.tensors.tensor import realize
 
 State = dict[str, Tensor]
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
-
-# Only the device knows which steps loss scaling left out, so it counts them.
-_SKIPPED = "skipped_steps"
 
 
 def require_gradients(name: str, grads: object) -> None:
@@ -50,7 +53,8 @@ class Optimizer(abc.ABC):
         self.param_groups: list[Group] = []
         self._members: list[tuple[Tensor, int]] = []  # each parameter, with its group's number
         self._states: list[State] = []
-        self._steps: list[int] = []
+        # By group and device, each member's steps so far. Only the device knows which steps were left out.
+        self._counts: dict[tuple[int, Device], Tensor] = {}
         self._devices: dict[int, Device] = {}  # where each state is; asking a tensor would make it a plan's input
         given = _listed(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
@@ -78,7 +82,6 @@ class Optimizer(abc.ABC):
         self._check(group)
         self._members += [(parameter, len(self.param_groups)) for parameter in group["params"]]
         self._states += [{} for _ in group["params"]]
-        self._steps += [0] * len(group["params"])
         self.param_groups.append(group)
 
     @property
@@ -105,11 +108,8 @@ class Optimizer(abc.ABC):
     def _initial(self, group: Group) -> dict[str, float]:
         """The names of a parameter's state, and the number that fills each at first."""
 
-    def _rates(self, group: Group, lr: Any, step: Any) -> tuple[Any, ...]:
-        """The numbers that change from step to step, which `cb.jit` must not bake in.
-
-        Steps count from 1. `lr` and `step` are floats, or under loss scaling tensors.
-        """
+    def _rates(self, group: Group, lr: Tensor, step: Tensor) -> tuple[Any, ...]:
+        """The numbers that change from step to step. `step` counts from 1, and has an element for each member."""
         return (lr,)
 
     @abc.abstractmethod
@@ -120,93 +120,101 @@ class Optimizer(abc.ABC):
         """Update each parameter that has a gradient in `grads`, the result of `loss.backward()`."""
         self._step(grads)
 
-    def _step(self, grads: Gradients, only_if: Tensor | None = None, counts_skips: bool = False) -> None:
+    def _step(self, grads: Gradients, only_if: Tensor | None = None) -> None:
         require_gradients("step", grads)
         read_setting((id(self), "options"), self._options)
         listed = [(id(parameter), k) for k, group in enumerate(self.param_groups) for parameter in group["params"]]
         if listed != [(id(parameter), k) for parameter, k in self._members]:
             raise ArgumentError("the parameters in param_groups have been changed. Add some with add_param_group.")
-        with no_grad():
-            updates = {
-                k: self._update(k, grads[parameter], only_if, counts_skips)
-                for k, (parameter, _) in enumerate(self._members)
-                if parameter in grads
-            }
-        if not updates:
+        found = {k: grads[parameter] for k, (parameter, _) in enumerate(self._members) if parameter in grads}
+        if not found:
             raise GradientError("the loss depends on none of this optimizer's parameters")
-        realize(*(item for value, state in updates.values() for item in (value, *state.values())))
+        shares: dict[tuple[int, Device], dict[int, Tensor]] = defaultdict(dict)
+        for k, grad in found.items():
+            self._prepare(k)
+            shares[self._members[k][1], grad.device][k] = grad
+        with no_grad():
+            updates = [each for key, share in shares.items() for each in self._updates(*key, share, only_if)]
+        del found, shares, grad
+        realize(*(value for _, value in updates))
         # Only now, so that a failure above leaves every parameter as it was. State keeps its handles, which is how
         # `cb.jit` finds it again.
-        for k, (value, state) in updates.items():
-            self._members[k][0]._bind(value._node)
-            for name, item in state.items():
-                self._states[k][name]._bind(item._node)
-        effect(functools.partial(self._advance, tuple(updates)))
+        for handle, value in updates:
+            handle._bind(value._node)
+        losses.free_old()
 
     def _options(self) -> list[Any]:
         """What a plan bakes in."""
         names = [name for name in self.defaults if name != "lr"]
         return [[len(group["params"]), *map(group.get, names)] for group in self.param_groups]
 
-    def _update(self, k: int, grad: Tensor, only_if: Any, counts_skips: bool) -> tuple[Tensor, State]:
-        parameter, number = self._members[k]
-        group, queue, dtype = self.param_groups[number], parameter._node.queue, widened(parameter.dtype)
-        names = {*self._initial(group), *[_SKIPPED] * counts_skips}
-        if names - self._states[k].keys() or self._devices.get(k) is not parameter.device:
-            self._prepare(k, counts_skips)
-        before, state = self._states[k], dict(self._states[k])
-        if _SKIPPED in state:
-            lr, step = live(queue, dtype, 2, lambda: (self.param_groups[number]["lr"], self._steps[k] + 1))
-            rates = list(self._rates(group, lr, step - state[_SKIPPED]))
-        else:
-            produce = functools.partial(self._next_rates, k)
-            rates = live(queue, dtype, len(produce()), produce)
-        grad = -grad.astype(dtype) if group.get("maximize") else grad.astype(dtype)
-        value = self._updated(group, parameter.astype(dtype), grad, state, *rates).astype(parameter.dtype)
-        if only_if is not None:
-            value = where(only_if, value, parameter)
-            state = {name: where(only_if, item, before[name]) for name, item in state.items()}
-            if counts_skips:
-                state[_SKIPPED] = before[_SKIPPED] + ~only_if
-        return value, state
+    def _updates(
+        self, number: int, device: Device, grads: dict[int, Tensor], only_if: Tensor | None
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that a step changes, with its next value, for those of a group's members that are on a device."""
+        group, counts, places = self.param_groups[number], self._counts[number, device], self._places(number)
+        gate = Gate([*grads.values(), *([] if only_if is None else [only_if])])
+        stepped = 1 if len(grads) == len(places) else np.array([k in grads for k in places], np.int32)
+        updates, rates = [(counts, counts + stepped)], {}
+        for k, grad in grads.items():
+            parameter, state = self._members[k][0], dict(self._states[k])
+            if (dtype := widened(parameter.dtype)) not in rates:
+                (lr,) = live(device._queue, dtype, 1, lambda: (self.param_groups[number]["lr"],))
+                rates[dtype] = self._rates(group, lr, (counts + 1).astype(dtype))
+            own = [rate[k - places.start] if getattr(rate, "ndim", 0) else rate for rate in rates[dtype]]
+            grad = -grad.astype(dtype) if group.get("maximize") else grad.astype(dtype)
+            value = self._updated(group, parameter.astype(dtype), grad, state, *own).astype(parameter.dtype)
+            updates += [(parameter, value), *((handle, state[name]) for name, handle in self._states[k].items())]
+        return [(old, gate(new if only_if is None else where(only_if, new, old), old)) for old, new in updates]
 
-    def _prepare(self, k: int, counts_skips: bool) -> None:
+    def _places(self, number: int) -> range:
+        """Those of a group's parameters among the members."""
+        start = sum(len(group["params"]) for group in self.param_groups[:number])
+        return range(start, start + len(self.param_groups[number]["params"]))
+
+    def _prepare(self, k: int) -> None:
         """Make the state that a parameter lacks, and bring the rest to its device."""
         parameter, number = self._members[k]
         state, shape, dtype, device = self._states[k], parameter.shape, widened(parameter.dtype), parameter.device
+        starts = self._initial(self.param_groups[number])
+        if starts.keys() <= state.keys() and self._devices.get(k) is device:
+            return
 
         def prepare() -> None:
             for handle in state.values():
                 if handle.device is not device:
                     handle._bind(handle.to(device)._node)
-            for name, start in self._initial(self.param_groups[number]).items():
+            for name, start in starts.items():
                 state.setdefault(name, full(shape, start, dtype, device=device))
-            if counts_skips:
-                state.setdefault(_SKIPPED, full((), 0.0, dtype, device=device))
+            if self._devices.get(k, device) is not device or (number, device) not in self._counts:
+                steps = self._steps()
+                self._counts.setdefault((number, device), full((), 0, device=device))
+                self._set_steps(steps)
 
         # Beneath any trace, which then takes the state for an input, so that the first step's plan serves all.
         contextvars.Context().run(prepare)
         self._devices[k] = device
 
-    def _next_rates(self, k: int) -> tuple[float, ...]:
-        group = self.param_groups[self._members[k][1]]
-        return self._rates(group, group["lr"], self._steps[k] + 1)
+    def _steps(self) -> list[int]:
+        """Each member's. It waits for the device."""
+        steps = np.zeros(len(self._members), np.int32)
+        with own_faults():
+            for (number, _), counts in self._counts.items():
+                steps[self._places(number)] = np.maximum(steps[self._places(number)], counts.numpy())
+        return list(steps.tolist())
 
-    def _advance(self, updated: tuple[int, ...]) -> None:
-        for k in updated:
-            self._steps[k] += 1
+    def _set_steps(self, steps: list[int]) -> None:
+        for (number, device), counts in self._counts.items():
+            counts._bind(tensor([steps[k] for k in self._places(number)], I32, device=device)._node)
 
     def state_dict(self) -> dict[str, Any]:
         """The "state" by each parameter's number, and the "param_groups". Later steps do not change it."""
         state = {
-            k: {"step": self._steps[k], **{name: item.detach() for name, item in self._states[k].items()}}
-            for k in range(len(self._members))
-            if self._steps[k]
+            k: {"step": steps, **{name: item.detach() for name, item in self._states[k].items()}}
+            for k, steps in enumerate(self._steps())
+            if steps
         }
-        groups = [
-            {**group, "params": [k for k, (_, own) in enumerate(self._members) if own == number]}
-            for number, group in enumerate(self.param_groups)
-        ]
+        groups = [{**group, "params": list(self._places(number))} for number, group in enumerate(self.param_groups)]
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -215,15 +223,18 @@ class Optimizer(abc.ABC):
             raise RecordError('an optimizer\'s state is a dict with "state" and "param_groups"')
         groups = self._loaded_groups(state_dict["param_groups"])
         saved = {int(k): dict(state) for k, state in state_dict["state"].items()}
-        steps = [int(saved.get(k, {}).pop("step", 0)) for k in range(len(self._members))]
+        # A checkpoint's "step" may include those that loss scaling left out.
+        taken = {k: int(state.pop("step", 0)) - int(state.pop("skipped_steps", 0)) for k, state in saved.items()}
         states = [self._loaded_state(k, groups, saved.get(k, {})) for k in range(len(self._members))]
         for own, state in zip(self._states, states, strict=True):
             for name, item in state.items():
                 own.setdefault(name, item)._bind(item._node)
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
-        self._steps[:] = steps
-        self._devices.clear()
+        for k, (parameter, number) in enumerate(self._members):
+            self._devices[k] = parameter.device
+            self._counts.setdefault((number, parameter.device), full((), 0, device=parameter.device))
+        self._set_steps([taken.get(k, 0) for k in range(len(self._members))])
 
     def _loaded_groups(self, saved: list[Group]) -> list[Group]:
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
@@ -241,7 +252,7 @@ class Optimizer(abc.ABC):
         parameter, number = self._members[k]
         starts, state = self._initial(groups[number]), {}
         for name in {**self._states[k], **saved}:
-            shape, dtype = () if name == _SKIPPED else parameter.shape, widened(parameter.dtype)
+            shape, dtype = parameter.shape, widened(parameter.dtype)
             value = saved[name] if name in saved else full(shape, starts.get(name, 0.0))
             state[name] = tensor(value, dtype, device=parameter.device)
             if state[name].shape != shape:

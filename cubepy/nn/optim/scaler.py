@@ -19,6 +19,7 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import Gradients
 from cubepy.tensors.checks import as_integer, require_tensor
 from cubepy.tensors.creation import tensor
+from cubepy.tensors.gates import Gate
 from cubepy.tensors.tensor import realize
 
 
@@ -65,12 +66,13 @@ class GradScaler:
         is_finite = functools.reduce(operator.and_, (part.all() for part in parts))
         contextvars.Context().run(self._move, is_finite.device)
         realize(is_finite)
-        optimizer._step(grads, is_finite & only_if, counts_skips=True)
+        optimizer._step(grads, is_finite & only_if)
+        gate = Gate([is_finite])
         streak = where(is_finite, self._streak + 1, 0)
         is_due, grown = streak >= self._interval, self._scale * self._growth
         scale = where(is_finite, where(is_due & isfinite(grown), grown, self._scale), self._scale * self._backoff)
-        self._scale._assign(where(only_if, scale, self._scale))
-        self._streak._assign(where(is_due, 0, streak))
+        self._scale._assign(gate(where(only_if, scale, self._scale), self._scale))
+        self._streak._assign(gate(where(is_due, 0, streak), self._streak))
         realize(self._scale, self._streak)
 
     def get_scale(self) -> float:

@@ -43,8 +43,8 @@ class SGD(Optimizer):
     def _initial(self, group: Group) -> dict[str, float]:
         return {"momentum_buffer": 0.0} if group["momentum"] else {}
 
-    def _rates(self, group: Group, lr: Any, step: Any) -> tuple[Any, ...]:
-        return lr, 1 - group["dampening"] * (step > 1)
+    def _rates(self, group: Group, lr: Tensor, step: Tensor) -> tuple[Any, ...]:
+        return lr, 1 - group["dampening"] * (step > 1).astype(step.dtype) if group["dampening"] else 1
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         lr, share = rates

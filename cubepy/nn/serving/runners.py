@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from cubepy.dsl.types import FROM_NUMPY, HostArray
-from cubepy.errors import DTypeError, TraceError
+from cubepy.errors import DTypeError
 from cubepy.nn.module import Module, local_modes
+from cubepy.nn.replaying import Replayed
 from cubepy.nn.serving.arrays import Kind, call
 from cubepy.nn.training.model import Model
 from cubepy.runtime.arrays import missing_feature
 from cubepy.runtime.device import Device
+from cubepy.runtime.faults import current_request
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import no_grad
 from cubepy.tensors.creation import tensor
-from cubepy.tensors.jit import Jitted, jit
+from cubepy.tensors.guards import edits
 
 MAX_KINDS = 16  # of request, for which a module keeps its plans
 
@@ -47,16 +48,15 @@ class ModuleRunner(Runner):
 
     def __init__(self, module: Module, device: Device, replays: bool) -> None:
         super().__init__(_on(device, module), device)
-        self._replays = replays
         self._float = next((item.dtype for item in self.model.parameters() if item.dtype.is_float), None)
         # A model from ONNX declares the dtypes of its inputs. Those that the device has arrive unchanged.
         self._declared = {
             dtype for dtype in getattr(module, "input_dtypes", ()) if not missing_feature(dtype, device.features)
         }
-        self._context = contextvars.Context().run(self._for_inference)
+        self._context, self._edited_at = contextvars.Context(), object()
         # A `jit` for each kind, since the sizes of a few kinds would push each other's plans out of one.
-        self._plans: Callable[[Kind], tuple[Jitted, set[int]]] = functools.lru_cache(MAX_KINDS)(
-            lambda kind, module=self.model: (jit(module), set())
+        self._plans: Callable[[Kind], tuple[Replayed, set[int]]] = functools.lru_cache(MAX_KINDS)(
+            lambda kind, module=self.model: (Replayed(module, replays, "nn.Serving"), set())
         )
 
     def _for_inference(self) -> contextvars.Context:
@@ -65,6 +65,9 @@ class ModuleRunner(Runner):
             return contextvars.copy_context()
 
     def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
+        if self._edited_at is not edits.mark:  # a new layer would be in train mode
+            self._edited_at, self._context = edits.mark, contextvars.Context().run(self._for_inference)
+        self._context.run(current_request.set, current_request.get())
         return self._context.run(self._start, kind, inputs)
 
     def _uploaded(self, array: HostArray) -> Tensor:
@@ -75,21 +78,14 @@ class ModuleRunner(Runner):
 
     def _start(self, kind: Kind, inputs: list[HostArray]) -> Any:
         tensors = [self._uploaded(array) for array in inputs]
-        if self._replays:
-            jitted, planned = self._plans(kind)
-            try:
-                result = call(jitted, kind[0], tensors)
-            except TraceError as error:
-                self._replays = False
-                advice = "Pass jit=False to nn.Serving if that is meant."
-                warnings.warn(f"the model runs without replay, which is slower. {advice} {error}", stacklevel=1)
-            else:
-                planned.add(len(inputs[0]))
-                return result
-        return call(self.model, kind[0], tensors)
+        replayed, planned = self._plans(kind)
+        result = call(replayed, kind[0], tensors)
+        planned.add(len(inputs[0]))
+        return result
 
     def starts_at_once(self, kind: Kind, size: int) -> bool:
-        return self._replays and not self.device._queue.driver.is_host and size in self._plans(kind)[1]
+        replayed, planned = self._plans(kind)
+        return replayed.replays and not self.device._queue.driver.is_host and size in planned
 
 
 def _on(device: Device, module: Module) -> Module:

@@ -11,19 +11,12 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.types import HostArray
-from cubepy.errors import BoundsError, DeviceError, KernelAssertionError, ServingError
+from cubepy.errors import ServingError
 from cubepy.nn.serving.arrays import Kind, Outputs, joined, read_outputs
 from cubepy.nn.serving.batches import Batch
 from cubepy.nn.serving.queue import BatchQueue, Outcome
 from cubepy.nn.serving.runners import Runner
-
-# A kernel's fault is raised by the device's next read-back, in whichever thread. So a request that met one is tried
-# again before it is blamed, and results are not trusted if another thread met one while they were computed.
-_TRIES = 4
-
-
-class _FaultElsewhereError(DeviceError):
-    pass
+from cubepy.runtime.faults import own_faults
 
 
 def _for_caller(error: BaseException) -> BaseException:
@@ -40,7 +33,6 @@ class Worker:
         self, queue: BatchQueue, runner: Runner, sizes: tuple[int, ...], after: Callable[[Any], Any] | None
     ) -> None:
         self._queue, self._runner, self._sizes, self._after = queue, runner, sizes, after
-        self._reports = runner.device._queue._reports
         self.warm_ups: deque[tuple[Kind, list[HostArray], Future[None]]] = deque()
 
     def serve(self) -> None:
@@ -56,8 +48,9 @@ class Worker:
 
     def _warm_up(self, kind: Kind, inputs: list[HostArray], done: Future[None]) -> None:
         try:
-            for size in self._sizes:
-                read_outputs(self._runner.start(kind, [np.repeat(x[:1], size, axis=0) for x in inputs]), size)
+            with own_faults():
+                for size in self._sizes:
+                    read_outputs(self._runner.start(kind, [np.repeat(x[:1], size, axis=0) for x in inputs]), size)
         except BaseException as error:
             done.set_exception(_for_caller(error))
         else:
@@ -76,7 +69,7 @@ class Worker:
             batch = self._queue.take(self.warm_ups, wait=False)
         self._release(held)
 
-    def _run(self, batch: Batch, held: list[tuple[Batch, Outputs]], tries: int = _TRIES) -> None:
+    def _run(self, batch: Batch, held: list[tuple[Batch, Outputs]]) -> None:
         """Leaves the outputs in `held`. A batch that fails is halved until the requests at fault are alone."""
         pieces = [piece for piece in batch.pieces if not piece[0].is_settled]
         if not pieces:
@@ -86,8 +79,7 @@ class Worker:
             return
         except BaseException as error:
             self._release(held)
-            may_be_anothers = isinstance(error, BoundsError | KernelAssertionError | _FaultElsewhereError)
-            if len(pieces) == 1 and not (may_be_anothers and tries > 1):
+            if len(pieces) == 1:
                 self._queue.answer([(pieces[0][0], None, _for_caller(error))])
                 return
         for half in (pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]):
@@ -96,17 +88,23 @@ class Worker:
             except MemoryError as error:
                 self._queue.answer([(piece[0], None, error) for piece in half])
             else:
-                self._run(smaller, held, tries - (len(pieces) == 1))
+                self._run(smaller, held)
                 self._release(held)
 
     def _attempt(self, batch: Batch, held: list[tuple[Batch, Outputs]]) -> tuple[Batch, Outputs]:
-        size, faults = self._size_for(batch), self._reports.faults
-        result = self._runner.start(batch.kind, batch.padded(size))
-        self._release(held)
-        outputs = read_outputs(result, size)
-        if self._reports.faults != faults:
-            raise _FaultElsewhereError("a kernel failed while this request ran, and another thread was told how")
-        return batch, outputs
+        size = self._size_for(batch)
+        with own_faults():
+            result = self._runner.start(batch.kind, batch.padded(size))
+            self._release(held)
+            outputs, queue = read_outputs(result, size), self._runner.device._queue
+            if queue.reports.awaits_caller():  # a function may launch a kernel after its last read
+                queue.finish()
+            return batch, outputs
+
+    def _answer(self, rows: Any) -> Any:
+        assert self._after is not None
+        with own_faults():  # it runs in the middle of the next batch
+            return self._after(rows)
 
     def _release(self, held: list[tuple[Batch, Outputs]]) -> None:
         if not held:
@@ -122,7 +120,7 @@ class Worker:
                     if (parts := self._queue.add_part(request, first, own)) is None:
                         continue
                     own = joined(parts)
-                outcomes.append((request, own.value() if self._after is None else self._after(own.value()), None))
+                outcomes.append((request, own.value() if self._after is None else self._answer(own.value()), None))
             except BaseException as error:
                 outcomes.append((request, None, _for_caller(error)))
         self._queue.answer(outcomes)

@@ -18,12 +18,14 @@ from cubepy.nn.files import PathName
 from cubepy.nn.module import Module, local_modes
 from cubepy.nn.optim import GradScaler, Optimizer
 from cubepy.nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from cubepy.nn.replaying import Replayed
 from cubepy.nn.training.callbacks import Callback
 from cubepy.nn.training.feeding import are_arrays, as_inputs, as_loader, device_of, mover, placer
 from cubepy.nn.training.history import History
 from cubepy.nn.training.metrics import Tally, as_measures, one_tensor
 from cubepy.nn.training.run import Run
-from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Batch, measured, replayed
+from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Batch, measured
+from cubepy.runtime.faults import own_faults
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import no_grad
 
@@ -34,6 +36,8 @@ _FEWEST_REPLAYS = 4  # that make up for planning
 
 class Model:
     """What `nn.compile` returns. It works on the device where the module's parameters are."""
+
+    _guarded = ("_measures", "optimizer", "scaler")
 
     def __init__(self, module: Module, loss: Loss, optimizer: Optimizer | None) -> None:
         self.module, self.loss, self.optimizer = module, loss, optimizer
@@ -103,7 +107,7 @@ class Model:
         def measure(batch: Batch) -> None:
             measured(self, batch, tally)
 
-        step = replayed(measure, self._jit)
+        step = Replayed(measure, self._jit, "nn.compile")
 
         def evaluate() -> dict[str, float]:
             tally.drained[:] = 0
@@ -121,13 +125,13 @@ class Model:
         """The module's outputs for rows `x`, in eval mode."""
         inputs, batch_size, load = as_inputs(x), as_count("batch_size", batch_size), mover(self.module)
 
-        def forward(batch: Batch) -> Tensor:
-            return one_tensor("the module", self.module(*batch))
+        module, rows = self.module, len(inputs[0])
 
-        # A plan lasts for this call alone, so that the next one sees any change to the module's Python.
-        rows = len(inputs[0])
-        whole = replayed(forward, self._jit and rows >= _FEWEST_REPLAYS * batch_size)
-        with self._mode(training=False), no_grad():
+        def forward(batch: Batch) -> Tensor:
+            return one_tensor("the module", module(*batch))
+
+        whole = Replayed(forward, self._jit and rows >= _FEWEST_REPLAYS * batch_size, "nn.compile")
+        with self._mode(training=False), no_grad(), own_faults():
             batches = ([load(x[at : at + batch_size]) for x in inputs] for at in range(0, max(1, rows), batch_size))
             outputs = [(whole if len(batch[0]) == batch_size else forward)(batch).numpy() for batch in batches]
         if not outputs[0].ndim:

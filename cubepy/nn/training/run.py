@@ -20,12 +20,13 @@ from cubepy.nn.data import DataLoader
 from cubepy.nn.files import PathName, remove_drafts
 from cubepy.nn.optim import Optimizer
 from cubepy.nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from cubepy.nn.replaying import Replayed
 from cubepy.nn.training.callbacks import Callback
 from cubepy.nn.training.feeding import device_of, placer
 from cubepy.nn.training.history import History
 from cubepy.nn.training.metrics import Tally
 from cubepy.nn.training.progress import described, epoch_bar
-from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Stepper, replayed
+from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Stepper
 from cubepy.tensors import reductions
 from cubepy.tensors.joining import stack
 
@@ -60,7 +61,7 @@ class Run:
         self._checkpoint, self._checkpoint_every, self._is_stopped = checkpoint, checkpoint_every, False
         self._tally, self._place = Tally(names, device_of(model.module)), placer(model.module)
         self._stepper = Stepper(model, optimizer, self._tally, device_of(model.module))
-        self._update = replayed(self._stepper, model._jit)
+        self._update = Replayed(self._stepper, model._jit, "nn.compile")
         self._unchecked: list[range] = []  # the batches of each step since the last look for a NaN
 
     def stop(self) -> None:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cubepy.dsl.mathematics import isfinite, where
 from cubepy.dsl.types import F32
-from cubepy.errors import ShapeError, TraceError
+from cubepy.errors import ShapeError
 from cubepy.nn import optim
 from cubepy.nn.optim.gradients import add_grads
 from cubepy.nn.precision import mixed_precision
 from cubepy.nn.training.metrics import Tally, loss_and_count
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import no_grad
-from cubepy.tensors.creation import full
-from cubepy.tensors.jit import jit
+from cubepy.tensors.creation import full, zeros_like
+from cubepy.tensors.gates import Gate
 from cubepy.tensors.tensor import realize
 
 if TYPE_CHECKING:
@@ -27,24 +26,6 @@ Batch = Sequence[Tensor]  # the module's inputs, and then the target
 
 # How often the host waits for the device, to take its sums and to look for a NaN.
 STEPS_BETWEEN_READS = 64
-
-
-def replayed(function: Callable[[Any], Any], is_wanted: bool) -> Callable[[Any], Any]:
-    """Under `cb.jit` if it can be. A trace that fails has changed nothing."""
-    jitted = jit(function) if is_wanted else None
-
-    def call(argument: Any) -> Any:
-        nonlocal jitted
-        if jitted is not None:
-            try:
-                return jitted(argument)
-            except TraceError as error:
-                jitted = None
-                advice = "Pass jit=False to nn.compile if that is meant."
-                warnings.warn(f"the step runs without replay, which is slower. {advice} {error}", stacklevel=2)
-        return function(argument)
-
-    return call
 
 
 def measured(model: Model, batch: Batch, tally: Tally, half: Any = None) -> Tensor:
@@ -67,6 +48,8 @@ def measured(model: Model, batch: Batch, tally: Tally, half: Any = None) -> Tens
 class Stepper:
     """One update from some batches. From the first loss that is not finite, the device leaves the model as it is."""
 
+    _guarded = ("_model",)
+
     def __init__(self, model: Model, optimizer: optim.Optimizer, tally: Tally, device: Any) -> None:
         self._model, self._optimizer, self._tally = model, optimizer, tally
         self.is_healthy = full((), True, device=device)
@@ -83,6 +66,9 @@ class Stepper:
             share = loss * (len(batch[-1]) / rows) if len(batches) > 1 else loss
             found = model.scaler.backward(share) if model.scaler else share.backward()
             grads = add_grads(grads, found) if len(batches) > 1 else found
+        written = [(new, old) for new, old in buffers if new._node is not old._node and new.shape == old.shape]
+        gate = Gate([is_healthy, *(buffer for buffer, _ in written)])
+        is_healthy = gate(is_healthy, zeros_like(is_healthy))
         self.is_healthy._assign(is_healthy)
         self.healthy_steps += is_healthy
         realize(self.is_healthy, self.healthy_steps)
@@ -92,6 +78,5 @@ class Stepper:
             model.scaler._step(self._optimizer, grads, is_healthy)
         else:
             self._optimizer._step(grads, is_healthy)
-        for buffer, before in buffers:
-            if buffer._node is not before._node and buffer.shape == before.shape:
-                buffer._bind(where(is_healthy, buffer.detach(), before)._node)
+        for buffer, before in written:
+            buffer._bind(gate(where(is_healthy, buffer.detach(), before), before)._node)

@@ -16,6 +16,7 @@ import numpy as np
 from cubepy.dsl.types import HostArray, ScalarType, convert, to_storage
 from cubepy.errors import CubeError
 from cubepy.runtime.device import device_of
+from cubepy.runtime.faults import own_faults
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.tuning import results
 from cubepy.runtime.tuning.session import Budget
@@ -95,14 +96,15 @@ class Contest:
                 if shows_progress:
                     _show(f"tuning {self.title}: {k + 1} of {len(self.candidates)}")
                 try:
-                    outputs = self._outputs(candidate)
-                    expected = outputs if expected is None else expected
-                    if difference := _difference(outputs, expected, self.tolerance):
-                        self._problems[k] = f"{WRONG} {difference}"
-                    else:
-                        self._times[k] = self._time(candidate, 2)
+                    with own_faults():
+                        outputs = self._outputs(candidate)
+                        expected = outputs if expected is None else expected
+                        if difference := _difference(outputs, expected, self.tolerance):
+                            self._problems[k] = f"{WRONG} {difference}"
+                        else:
+                            self._times[k] = self._time(candidate, 2)
                 except CubeError as error:
-                    self.queue.discard_fault()  # which raises if the device itself has failed
+                    self.queue.look()  # which raises if the device itself has failed
                     self.errors.append(error)
                     self._problems[k] = str(error)
             self._time_the_close_ones(deadline)

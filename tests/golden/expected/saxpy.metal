@@ -90,11 +90,15 @@ kernel void saxpy(
     uint fault_value_2 = fault_value;
     uint fault_value_3 = fault_value_1;
     if (fault_site_1 != 0u) {
-        uint report_before = compare_exchange(&report[0], 0u, parameters.report_token);
-        if (report_before == 0u) {
-            atomic_store_explicit(&report[1], fault_site_1 - 1u, memory_order_relaxed);
-            atomic_store_explicit(&report[2], fault_value_2, memory_order_relaxed);
-            atomic_store_explicit(&report[3], fault_value_3, memory_order_relaxed);
+        uint report_before = atomic_load_explicit(&report[0], memory_order_relaxed);
+        uint v = (parameters.report_token < 0x100000u) ? parameters.report_token : (parameters.report_token + (report_before << 20u));
+        int product = int(uint(int(v >> 20u)) * 16u);
+        uint report_before_1 = compare_exchange(&report[product], 0u, parameters.report_token);
+        if (report_before_1 == 0u) {
+            int sum_1 = int(uint(product) + 1u);
+            atomic_store_explicit(&report[sum_1], fault_site_1 - 1u, memory_order_relaxed);
+            atomic_store_explicit(&report[int(uint(sum_1) + 1u)], fault_value_2, memory_order_relaxed);
+            atomic_store_explicit(&report[int(uint(sum_1) + 2u)], fault_value_3, memory_order_relaxed);
         }
     }
 }

@@ -87,11 +87,15 @@ fn main(
     let fault_value_2 = fault_value;
     let fault_value_3 = fault_value_1;
     if (fault_site_1 != 0u) {
-        let report_before = compare_exchange_report(0i, 0u, parameters.report_token);
-        if (report_before == 0u) {
-            atomicStore(&report[1i], fault_site_1 - 1u);
-            atomicStore(&report[2i], fault_value_2);
-            atomicStore(&report[3i], fault_value_3);
+        let report_before = atomicLoad(&report[0i]);
+        let v = select(parameters.report_token + (report_before << 20u), parameters.report_token, (parameters.report_token < 0x100000u));
+        let product = i32(v >> 20u) * 16i;
+        let report_before_1 = compare_exchange_report(product, 0u, parameters.report_token);
+        if (report_before_1 == 0u) {
+            let sum_1 = product + 1i;
+            atomicStore(&report[sum_1], fault_site_1 - 1u);
+            atomicStore(&report[sum_1 + 1i], fault_value_2);
+            atomicStore(&report[sum_1 + 2i], fault_value_3);
         }
     }
 }

@@ -56,20 +56,17 @@ def test_new_weights_are_served_at_once(device):
         close(serving.run(x), reference(other, x))
 
 
-class Counted(nn.Module):
-    calls = 0
-
+class Shifted(nn.Module):
     def forward(self, x, *, shift):
-        self.calls += 1
         return {"sum": x + shift}
 
 
-@pytest.mark.parametrize(("jit", "calls"), [(True, 20), (False, 40)])
-def test_each_shape_is_planned_once(cpu, jit, calls):
-    with nn.Serving(net := Counted(), batch_size=8, batch_timeout_ms=0, jit=jit) as serving:
+@pytest.mark.parametrize(("jit", "plans"), [(True, 20), (False, 0)])
+def test_each_shape_is_planned_once(cpu, traces, jit, plans):
+    with nn.Serving(Shifted(), batch_size=8, batch_timeout_ms=0, jit=jit) as serving:
         for x in [np.ones((count, width)) for count in (1, 2, 3, 7) for width in range(1, 6)] * 2:
             close(serving.run(x, shift=2 * x)["sum"], 3 * x)
-    assert net.calls == calls
+    assert len(traces) == plans
 
 
 def test_a_module_that_cannot_be_planned_runs_without_replay(cpu):

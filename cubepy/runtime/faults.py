@@ -1,0 +1,107 @@
+"""Whom a kernel's fault reaches: its owner, and whoever reads a value that depends on it.
+
+The host learns of a fault only at the next read-back. Until then each buffer carries a `Taint`, which names the
+launches that could have spoilt it. Each such launch has a *record* in the report buffer, and a bit in the taint.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cubepy.errors import CubeError
+
+
+class Request:
+    """Work that owns its faults, whichever thread runs it. Those left when it ends go with it."""
+
+    has_ended = False
+
+    def done(self) -> bool:
+        return self.has_ended
+
+
+Owner = tuple[threading.Thread, Any]  # with its `Request` or asyncio task, if it has one
+
+current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("cubepy_request", default=None)
+
+
+@contextlib.contextmanager
+def own_faults() -> Iterator[None]:
+    """Reads in this block raise only the faults of its own launches, and of the values that they read."""
+    token = current_request.set(request := Request())
+    try:
+        yield
+    finally:
+        request.has_ended = True
+        current_request.reset(token)
+
+
+def current_owner() -> Owner:
+    scope: Any = current_request.get()
+    if scope is None and (asyncio := sys.modules.get("asyncio.tasks")) and asyncio.events._get_running_loop():
+        scope = asyncio.current_task()
+    return threading.current_thread(), scope
+
+
+class Fault:
+    """A library op's fault `lasts`. After a user's own launch, a thread that was told may look at what it wrote."""
+
+    def __init__(self, kind: type[CubeError], message: str, lasts: bool) -> None:
+        self.kind, self.message, self.lasts = kind, message, lasts
+        self.told: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Ledger:
+    """The verdicts on the launches between two read-backs."""
+
+    def __init__(self) -> None:
+        self.faults: dict[int, Fault] | None = None  # by record, once they are known
+        self.direct: dict[Owner, int] = {}  # the records of users' own launches since each one's last backward pass
+
+    def take_direct(self) -> Taint | None:
+        records = self.direct.pop(current_owner(), 0)
+        return Taint(self, records) if records else None
+
+
+class Taint(NamedTuple):
+    ledger: Ledger | None
+    suspects: int  # a bit for each of the ledger's records
+    fault: Fault | None = None  # one that is known already
+    is_direct: bool = False  # whether a user's own launch wrote the buffer
+
+    def known_fault(self) -> Fault | None:
+        found = [self.fault] if self.fault else []
+        if self.ledger is not None and self.ledger.faults:
+            found += [fault for record, fault in self.ledger.faults.items() if self.suspects >> record & 1]
+        if found and self.is_direct:
+            thread = threading.current_thread()
+            found = [fault for fault in found if fault.lasts or thread not in fault.told]
+        return next((fault for fault in found if fault.lasts), found[0]) if found else None
+
+
+def merged(taints: Iterable[Taint | None], is_direct: bool = False) -> Taint | None:
+    """That of a value made from all of these. The caller holds the queue's lock, so only one ledger is open."""
+    ledger, suspects, fault = None, 0, None
+    for taint in filter(None, taints):
+        is_open = taint.ledger is not None and taint.ledger.faults is None
+        if is_open:
+            ledger, suspects = taint.ledger, suspects | taint.suspects
+        found = taint.known_fault() if taint.fault or not is_open else None
+        if found and (fault is None or (found.lasts and not fault.lasts)):
+            fault = found
+    return Taint(ledger, suspects, fault, is_direct) if suspects or fault else None
+
+
+def spread(program: Any, buffers: Sequence[Any], own: Taint | None) -> None:
+    """What a launch writes depends on all that it binds, and on the launch itself."""
+    taints = [buffer.taint for buffer in buffers if buffer.taint]
+    if taints or own:
+        taint = merged([*taints, own], program.is_direct) if taints else own
+        for position, _ in program.writes:
+            buffers[position].taint = taint

@@ -1,0 +1,86 @@
+"""Keeps faults out of state that lasts, such as weights: where a new value depends on one, the old value stays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.function import func
+from cubepy.dsl.mathematics import where
+from cubepy.dsl.types import I32, to_storage
+from cubepy.runtime.capture import capturing
+from cubepy.runtime.faults import Taint, merged
+from cubepy.runtime.queue import Queue
+from cubepy.runtime.verdicts import verdict
+from cubepy.tensors import creation, views
+from cubepy.tensors.execution import realise
+from cubepy.tensors.graph import Elementwise, Node, S
+from cubepy.tensors.tensor import Tensor, apply
+
+
+class _Gating(Elementwise):
+    def spoilt_by(self, sources: Sequence[S]) -> Sequence[S]:
+        return sources[2:]
+
+
+@func
+def _gate(is_sound: Any, new: Any, old: Any) -> Any:
+    return where(is_sound != 0, new, old)
+
+
+GATE = _Gating("gate", lambda is_sound, new, old: (new.shape, new.dtype), np.where, None, _gate)
+
+
+def taints_of(queue: Queue, nodes: Iterable[Node]) -> list[Taint | None]:
+    """Of all that the nodes depend on. It launches the checks among those, and leaves the rest pending."""
+    with queue.lock:
+        waiting = list(nodes)
+        if queue.faults_anywhere:
+            realise(waiting)
+        seen, found = set(waiting), []
+        while waiting:
+            node = waiting.pop()
+            if node.primitive is None or node.primitive.may_fault:
+                found.append(node)
+            else:
+                for source in node.primitive.spoilt_by(node.sources):
+                    if source not in seen:
+                        seen.add(source)
+                        waiting.append(source)
+        del seen  # references to a value would make the scheduler store it
+        realise(found)
+        return [node.buffer.taint for node in found]  # type: ignore[union-attr]
+
+
+class Gate:
+    """Open unless one of `values` depends on a fault. The device decides that, so nothing waits."""
+
+    def __init__(self, values: Sequence[Tensor]) -> None:
+        queue = values[0]._node.queue
+        buffer = verdict(queue, taints_of(queue, (value._node for value in values)))
+        self._is_open = buffer and Tensor._of(Node(queue, (), I32).settle(buffer))
+
+    def __call__(self, new: Tensor, old: Tensor) -> Tensor:
+        """`new` must come from the gate's values, or from sound ones."""
+        if self._is_open is None:
+            return new
+        return apply(GATE, [views.broadcast_to(self._is_open, new.shape), new, old])
+
+
+def seed_for(loss: Tensor) -> Tensor:
+    """The loss's gradient by itself. Through it, every gradient depends on the faults of the whole forward pass.
+
+    Those include the user's own launches since the last backward pass: a kernel that only asserts has no result.
+    """
+    queue, capture = loss._node.queue, capturing.get()
+    with queue.lock:
+        taints = [*taints_of(queue, [loss._node]), (capture or queue.reports).ledger.take_direct()]
+        if capture is None and (untold := queue.reports.untold()) and not untold.lasts:
+            taints.append(Taint(None, 0, untold))
+        if (taint := merged(taints)) is None:
+            return creation.constant(queue, loss.shape, loss._dtype, 1)
+        buffer = queue.upload(to_storage(np.ones(1, loss._dtype.dtype), loss._dtype))
+        buffer.taint = taint
+        return Tensor._of(Node(queue, loss.shape, loss._dtype).settle(buffer))
