@@ -62,7 +62,9 @@ def _in_source(definition: Definition, code: CodeType) -> Mentions:
         frozenset(attributes.values()).union(_mangled(code)),
         frozenset(name for node, name in (variables | attributes).items() if node not in written).union(_mangled(code)),
         frozenset(imports),
-        frozenset(ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call) and _is_bare(node)),
+        frozenset(
+            ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call) and _is_bare(node)
+        ),
     )
 
 

@@ -116,7 +116,10 @@ def sixteen_threads_on_a_cold_cache(kind):
     together = threading.Barrier(16)
     if kind == "metal":
         use(kind)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["CUBEPY_CACHE_DIR"], ThreadPoolExecutor(16) as threads:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["CUBEPY_CACHE_DIR"],
+        ThreadPoolExecutor(16) as threads,
+    ):
         assert list(threads.map(work, range(16))) == [k * (2 + k % 2) for k in range(16)]
 
 

@@ -166,7 +166,9 @@ OPTIMIZERS = {
 
 def everything(net, optimizer):
     state = optimizer.state_dict()["state"]
-    return np.concatenate([np.asarray(x).ravel() for part in (net.state_dict(), *state.values()) for x in part.values()])
+    return np.concatenate(
+        [np.asarray(x).ravel() for part in (net.state_dict(), *state.values()) for x in part.values()]
+    )
 
 
 @EAGER_AND_REPLAYED
