@@ -42,6 +42,7 @@ _decisions: dict[tuple[Any, ...], tuple[Elementwise, Shape, list[ScalarType]]] =
 _MAX_DECISIONS = 4096
 
 _COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le}
+_SMALLEST_F16, _BEYOND_INTEGERS = 2.0**-14, 2**65
 _CHOICES = ("where", "minimum", "maximum")
 _OPERAND_COUNTS = {
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow"), 2),
@@ -178,6 +179,8 @@ def operate(name: str, *given: Any) -> Tensor:
     parents: list[Any] = []
     for operand, dtype in zip(given, dtypes):  # noqa: B905 - `strict` costs time here
         if not isinstance(operand, Tensor):
+            if dtype is F16 and _is_faint(name, operand):
+                break
             try:
                 sources.append(creation.constant_node(queue, shape, dtype, operand))
             except RangeError:
@@ -202,10 +205,29 @@ def _stand_in(name: str, position: int, number: float, dtype: ScalarType) -> flo
     if name in ("equal", "not_equal"):
         return math.nan
     if name in _COMPARISONS:
-        rounds_up = (name == "less") == (position == 1)
-        return sign * (math.inf if rounds_up == (number > 0) else largest_float(dtype))
+        return sign * (math.inf if _rounds_up(name, position) == (number > 0) else largest_float(dtype))
     is_limit = name in (("minimum",) if number > 0 else ("maximum", "where"))  # or a mask
     return sign * largest_float(dtype) if is_limit else number
+
+
+def _is_faint(name: str, operand: Any) -> bool:
+    """Whether it is a factor or a divisor of which f16 would keep few digits, or none."""
+    return name in ("multiply", "divide") and type(operand) is float and 0 < abs(operand) < _SMALLEST_F16
+
+
+def _whole(name: str, position: int, number: float) -> int:
+    """An integer that compares with all integers as the number does. In f32, those beyond 2**24 would be rounded."""
+    if math.isnan(number):
+        return _BEYOND_INTEGERS if position == 0 else -_BEYOND_INTEGERS
+    number = max(-_BEYOND_INTEGERS, min(number, _BEYOND_INTEGERS))
+    if name in ("equal", "not_equal"):
+        return int(number) if number == int(number) else _BEYOND_INTEGERS
+    return math.ceil(number) if _rounds_up(name, position) else math.floor(number)
+
+
+def _rounds_up(name: str, position: int) -> bool:
+    """Which way to round an operand of `<` or `<=` to the other's dtype, so that the answer stays the same."""
+    return (name == "less") == (position == 1)
 
 
 def _is_beyond(operand: Any, dtype: ScalarType) -> bool:
@@ -219,6 +241,8 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     if len(given) != count:
         raise DTypeError(f"{name} takes {count} operand{'s' * (count > 1)}, not {len(given)}")
     queue, operands = as_operands(name, given)
+    if name in _COMPARISONS and any(isinstance(o, Tensor) and o._dtype.is_integer for o in operands):
+        operands = [_whole(name, k, o) if isinstance(o, float) else o for k, o in enumerate(operands)]
     conditions = int(name == "where")
     dtype = common_dtype(name, operands[conditions:])
     if takes is FLOATS and not dtype.is_float:
@@ -238,9 +262,11 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
         return creation.constant(queue, shape, BOOL, _COMPARISONS[name](*sides))
     dtypes = [BOOL if k < conditions else dtype for k in range(count)]
     operands = [_stand_in(name, k, o, dtype) if _is_beyond(o, dtypes[k]) else o for k, o in enumerate(operands)]
-    if dtype.size == 2 and name not in _CHOICES and any(_is_beyond(operand, dtype) for operand in operands):
-        wide = [operand.astype(F32) if isinstance(operand, Tensor) else operand for operand in operands]
-        return overflow.converted(operate(name, *wide), dtype)  # the result may well fit, as that of `x / 1e6` does
+    is_large = dtype.size == 2 and name not in _CHOICES and any(_is_beyond(operand, dtype) for operand in operands)
+    if is_large or (dtype is F16 and any(_is_faint(name, operand) for operand in operands)):
+        # The result may well fit, as that of `x / 1e6` does.
+        wide = operate(name, *(o.astype(F32) if isinstance(o, Tensor) else o for o in operands))
+        return overflow.converted(wide, dtype) if is_large else wide.astype(dtype)
     result = apply(primitive, [conformed(queue, o, shape, own) for o, own in zip(operands, dtypes, strict=True)])
     numbers = [type(operand) for operand in given if not isinstance(operand, Tensor)]
     values_matter = numbers and (name == "pow" or (name in _COMPARISONS and dtype.is_integer))

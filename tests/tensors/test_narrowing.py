@@ -119,6 +119,21 @@ def test_a_large_number_may_give_a_result_that_fits(library_device):
     assert (x / 2**20).sum().backward()[x].tolist() == [2**-20] * 6
 
 
+def test_a_tiny_number_keeps_its_digits(cpu):
+    x = cb.tensor([60000, 2**-13], cb.f16)
+    for _ in range(2):
+        assert ((x * 1e-8)[0].item(), (x / 1e-8)[1].item()) == (np.float16(6e-4), np.float16(2**-13 / 1e-8))
+        assert (x * 0.5).dtype is (x / 2.0).dtype is cb.f16
+
+
+@pytest.mark.parametrize("number", [2.0**24, 2**24 + 0.5, -0.5, 1e300, np.inf, -np.inf, np.nan])
+def test_integers_compare_exactly_with_a_float(cpu, number):
+    values = [-(2**31), -1, 0, 2**24, 2**24 + 1, 2**31 - 1]
+    for name in ("lt", "le", "gt", "ge", "eq", "ne"):
+        compare = getattr(operator, name)
+        assert compare(cb.tensor(values), number).tolist() == [compare(value, number) for value in values], name
+
+
 @pytest.mark.parametrize(("dtype", "size"), [(cb.f16, 1e9), (cb.f16, 10**400), (cb.bf16, 3.4e38), (cb.f32, 1e300)])
 def test_comparing_and_clipping_with_a_number_beyond_the_dtype(cpu, dtype, size):
     top = cb.finfo(dtype).max
