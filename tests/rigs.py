@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import linecache
 import os
 import re
@@ -61,6 +62,19 @@ def swiftshader_manifest():
     folders = [Path(chromium).resolve().parent] if chromium else []
     manifests = (folder / "vk_swiftshader_icd.json" for folder in (*folders, Path("/usr/lib/chromium")))
     return next(filter(Path.exists, manifests), None)
+
+
+def lacking_old_driver():
+    lacking("a driver that cuts loops short", "run .ci/run on Debian 12")
+
+
+def old_driver_manifest(folder):
+    """Of Debian 12's lavapipe, which `.ci/run` unpacks."""
+    open_device("vulkan")  # the old driver needs a loader too
+    library = next((ROOT / ".drivers/debian").rglob("libvulkan_lvp.so"), None) or lacking_old_driver()
+    driver = {"library_path": str(library), "api_version": "1.1.0"}
+    (manifest := folder / "icd.json").write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
+    return manifest
 
 
 def _open_vulkan(name):

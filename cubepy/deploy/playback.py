@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import re
 import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cubepy.backends.shader import Binding, Shader
-from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, OVERFLOW, PLACEHOLDERS, Contents, Kernel
+from cubepy.deploy.cut_loops import watching_loops
+from cubepy.deploy.format.contents import (
+    ALIGNMENT,
+    CUT_LOOPS_WORD,
+    FAULT_BUFFER,
+    OVERFLOW,
+    PLACEHOLDERS,
+    Contents,
+    Kernel,
+)
+from cubepy.dsl.passes.cut_loops import cut_loops_site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, from_storage, storage_dtype, to_storage, widened
 from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError, RangeError
 from cubepy.runtime.program import Program, require_support
@@ -20,18 +29,21 @@ from cubepy.runtime.queue import Queue
 _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError}
 _VALUES = {placeholder: SCALAR_TYPES[name] for name, placeholder in PLACEHOLDERS.items()}
 _BROWSERS_ONLY = b"enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
-_CUTS_LOOPS = (
-    "{} silently stops loops after about 65,535 iterations in all per unit, which a bundle's kernels do not notice. "
-    "If one of them runs that long, upgrade Mesa or use another device."
-)
 
 
 class Playback:
     def __init__(self, contents: Contents, queue: Queue) -> None:
         self._queue, self._lock = queue, threading.Lock()
         self._plans, self._faults = contents.plans, [kernel.faults for kernel in contents.kernels]
-        if queue.driver.target.has_loop_faults:
-            warnings.warn(_CUTS_LOOPS.format(queue.label), stacklevel=4)
+        self._names, driver = [kernel.name for kernel in contents.kernels], queue.driver
+        for kernel in contents.kernels:
+            if driver.target.language not in kernel.codes:
+                raise DeviceError(
+                    f"the bundle has no code of kernel `{kernel.name}` for {queue.label}. Use another device."
+                )
+            require_support(_shader(kernel), queue.label, driver.target.features, driver.limits)
+        if driver.target.has_loop_faults:
+            contents = watching_loops(contents, driver.target.language)
         programs = [_compile(kernel, queue) for kernel in contents.kernels]
         self._buffers = [queue.allocate(buffer.size) for buffer in contents.buffers]
         for own, buffer in zip(self._buffers, contents.buffers, strict=True):
@@ -63,6 +75,8 @@ class Playback:
                 queue.write(buffers[port.buffer], to_storage(array, port.dtype))
             queue.replay(self._recordings[number])
             queue.finish([*reads, (buffers[FAULT_BUFFER], fault)])
+        if 0 < (token := int(fault[CUT_LOOPS_WORD])) <= len(self._names):  # first, since it may have caused a fault
+            raise DeviceError(*cut_loops_site(self._names[token - 1]).pieces)
         if fault[0]:
             raise self._error(*fault.tolist())
         return [from_storage(array, port.dtype) for port, array in zip(plan.outputs, stored, strict=True)]
@@ -82,14 +96,8 @@ class Playback:
         return _FAULTS[kind](re.sub(f"[{''.join(_VALUES)}]", value, message))
 
 
-def _compile(kernel: Kernel, queue: Queue) -> Program:
-    target = queue.driver.target
-    if target.language not in kernel.codes:
-        raise DeviceError(f"the bundle has no code of kernel `{kernel.name}` for {queue.label}. Use another device.")
-    code = kernel.codes[target.language].inflated()
-    if target.language == "wgsl" and not target.is_for_browsers:
-        code = code.replace(_BROWSERS_ONLY, b"", 1)
-    shader = Shader(
+def _shader(kernel: Kernel, code: bytes = b"", entry_point: str = "main") -> Shader:
+    return Shader(
         kernel.name,
         code,
         kernel.units,
@@ -97,7 +105,14 @@ def _compile(kernel: Kernel, queue: Queue) -> Program:
         tuple(Binding(number, is_written) for number, is_written in enumerate(kernel.written)),
         tuple((word, "u32") for word in range(kernel.scalar_bytes // 4)),
         kernel.features,
-        entry_point=kernel.codes[target.language].entry_point,
+        entry_point=entry_point,
     )
-    require_support(shader, queue.label, target.features, queue.driver.limits)
+
+
+def _compile(kernel: Kernel, queue: Queue) -> Program:
+    target = queue.driver.target
+    code = kernel.codes[target.language].inflated()
+    if target.language == "wgsl" and not target.is_for_browsers:
+        code = code.replace(_BROWSERS_ONLY, b"", 1)
+    shader = _shader(kernel, code, kernel.codes[target.language].entry_point)
     return Program(shader, queue.compile(shader, b"")[0])

@@ -1,6 +1,5 @@
 """Loops give right results or an error in words, even on Debian 12's lavapipe, which has two silent faults."""
 
-import functools
 import json
 
 import pytest
@@ -19,18 +18,13 @@ CUT = (
 @pytest.fixture(scope="module", params=["vulkan", "wgpu"])
 def on_old_driver(request, tmp_path_factory):
     """What became of each loop, in a process whose only Vulkan driver is the one that `.ci/run` unpacks."""
-    rigs.open_device("vulkan")  # the old driver needs a loader too
-    lacking = functools.partial(rigs.lacking, "a driver that cuts loops short", "run .ci/run on Debian 12")
-    library = next((rigs.ROOT / ".drivers/debian").rglob("libvulkan_lvp.so"), None) or lacking()
-    manifest = tmp_path_factory.mktemp("driver") / "icd.json"
-    driver = {"library_path": str(library), "api_version": "1.1.0"}
-    manifest.write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
+    manifest = rigs.old_driver_manifest(tmp_path_factory.mktemp("driver"))
     result = rigs.run_python("-m", loops.__name__, request.param, VK_ICD_FILENAMES=manifest, VK_DRIVER_FILES=None)
     assert result.returncode == 0, result.stderr
     assert not rigs.validation_errors(result.stdout, through_wgpu=request.param == "wgpu")
     outcomes = json.loads(result.stdout.splitlines()[-1])
     assert "OpenGL" not in outcomes["device"]
-    return lacking() if outcomes["one_loop"] == ["right", "right"] else outcomes
+    return rigs.lacking_old_driver() if outcomes["one_loop"] == ["right", "right"] else outcomes
 
 
 @pytest.mark.parametrize("name", loops.LAUNCHERS)

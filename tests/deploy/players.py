@@ -28,8 +28,9 @@ def _failure(answers):
 
 
 class Native:
-    def __init__(self, target):
-        self._launcher = native.launcher(target)
+    def __init__(self, target, **variables):
+        start, environment = native.launcher(target)
+        self._launcher = start, environment | variables
 
     def play(self, *commands):
         return native.play(*self._launcher, *commands)

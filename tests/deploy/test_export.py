@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import contextlib
 import dataclasses
 
 import numpy as np
@@ -27,7 +26,6 @@ def exported(tmp_path):
     return export_and_load
 
 
-@pytest.mark.filterwarnings("ignore:.*silently stops loops")
 def test_a_bundle_agrees_with_numpy_on_every_device(device, small_bundle):
     bundle = cb.deploy.load(small_bundle)
     for batch_size in (2, 1, 2):
@@ -40,16 +38,6 @@ def test_a_bundle_agrees_with_numpy_on_every_device(device, small_bundle):
     with pytest.raises(cb.KernelAssertionError, match=r"column 7 is 100% unlucky: True, 3\.5"):
         bundle(image, [7])
     models.assert_same(bundle(image, [3]), models.small_outputs(image, [3]))
-
-
-@pytest.mark.parametrize("name", ["wgpu-opengl"])
-def test_a_driver_that_cuts_loops_short_is_warned_of(name, tmp_path):
-    with rigs.open_device(name) as device:
-        with cb.device("cpu"):
-            cb.deploy.export(lambda x: x, X, tmp_path / "m.cube")
-        faulty = device._queue.driver.target.has_loop_faults
-        with pytest.warns(UserWarning, match="silently stops loops") if faulty else contextlib.nullcontext():
-            np.testing.assert_array_equal(cb.deploy.load(tmp_path / "m.cube")(X), X)
 
 
 def test_a_bundle_describes_itself(cpu, small_bundle):

@@ -95,7 +95,6 @@ def test_the_fixture_is_the_one_that_was_released():
     assert zlib.crc32(models.FORMAT_1.read_bytes()) == 0x7164CCEB
 
 
-@pytest.mark.filterwarnings("ignore:.*silently stops loops")
 def test_format_1_runs_from_python(device):
     inputs = models.small_inputs(2)
     models.assert_same(bundles.load(models.FORMAT_1)(**inputs), models.small_outputs(**inputs))

@@ -109,6 +109,7 @@ class Opcode(IntEnum):
     AtomicAnd = 240
     AtomicOr = 241
     AtomicXor = 242
+    Phi = 245
     LoopMerge = 246
     SelectionMerge = 247
     Label = 248

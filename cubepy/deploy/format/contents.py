@@ -19,6 +19,7 @@ CHECKED_FROM = 16
 
 ALIGNMENT = 256  # of buffers' sizes, and of their data in the file
 FAULT_BUFFER = 0
+CUT_LOOPS_WORD = 15  # of the fault buffer. No kernel writes it, or the word before it, until a player adds that.
 MAX_BUFFER_BYTES = 1 << 31
 MAX_CODE_BYTES = 1 << 26
 MAX_SCALAR_BYTES = 128

@@ -111,7 +111,7 @@ static void read_kernel(Reader *reader, Kernel *kernel) {
     }
     for (uint32_t left = word(reader); left && is_sound(reader); left--) {
         uint32_t language = word(reader);
-        Code code;
+        Code code = {0};
         code.entry_point = text(reader);
         code.size = within(reader, 1, MAX_CODE_BYTES, "a code's size");
         code.deflated = blob(reader, 1);
@@ -167,8 +167,9 @@ static void read_step(Reader *reader, Step *step) {
     step->rows = within(reader, 1, MAX_CUBES_PER_AXIS, "a step's grid");
     if (!is_sound(reader)) return;
     const Kernel *kernel = &reader->bundle->kernels[step->kernel];
-    step->buffers = cubepy_allocate(reader->bundle, kernel->binding_count, sizeof *step->buffers, reader->error);
+    step->buffers = cubepy_allocate(reader->bundle, kernel->binding_count + 1, sizeof *step->buffers, reader->error);
     if (!step->buffers) return;
+    step->buffers[kernel->binding_count] = FAULT_BUFFER;
     for (uint32_t k = 0; k < kernel->binding_count; k++) step->buffers[k] = buffer_number(reader);
     for (uint32_t k = 0; k < kernel->binding_count; k++) {
         uint32_t uses = 0;
@@ -255,6 +256,8 @@ char *cubepy_code(const Kernel *kernel, Language language, cubepy_error *error) 
         cubepy_fail(error, CUBEPY_UNSUPPORTED, "the bundle has no code of kernel `%s` for this driver", kernel->name);
     else if (!inflated)
         cubepy_fail(error, CUBEPY_OUT_OF_MEMORY, "the host is out of memory");
+    else if (code->watched)
+        return memcpy(inflated, code->watched, code->size);
     else if (!cubepy_inflate(code->deflated, (uint8_t *)inflated, code->size))
         cubepy_fail(error, CUBEPY_BAD_BUNDLE, "the bundle is malformed: a kernel's code does not inflate");
     else

@@ -29,7 +29,7 @@ typedef enum cubepy_status {
     CUBEPY_BAD_ARGUMENT = 1,
     CUBEPY_BAD_BUNDLE = 2,   /* not a bundle, truncated or altered */
     CUBEPY_NEWER_BUNDLE = 3, /* it needs a later player */
-    CUBEPY_UNSUPPORTED = 4,  /* there is no GPU, or it lacks what a kernel needs */
+    CUBEPY_UNSUPPORTED = 4,  /* there is no GPU, it lacks what a kernel needs, or its driver cut a loop short */
     CUBEPY_OUT_OF_MEMORY = 5,
     CUBEPY_DEVICE_FAILED = 6, /* free the model, and load it again */
     CUBEPY_KERNEL_FAULT = 7   /* an index was out of range or an assertion failed; the model is still usable */

@@ -8,7 +8,7 @@
 #include "cubepy.h"
 
 enum { ALIGNMENT = 256, MAX_BINDINGS = 32, MAX_SCALAR_BYTES = 128, DEVICE_NAME_BYTES = 256 };
-enum { FAULT_BUFFER = 0, FAULT_BYTES = 64 };
+enum { FAULT_BUFFER = 0, FAULT_BYTES = 64, CUT_LOOPS_WORD = 15 };
 enum { FEATURE_F16 = 1, FEATURE_PLANES = 2 };
 typedef enum { SPIRV, WGSL, LANGUAGES } Language;
 
@@ -31,6 +31,7 @@ typedef struct {
     const char *entry_point; /* NULL if the kernel is not there in this language */
     uint32_t size;
     Blob deflated;
+    const char *watched; /* if not NULL, it replaces the file's code, and `size` is its own */
 } Code;
 
 typedef struct {
@@ -56,7 +57,7 @@ typedef struct {
 
 typedef struct {
     uint32_t kernel, columns, rows;
-    uint32_t *buffers;
+    uint32_t *buffers; /* and then FAULT_BUFFER, for a kernel that `cubepy_watch_loops` gives another binding */
     const uint8_t *scalars;
 } Step;
 
@@ -103,6 +104,15 @@ struct cubepy_driver {
     void (*close)(Gpu *gpu, const Bundle *bundle);
 };
 
+/* Where a kernel finds the fault buffer, whether it has that already, and what it stores there if a loop was cut. */
+typedef struct {
+    uint32_t binding, token;
+    bool is_bound;
+} Watch;
+
+/* If `code` has a loop, sets `watched` and `size` in `result` to code that notices a cut. False if it cannot. */
+typedef bool Watcher(Bundle *bundle, const char *code, Watch watch, Code *result, cubepy_error *error);
+
 #if defined __GNUC__ && !defined _WIN32
 #pragma GCC visibility push(hidden)
 __attribute__((format(printf, 3, 4)))
@@ -117,6 +127,9 @@ void *cubepy_allocate(Bundle *bundle, size_t count, size_t size, cubepy_error *e
 /* A kernel's code with a NUL after it, for the caller to free. */
 char *cubepy_code(const Kernel *kernel, Language language, cubepy_error *error);
 bool cubepy_fits(const Bundle *bundle, const Limits *limits, const char *device, cubepy_error *error);
+/* Old releases of Mesa's llvmpipe cut long loops short. On llvmpipe, and nowhere else, this has each kernel with a
+   loop end with the test that the bundle format's page defines. That may take one more binding. */
+bool cubepy_watch_loops(Bundle *bundle, const char *device, Language language, Watcher *watcher, cubepy_error *error);
 
 uint32_t cubepy_crc32(const uint8_t *data, size_t size);
 /* Whether `input` starts with a raw DEFLATE stream of exactly `size` bytes. */

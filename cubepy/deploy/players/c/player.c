@@ -58,6 +58,33 @@ bool cubepy_fits(const Bundle *bundle, const Limits *limits, const char *device,
     return true;
 }
 
+static bool watch_kernel(Bundle *bundle, const Step *step, Language language, Watcher *watcher, cubepy_error *error) {
+    Kernel *kernel = &bundle->kernels[step->kernel];
+    Watch watch = {0, step->kernel + 1, false};
+    while (step->buffers[watch.binding] != FAULT_BUFFER) watch.binding++;
+    watch.is_bound = watch.binding < kernel->binding_count;
+    char *code = cubepy_code(kernel, language, error);
+    Code *result = &kernel->codes[language];
+    bool is_done = code && watch.binding < MAX_BINDINGS && watcher(bundle, code, watch, result, error);
+    free(code);
+    if (!is_done)
+        return cubepy_fail(error, CUBEPY_UNSUPPORTED, "kernel `%s` cannot be made to notice loops that llvmpipe cuts",
+                           kernel->name);
+    if (result->watched && !watch.is_bound) kernel->written |= 1u << kernel->binding_count++;
+    return true;
+}
+
+bool cubepy_watch_loops(Bundle *bundle, const char *device, Language language, Watcher *watcher, cubepy_error *error) {
+    if (!strstr(device, "llvmpipe")) return true;
+    bool *is_seen = cubepy_allocate(bundle, bundle->kernel_count, sizeof *is_seen, error);
+    for (const Plan *plan = bundle->plans; is_seen && plan < bundle->plans + bundle->plan_count; plan++)
+        for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+            if (!is_seen[step->kernel] && !watch_kernel(bundle, step, language, watcher, error)) return false;
+            is_seen[step->kernel] = true;
+        }
+    return is_seen;
+}
+
 /* The caller's error, cleared, or else the spare. */
 static cubepy_error *begin(cubepy_error *error, cubepy_error *spare) {
     error = error ? error : spare;
@@ -189,6 +216,16 @@ static void describe_fault(const Bundle *bundle, const uint8_t *fault, cubepy_er
     cubepy_fail(error, CUBEPY_KERNEL_FAULT, "%s", message);
 }
 
+static void require_whole_loops(const Bundle *bundle, const uint8_t *fault, cubepy_error *error) {
+    uint32_t kernel = word_at(fault + 4 * CUT_LOOPS_WORD) - 1;
+    if (kernel < bundle->kernel_count)
+        cubepy_fail(error, CUBEPY_UNSUPPORTED,
+                    "kernel `%s` ran out of loop iterations, so its results cannot be trusted. This software driver "
+                    "(an old llvmpipe or lavapipe) stops loops after about 65,535 iterations in all per unit. "
+                    "Upgrade Mesa.",
+                    bundle->kernels[kernel].name);
+}
+
 cubepy_status cubepy_run(cubepy_model *model, cubepy_error *error) {
     cubepy_error spare;
     error = begin(error, &spare);
@@ -199,6 +236,7 @@ cubepy_status cubepy_run(cubepy_model *model, cubepy_error *error) {
     if (model->has_failed) cubepy_fail(error, CUBEPY_DEVICE_FAILED, "the device failed earlier. Load the model again.");
     if (error->status == CUBEPY_OK)
         model->has_failed = !model->driver->run(model->gpu, &model->bundle, model->plan, error);
+    if (error->status == CUBEPY_OK) require_whole_loops(&model->bundle, model->gpu->download, error);
     if (error->status == CUBEPY_OK && word_at(model->gpu->download))
         describe_fault(&model->bundle, model->gpu->download, error);
     model->has_outputs = error->status == CUBEPY_OK;

@@ -35,6 +35,9 @@ static PFN_vkGetInstanceProcAddr open_loader(void) {
 #else
     static const char *const names[] = {"libvulkan.so.1", "libvulkan.so" /* Android's */, "libvulkan.1.dylib",
                                         "libMoltenVK.dylib"};
+#ifdef __APPLE__
+    setenv("MVK_CONFIG_FAST_MATH_ENABLED", "0", 0); /* Metal's fast math would drop tests for NaN */
+#endif
     void *loader = NULL;
     for (size_t k = 0; !loader && k < sizeof names / sizeof *names; k++) loader = dlopen(names[k], RTLD_NOW);
     void *symbol = loader ? dlsym(loader, "vkGetInstanceProcAddr") : NULL;
@@ -177,9 +180,12 @@ static VkPhysicalDevice choose(const Vulkan *vk, const Bundle *bundle, char *nam
     return NULL;
 }
 
-bool cubepy_open_vulkan(Vulkan *vk, const Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error) {
+bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error) {
     VkPhysicalDevice physical = open_instance(vk, error) ? choose(vk, bundle, name, error) : NULL;
-    if (!physical) return false;
+    if (!physical || !cubepy_watch_loops(bundle, name, SPIRV, cubepy_watch_spirv, error)) return false;
+    VkPhysicalDeviceProperties properties;
+    vk->GetPhysicalDeviceProperties(physical, &properties);
+    if (!can_run(vk, physical, &properties, bundle, error)) return false; /* with any binding that it has gained */
     vk->family = compute_family(vk, physical);
     vk->GetPhysicalDeviceMemoryProperties(physical, &vk->memory);
     vk->largest_allocation = largest_allocation(vk, physical);

@@ -43,9 +43,10 @@ typedef struct {
 #pragma GCC visibility push(hidden)
 #endif
 /* Opens the best device that can run the bundle, and gives its name. */
-bool cubepy_open_vulkan(Vulkan *vk, const Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error);
+bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error);
 void cubepy_close_vulkan(Vulkan *vk);
 bool cubepy_vulkan_succeeded(VkResult result, const char *function, cubepy_error *error);
+Watcher cubepy_watch_spirv;
 #if defined __GNUC__ && !defined _WIN32
 #pragma GCC visibility pop
 #endif
