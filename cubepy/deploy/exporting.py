@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from cubepy.deploy.bundle import OWN_NOTES, RETURNS_NOTE
 from cubepy.deploy.format import reader, writer
 from cubepy.deploy.format.contents import Contents
-from cubepy.deploy.inference import Evaluating, Inference, Substitutes
+from cubepy.deploy.inference import Evaluating, Inference
+from cubepy.deploy.limits import require_loadable
 from cubepy.deploy.linking import link
 from cubepy.deploy.narrowing.choosing import Narrowing, require_widths
 from cubepy.deploy.narrowing.uses import find_weights
@@ -18,12 +20,15 @@ from cubepy.deploy.planning_device import planning_device
 from cubepy.deploy.playback import Playback
 from cubepy.deploy.report import ExportReport, deviations
 from cubepy.dsl.types import HostArray
-from cubepy.errors import ArgumentError, DTypeError
+from cubepy.errors import ArgumentError, DeviceError, DTypeError, LaunchError
 from cubepy.nn.files import PathName, as_path, replace_file
 from cubepy.runtime.device import device as find_device
+from cubepy.runtime.notes import note_in
 from cubepy.runtime.profiles import find_profile
 
 Shapes = list[tuple[int, ...]]
+
+_MAX_INTERPRETED_WORK = 10**9  # flops and twice the bytes, which `cpu` interprets in about five seconds
 
 
 def export(
@@ -45,7 +50,7 @@ def export(
     axis 0. Kernels are held to `profile`, whatever the device here. `metadata` is text to carry along.
     `weights` and `widths` are as for `quantize`.
     """
-    find_profile(profile)
+    limit = find_profile(profile).limits.max_array_bytes
     as_path(path, "a bundle")
     given_names = _as_names("input", input_names), _as_names("output", output_names)
     require_widths(weights, widths := {} if widths is None else widths)
@@ -58,15 +63,19 @@ def export(
     names = _names("input", given_names[0], inference.input_names), _names("output", given_names[1], original.names)
     notes |= {RETURNS_NOTE: original.form, f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
 
-    narrowing = Narrowing(inference, found if weights != "f32" or widths else {}, original, weights, widths)
+    narrowing = Narrowing(inference, found if weights != "f32" or widths else {}, original, weights, widths, limit)
     substitutes, device = narrowing.substitutes, planning_device(profile)
     plans = {size: _folded(*drafts(inference, shapes, names, substitutes, device)) for size, shapes in batches.items()}
-    file = b"".join(writer.encode(link(plans, notes)))
+    linked = link(plans, notes)
+    require_loadable(linked, profile, inference.model, found, narrowing.widths)
+    file = b"".join(writer.encode(linked))
     contents = reader.decode(file)
-    errors = deviations(names[1], _outputs(contents, inference, substitutes), original.tensors)
+    played = _played(contents, inference, next(iter(plans.values())))
+    outputs = played or [x.numpy() for x in inference.run(Evaluating(substitutes))[0].tensors]
+    errors = deviations(names[1], outputs, inference.own_outputs(original))
     replace_file(path, [file])
-    stored = sum(len(buffer.data) for buffer in contents.buffers)
-    return ExportReport(len(file), stored, contents.memory, len(contents.kernels), narrowing.widths, errors)
+    sizes = len(file), sum(len(buffer.data) for buffer in contents.buffers), contents.memory
+    return ExportReport(*sizes, len(contents.kernels), narrowing.widths, errors, played is not None)
 
 
 def _folded(once: Draft, each_call: Draft) -> Draft:
@@ -76,13 +85,15 @@ def _folded(once: Draft, each_call: Draft) -> Draft:
     return each_call._replace(constants=each_call.constants | folded)
 
 
-def _outputs(contents: Contents, inference: Inference, substitutes: Substitutes) -> list[HostArray]:
-    """The bundle's own, where a GPU can run it. NumPy runs a model far sooner than it runs the model's kernels."""
-    device = inference.device
-    needed = {feature for kernel in contents.kernels for feature in kernel.features}
-    if device._queue.runs_numpy or not needed.issubset(device.features):
-        return [x.numpy() for x in inference.run(Evaluating(substitutes))[0].tensors]
-    return Playback(contents, device._queue).run(0, [x.numpy() for x in inference.example])
+def _played(contents: Contents, inference: Inference, draft: Draft) -> list[HostArray] | None:
+    """The bundle's outputs on the example: from the model's GPU if it can, or else from `cpu` if that is quick."""
+    own, inputs = inference.device._queue, [x.numpy() for x in inference.example]
+    work = sum(note.flops + 2 * note.bytes for note in (note_in(step.scalars) for step in draft.steps))
+    queues = [] if own.runs_numpy else [own]
+    for queue in queues + [find_device("cpu")._queue] * (work <= _MAX_INTERPRETED_WORK):
+        with contextlib.suppress(DeviceError, LaunchError):  # it lacks what the profile allows, or cut a loop short
+            return Playback(contents, queue).run(0, inputs)
+    return None
 
 
 def _listed(given: Any) -> list[Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy.dsl.foreign import HOST_ARRAYS
+from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
+from cubepy.dsl.types import HostArray
 from cubepy.errors import DTypeError, ExportError
 from cubepy.nn.module import Module
 from cubepy.nn.training.model import Model
@@ -73,6 +75,7 @@ class Inference:
                 )
         self.device = self._device(given)
         self.example = [tensor(value, device=self.device) for value in given]
+        self._wide = {id(x): np.array(as_numpy(g)) for x, g in zip(self.example, given, strict=True) if _is_wide(g)}
         self.input_names = self._keywords or self._positional_names(len(given))
         try:
             self._signature().bind(*() if self._keywords else given, **dict.fromkeys(self._keywords))
@@ -107,15 +110,30 @@ class Inference:
     def call(self, inputs: Sequence[Tensor], overlay: Evaluating) -> tuple[Result, list[Any]]:
         """The result, and the tensors from outside that the model read."""
         with no_grad(), overlay.laid():
-            if isinstance(self.model, Module):
-                self.model.eval()
-            own = [x.copy() for x in inputs]  # which the model may write
-            returned = self.model(**dict(zip(self._keywords, own, strict=True))) if self._keywords else self.model(*own)
-            result = self._result(returned)
+            result = self._result(self._returned(inputs))
         if any(reached.is_written for reached in overlay.reached.values()):
             raise ExportError(CHANGES_STATE)
         state = [reached.handle for reached in overlay.reached.values()]
         return result, [handle for handle in state if not any(handle is x for x in inputs)]
+
+    def _returned(self, inputs: Sequence[Any]) -> Any:
+        if isinstance(self.model, Module):
+            self.model.eval()
+        own = [x.copy() for x in inputs]  # which the model may write
+        return self.model(**dict(zip(self._keywords, own, strict=True))) if self._keywords else self.model(*own)
+
+    def own_outputs(self, result: Result) -> list[HostArray]:
+        """What the user's own call gives. That is `result`, unless the model takes 64-bit arrays as they are."""
+        outputs: list[Any] = []
+        if self._wide:
+            # A model that takes only tensors may fail in any way.
+            with contextlib.suppress(Exception), self.device, no_grad(), Evaluating({}).laid():
+                found: list[Any] = []
+                returned = self._returned([self._wide.get(id(x), x) for x in self.example])
+                trees.flatten(returned, found, also=(np.ndarray, np.generic))
+                outputs = [np.asarray(x) for x in found]
+        is_alike = [x.shape for x in outputs] == [x.shape for x in result.tensors]
+        return outputs if is_alike else [x.numpy() for x in result.tensors]
 
     def run(self, overlay: Evaluating) -> tuple[Result, list[Any]]:
         """`call`, on the example."""
@@ -134,6 +152,10 @@ class Inference:
             declared = tuple(getattr(self.model, "output_names", ()))
             names = declared if len(declared) == len(found) else _numbered("output", len(found))
         return Result("array" if isinstance(returned, Tensor) else "tuple", names, tensors)
+
+
+def _is_wide(given: Any) -> bool:
+    return not isinstance(given, Tensor) and as_numpy(given).dtype.itemsize == 8
 
 
 def _numbered(stem: str, count: int) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubepy.dsl.types import HostArray
-from cubepy.tensors.tensor import Tensor
+from cubepy.errors import ExportError
 
 
 class Deviation(NamedTuple):
@@ -31,6 +31,7 @@ class ExportReport:
     kernels: int
     widths: Mapping[str, str]  # by name, for each weight that could be made smaller
     errors: Mapping[str, Deviation]  # by output, on the example input
+    ran_bundle: bool  # false if the errors are only those of the model with the bundle's weights
 
     def __str__(self) -> str:
         lines = [
@@ -38,6 +39,8 @@ class ExportReport:
             f"weights: {self.weights_size:,} bytes{_counted(self.widths)}",
             f"peak memory: {self.peak_memory:,} bytes",
         ]
+        if not self.ran_bundle:
+            lines.append("the bundle is too large to run on cpu, so these are the errors of its weights alone:")
         return "\n".join([*lines, *_listed(self.errors)])
 
 
@@ -67,8 +70,16 @@ def _listed(errors: Mapping[str, Deviation]) -> list[str]:
     ]
 
 
-def deviations(names: Sequence[str], outputs: Sequence[HostArray], originals: Sequence[Tensor]) -> dict[str, Deviation]:
-    return {name: deviation(y, x.numpy()) for name, y, x in zip(names, outputs, originals, strict=True)}
+def deviations(
+    names: Sequence[str], outputs: Sequence[HostArray], originals: Sequence[HostArray]
+) -> dict[str, Deviation]:
+    for name, found, original in zip(names, outputs, originals, strict=True):
+        if found.shape != original.shape:
+            raise ExportError(
+                f"`{name}` has shape {original.shape} in the model's first call and {found.shape} in a later one. "
+                "The model must do the same in every call, and on every device."
+            )
+    return {name: deviation(y, x) for name, y, x in zip(names, outputs, originals, strict=True)}
 
 
 @np.errstate(all="ignore")

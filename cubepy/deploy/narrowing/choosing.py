@@ -40,8 +40,15 @@ class Narrowing:
     """`widths` holds each weight's by name, and `substitutes` what stands in for it by id."""
 
     def __init__(
-        self, inference: Inference, found: Mapping[str, Weight], original: Result, asked: str, widths: Mapping[str, str]
+        self,
+        inference: Inference,
+        found: Mapping[str, Weight],
+        original: Result,
+        asked: str,
+        widths: Mapping[str, str],
+        max_bytes: float = math.inf,
     ) -> None:
+        """No weight is widened beyond `max_bytes`."""
         self._inference, self._found, self._original = inference, found, [x.numpy() for x in original.tensors]
         self.widths: dict[str, str] = {}
         self.substitutes: dict[int, NarrowWeight] = {}
@@ -50,7 +57,7 @@ class Narrowing:
             self._give(name, next(width for width in weight.widths if BITS[width] >= BITS[pinned.get(name, asked)]))
         free = [name for name in found if name not in pinned and self.widths[name] != "f32"]
         if free and self._error(free) > TOLERANCE:
-            self._widen_the_sensitive(free)
+            self._widen_the_sensitive(free, max_bytes)
 
     def _give(self, name: str, width: str) -> None:
         weight, self.widths[name] = self._found[name], width
@@ -65,7 +72,7 @@ class Narrowing:
         errors = [deviation(x.numpy(), y).relative for x, y in zip(result.tensors, self._original, strict=True)]
         return max(error if error < _HOPELESS else _HOPELESS for error in errors)
 
-    def _widen_the_sensitive(self, names: list[str]) -> None:
+    def _widen_the_sensitive(self, names: list[str], max_bytes: float) -> None:
         """First those that remove the most error for each byte. Errors are taken to add as squares."""
         found = self._found
         wider = {name: found[name].widths[found[name].widths.index(self.widths[name]) + 1] for name in names}
@@ -75,6 +82,7 @@ class Narrowing:
         remaining = sum(squares.values())
         doubt = remaining / len(names) / 10  # one example can miss a weight, as zeros miss the first layer's
         for name in sorted(names, key=lambda name: -(squares[name] + doubt) / costs[name]):
-            if costs[name] <= spare and math.sqrt(max(remaining, 0)) > TOLERANCE:
+            fits = costs[name] <= spare and found[name].bytes(wider[name]) <= max_bytes
+            if fits and math.sqrt(max(remaining, 0)) > TOLERANCE:
                 self._give(name, wider[name])
                 spare, remaining = spare - costs[name], remaining - squares[name]

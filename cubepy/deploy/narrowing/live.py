@@ -72,5 +72,5 @@ def quantize(
         if names := tuple(name for name, value in vars(each).items() if isinstance(value, NarrowWeight)):
             each.__class__ = _reading_widened(type(each), names)  # type: ignore[arg-type]
     outputs = [x.numpy() for x in inference.run(Evaluating({}))[0].tensors]
-    errors = deviations(original.names, outputs, original.tensors)
+    errors = deviations(original.names, outputs, [x.numpy() for x in original.tensors])
     return narrow, QuantizeReport(_bytes(module), _bytes(narrow), narrowing.widths, errors)
