@@ -35,6 +35,7 @@ _PLAIN = (bool, int, float, str, type(None), range, ScalarType, VectorType, Frag
 _EXACTLY_PLAIN = frozenset(_PLAIN) - {int}
 # Packages whose names nobody rebinds, so launches need not watch them.
 _FIXED_PACKAGES = ("cubepy", "math", "numpy", "builtins", "typing")
+_MAX_ANNOTATION_DEPTH = 8  # an alias may name itself
 
 _library_names: dict[Function, dict[str, Any]] = {}
 
@@ -176,12 +177,12 @@ class Captures:
         captured = self._describe_all(self.names(value)) + self._describe_all(defaults)
         return f"{value._name}@{value._path}:{value._tree.lineno}{value._text!r}{annotations}{captured}"
 
-    def _describe_annotation(self, annotation: Any) -> str:
-        if annotation is None:
+    def _describe_annotation(self, annotation: Any, depth: int = 0) -> str:
+        if annotation is None or depth > _MAX_ANNOTATION_DEPTH:
             return ""
         if isinstance(annotation := unwrapped(annotation), ConstOf):
             return f"Const[{self._describe_annotation(annotation.inner)}]"
-        arguments = ",".join(map(self._describe_annotation, typing.get_args(annotation)))
+        arguments = ",".join(self._describe_annotation(part, depth + 1) for part in typing.get_args(annotation))
         return f"{self.describe(typing.get_origin(annotation) or annotation)}[{arguments}]"
 
     def _describe_all(self, values: Mapping[str, Any]) -> str:

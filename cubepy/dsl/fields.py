@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections.abc
 import contextlib
 import inspect
+import re
 import sys
 import types
 import typing
@@ -30,12 +31,13 @@ class Unresolved:
 def unwrapped(annotation: Any) -> Any:
     """Without `Annotated`, `Final`, `NewType` and the aliases of a `type` statement."""
     while True:
-        if typing.get_origin(annotation) in (typing.Annotated, typing.Final):
+        if (origin := typing.get_origin(annotation)) in (typing.Annotated, typing.Final):
             annotation = typing.get_args(annotation)[0]
         elif isinstance(annotation, typing.NewType):
             annotation = annotation.__supertype__
-        elif type(annotation).__name__ == "TypeAliasType":
-            annotation = annotation.__value__
+        elif type(alias := origin or annotation).__name__ == "TypeAliasType":
+            arguments = dict(zip(alias.__type_params__, typing.get_args(annotation), strict=False))
+            annotation = _substituted(alias.__value__, arguments)
         else:
             return annotation
 
@@ -88,13 +90,13 @@ def _evaluated(cls: type, annotation: Any) -> Any:
 def note_scope(cls: type) -> dict[str, Any]:
     """What a class's postponed annotations name in the functions around it, which must still be running."""
     if cls not in _scopes:
-        text = repr(inspect.get_annotations(cls))
+        named = set(re.findall(r"\w+", repr(list(inspect.get_annotations(cls).values()))))
         found: dict[str, Any] = {}
         frame = inspect.currentframe() if "<locals>" in cls.__qualname__ else None
         while frame is not None:
             is_around = cls.__qualname__.startswith(f"{frame.f_code.co_qualname}.<locals>.")
             if is_around and frame.f_globals.get("__name__") == cls.__module__:
-                found = {name: value for name, value in frame.f_locals.items() if name in text} | found
+                found = {name: value for name, value in frame.f_locals.items() if name in named} | found
             frame = frame.f_back
         found.pop(cls.__name__, None)  # which would keep the class alive
         _scopes[cls] = found | {generic.__name__: generic for generic in getattr(cls, "__type_params__", ())}

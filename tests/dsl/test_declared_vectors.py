@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
+import weakref
 from collections.abc import Sequence
 from typing import Annotated, Any, Final, Generic, NamedTuple, TypeVar
 
@@ -223,3 +225,32 @@ def test_wrong_lanes_are_named(cpu):
         advance.forall(1)(out, Body((1, 2)))
     with pytest.raises(cb.CompileError, match="field `pos` of `Body` is annotated f32x3, but is a tuple of 2"):
         short.forall(1)(out)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="not tested: type parameters. To get them, use Python 3.12.")
+def test_generic_and_recursive_aliases(cpu):
+    scope = {"vec3": vec3}
+    exec("type Pair[T] = tuple[T, T]\ntype Tree = vec3 | tuple[Tree, ...]", scope)
+    pair_of, tree_type = scope["Pair"], scope["Tree"]
+
+    @cb.kernel
+    def kernel(out, pair: pair_of[vec3], tree: Box[tree_type]):
+        store_twice(out, 0, pair[1])
+        store_twice(out, 1, tree.item[0][1])
+
+    kernel.forall(1)(out := np.zeros((2, 3), "f"), (V, V), Box(((V, V),)))
+    assert out.tolist() == [TWICE] * 2
+
+
+def test_a_local_struct_keeps_no_other_local_alive(cpu):
+    def define():
+        pos = np.zeros(3)
+
+        class Local(NamedTuple):
+            pos: vec3
+
+        cb.func(lambda: 0)
+        return Local, weakref.ref(pos)
+
+    kept = define()
+    assert kept[1]() is None
