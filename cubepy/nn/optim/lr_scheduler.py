@@ -116,8 +116,10 @@ class LRScheduler(abc.ABC):
 
 
 def _rescaled(rate: float, initial: float, old_factor: float, new_factor: float) -> float:
-    """A factor of zero leaves no rate to go on from."""
-    return rate * (new_factor / old_factor) if old_factor else initial * new_factor
+    """An undisturbed rate gathers no rounding error, and a factor of zero leaves no rate to go on from."""
+    if rate == initial * old_factor or not old_factor:
+        return initial * new_factor
+    return rate * (new_factor / old_factor)
 
 
 class StepLR(LRScheduler):
