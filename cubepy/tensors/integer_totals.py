@@ -73,7 +73,8 @@ def checked_scatter(base: Tensor, values: Tensor, add_up: Combine) -> Tensor:
         return (base + add_up(values, dtype)).astype(base.dtype)
     sums, lacking = _sum_by_digits(values, count, dtype, add_up)
     total = base + sums
-    fits = lacking + overflow.carry(base, sums, total) == 0
+    carry = (total < base).astype(I32) - (sums < 0)  # 1 where that wrapped upward, and -1 downward
+    fits = lacking + carry == 0
     return overflow.narrowed(overflow.checked(total, fits, message), base.dtype, message)
 
 
@@ -83,7 +84,8 @@ def checked_running_sum(name: str, x: Tensor, count: int, dtype: ScalarType, add
     if dtype.holds(*bounds.of_sum(bounds.bounds(x), count)):
         return totals
     message = overflow.of_total(f"the result of {name}", x, dtype, is_sum=True)
-    return overflow.checked(totals, overflow.carry(totals - x, x, totals) == 0, message)
+    has_fallen = totals < totals - x
+    return overflow.checked(totals, has_fallen == (x < 0), message)
 
 
 def is_near(wrapped: Tensor, estimate: Tensor) -> Any:

@@ -64,11 +64,6 @@ def converted(x: Tensor, dtype: ScalarType) -> Tensor:
     return checked(narrow, isinf(narrow) == isinf(x), message)
 
 
-def carry(a: Tensor, b: Tensor, total: Tensor) -> Tensor:
-    """1 where `a + b` wrapped upward to give `total`, -1 where it wrapped downward, and otherwise 0."""
-    return ((b > 0) & (total < a)).astype(I32) - ((b < 0) & (total > a)).astype(I32)
-
-
 def _has(x: Tensor, feature: str) -> bool:
     return feature in x._node.queue.driver.target.features
 
