@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.dsl.types import I32, widened
+from cubepy.dsl.types import F64, I32, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.spatial import Sizes, per_axis
@@ -49,10 +49,16 @@ def adaptive_means(input: Tensor, grid: Shape) -> Tensor:
     return x.astype(input.dtype)
 
 
-def _nearest(x: Tensor, axis: int, places: int, step: float, is_exact: bool) -> Tensor:
-    length = x.shape[axis]
-    centres = np.arange(places, dtype=np.float32) + np.float32(0.5 * is_exact)  # in f32, to round as PyTorch does
-    positions = np.minimum((centres * np.float32(step)).astype(np.int32), length - 1)
+def _is_small_image(grid: Shape) -> bool:
+    """PyTorch has another CPU kernel for results of these sizes, which rounds in its own way."""
+    return len(grid) == 2 and sum(grid) <= 128
+
+
+def _nearest(x: Tensor, axis: int, grid: Shape, step: float, is_exact: bool) -> Tensor:
+    length, places = x.shape[axis], grid[axis - 2]
+    real: Any = np.float64 if x.dtype is F64 and not _is_small_image(grid) else np.float32  # as PyTorch rounds
+    sources = (np.arange(places, dtype=real) + 0.5 * is_exact) * real(step)
+    positions = np.minimum(sources.astype(np.float32).astype(np.int32), length - 1)
     if places % length or not np.array_equal(positions, np.arange(places) // (places // length)):
         return rows_at(x, tensor(positions, device=x.device), axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]  # plain repeats, whose gradient needs no atomics
@@ -70,6 +76,13 @@ def _smooth(x: Tensor, axis: int, places: int, step: float, is_cubic: bool, alig
         near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
         weights = np.where(distance <= 1, near, _CUBIC * (((distance - 5) * distance + 8) * distance - 4))
     return _blended(x, axis, taps.clip(0, length - 1), weights)
+
+
+def _ignores_factor(mode: str, length: int, places: int, grid: Shape) -> bool:
+    """Where PyTorch goes by the sizes, though a factor such as 1.1 or 2.05 would pick other pixels."""
+    if mode == "nearest":
+        return _is_small_image(grid) and places in (length, 2 * length)
+    return mode.endswith("linear") and places == length
 
 
 def _factors(scale_factor: Any, rank: int) -> tuple[float, ...]:
@@ -112,11 +125,12 @@ def interpolate(
         return adaptive_means(input, grid)
     x = input.astype(widened(input.dtype)) if mode in _SMOOTH_RANKS else input
     for k, places in enumerate(grid):
-        step = 1 / factors[k] if factors and not recompute_scale_factor else lengths[k] / places
+        is_scaled = factors and not recompute_scale_factor and not _ignores_factor(mode, lengths[k], places, grid)
+        step = 1 / factors[k] if is_scaled else lengths[k] / places
         if mode in _SMOOTH_RANKS:
             x = _smooth(x, k + 2, places, step, mode == "bicubic", bool(align_corners))
         else:
-            x = _nearest(x, k + 2, places, step, mode == "nearest-exact")
+            x = _nearest(x, k + 2, grid, step, mode == "nearest-exact")
     return x.astype(input.dtype).copy()
 
 

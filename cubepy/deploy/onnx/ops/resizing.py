@@ -18,9 +18,10 @@ from cubepy.tensors import Tensor, checks, creation, gathering, joining, views
 
 Numbers = Sequence[float]
 
+_TIE = 1e-6  # ONNX Runtime takes a source this near to halfway for halfway
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -29,26 +30,26 @@ _ROUNDINGS: dict[str, Any] = {
 class Axis(NamedTuple):
     length: int
     places: int
-    exact_places: float  # `length` times the scale, before rounding
+    scale: float
     crop: tuple[float, float]
 
-    def sources(self, transformation: str) -> Any:
-        """Where each place of the result lies in the input. Dividing last keeps whole numbers whole."""
-        length, places, exact, (start, end) = self
-        place = np.arange(places, dtype=np.float64)
-        centred = (place + 0.5) * length / exact - 0.5
-        along = place * (length - 1) / max(places - 1, 1)
+    def sources(self, transformation: str, real: Any) -> Any:
+        """Where each place of the result lies in the input, computed in the dtype `real`."""
+        length, places, scale, start, end = map(real, (self.length, self.places, self.scale, *self.crop))
+        place, last = np.arange(self.places, dtype=real), length - 1
+        centred = (place + 0.5) / scale - 0.5
+        gaps, offset = max(places - 1, 1), length / 2 * (1 - places / (scale * length))
+        cropped = start * last + place * (end - start) * last / gaps
         found = {
             "half_pixel": centred,
-            "half_pixel_symmetric": centred + length / 2 * (1 - places / exact),
+            "half_pixel_symmetric": offset + (place.astype(np.float64) + 0.5) / scale - 0.5,
             "pytorch_half_pixel": centred if places > 1 else place,
-            "tf_half_pixel_for_nn": (place + 0.5) * length / exact,
-            "asymmetric": place * length / exact,
-            "align_corners": along,
-            "tf_crop_and_resize": start * (length - 1)
-            + (end - start) * (along if places > 1 else place + (length - 1) / 2),
+            "tf_half_pixel_for_nn": (place + 0.5) / scale,
+            "asymmetric": place / scale,
+            "align_corners": place * last / gaps,
+            "tf_crop_and_resize": cropped if places > 1 else place + 0.5 * (start + end) * last,
         }
-        return found[one_of("coordinate_transformation_mode", transformation, *found)]
+        return found[one_of("coordinate_transformation_mode", transformation, *found)].astype(real).astype(np.float64)
 
 
 def cubic_weight(distance: Any, slope: float) -> Any:
@@ -84,19 +85,17 @@ def _axes(lengths: Sequence[int], roi: Any, scales: Any, sizes: Any, policy: str
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths) or min(scales or sizes) < 0:
         raise OnnxError(f"it needs either scales or sizes for {len(lengths)} axes, and got {scales} and {sizes}")
     if scales:  # rounded to f32, so that 10 times 0.7 is 7
-        exact = [float(np.float32(length) * np.float32(scale)) for length, scale in zip(lengths, scales, strict=True)]
-        sizes = [math.floor(each) for each in exact]
+        sizes = [math.floor(np.float32(n) * np.float32(scale)) for n, scale in zip(lengths, scales, strict=True)]
     elif one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller") == "stretch":
-        exact = sizes
+        scales = [size / max(length, 1) for size, length in zip(sizes, lengths, strict=True)]
     else:
         scale = (min if policy == "not_larger" else max)(
             size / length for size, length in zip(sizes, lengths, strict=True)
         )
-        exact = [length * scale for length in lengths]
-        sizes = [math.floor(each + 0.5) for each in exact]
+        scales, sizes = [scale] * len(lengths), [math.floor(length * scale + 0.5) for length in lengths]
     require_indexable(sizes)
     crops = zip(roi[: len(lengths)], roi[len(lengths) :], strict=True) if roi else [(0.0, 1.0)] * len(lengths)
-    return [Axis(*each) for each in zip(lengths, sizes, exact, crops, strict=True)]
+    return [Axis(*each) for each in zip(lengths, sizes, scales, crops, strict=True)]
 
 
 @op("Resize")
@@ -123,23 +122,26 @@ def resize(
     chosen = checks.as_axes(tuple(axes or range(x.ndim)), x.shape)
     plans = _axes([x.shape[k] for k in chosen], roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     is_nearest = one_of("mode", mode, "nearest", "linear", "cubic") == "nearest"
+    if not crops and all(plan.places == plan.length for plan in plans):
+        return x  # as in ONNX Runtime and PyTorch, even for a scale of 1.1
     y = x if is_nearest else x.astype(widened(x.dtype) if x.dtype.is_float else F32)
     for axis, plan in zip(chosen, plans, strict=True):
-        if plan == (plan.length, plan.length, plan.length, (0, 1)):
+        if plan == (plan.length, plan.length, 1, (0, 1)):
             continue
         if not plan.places:
             y = views.along(y, axis, slice(0))
             continue
         if not plan.length:
             raise ShapeError(f"axis {axis} of shape {x.shape} has nothing to resize")
-        sources = plan.sources(coordinate_transformation_mode)
+        # A source on the border between two pixels falls on the side to which ONNX Runtime rounds it, in f32.
+        sources = plan.sources(coordinate_transformation_mode, np.float32 if is_nearest or crops else np.float64)
         if is_nearest:
             rounded = _ROUNDINGS[one_of("nearest_mode", nearest_mode, *_ROUNDINGS)]
-            if call.version < 11 and plan.exact_places < plan.length:
+            if call.version < 11 and plan.scale < 1:
                 rounded = np.ceil
             y = _nearest(y, axis, rounded(sources).clip(0, plan.length - 1))
         else:
-            shrink = min(plan.exact_places / plan.length, 1) if antialias else 1
+            shrink = min(plan.scale, 1) if antialias else 1
             y = _blended(y, axis, sources, cubic_coeff_a if mode == "cubic" else None, shrink, exclude_outside)
         if crops:
             is_outside = ((sources < 0) | (sources > plan.length - 1)).reshape(-1, *[1] * (x.ndim - 1 - axis))
