@@ -36,6 +36,7 @@ class ScalarType:
         self.kind = kind
         self.is_bool = kind is Kind.BOOL
         self.is_float = kind is Kind.FLOAT
+        self.is_half = self.is_float and size == 2
         self.is_signed = kind is Kind.SIGNED
         self.is_integer = kind in (Kind.SIGNED, Kind.UNSIGNED)
         self.lowest = -(1 << self.bits - 1) if self.is_signed else 0

@@ -45,15 +45,16 @@ def _product(left: _Factor, right: _Factor, needed: set[str], dtype: DType) -> _
     rows = [name for name in left.names if name not in right.names]
     columns = [name for name in right.names if name not in left.names]
     a, b = left.grouped(batch, rows, summed), right.grouped(batch, summed, columns)
+    result_dtype = a.dtype if dtype is None else dtype
     if a.dtype.is_integer:  # which only a matmul checks
         product = linalg.matmul(a, b, dtype=dtype)
     elif not summed:
-        product = a * b
+        product = a * b if dtype is None else a.astype(dtype) * b
     elif not rows and not columns:  # a matmul's tiles would be nearly empty
         wide = widened(a.dtype)
-        product = (a.astype(wide) * b.mT.astype(wide)).sum(-1).astype(a.dtype)
+        product = (a.astype(wide) * b.mT.astype(wide)).sum(-1).astype(result_dtype)
     else:
-        product = a @ b
+        product = linalg.matmul(a, b, dtype=dtype)
     return _Factor(product.reshape(left.lengths(batch + rows) + right.lengths(columns)), batch + rows + columns)
 
 
@@ -160,7 +161,8 @@ def einsum(pattern: str, /, *operands: Any, dtype: DType = None) -> Tensor:
         raise parsed.error(f"einsum's pattern is for {len(parsed.inputs)} tensors, and it got {len(operands)}")
     inputs, factors = [], []
     lengths: dict[str, int] = {}
-    for term, x in zip(parsed.inputs, _numbers("einsum", operands, dtype), strict=True):
+    keeps_halves = len(operands) > 1 and linalg.is_unrounded(operands, dtype)
+    for term, x in zip(parsed.inputs, _numbers("einsum", operands, None if keeps_halves else dtype), strict=True):
         letters = _letters(parsed, term)
         axes = _expanded(letters, x.ndim - len(letters) + 1)
         if len(axes) != x.ndim:

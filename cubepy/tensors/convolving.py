@@ -12,6 +12,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.ops import convolution as kernels
 from cubepy.ops.convolution import Geometry
 from cubepy.tensors.graph import Finishing
+from cubepy.tensors.linalg import unrounded
 from cubepy.tensors.tensor import Tensor, apply
 
 
@@ -77,14 +78,19 @@ def _channels_swapped(filters: Tensor, groups: int) -> Tensor:
     return swapped.reshape(groups * inputs, outputs // groups, *window)
 
 
-def convolve(images: Tensor, filters: Tensor, geometry: Geometry) -> Tensor:
-    """`(N, C, *size)` and `(O, C / groups, *window)`, of one dtype, give `(N, O, *grid)`."""
-    return apply(CONVOLUTION, [images, filters], geometry)
+def convolve(images: Tensor, filters: Tensor, geometry: Geometry, rounds: bool = True) -> Tensor:
+    """`(N, C, *size)` and `(O, C / groups, *window)`, of one dtype, give `(N, O, *grid)`.
+
+    Unless it `rounds`, the result for halves is f32.
+    """
+    primitive = _WIDE_CONVOLUTION if images.dtype.is_half and not rounds else CONVOLUTION
+    return apply(primitive, [images, filters], geometry)
 
 
-def convolve_transposed(images: Tensor, filters: Tensor, geometry: Geometry) -> Tensor:
+def convolve_transposed(images: Tensor, filters: Tensor, geometry: Geometry, rounds: bool = True) -> Tensor:
     """`(N, O, *grid)` and the same filters give `(N, C, *size)`."""
-    return apply(TRANSPOSED, [images, _channels_swapped(filters, geometry.groups)], geometry)
+    primitive = _WIDE_TRANSPOSED if images.dtype.is_half and not rounds else TRANSPOSED
+    return apply(primitive, [images, _channels_swapped(filters, geometry.groups)], geometry)
 
 
 CONVOLUTION: Finishing = Finishing(
@@ -110,6 +116,7 @@ TRANSPOSED: Finishing = Finishing(
     launch=kernels.transposed,
     arrange=kernels.arrange_sliding,
 )
+_WIDE_CONVOLUTION, _WIDE_TRANSPOSED = unrounded(CONVOLUTION), unrounded(TRANSPOSED)
 WEIGHT_GRADIENT: Finishing = Finishing(
     "convolution_weight_gradient",
     result=lambda x, y, geometry: ((y.shape[1], x.shape[1] // geometry.groups, *geometry.window.size), x.dtype),

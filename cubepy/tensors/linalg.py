@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import F32, HostArray, ScalarType, as_dtype
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.ops import matmul as kernels
 from cubepy.tensors import arithmetic, integer_totals, views
@@ -34,6 +35,28 @@ MATMUL: Finishing = Finishing(
 )
 
 
+def unrounded(product: Finishing) -> Finishing:
+    """The same product of halves, whose result is the f32 sums that its kernels make in any case."""
+    of_halves: Any = product.gradient
+
+    def result(*sources: Any) -> tuple[tuple[int, ...], ScalarType]:
+        return product.result(*sources)[0], F32
+
+    def gradient(grad: Tensor, y: Tensor, a: Tensor, *rest: Any) -> Any:
+        return of_halves(grad.astype(a.dtype), y, a, *rest)
+
+    return replace(product, result=result, gradient=gradient)
+
+
+WIDE_MATMUL = unrounded(MATMUL)
+
+
+def is_unrounded(operands: Any, dtype: DType) -> bool:
+    """Whether f32 is asked of halves, which need no conversion for that."""
+    own = {x.dtype if isinstance(x, Tensor) else F32 for x in operands}
+    return dtype is not None and as_dtype(dtype) is F32 and len(own) == 1 and own.pop().is_half
+
+
 def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     """`a @ b`: leading axes broadcast, and a vector counts as a row or a column. Integers wrap only with a `dtype`."""
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
@@ -47,7 +70,8 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
         mismatch = f"{left.shape[-1]} columns against {right.shape[-2]} rows"
         raise ShapeError(f"matmul cannot multiply shapes {a.shape} and {b.shape}: {mismatch}")
     wraps = dtype is not None
-    if wraps:
+    primitive = WIDE_MATMUL if wraps and is_unrounded((left, right), dtype) else MATMUL
+    if wraps and primitive is MATMUL:
         left, right = left.astype(dtype), right.astype(dtype)
     dtype = arithmetic.common_dtype("matmul", [left, right])
     if dtype.is_bool:
@@ -60,5 +84,6 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     if right.ndim == 2 and left.ndim > 2:  # one tall product, which also spares the gradient a sum over the batch
         left, batch = left.reshape(math.prod(left.shape[:-1]), left.shape[-1]), ()
     left, right = (arithmetic.conformed(queue, x, (*batch, *x.shape[-2:]), dtype) for x in (left, right))
-    product = apply(MATMUL, [left, right]) if dtype.is_float or wraps else integer_totals.checked_matmul(left, right)
+    is_checked = dtype.is_integer and not wraps
+    product = integer_totals.checked_matmul(left, right) if is_checked else apply(primitive, [left, right])
     return product if product.shape == shape else apply(views.RESHAPE, [product], shape)

@@ -173,3 +173,23 @@ def test_units_that_a_slab_has_no_vector_for_read_nothing_beyond_it(name, rng):
         depth = 16 * tiling.depth
         with multiplying_by(tiling, 1):
             require_product(operand(rng, (16, depth), cb.f16, transposed=True), operand(rng, (depth, 16), cb.f16))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_halves_give_unrounded_sums_where_f32_is_asked(rows, device, rng):
+    a, b = (rng.uniform(100, 200, shape).astype(np.float16) for shape in ((rows, 128), (128, 24)))
+    for found in (
+        cb.matmul(cb.tensor(a), b, dtype=cb.f32),
+        cb.einsum("ij,jk", cb.tensor(a), cb.tensor(b), dtype=cb.f32),
+    ):
+        np.testing.assert_allclose(found.numpy(), a.astype(np.float32) @ b.astype(np.float32), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("number", [0, SMALL_TILING, for_hardware(4)])
+def test_fragments_give_unrounded_sums(vulkan, rng, number):
+    offered = fragment_tilings(vulkan)
+    tiling = offered[min(number, len(offered) - 1)]
+    a, b = (rng.integers(100, 200, shape) for shape in ((tiling.rows + 3, 40), (40, tiling.columns + 8)))
+    with multiplying_by(tiling):
+        found = cb.matmul(cb.tensor(a, cb.f16), cb.tensor(b, cb.f16), dtype=cb.f32)
+        np.testing.assert_array_equal(found.numpy(), a @ b)

@@ -16,7 +16,7 @@ from cubepy.tensors.execution import realise
 from cubepy.tensors.gathering import GATHER
 from cubepy.tensors.graph import Finishing, Node, Rearranging
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.linalg import MATMUL
+from cubepy.tensors.linalg import MATMUL, WIDE_MATMUL
 from cubepy.tensors.overlay import Fields, fields_for
 from cubepy.tensors.tensor import Tensor
 
@@ -57,7 +57,7 @@ class _Watching(Evaluating):
         elif isinstance(primitive, Rearranging) and (view := primitive.layout(layout, *node.settings)):
             self._views[node] = owner, view
         elif primitive is GATHER or isinstance(primitive, Finishing):
-            self.in_rows.setdefault(owner, primitive is MATMUL and abs(layout.strides[-2]) > 1)
+            self.in_rows.setdefault(owner, primitive in (MATMUL, WIDE_MATMUL) and abs(layout.strides[-2]) > 1)
 
 
 def _described(weight: Tensor, is_in_rows: bool, is_transposed: bool) -> Weight:

@@ -24,19 +24,22 @@ def multiply(problem: Problem) -> None:
     product, a, b, dtype = problem[:4]
     queue = problem.after.outs[0].stream.queue
     kinds = [(type(operand).__name__, operand.inner.value, operand.run) for operand in (a, b)]
-    key = dtype.name, *map(bucket, product[:4]), *kinds
+    result = problem.result_dtype
+    key = dtype.name if result is dtype else f"{dtype} to {result}", *map(bucket, product[:4]), *kinds
     options = choices(problem, queue.driver.limits)
-    choose(queue, "product", key, options, _trial, queue, product, a, b, dtype).launch(problem)
+    choose(queue, "product", key, options, _trial, queue, product, a, b, dtype, result).launch(problem)
 
 
-def _trial(choice: Choice, queue: Queue, product: Product, a: Any, b: Any, dtype: ScalarType) -> Dense:
-    out = Dense.empty(queue, dtype, (math.prod(product[:3]),))
+def _trial(
+    choice: Choice, queue: Queue, product: Product, a: Any, b: Any, dtype: ScalarType, result: ScalarType
+) -> Dense:
+    out = Dense.empty(queue, result, (math.prod(product[:3]),))
     choice.launch(Problem(product, a, b, dtype, writing(out)))
     return out
 
 
 def matmul(a: View | fed.MadeRow, b: View | PackedRows, after: Recipe) -> None:
-    """`(..., M, K) @ (..., K, N)`, for one batch shape. `after` is given the result, which has `a`'s dtype."""
+    """`(..., M, K) @ (..., K, N)`, for one batch shape. `after` is given the result, in `a`'s dtype or f32."""
     if isinstance(a, fed.MadeRow):
         fed.multiply(a, b, after)
         return

@@ -51,7 +51,7 @@ def choices(problem: Problem, limits: Limits) -> list[Choice]:
         return _thin(Dots(team), problem.size // rows * team, depth // (team * problem.b.run))
     if rows <= FEW:
         return _thin(Direct(), problem.size // 4, depth)
-    tilings: list[Any] = list(fragments.tilings(limits)) if problem.dtype is F16 else []
+    tilings: list[Any] = list(fragments.tilings(limits, problem.result_dtype)) if problem.dtype is F16 else []
     options = [
         each for tiling in tilings or registers.tilings(limits, problem.dtype) for each in _cuts(problem, tiling)
     ]

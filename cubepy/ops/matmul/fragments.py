@@ -28,6 +28,7 @@ from cubepy.dsl.intrinsics import (
     sync_cube,
     unroll,
 )
+from cubepy.dsl.types import F16, ScalarType
 from cubepy.ops.formula import Fused, writing
 from cubepy.ops.layout import QUAD, Layout
 from cubepy.ops.matmul.layers import add_layers, layered_shape
@@ -74,26 +75,26 @@ class Tiling:
         """The elements of shared memory that one row of fragments from each plane takes."""
         return self.planes[0] * self.fragment[0] * (self.columns + PADDING)
 
-    def fits(self, limits: Limits) -> bool:
+    def fits(self, limits: Limits, result: ScalarType) -> bool:
         slabs = sum(extent * self.depth + max(extent, self.depth) * PADDING for extent in (self.rows, self.columns))
-        layered = math.prod(layered_shape(self))
-        return self.units <= limits.max_units and 2 * max(slabs, self.strip) + 4 * layered <= limits.max_shared_bytes
+        sums = math.prod(layered_shape(self)) if self.layers > 1 or result is F16 else self.strip
+        return self.units <= limits.max_units and 2 * max(slabs, self.strip) + 4 * sums <= limits.max_shared_bytes
 
     def launch(self, problem: Problem, parts: int) -> None:
         problem = problem.cut(parts, self.depth)
-        product, after = problem.product, problem.after
+        product, after, result = problem.product, problem.after, problem.result_dtype
         launcher = fragment_product[problem.parts * problem.tiles(self.rows, self.columns), self.units]
         is_whole = product.depth >= _MANY_SLABS * self.depth and product.depth % self.depth == 0
         if self.layers > 1:
-            problem.launch(launcher, 1 if product.columns % QUAD else QUAD, self, is_whole, False)
+            problem.launch(launcher, 1 if product.columns % QUAD else QUAD, self, is_whole, False, result)
             return
         if problem.parts == 1:
             lanes = next(n for n in (after.lanes_for(problem.size), QUAD, 1) if product.columns % n == 0)
-            problem.launch(launcher, lanes, self, is_whole, False)
+            problem.launch(launcher, lanes, self, is_whole, False, result)
             return
         rows, columns = (_rounded_up(n, size) for n, size in zip(product[1:3], self.fragment, strict=False))
         partial = problem.partial_sums(product.batches * rows * columns)
-        problem.noted(launcher)(writing(partial).bind(1), product, problem.a, problem.b, self, is_whole, True)
+        problem.noted(launcher)(writing(partial).bind(1), product, problem.a, problem.b, self, is_whole, True, result)
         padded = Layout.dense((problem.parts, product.batches, rows, columns))
         real = padded._replace(shape=(problem.parts, *product[:3]))
         problem.add_parts(partial, real.permuted((0, 2, 1, 3)) if product.is_interleaved else real)
@@ -118,13 +119,13 @@ def largest_fragment(limits: Limits) -> tuple[int, int, int] | None:
     return max(sizes, key=lambda size: size[0] * size[1] * size[2]) if sizes and limits.plane_size else None
 
 
-def tilings(limits: Limits) -> Iterator[Tiling]:
+def tilings(limits: Limits, result: ScalarType = F16) -> Iterator[Tiling]:
     """Those that the device can run. Results leave as fragments of f16, so it must have those too."""
     fragment = largest_fragment(limits)
     if fragment is None or limits.plane_size is None or (*fragment, "f16") not in limits.fragments:
         return iter(())
     candidates = (Tiling(fragment, limits.plane_size, *shape) for shape in _SHAPES)
-    return (tiling for tiling in candidates if tiling.fits(limits))
+    return (tiling for tiling in candidates if tiling.fits(limits, result))
 
 
 @func
@@ -178,12 +179,12 @@ def store_results(after: Fused, product: Product, tile: Tile, sums: Array[Any], 
             if turn == i // at_once:
                 for j in unroll(range(across)):
                     first = (plane_row * at_once + i % at_once) * m * pitch + (plane_column * across + j) * n
-                    store_fragment(fragment_type("sum", f16, m, n)(sums[i, j]), slabs, first, pitch)
+                    store_fragment(fragment_type("sum", slabs.dtype, m, n)(sums[i, j]), slabs, first, pitch)
         sync_cube()
         for number in range(UNIT_POS, tiling.planes[0] * at_once * m * per_line, CUBE_DIM):
             line, group = divmod(number, per_line)
             row = line // (at_once * m) * (down * m) + turn * (at_once * m) + line % (at_once * m)
-            values = lanes_of(read_run(slabs, lanes, line * (pitch // lanes) + group, f16), lanes)
+            values = lanes_of(read_run(slabs, lanes, line * (pitch // lanes) + group, slabs.dtype), lanes)
             store(after, product, 0, tile.batch, tile.top + row, tile.left + group * lanes, values)
         sync_cube()
 
@@ -208,6 +209,7 @@ def fragment_product(
     tiling: Const[Tiling],
     is_whole: Const[bool],
     is_partial: Const[bool],
+    result: Const[Any],
 ) -> None:
     m, n, k = tiling.fragment
     down, across, deep = tiling.block
@@ -250,5 +252,7 @@ def fragment_product(
     elif is_partial:
         own = tile._replace(top=tile.top + own_row, left=tile.left + own_column)
         store_partial(after.outs[0], product, own, sums, tiling)
-    else:
+    elif result is F16:
         store_results(after, product, tile, sums, slabs, tiling)
+    else:
+        store_results(after, product, tile, sums, shared(f32, tiling.strip), tiling)

@@ -41,13 +41,20 @@ class Problem(NamedTuple):
     product: Product
     a: Any  # operands
     b: Any
-    dtype: ScalarType  # of the result
+    dtype: ScalarType  # of the first operand, and as a rule of the result
     after: Recipe  # what becomes of it
     method: str = ""  # for a profile
 
     @property
     def size(self) -> int:
         return self.product.batches * self.product.rows * self.product.columns
+
+    @property
+    def result_dtype(self) -> ScalarType:
+        """That in which the formula takes the sums, which is f32 for a product of halves that is not rounded."""
+        formula, *operands = self.after[:4]
+        given = sum(map(len, operands))
+        return next(step.dtype for step in formula.steps if given in step.operands)
 
     @property
     def row_length(self) -> int:
