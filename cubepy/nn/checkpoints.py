@@ -74,7 +74,7 @@ def load_checkpoint(path: PathName, /, **parts: Any) -> dict[str, Any]:
         except BaseException as error:
             for loaded, state in reversed(earlier.items()):  # a schedule's state has its optimizer's rates
                 parts[loaded].load_state_dict(state)
-            if not isinstance(error, ValueError | KeyError | TypeError):
+            if not isinstance(error, ValueError | KeyError | TypeError | OverflowError):
                 raise
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise RecordError(f"{file}: its {name} does not fit: {problem}") from None

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import as_dtype, find_dtype
-from cubepy.errors import ArgumentError, DTypeError, RecordError
+from cubepy.dsl.types import ScalarType, as_dtype, find_dtype, widened
+from cubepy.errors import ArgumentError, DTypeError, RangeError, RecordError
 from cubepy.nn import records
+from cubepy.nn.conversion import InputConverter, beside, converted, fitted
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import Vertex
-from cubepy.tensors.creation import tensor
+from cubepy.tensors.creation import Where, tensor
 from cubepy.tensors.execution import realise
 from cubepy.tensors.guards import Watched
 from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
@@ -46,13 +47,14 @@ def local_modes() -> Iterator[None]:
 class Parameter(Tensor):
     """A tensor that a module saves and an optimizer trains."""
 
-    __slots__ = ()
+    __slots__ = ("_half_checks",)
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         value = data if isinstance(data, Tensor) else tensor(data)
         realise([value._node])
         self._set_vertex(None)
         self._is_view, self._family = False, None
+        self._half_checks: dict[ScalarType, bool] = {}  # what mixed precision found, since it was last loaded
         self._bind(value._node, is_new=True)
         self.requires_grad_(requires_grad)
 
@@ -89,6 +91,18 @@ def _as_buffer(name: str, value: Any) -> Tensor | None:
     return value.detach() if value is not None and (value._is_view or value.requires_grad) else value
 
 
+def _converted_like(item: Tensor, name: str, data: Any, dtype: ScalarType, device: Where = None) -> Tensor:
+    return converted(
+        data, dtype, item.device if device is None else device, name, is_lenient=not isinstance(item, Parameter)
+    )
+
+
+def _rebind(item: Tensor, value: Tensor) -> None:
+    item._bind(value._node)
+    if isinstance(item, Parameter):
+        item._half_checks.clear()
+
+
 def _distinct(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     seen = set()
     for name, item in named:
@@ -106,6 +120,7 @@ class Module(Watched):
     _training = True
     _unguarded = "_training"
     _buffers: Mapping[str, bool] = MappingProxyType({})  # by name, whether each is saved
+    _requires_buffers = True  # of a record that is loaded strictly
 
     @property
     def training(self) -> bool:
@@ -289,11 +304,29 @@ class Module(Watched):
             device, dtype = None, device
         if dtype is not None and not as_dtype(dtype).is_float:
             raise DTypeError(f"a module's dtype must be a float, not {as_dtype(dtype)}")
-        own = [*self.parameters(), *self.buffers()]
-        moved = [tensor(item, dtype if item.dtype.is_float else None, device=device) for item in own]
-        for item, value in zip(own, moved, strict=True):
-            item._bind(value._node)
+        own = self._with_dtypes(dtype)
+        moved = [(item, _converted_like(item, name, item, after, device)) for name, item, after in own]
+        for item, value in moved:
+            _rebind(item, value)
         return self
+
+    def _never_halved(self) -> list[Tensor]:
+        """Those of its own parameters and buffers that are f32 among halves."""
+        return []
+
+    def _with_dtypes(self, dtype: DType) -> list[tuple[str, Tensor, ScalarType]]:
+        """Each parameter and buffer once, with its name and its dtype after the floats are converted to `dtype`."""
+        members = list(_distinct(self._walk()))
+        tensors = [(name, item) for name, item in members if isinstance(item, Tensor)]
+        if dtype is None:
+            return [(name, item, item.dtype) for name, item in tensors]
+        wanted, modules = as_dtype(dtype), (item for _, item in members if isinstance(item, Module))
+        wide = {id(item): widened(wanted) for module in modules for item in module._never_halved()}
+        return [(name, x, wide.get(id(x), wanted) if x.dtype.is_float else x.dtype) for name, x in tensors]
+
+    def _input_converter(self) -> InputConverter:
+        """For `fit`, `evaluate`, `predict` and `Serving`."""
+        return beside(list(self.parameters()))
 
     def state_dict(self) -> dict[str, Tensor]:
         """The present values by name. Later training does not change them."""
@@ -311,14 +344,17 @@ class Module(Watched):
             )
         own = self._saved()
         given = {id(own[name]) for name in state_dict if name in own}  # a shared one needs only one of its names
+        for module in self.modules():
+            given.update(() if module._requires_buffers else map(id, module.buffers(recurse=False)))
         missing = [name for name, item in own.items() if id(item) not in given]
         unexpected = [name for name in state_dict if name not in own]
         problems = [f"missing: {name}" for name in missing if strict]
         problems += [f"unexpected: {name}" for name in unexpected if strict]
         values = {}
         for name in (name for name in own if name in state_dict):
+            item = own[name]
             try:
-                values[name] = tensor(state_dict[name], own[name].dtype, device=own[name].device)
+                values[name] = _converted_like(item, "it", state_dict[name], item.dtype)
             except (TypeError, ValueError, OverflowError) as error:
                 problems.append(f"{name}: {error}")
             else:
@@ -327,12 +363,22 @@ class Module(Watched):
         if problems:
             raise RecordError(f"these weights do not fit this {type(self).__name__}:\n  " + "\n  ".join(problems))
         for name, value in values.items():
-            own[name]._bind(value._node)
+            _rebind(own[name], value)
         return IncompatibleKeys(missing, unexpected)
 
     def save(self, path: str | os.PathLike[str], *, dtype: DType = None) -> None:
         """Write the weights as a safetensors file, with floats as `dtype`. It is replaced whole, or not at all."""
-        records.write(path, {name: value.numpy() for name, value in self.state_dict().items()}, dtype)
+        if dtype is not None and not as_dtype(dtype).is_float:
+            raise DTypeError(f"weights are saved as floats, not as {as_dtype(dtype)}")
+        own, after = self._saved(), {id(item): after for _, item, after in self._with_dtypes(dtype)}
+        arrays = {name: item.numpy() for name, item in own.items()}
+        dtypes = {name: after[id(item)] for name, item in own.items() if dtype is not None and item.dtype.is_float}
+        try:
+            for name, narrow in dtypes.items():
+                arrays[name] = fitted(arrays[name], narrow, name, is_lenient=not isinstance(own[name], Parameter))
+        except RangeError as error:
+            raise RecordError(str(error)) from None
+        records.write(path, arrays, dtypes)
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True, rename: records.Renaming = None) -> Self:
         """`load_state_dict` of what `nn.read_record` gives. Even if not `strict`, some name must match."""

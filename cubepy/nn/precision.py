@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import BF16, F16, F32, ScalarType, find_dtype
 from cubepy.errors import DTypeError
-from cubepy.nn.module import Module
+from cubepy.nn.conversion import fitted
+from cubepy.nn.module import Module, Parameter
 
 
 def require_half(dtype: DType) -> ScalarType:
@@ -18,11 +20,21 @@ def require_half(dtype: DType) -> ScalarType:
     return half
 
 
+def _is_rounded(name: str, parameter: Parameter, half: ScalarType) -> bool:
+    """False for a mask. One that does not fit raises, and is looked at only once, so that later steps need not wait."""
+    if half not in parameter._half_checks:
+        # Outside any trace, where it has a value.
+        parameter._half_checks[half] = contextvars.Context().run(fitted, parameter, half, name) is parameter
+    return parameter._half_checks[half]
+
+
 @contextlib.contextmanager
 def mixed_precision(module: Module, dtype: DType = F16) -> Iterator[None]:
     """Within this block the module's f32 parameters are rounded copies, whose gradients reach the originals."""
     half = require_half(dtype)
-    originals = [(p, p._node, p._vertex) for p in module.parameters() if p.dtype is F32]
+    halved = ((name, item) for name, item, after in module._with_dtypes(half) if after is half)
+    floats = [(name, item) for name, item in halved if isinstance(item, Parameter) and item.dtype is F32]
+    originals = [(p, p._node, p._vertex) for name, p in floats if _is_rounded(name, p, half)]
     try:
         for parameter, _, _ in originals:
             rounded = parameter.astype(half)

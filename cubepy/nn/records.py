@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import BF16, HostArray, as_dtype, from_storage, to_storage
-from cubepy.errors import ArgumentError, DTypeError, RangeError, RecordError
+from cubepy.dsl.types import BF16, HostArray, ScalarType, from_storage, to_storage
+from cubepy.errors import ArgumentError, DTypeError, RecordError
 from cubepy.nn.files import PathName, as_path, read_bytes, replace_file
 from cubepy.runtime.arrays import convert_in_range
 
@@ -44,15 +43,12 @@ _LOOKALIKES = {
 }
 
 
-def _stored(key: str, array: HostArray, dtype: DType) -> tuple[str, HostArray]:
+def _stored(key: str, array: HostArray, dtype: ScalarType | None) -> tuple[str, HostArray]:
     if key == "__metadata__" or re.search("[\ud800-\udfff]", key):  # the format's own key, and what is not UTF-8
         raise RecordError(f"safetensors cannot hold an array named {key!r}. Rename it.")
-    if dtype is not None and array.dtype.kind == "f":
-        try:
-            array = convert_in_range(array, as_dtype(dtype), key)
-        except RangeError as error:
-            raise RecordError(str(error)) from None
-        if as_dtype(dtype) is BF16:
+    if dtype is not None:
+        array = convert_in_range(array, dtype, key)
+        if dtype is BF16:
             return "BF16", to_storage(array, BF16)
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise DTypeError(f"a record holds bools, integers and floats of up to 64 bits, and {key} has {array.dtype}")
@@ -61,12 +57,13 @@ def _stored(key: str, array: HostArray, dtype: DType) -> tuple[str, HostArray]:
 
 
 def write(
-    path: PathName, arrays: Mapping[str, HostArray], dtype: DType = None, metadata: Mapping[str, str] | None = None
+    path: PathName,
+    arrays: Mapping[str, HostArray],
+    dtypes: Mapping[str, ScalarType] | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Floats are rounded to `dtype`. The header is made here because `safetensors.numpy` cannot write bf16."""
-    if dtype is not None and not as_dtype(dtype).is_float:
-        raise DTypeError(f"weights are saved as floats, not as {as_dtype(dtype)}")
-    stored = [(key, *_stored(key, array, dtype)) for key, array in arrays.items()]
+    """Arrays named in `dtypes` are rounded. The header is made here since `safetensors.numpy` cannot write bf16."""
+    stored = [(key, *_stored(key, array, (dtypes or {}).get(key))) for key, array in arrays.items()]
     stored.sort(key=lambda entry: -entry[2].itemsize)  # which aligns them all
     header: dict[str, Any] = {"__metadata__": {FORMAT_KEY: str(FORMAT), **(metadata or {})}}
     end = 0

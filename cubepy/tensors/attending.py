@@ -8,9 +8,9 @@ from typing import Any
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.mathematics import exp, where
-from cubepy.dsl.types import F64, widened
+from cubepy.dsl.types import F16, F64, widened
 from cubepy.ops import attention as kernels
-from cubepy.ops.attention.problem import Scoring
+from cubepy.ops.attention.problem import HALF_MASKED, WIDE_MASKED, Scoring
 from cubepy.runtime.queue import Queue
 from cubepy.tensors import views
 from cubepy.tensors.arithmetic import common_shape
@@ -40,8 +40,13 @@ def _softmax_or_zeros(scores: Tensor) -> Tensor:
     return weights / (total + (total == 0).astype(total.dtype))
 
 
+def _wide_mask(mask: Tensor) -> Tensor:
+    wide = mask.astype(widened(mask.dtype))
+    return where(wide == HALF_MASKED, WIDE_MASKED, wide) if mask.dtype is F16 else wide
+
+
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    return where(mask, scores, -math.inf) if mask.dtype.is_bool else scores + mask.astype(scores.dtype)
+    return where(mask, scores, -math.inf) if mask.dtype.is_bool else scores + _wide_mask(mask).astype(scores.dtype)
 
 
 def wide_weights(query: Tensor, key: Tensor, masks: Sequence[Tensor], scoring: Scoring) -> Tensor:
@@ -103,7 +108,7 @@ def _one_mask(masks: Sequence[Tensor]) -> list[Tensor]:
         return []
     added, *others = sorted(masks, key=lambda mask: mask.dtype.is_bool)
     for mask in others:
-        added = added & mask if added.dtype.is_bool else _masked(added.astype(widened(added.dtype)), mask)
+        added = added & mask if added.dtype.is_bool else _masked(_wide_mask(added), mask)
     return [added]
 
 

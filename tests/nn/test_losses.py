@@ -82,3 +82,42 @@ MISTAKES = {
 def test_a_mistake_is_named(cpu, message):
     with pytest.raises(cb.CubeError, match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
+@pytest.mark.parametrize("dtype", [cb.f16, cb.f32])
+def test_weights_that_are_halves_are_summed_in_f32(cpu, torch, name, dtype):
+    x, labels = -np.abs(_rng.standard_normal((40_000, 3))).astype(np.float16), np.arange(40_000) % 3
+    weight = np.float16([1, 2, 3])
+    expected = getattr(torch.nn.functional, name)(*map(torch.tensor, (x.astype(float), labels, weight.astype(float))))
+    for given in (weight, cb.tensor(weight)):
+        found = getattr(nn.functional, name)(cb.tensor(x, dtype), cb.tensor(labels), given)
+        assert found.dtype is dtype
+        assert found.item() == pytest.approx(expected.item(), rel=1e-3)
+
+
+WEIGHTED = [(name, "weight") for name in ("CrossEntropyLoss", "NLLLoss", "BCELoss", "BCEWithLogitsLoss")]
+
+
+@pytest.mark.parametrize(("name", "option"), [*WEIGHTED, ("BCEWithLogitsLoss", "pos_weight")])
+def test_a_weight_is_a_buffer_that_a_record_may_lack(cpu, torch, name, option, tmp_path):
+    def net(weight, package=nn):
+        return package.ModuleDict({"head": package.Linear(1, 2), "loss": getattr(package, name)(**{option: weight})})
+
+    saved, loaded, path = net(cb.tensor([1.0, 9.0])), net(np.array([2.0, 3.0])), tmp_path / "weights"
+    assert saved.state_dict().keys() == net(torch.ones(2), torch.nn).state_dict().keys()
+    net(None).save(path)
+    nn.save_checkpoint(tmp_path / "run", model=net(None))
+    nn.load_checkpoint(tmp_path / "run", model=loaded.load(path))
+    assert getattr(loaded["loss"], option).tolist() == [2, 3]
+    saved.save(path)
+    weight = getattr(loaded.load(path).to(cb.f64)["loss"], option)
+    assert (weight.tolist(), weight.dtype) == ([1, 9], cb.f64)
+    with pytest.raises(cb.CubeError, match=r"missing: head\.bias$"):
+        loaded.load(path, rename={"bias|^loss": None})
+
+
+def test_a_weight_that_is_a_parameter_is_trained(cpu):
+    loss = nn.BCELoss(nn.Parameter(cb.ones(1)))
+    grads = loss(cb.full(1, 0.5), cb.ones(1)).backward()
+    assert [grads[each].item() for each in loss.parameters()] == [pytest.approx(np.log(2))]

@@ -25,6 +25,8 @@ class Node:
     outputs: list[int]
     attributes: dict[str, Any]
     subgraphs: dict[str, Graph]
+    typed_like: list[list[int]]  # for each output, the positions of the inputs whose dtype it has
+    rounded: set[int] = field(default_factory=set)  # the outputs for which halves are enough
     last_reads: list[int] = field(default_factory=list)  # dropped afterwards, which lets the ops on them fuse
     steers: bool = False  # whether a shape or a branch depends on it
     folded: dict[Any, Any] = field(default_factory=dict)  # recent results, by their inputs

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto
 
-from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value
+from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value, Wide
 from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import F32, ScalarType, promote
 from cubepy.errors import DTypeError, ShapeError
+from cubepy.nn.conversion import converted, fitted
 from cubepy.runtime.arrays import convert_in_range
-from cubepy.tensors import Tensor, creation
+from cubepy.tensors import Tensor, creation, overflow
 
 Dimensions = tuple[int | str | None, ...]
 
@@ -42,14 +43,16 @@ class Input:
     is_optional: bool
     is_sequence: bool
     steers: bool
+    is_multiplied: bool  # whether a product reads it
+    stays_wide: bool  # whether it is f32 in a model of halves too
 
     @classmethod
-    def of(cls, name: str, declared: TypeProto, steers: bool) -> Input:
+    def of(cls, name: str, declared: TypeProto, **uses: bool) -> Input:
         is_optional = declared.HasField("optional_type")
         is_sequence = (declared.optional_type.elem_type if is_optional else declared).HasField("sequence_type")
         tensors = innermost(declared)
         shape = None if is_sequence else dimensions(tensors)
-        return cls(name, DTYPES[tensors.tensor_type.elem_type], shape, is_optional, is_sequence, steers)
+        return cls(name, DTYPES[tensors.tensor_type.elem_type], shape, is_optional, is_sequence, **uses)
 
     def accepted(self, given: Any, place: Place) -> Value:
         if given is None:
@@ -65,13 +68,18 @@ class Input:
         return [self._one(item, place) for item in given]
 
     def _one(self, given: Any, place: Place) -> Value:
-        dtype = place.held(self.dtype)
+        half = place.half if self.dtype is F32 and not self.stays_wide else None
+        value = self._converted(given, place, half)
+        return Wide(value, half) if half and value.dtype is F32 else value
+
+    def _converted(self, given: Any, place: Place, half: ScalarType | None) -> Value:
+        dtype = half if half and self.is_multiplied else place.held(self.dtype)
         if isinstance(given, Tensor):
             self._require_shape(given.shape)
             fits = given.dtype.is_float if dtype.is_float else promote(given.dtype, dtype) is dtype
             if not fits:
                 raise DTypeError(self._mismatch(given.dtype))
-            return given if given.dtype is dtype else given.astype(dtype)
+            return given if given.dtype in (dtype, half) else overflow.converted(given, dtype)
         given = as_numpy(given)
         is_python = not isinstance(given, np.ndarray | np.generic)
         if not is_python and given.dtype == HOST_DTYPES[self.dtype]:
@@ -84,9 +92,11 @@ class Input:
         what = f"the input `{self.name}`"
         if self.steers and is_python:  # which `cb.jit` also takes as fixed
             return convert_in_range(numbers, self.dtype, what).astype(HOST_DTYPES[self.dtype])
-        # It must fit what the file declares and the device holds. After `net.to(cb.f16)`, a mask may become infinite.
-        numbers = convert_in_range(numbers, place._replace(float=F32).held(self.dtype), what)
-        return creation.tensor(numbers, dtype, device=place.device)
+        if self.is_multiplied or not dtype.is_float:  # and so is no mask
+            return creation.tensor(convert_in_range(numbers, dtype, what), dtype, device=place.device)
+        if half:
+            fitted(numbers, half, what, is_lenient=True)  # it stays f32, but what follows from it would overflow
+        return converted(numbers, dtype, place.device, what)
 
     def _mismatch(self, found: object) -> str:
         return f"the input `{self.name}` holds {self.dtype}, not {found}. Convert it with .astype()."

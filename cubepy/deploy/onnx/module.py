@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from cubepy.deploy.onnx import weights
+from cubepy.deploy.onnx import halves, weights
 from cubepy.deploy.onnx.files import read_tensor
 from cubepy.deploy.onnx.graph import Program
 from cubepy.deploy.onnx.inputs import Dimensions, Input, dimensions, innermost
@@ -18,9 +18,10 @@ from cubepy.deploy.onnx.patterns import replace_patterns
 from cubepy.deploy.onnx.running import run_program
 from cubepy.deploy.onnx.steering import find_steering
 from cubepy.deploy.onnx.translation import Translator, as_text, true_inputs
-from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value
-from cubepy.dsl.types import F32, ScalarType
+from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value, Wide
+from cubepy.dsl.types import F32, ScalarType, widened
 from cubepy.errors import DTypeError
+from cubepy.nn.conversion import InputConverter
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device, current_device
 from cubepy.runtime.device import device as find_device
@@ -86,10 +87,6 @@ class OnnxModule(Module):
         steering, place = find_steering(graph), Place(find_device(device))
         self.input_names, self.input_shapes, self.input_dtypes = _described(declared)
         self.output_names, self.output_shapes, self.output_dtypes = _described(model.graph.output)
-        self._inputs = tuple(
-            Input.of(as_text(each.name), each.type, slot in steering.inputs)
-            for each, slot in zip(declared, graph.inputs, strict=True)
-        )
         self._program = Program(graph, {})
         self._weights: dict[int, tuple[weights.Path, ScalarType]] = {}  # by slot, with the dtype in the file
         self._device = None if device is None else place.device
@@ -103,26 +100,63 @@ class OnnxModule(Module):
                 self._weights[slot] = weights.attach(self, each, weight), dtype
         replace_patterns(graph, self._program.constants)
 
+        own, multiplied = self._own(), halves.mark_rounded(graph)
+        angles = halves.find_angles(graph, (slot for slot in own if weights.is_matrix(own[slot])))
+        buffers = {slot for slot in own if not isinstance(own[slot], Parameter)}  # such as masks, which may not fit
+        floats = {slot for slot in own if self._weights[slot][1] is F32}
+        self._halved, self._unrounded = floats - angles - buffers, angles | (buffers & multiplied)
+        cast = {slot for slot in graph.inputs if all(op == "Cast" for op, _ in uses[slot])}
+        self._inputs = tuple(
+            Input.of(
+                as_text(each.name),
+                each.type,
+                steers=slot in steering.inputs,
+                is_multiplied=slot in multiplied,
+                stays_wide=slot in angles | steering.inputs | cast,
+            )
+            for each, slot in zip(declared, graph.inputs, strict=True)
+        )
+
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         given = dict(zip(self.input_names, inputs, strict=False))
         if len(inputs) > len(given) or any(name in given or name not in self.input_names for name in named):
             found = f"{len(inputs)} by position" + "".join(f" and `{name}`" for name in named)
             raise DTypeError(f"this model's inputs are {', '.join(self.input_names) or 'none'}, and it got {found}")
         given |= named
-        own: dict[int, Any] = {slot: functools.reduce(getattr, path, self) for slot, (path, _) in self._weights.items()}
+        own = self._own()
         place = self._place(own, given)
         for slot, weight in own.items():
-            if weight.dtype is not (dtype := place.held(self._weights[slot][1])):
+            declared = self._weights[slot][1]
+            if place.half and declared is F32 and slot not in self._unrounded:
+                own[slot] = weight if weight.dtype is place.half else Wide(weight.astype(F32), place.half)
+            elif weight.dtype is not (dtype := place.held(declared)):
                 own[slot] = weight.astype(dtype)
         accepted = [each.accepted(given.get(each.name), place) for each in self._inputs]
         results = [_as_result(place.tensor(each)) for each in run_program(self._program, own, accepted, place)]
         return results[0] if len(results) == 1 else tuple(results)
 
+    def _own(self) -> dict[int, Any]:
+        return {slot: functools.reduce(getattr, path, self) for slot, (path, _) in self._weights.items()}
+
+    def _never_halved(self) -> list[Tensor]:
+        return [x for slot, x in self._own().items() if self._weights[slot][1] is F32 and slot not in self._halved]
+
+    def _input_converter(self) -> InputConverter:
+        place, otherwise = self._place(self._own(), {}), super()._input_converter()
+        inputs = {key: each for position, each in enumerate(self._inputs) for key in (position, each.name)}
+
+        def convert(key: int | str, data: Any) -> Tensor:
+            value = inputs[key].accepted(data, place) if key in inputs else otherwise(key, data)
+            return value.tensor if isinstance(value, Wide) else value
+
+        return convert
+
     def _place(self, own: Mapping[int, Tensor], given: Mapping[str, Any]) -> Place:
         """It follows the weights, which `to` and mixed precision change without telling the module."""
         devices = (each.device for each in (*own.values(), *given.values()) if isinstance(each, Tensor))
-        trained = (each for slot, each in own.items() if isinstance(each, Parameter) and self._weights[slot][1] is F32)
-        return Place(next(devices, None) or self._device or current_device(), next((p.dtype for p in trained), F32))
+        dtype = next((weight.dtype for slot, weight in own.items() if slot in self._halved), F32)
+        device = next(devices, None) or self._device or current_device()
+        return Place(device, widened(dtype), dtype if dtype.is_half else None)
 
     def extra_repr(self) -> str:
         return f"{', '.join(self.input_names)} -> {', '.join(self.output_names)}"

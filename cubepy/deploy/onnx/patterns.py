@@ -57,7 +57,9 @@ class _Matcher:
             and (axes := self._kept_axes(peak))
             and axes == self._kept_axes(total)
         ):
-            return replace(node, op=LOG_SOFTMAX_OVER, inputs=peak.inputs[:1], attributes={"axes": axes})
+            return replace(
+                node, op=LOG_SOFTMAX_OVER, inputs=peak.inputs[:1], attributes={"axes": axes}, typed_like=[[0]]
+            )
         return None
 
     def _from_softmax(self, slot: int) -> list[Node]:
@@ -104,7 +106,8 @@ class _Matcher:
         for operand in scoring[0].inputs:  # PyTorch multiplies each by the root of the scale
             scaled = self._maker(operand, "Mul")
             inputs += scaled.inputs if scaled else [ABSENT, ABSENT]
-        return replace(node, op=SPELT_ATTENTION, inputs=inputs, attributes=attributes, subgraphs={"spelt": spelt})
+        fused = replace(node, op=SPELT_ATTENTION, inputs=inputs, attributes=attributes, subgraphs={"spelt": spelt})
+        return replace(fused, typed_like=[[2]])
 
 
 def replace_patterns(graph: Graph, constants: Mapping[int, HostArray]) -> None:

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.deploy.onnx import halves
 from cubepy.deploy.onnx.graph import ABSENT, Graph, Node, Program
 from cubepy.deploy.onnx.ops.registry import Call
-from cubepy.deploy.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value
+from cubepy.deploy.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value, half_of
 from cubepy.errors import CubeError, OnnxError
 from cubepy.runtime.device import device
 from cubepy.tensors import Tensor
@@ -57,7 +58,12 @@ def _run_node(node: Node, values: dict[int, Value], place: Place) -> None:
         results = _folded(node, inputs) if node.op.folds else None
         if results is None:
             subgraphs = {name: Subgraph(graph, values, place) for name, graph in node.subgraphs.items()}
-            results = _results(node, inputs, subgraphs, place)
+            dtypes = list(map(half_of, inputs))
+            if half := next(filter(None, dtypes), None):
+                arguments = halves.as_arguments(node, inputs, half)
+                results = halves.as_results(node, _results(node, arguments, subgraphs, place), dtypes, place)
+            else:
+                results = _results(node, inputs, subgraphs, place)
     except CubeError as error:
         error.args = (f"{node.label}: {error}",)
         raise

@@ -11,13 +11,13 @@ import numpy as np
 from cubepy.deploy.onnx.ops.elementwise import wide
 from cubepy.deploy.onnx.ops.registry import Op
 from cubepy.deploy.onnx.running import Subgraph
-from cubepy.deploy.onnx.values import Value
+from cubepy.deploy.onnx.values import Value, Wide
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32
 from cubepy.nn.layers.attention import scaled_dot_product_attention
 from cubepy.ops.layout import Shape
 from cubepy.tensors import Tensor, creation
-from cubepy.tensors.arithmetic import common_shape
+from cubepy.tensors.arithmetic import common_shape, promoted
 
 # The ops that may stand between the product and the softmax, and which of their inputs the scores may be.
 SCORE_INPUTS = {"Add": (0, 1), "Mul": (0, 1), "Div": (0,), "Where": (1, 2), "Cast": (0,)}
@@ -50,7 +50,7 @@ def _scale_and_mask(
         if common_shape(op, [shape, *(each.shape for each in others)]) != shape:
             return None
         if op == "Add":
-            added = spelt.place.tensor(others[0])
+            added = others[0].tensor if isinstance(others[0], Wide) else spelt.place.tensor(others[0])
             mask = added if mask is None else wide(mask) + wide(added)
         elif op == "Where":
             # A row that is all filled gives the scores no gradient, which it would if the fill were added.
@@ -78,13 +78,15 @@ def _attention(
     query: Tensor, keys: Tensor, value: Tensor, *factors: Value, steps: list[Step], axis: int, spelt: Subgraph
 ) -> Value:
     """`factors` are a pair whose product is the query, and one for the keys, or else None."""
-    if min(query.ndim, keys.ndim, value.ndim) > 1 and query.dtype.is_float and query.dtype is keys.dtype is value.dtype:
+    if min(query.ndim, keys.ndim, value.ndim) > 1 and query.dtype.is_float and value.dtype.is_float:
         shape = (*common_shape("MatMul", [query.shape[:-2], keys.shape[:-2]]), query.shape[-2], keys.shape[-1])
         trains = query.requires_grad or keys.requires_grad
         if axis in (-1, len(shape) - 1) and (found := _scale_and_mask(steps, shape, trains, spelt)):
             (query, first), (keys, second) = _unscaled(query, *factors[:2]), _unscaled(keys, *factors[2:])
-            return scaled_dot_product_attention(query, keys.mT, value, found[1], scale=found[0] * first * second)
+            query, key, values = promoted("MatMul", (query, keys.mT, value))  # a model may cast some to float
+            mixed = scaled_dot_product_attention(query, key, values, found[1], scale=found[0] * first * second)
+            return mixed.astype(value.dtype)
     return spelt()[0]
 
 
-SPELT_ATTENTION = Op.of(_attention, folds=False)
+SPELT_ATTENTION = Op.of(_attention, name="SpeltAttention", folds=False)

@@ -26,7 +26,16 @@ def _flows(node: Node) -> Iterator[tuple[int, int]]:
         yield from ((source, output) for source in sources for output in node.outputs)
 
 
-def _reached(start: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
+def find_flows(graph: Graph) -> tuple[Mapping[int, list[int]], Mapping[int, list[int]]]:
+    """For each value, those that follow from it, and those from which it follows."""
+    forward, backward = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+    for source, result in (flow for node in graph.all_nodes() for flow in _flows(node)):
+        forward[source].append(result)
+        backward[result].append(source)
+    return forward, backward
+
+
+def reached(start: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
     found, pending = set(), list(start)
     while pending:
         if (slot := pending.pop()) not in found and slot != ABSENT:
@@ -38,19 +47,16 @@ def _reached(start: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
 def find_steering(graph: Graph) -> Steering:
     """It also marks the nodes that compute them."""
     nodes = list(graph.all_nodes())
-    forward, backward = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+    forward, backward = find_flows(graph)
     wanted, varying = [], list(graph.inputs)
     for node in nodes:
-        for source, result in _flows(node):
-            forward[source].append(result)
-            backward[result].append(source)
         wanted += [slot for k, slot in enumerate(node.inputs) if node.op.parameter(k).is_const]
         if node.op.name == "Loop":
             wanted += [*node.inputs[1:2], *node.subgraphs["body"].outputs[:1]]
         if node.op.is_opaque:
             varying += node.outputs
     # Where a shape follows from the data, the weights that compute it are still weights.
-    known = _reached(set(wanted) - _reached(varying, forward), backward)
+    known = reached(set(wanted) - reached(varying, forward), backward)
     for node in nodes:
         node.steers = not known.isdisjoint(node.outputs)
-    return Steering(known, _reached(wanted, backward).intersection(graph.inputs))
+    return Steering(known, reached(wanted, backward).intersection(graph.inputs))

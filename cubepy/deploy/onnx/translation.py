@@ -100,6 +100,21 @@ def _require_form(schema: defs.OpSchema, proto: onnx.NodeProto, given: Mapping[s
         raise OnnxError(f"{label} has {len(proto.input)} inputs and {len(proto.output)} outputs, unlike {version}")
 
 
+def _typed_like(schema: defs.OpSchema | None, proto: onnx.NodeProto, attributes: Mapping[str, Any]) -> list[list[int]]:
+    """An output has the dtype of the inputs with its type variable, or else that of an attribute, or of any input."""
+    if schema is None or not schema.inputs:
+        return [[] for _ in proto.output]
+    inputs, outputs = ([each.type_str for each in formal] for formal in (schema.inputs, schema.outputs))
+    positions = [k for k, name in enumerate(proto.input) if name]
+    is_named = any(attributes.get(key) for key in (*_TYPE_ATTRIBUTES, "stash_type"))
+    found = []
+    for number in range(len(proto.output)):
+        variable = outputs[min(number, len(outputs) - 1)]
+        alike = [k for k in positions if inputs[min(k, len(inputs) - 1)] == variable]
+        found.append(alike if alike or is_named else positions)
+    return found
+
+
 class Translator:
     def __init__(
         self,
@@ -194,7 +209,8 @@ class Translator:
         if op is None:
             return []
         attributes = {key: self._attribute(each) for key, (each, _) in given.items() if key not in subgraphs}
-        return [Node(op, label, schema.since_version if schema else opset, inputs, outputs, attributes, subgraphs)]
+        version, typed_like = schema.since_version if schema else opset, _typed_like(schema, proto, attributes)
+        return [Node(op, label, version, inputs, outputs, attributes, subgraphs, typed_like)]
 
     def _constant(self, name: str, attribute: AttributeProto, scope: _Scope) -> None:
         data = helper.get_attribute_value(attribute)

@@ -1,10 +1,11 @@
 """What flows between nodes, and how ONNX's element types meet a device's.
 
-A value is a tensor; or a NumPy array, if it is known when planning; or a list, for a sequence; or None.
+A value is a tensor; or a NumPy array, if it is known when planning; or `Wide`; or a list, for a sequence; or None.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,6 +39,7 @@ DTYPES: dict[int, ScalarType] = {
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 HOST_DTYPES = {dtype: helper.tensor_dtype_to_np_dtype(code) for code, dtype in DTYPES.items()}
 _OF_HOST = {host: dtype for dtype, host in HOST_DTYPES.items()}
+_HALVES_OF_HOST = {HOST_DTYPES[half]: half for half in (F16, BF16)}
 _NARROWER = {I64: ("i64", I32), U64: ("i64", U32), F64: ("f64", F32)}
 
 
@@ -46,8 +48,27 @@ def type_name(code: int) -> str:
     return f"the element type {TensorProto.DataType.Name(code).lower() if known else code}"
 
 
-def dtype_of(value: Tensor | HostArray) -> ScalarType:
-    if isinstance(value, Tensor):
+class Wide:
+    """A tensor of halves that is held in f32, until something needs it rounded."""
+
+    def __init__(self, tensor: Tensor, half: ScalarType) -> None:
+        self.tensor, self._dtype = tensor, half
+        self.shape, self.size = tensor.shape, tensor.size
+
+    @functools.cached_property
+    def rounded(self) -> Tensor:
+        return self.tensor.astype(self._dtype)
+
+
+def half_of(value: Value) -> ScalarType | None:
+    """Its dtype, if that is a half."""
+    if isinstance(value, Tensor | Wide):
+        return value._dtype if value._dtype.is_half else None
+    return _HALVES_OF_HOST.get(value.dtype) if isinstance(value, np.ndarray) else None
+
+
+def dtype_of(value: Tensor | Wide | HostArray) -> ScalarType:
+    if isinstance(value, Tensor | Wide):
         return value._dtype
     if value.dtype not in _OF_HOST:
         raise UnsupportedOnnxError(f"{type_name(helper.np_dtype_to_tensor_dtype(value.dtype))} is not supported")
@@ -63,16 +84,22 @@ def require_eager(what: str) -> None:
 
 
 def read_back(value: Value, what: str) -> HostArray:
+    value = value.rounded if isinstance(value, Wide) else value
     if isinstance(value, Tensor):
         require_eager(what)
     return np.asarray(value)
 
 
 class Place(NamedTuple):
-    """A device, and the dtype that stands for ONNX's `float` there, which is another after `net.to(cb.f16)`."""
+    """A device, and the dtypes that stand for ONNX's `float` there.
+
+    That is f64 after `net.to(cb.f64)`. After `net.to(cb.f16)`, weights and inputs and what follows from them are
+    `half`, while constants and the model's own casts stay f32.
+    """
 
     device: Device
     float: ScalarType = F32
+    half: ScalarType | None = None
 
     def held(self, dtype: ScalarType) -> ScalarType:
         """What holds values that the model gives this dtype."""
@@ -87,6 +114,8 @@ class Place(NamedTuple):
 
     def tensor(self, value: Value) -> Value:
         """The value on the device. One number, however often it is repeated, becomes a part of the kernels."""
+        if isinstance(value, Wide):
+            return value.rounded
         if not isinstance(value, np.ndarray):
             return [self.tensor(item) for item in value] if isinstance(value, list) else value
         own = dtype_of(value)

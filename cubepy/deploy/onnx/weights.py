@@ -12,6 +12,7 @@ from cubepy.deploy.onnx.graph import Graph
 from cubepy.deploy.onnx.translation import Stored
 from cubepy.deploy.onnx.values import MAX_FOLDED, Place, dtype_of
 from cubepy.dsl.types import I8, I32, I64, U8, HostArray
+from cubepy.nn.conversion import is_mask
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.creation import tensor
@@ -65,11 +66,13 @@ def _is_learned(stored: Stored, values: HostArray, uses: list[Use]) -> bool:
         return False
     if any(position in _NOT_LEARNED.get(op, ()) for op, position in uses):
         return False
+    if any(position in _LEARNED.get(op, ()) for op, position in uses):
+        return True
     if values.size == 1:  # exporters store the numbers in a formula as initializers too
-        is_named = stored.name.endswith(("weight", "bias"))
-        return is_named or any(position in _LEARNED.get(op, ()) for op, position in uses)
-    lowest = float(np.asarray(values, dtype_of(values).dtype).min())
-    return lowest > -65504  # or it is a mask
+        return stored.name.endswith(("weight", "bias"))
+    numbers = np.asarray(values, dtype_of(values).dtype)
+    is_low = numbers <= -65504
+    return not (is_low.any() and is_mask(numbers[is_low], numbers[~is_low], is_lenient=True))
 
 
 def as_weight(stored: Stored, values: HostArray, uses: list[Use], place: Place) -> Tensor | None:
@@ -82,6 +85,10 @@ def as_weight(stored: Stored, values: HostArray, uses: list[Use], place: Place) 
         dtype = I32  # so that it can move to any device
     weight = tensor(np.asarray(values, dtype.dtype), place.held(dtype), device=place.device)
     return Parameter(weight) if is_learned else weight
+
+
+def is_matrix(weight: Tensor) -> bool:
+    return weight.dtype.is_float and sum(length > 1 for length in weight.shape) > 1
 
 
 class Weights(Module):

@@ -10,11 +10,12 @@ from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32, I32, widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.nn.layers.activation import log_softmax
-from cubepy.nn.module import Module
+from cubepy.nn.module import Module, Parameter
 from cubepy.ops.elementwise import checked_labels
 from cubepy.tensors import Tensor
+from cubepy.tensors.arithmetic import promoted
 from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.creation import flat_index
+from cubepy.tensors.creation import flat_index, tensor
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.tensor import apply
 
@@ -88,9 +89,10 @@ def _class_loss(
     takes_logits, scores = name == "cross_entropy", input.astype(widened(dtype))
     surprise = -(log_softmax(scores, axis) if takes_logits else scores)
     if weight is not None:
+        weight = promoted(name, (scores, weight))[1]  # a half cannot hold their sum
         surprise = surprise * weight.reshape(along_classes)
     if takes_logits and target.shape == input.shape and target.dtype.is_float:
-        probabilities = target * (1 - label_smoothing) + label_smoothing / classes
+        probabilities = target.astype(widened(target.dtype)) * (1 - label_smoothing) + label_smoothing / classes
         return reduced((surprise * probabilities).sum(axis), reduction).astype(dtype)
 
     labels = _labels(input, target, axis, ignore_index)
@@ -118,7 +120,23 @@ def _labels(input: Tensor, target: Tensor, axis: int, ignore_index: int) -> Any:
     return apply(_CHECK_LABELS, [target], input.shape[axis], ignore_index)
 
 
-class CrossEntropyLoss(Module):
+class WeightedLoss(Module):
+    """Its weights are buffers, unless they are trained. A record need not have them."""
+
+    weight: Tensor | None
+    _requires_buffers = False
+
+    def _set_weight(self, name: str, weight: Any) -> None:
+        weight = tensor(weight) if isinstance(weight, HOST_ARRAYS) else weight
+        if weight is not None:
+            require_tensor(f"a loss's {name}", weight)
+        if isinstance(weight, Parameter) or (weight is not None and weight.requires_grad):
+            setattr(self, name, weight)
+        else:
+            self.register_buffer(name, weight)
+
+
+class CrossEntropyLoss(WeightedLoss):
     """`cross_entropy` with its options set."""
 
     def __init__(
@@ -130,7 +148,8 @@ class CrossEntropyLoss(Module):
         label_smoothing: float = 0.0,
     ) -> None:
         _require_options(weight, ignore_index, label_smoothing)
-        self.weight, self.ignore_index = weight, ignore_index
+        self._set_weight("weight", weight)
+        self.ignore_index = ignore_index
         self.reduction, self.label_smoothing = require_reduction(reduction), label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -144,11 +163,11 @@ class CrossEntropyLoss(Module):
         )
 
 
-class NLLLoss(Module):
+class NLLLoss(WeightedLoss):
     """`nll_loss` with its options set."""
 
     def __init__(self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
-        self.weight = weight
+        self._set_weight("weight", weight)
         self.ignore_index = ignore_index
         self.reduction = require_reduction(reduction)
 

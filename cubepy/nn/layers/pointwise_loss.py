@@ -9,7 +9,7 @@ from cubepy.dsl.mathematics import exp, log, log1p, maximum, where
 from cubepy.dsl.types import F32, ScalarType, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import in_range
-from cubepy.nn.layers.loss import reduced, require_reduction
+from cubepy.nn.layers.loss import WeightedLoss, reduced, require_reduction
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
 from cubepy.tensors.arithmetic import common_dtype, common_shape
@@ -160,26 +160,28 @@ class SmoothL1Loss(Module):
         return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
 
 
-class BCELoss(Module):
+class BCELoss(WeightedLoss):
     """`binary_cross_entropy` with its options set."""
 
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
-        self.weight = weight
+        self._set_weight("weight", weight)
         self.reduction = require_reduction(reduction)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return binary_cross_entropy(input, target, weight=self.weight, reduction=self.reduction)
 
 
-class BCEWithLogitsLoss(Module):
+class BCEWithLogitsLoss(WeightedLoss):
     """`binary_cross_entropy_with_logits` with its options set."""
+
+    pos_weight: Tensor | None
 
     def __init__(
         self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
     ) -> None:
-        self.weight = weight
+        self._set_weight("weight", weight)
+        self._set_weight("pos_weight", pos_weight)
         self.reduction = require_reduction(reduction)
-        self.pos_weight = pos_weight
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return binary_cross_entropy_with_logits(

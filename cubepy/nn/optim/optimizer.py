@@ -15,6 +15,7 @@ from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, DTypeError, GradientError, RecordError
 from cubepy.nn.arguments import in_range
+from cubepy.nn.conversion import converted
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults import own_faults
 from cubepy.tensors import Tensor
@@ -254,7 +255,7 @@ class Optimizer(abc.ABC):
         for name in {**self._states[k], **saved}:
             shape, dtype = parameter.shape, widened(parameter.dtype)
             value = saved[name] if name in saved else full(shape, starts.get(name, 0.0))
-            state[name] = tensor(value, dtype, device=parameter.device)
+            state[name] = converted(value, dtype, parameter.device, f"the saved {name} of parameter {k}")
             if state[name].shape != shape:
                 raise RecordError(f"the saved {name} of parameter {k} has shape {state[name].shape}, not {shape}")
         return state

@@ -8,13 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.dsl.types import FROM_NUMPY, HostArray
+from cubepy.dsl.types import HostArray
 from cubepy.errors import DTypeError
 from cubepy.nn.module import Module, local_modes
 from cubepy.nn.replaying import Replayed
 from cubepy.nn.serving.arrays import Kind, call
 from cubepy.nn.training.model import Model
-from cubepy.runtime.arrays import missing_feature
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults import current_request
 from cubepy.tensors import Tensor
@@ -48,11 +47,6 @@ class ModuleRunner(Runner):
 
     def __init__(self, module: Module, device: Device, replays: bool) -> None:
         super().__init__(_on(device, module), device)
-        self._float = next((item.dtype for item in self.model.parameters() if item.dtype.is_float), None)
-        # A model from ONNX declares the dtypes of its inputs. Those that the device has arrive unchanged.
-        self._declared = {
-            dtype for dtype in getattr(module, "input_dtypes", ()) if not missing_feature(dtype, device.features)
-        }
         self._context, self._edited_at = contextvars.Context(), object()
         # A `jit` for each kind, since the sizes of a few kinds would push each other's plans out of one.
         self._plans: Callable[[Kind], tuple[Replayed, set[int]]] = functools.lru_cache(MAX_KINDS)(
@@ -67,17 +61,13 @@ class ModuleRunner(Runner):
     def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
         if self._edited_at is not edits.mark:  # a new layer would be in train mode
             self._edited_at, self._context = edits.mark, contextvars.Context().run(self._for_inference)
+            self._uploaded = self._context.run(self.model._input_converter)
         self._context.run(current_request.set, current_request.get())
         return self._context.run(self._start, kind, inputs)
 
-    def _uploaded(self, array: HostArray) -> Tensor:
-        own = FROM_NUMPY.get(array.dtype)
-        if own in self._declared:
-            return tensor(array, own)
-        return tensor(array, self._float if array.dtype.kind == "f" else None)
-
     def _start(self, kind: Kind, inputs: list[HostArray]) -> Any:
-        tensors = [self._uploaded(array) for array in inputs]
+        keys = (*range(len(inputs) - len(kind[0])), *kind[0])
+        tensors = list(map(self._uploaded, keys, inputs))
         replayed, planned = self._plans(kind)
         result = call(replayed, kind[0], tensors)
         planned.add(len(inputs[0]))

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.foreign import HOST_ARRAYS
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import HostArray, ScalarType
 from cubepy.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from cubepy.nn.arguments import as_count
+from cubepy.nn.conversion import beside, fitted, input_name
 from cubepy.nn.data import DataLoader, TensorDataset, as_rows
 from cubepy.nn.layers.loss import CrossEntropyLoss
 from cubepy.nn.layers.pointwise_loss import BCELoss, BCEWithLogitsLoss
@@ -20,7 +21,6 @@ from cubepy.nn.training.steps import Batch
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff import no_grad
-from cubepy.tensors.creation import tensor
 
 _ARRAYS = (Tensor, *HOST_ARRAYS)
 _BINARY = (BCELoss, BCEWithLogitsLoss)
@@ -75,7 +75,7 @@ def _checked_targets(module: Module, loss: object, inputs: list[HostArray], y: H
     with local_modes(), no_grad():
         module.eval()
         # Nothing is computed for a shape.
-        shape = one_tensor("the module", module(*map(mover(module), (x[:1] for x in inputs)))).shape[1:]
+        shape = one_tensor("the module", module(*mover(module)([x[:1] for x in inputs]))).shape[1:]
     if isinstance(loss, CrossEntropyLoss) and shape[:1] == (1,):
         raise ShapeError(
             "the module has one output, for which cross_entropy is always 0 and nothing is learnt. "
@@ -102,25 +102,29 @@ def device_of(module: Module) -> Device | None:
     return next((parameter.device for parameter in module.parameters()), None)
 
 
-def mover(module: Module) -> Callable[[Any], Tensor]:
-    """Puts an array beside the parameters, with floats in their dtype."""
-    dtype = next((parameter.dtype for parameter in module.parameters() if parameter.dtype.is_float), None)
-    device = device_of(module)
-
-    def move(data: Any) -> Tensor:
-        array = data if isinstance(data, Tensor) else as_rows("each field of a batch", data)
-        is_float = array.dtype.is_float if isinstance(array, Tensor) else array.dtype.kind == "f"
-        return tensor(array, dtype if is_float else None, device=device)
-
-    return move
+def _as_field(data: Any) -> Tensor | HostArray:
+    return data if isinstance(data, Tensor) else as_rows("each field of a batch", data)
 
 
-def placer(module: Module) -> Callable[[Any], Batch]:
-    move = mover(module)
+def mover(module: Module, half: ScalarType | None = None) -> Callable[[Sequence[Any]], list[Tensor]]:
+    """Puts the module's inputs beside its parameters. Floats must fit in `half`, to which the device rounds them."""
+    convert = module._input_converter()
+
+    def move(position: int, data: Any) -> Tensor:
+        field = _as_field(data)
+        if half and isinstance(field, np.ndarray) and field.dtype.kind == "f":
+            field = fitted(field, half, input_name(position))
+        return convert(position, field)
+
+    return lambda inputs: [move(position, data) for position, data in enumerate(inputs)]
+
+
+def placer(module: Module, half: ScalarType | None = None) -> Callable[[Any], Batch]:
+    move, convert = mover(module, half), beside(list(module.parameters()))
 
     def place(batch: Any) -> Batch:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise DTypeError("each example must be a tuple of the module's inputs and then the target")
-        return [move(field) for field in batch]
+        return [*move(batch[:-1]), convert("y", _as_field(batch[-1]))]
 
     return place

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import HostArray, ScalarType
 from cubepy.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from cubepy.nn import records
 from cubepy.nn.arguments import as_count
@@ -46,7 +46,7 @@ class Model:
         self.history = History()
         self._measures = as_measures((), loss)
         self._named_optimizer: Optimizer | None = None
-        self._half: DType = None
+        self._half: ScalarType | None = None
         self._clip_grad_norm: float | None = None
         self._schedule_every, self._accumulate, self._jit = "epoch", 1, True
 
@@ -132,7 +132,7 @@ class Model:
 
         whole = Replayed(forward, self._jit and rows >= _FEWEST_REPLAYS * batch_size, "nn.compile")
         with self._mode(training=False), no_grad(), own_faults():
-            batches = ([load(x[at : at + batch_size]) for x in inputs] for at in range(0, max(1, rows), batch_size))
+            batches = (load([x[at : at + batch_size] for x in inputs]) for at in range(0, max(1, rows), batch_size))
             outputs = [(whole if len(batch[0]) == batch_size else forward)(batch).numpy() for batch in batches]
         if not outputs[0].ndim:
             raise ShapeError("the module must return one row per example, not shape ()")

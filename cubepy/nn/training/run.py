@@ -59,7 +59,7 @@ class Run:
         self.history.update({"lr": []} if model.scheduler else {})
         self._optimizer, self._loader, self._validate, self._callbacks = optimizer, loader, validate, callbacks
         self._checkpoint, self._checkpoint_every, self._is_stopped = checkpoint, checkpoint_every, False
-        self._tally, self._place = Tally(names, device_of(model.module)), placer(model.module)
+        self._tally, self._place = Tally(names, device_of(model.module)), placer(model.module, model._half)
         self._stepper = Stepper(model, optimizer, self._tally, device_of(model.module))
         self._update = Replayed(self._stepper, model._jit, "nn.compile")
         self._unchecked: list[range] = []  # the batches of each step since the last look for a NaN

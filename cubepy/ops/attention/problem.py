@@ -10,12 +10,16 @@ from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
 from cubepy.dsl.mathematics import maximum
+from cubepy.dsl.types import F16
 from cubepy.ops.layout import QUAD, Layout, Shape, View
 from cubepy.ops.matmul.operands import read_run
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.notes import noted
 
 LOG2_E = math.log2(math.e)
+# What a mask's huge constant becomes in f16, with room for a score to be added; and what attention takes that for.
+# A row that is all masked then has equal weights, as it has in f32.
+HALF_MASKED, WIDE_MASKED = -64000.0, -1e30
 
 
 class Scoring(NamedTuple):
@@ -94,7 +98,9 @@ class Problem(NamedTuple):
             is_seen &= key <= query
         for mask in self.masks:
             found = mask.at(batch, head, min(query, self.query.length - 1), min(key, self.key.length - 1))
-            if mask.data.dtype.is_float:
+            if mask.data.dtype is F16:
+                score += WIDE_MASKED if f32(found) == HALF_MASKED else f32(found)
+            elif mask.data.dtype.is_float:
                 score += f32(found)
             else:
                 is_seen &= found

@@ -16,6 +16,7 @@ from cubepy.dsl.types import F32
 from cubepy.errors import OnnxError, ShapeError
 from cubepy.nn.layers.attention import scaled_dot_product_attention
 from cubepy.tensors import Tensor, gathering, joining, statistics
+from cubepy.tensors.arithmetic import promoted
 
 
 def _in_heads(x: Tensor, heads: int) -> Tensor:
@@ -78,6 +79,7 @@ def attention(
     if past_key is not None and past_value is not None:
         key, value = joining.concat([past_key, key], 2), joining.concat([past_value, value], 2)
         first = past_key.shape[2]
+    query, key = promoted("Attention", (query, key))  # where the model casts one of its halves to float
     queries, keys, limits = query.shape[2], key.shape[2], []
     if key_counts is not None:
         counts = gathering.saturated(key_counts).reshape(-1, 1, 1, 1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cubepy.deploy.onnx.ops.indexing import flat_positions, places
-from cubepy.deploy.onnx.ops.registry import one_of, op
+from cubepy.deploy.onnx.ops.registry import Call, one_of, op
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
 from cubepy.errors import ShapeError
@@ -93,11 +93,13 @@ def convolution(
     *,
     group: int,
     kernel_shape: Integers | None = None,
+    call: Call | None = None,
     **attributes: Any,
 ) -> Tensor:
     _require_filters(x, weight, weight.shape[1] * group, group, kernel_shape)
     window, _, grid = sliding(x.shape[2:], weight.shape[2:], **attributes)
-    return biased(convolve(x, weight.astype(x.dtype), Geometry(window, group, x.shape[2:], grid)), bias)
+    geometry = Geometry(window, group, x.shape[2:], grid)
+    return biased(convolve(x, weight.astype(x.dtype), geometry, rounds=call is None or call.rounds), bias)
 
 
 @op("ConvTranspose")
@@ -114,6 +116,7 @@ def transposed_convolution(
     pads: Integers | None = None,
     output_padding: Integers | None = None,
     output_shape: Integers | None = None,
+    call: Call,
 ) -> Tensor:
     _require_filters(x, weight, weight.shape[0], group, kernel_shape)
     grid, rank = x.shape[2:], x.ndim - 2
@@ -130,7 +133,8 @@ def transposed_convolution(
         size = tuple(whole[k] - window.padding[k] - after[k] for k in range(rank))
     if min(size) < 1:
         raise ShapeError(f"its padding leaves nothing of the result for an input of shape {x.shape}")
-    return biased(convolve_transposed(x, weight.astype(x.dtype), Geometry(window, group, size, grid)), bias)
+    geometry = Geometry(window, group, size, grid)
+    return biased(convolve_transposed(x, weight.astype(x.dtype), geometry, call.rounds), bias)
 
 
 @op("Col2Im")

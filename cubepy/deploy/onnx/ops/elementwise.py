@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from cubepy.deploy.onnx.ops.registry import Call, one_of, op
-from cubepy.deploy.onnx.values import HOST_DTYPES, Value, dtype_of
+from cubepy.deploy.onnx.values import HOST_DTYPES, Value, Wide, dtype_of
 from cubepy.dsl import mathematics as m
-from cubepy.dsl.types import F64, convert, widened
+from cubepy.dsl.types import F32, F64, convert, widened
 from cubepy.tensors import Tensor, arithmetic, formulas
 from cubepy.tensors.creation import zeros_like
 
@@ -133,9 +133,13 @@ def cast(x: Tensor, *, to: int, call: Call, **of_8_bit_floats: Any) -> Tensor:
 
 @op("CastLike", folds=False, inspects=(1,))
 def cast_like(x: Value, like: Value, *, call: Call, **of_8_bit_floats: Any) -> Value:
-    dtype = dtype_of(like)
+    x, dtype = x.tensor if isinstance(x, Wide) else x, dtype_of(like)
+    if dtype is call.place.half:  # the model casts to float
+        if isinstance(x, Tensor):
+            return Wide(x.astype(F32), dtype)
+        dtype = F32
     if isinstance(x, Tensor):
-        return x.astype(dtype if isinstance(like, Tensor) else call.place.held(dtype))
+        return x.astype(call.place.held(dtype) if isinstance(like, np.ndarray) else dtype)
     if isinstance(like, Tensor) and call.place.held(dtype_of(x)) is dtype:
         return x
     return np.asarray(convert(np.asarray(x, dtype_of(x).dtype), dtype), HOST_DTYPES[dtype])

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from cubepy.deploy.onnx.ops.elementwise import wide
 from cubepy.deploy.onnx.ops.indexing import places
-from cubepy.deploy.onnx.ops.registry import op
+from cubepy.deploy.onnx.ops.registry import Call, op
 from cubepy.dsl.mathematics import where
+from cubepy.dsl.types import F32, ScalarType
 from cubepy.errors import ShapeError
 from cubepy.tensors import Tensor, contractions, creation, gathering, linalg, views
 
-op("MatMul")(linalg.matmul)
+
+def _sum_dtype(*operands: Tensor) -> ScalarType | None:
+    """Sums of halves stay f32, since they may not fit."""
+    return F32 if all(each.dtype.is_half for each in operands) else None
+
+
+@op("MatMul")
+def matmul(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+    return linalg.matmul(a, b, dtype=None if call.rounds else _sum_dtype(a, b))
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -20,15 +29,17 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
-    product = _scaled((a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB else b), alpha)
+    sums = linalg.matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b, dtype=_sum_dtype(a, b))
+    product = _scaled(sums, alpha)
     if c is not None and beta:
-        product = product + views.broadcast_to(_scaled(c, beta), product.shape)
-    return product.astype(a.dtype)
+        product = product + views.broadcast_to(_scaled(c.astype(sums.dtype), beta), product.shape)
+    return product.astype(sums.dtype)
 
 
 @op("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return contractions.einsum(equation.replace(" ", ""), *operands).astype(operands[0].dtype)
+    result = contractions.einsum(equation.replace(" ", ""), *operands, dtype=_sum_dtype(*operands))
+    return result if result.dtype.is_float else result.astype(operands[0].dtype)
 
 
 @op("Det")

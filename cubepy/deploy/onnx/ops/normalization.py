@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from cubepy.deploy.onnx.ops.convolution import per_channel, sliding
@@ -78,6 +79,14 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type:
     return (normalization.rms_norm(wide(x), shape, eps=epsilon) * views.broadcast_to(scale, x.shape)).astype(
         scale.dtype
     )
+
+
+@op("MeanVarianceNormalization")
+def standardized(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
+    """Before opset 29 its function body is `mean(x²) - mean(x)²`, in which the digits of a small spread cancel."""
+    over, values = tuple(axes) or None, wide(x)
+    deviations = values - values.mean(over, keepdims=True)
+    return (deviations / (statistics.std(values, over, keepdims=True) + epsilon)).astype(x.dtype)
 
 
 @op("LpNormalization")

@@ -80,6 +80,7 @@ def _unrolled(
     x = x.swapaxes(0, 1) if layout else x
     blank = creation.zeros((len(backwards), x.shape[1], recurrences.shape[-1]), x.dtype)
     starts = [blank if given is None else given.swapaxes(0, 1) if layout else given for given in first_states]
+    starts = [start.astype(x.dtype) for start in starts]
     biases = creation.zeros((len(backwards), 2 * weights.shape[1]), x.dtype) if biases is None else biases
     is_live = None if lengths is None else places(len(x), 2) < lengths[:, None]
     sequences, ends = [], []

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cubepy.deploy.onnx.graph import Node
-from cubepy.deploy.onnx.values import Place, Value, read_back
+from cubepy.deploy.onnx.values import Place, Value, Wide, read_back
 from cubepy.dsl.annotations import ConstOf
 from cubepy.dsl.types import I64
 from cubepy.errors import DTypeError, OnnxError
@@ -38,6 +38,11 @@ class Call(NamedTuple):
 
     def wants(self, output: int) -> bool:
         return any(self.node.outputs[output : output + 1])
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its result, if it is of halves, need not be wider."""
+        return self.node.outputs[0] in self.node.rounded
 
     def as_indices(self, indices: Tensor) -> Tensor:
         """In the dtype that stands for int64."""
@@ -69,6 +74,7 @@ class Op:
     name: str = ""
     folds: bool = True
     is_opaque: bool = False  # its results are never known when planning
+    is_users: bool = False
     inspects: tuple[int, ...] = ()  # the inputs of which it reads only the shape or dtype
     since: int = 0  # its oldest version
     refuses: tuple[str, ...] = ()  # attributes
@@ -84,7 +90,7 @@ class Op:
 
     @classmethod
     def of_user(cls, function: Callable[..., Any]) -> Op:
-        op = cls.of(function, folds=False, is_opaque=True)
+        op = cls.of(function, folds=False, is_opaque=True, is_users=True)
         return replace(op, takes_call=False, inputs=tuple(each._replace(is_value=False) for each in op.inputs))
 
     def parameter(self, position: int) -> Input:
@@ -92,11 +98,11 @@ class Op:
 
     def apply(self, inputs: Sequence[Value], attributes: Mapping[str, Any], call: Call) -> tuple[Value, ...]:
         arguments = [self.parameter(k).argument(value, call.place) for k, value in enumerate(inputs)]
-        if self.is_opaque:  # a user's op may write what it is given, which other nodes also read
+        if self.is_users:  # it may write what it is given, which other nodes also read
             arguments = [each.copy() if isinstance(each, Tensor) else each for each in arguments]
         result = self.function(*arguments, **attributes, **({"call": call} if self.takes_call else {}))
         results = result if isinstance(result, tuple) else (result,)
-        if not all(isinstance(each, Tensor | np.ndarray | list | None) for each in results):
+        if not all(isinstance(each, Tensor | Wide | np.ndarray | list | None) for each in results):
             raise DTypeError(f"an op returns a tensor or a tuple of them, not {result!r}")
         return results
 
