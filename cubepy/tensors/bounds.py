@@ -49,6 +49,13 @@ def bounds(x: Tensor) -> Bounds:
         return _bounds(x._node, {}, 0)
 
 
+def may_wrap(x: Tensor) -> bool:
+    """Whether the op that gives these integers may have a result that does not fit them."""
+    with x._node.queue.lock:
+        found = _unwrapped(x._node, {}, 0)
+    return found is None or not x.dtype.holds(*found)
+
+
 def _bounds(node: Node, known: dict[Node, Bounds], depth: int) -> Bounds:
     if node not in known:
         found = _unwrapped(node, known, depth) if depth < _DEEPEST else None

@@ -11,7 +11,7 @@ from onnx import TypeProto
 
 from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value, Wide
 from cubepy.dsl.foreign import as_numpy
-from cubepy.dsl.types import F32, ScalarType, promote
+from cubepy.dsl.types import F32, F64, ScalarType, promote
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.nn.conversion import converted, fitted
 from cubepy.runtime.arrays import convert_in_range
@@ -44,6 +44,7 @@ class Input:
     is_sequence: bool
     steers: bool
     is_multiplied: bool  # whether a product reads it
+    is_computed_with: bool  # and not only cast to float
     stays_wide: bool  # whether it is f32 in a model of halves too
 
     @classmethod
@@ -73,7 +74,8 @@ class Input:
         return Wide(value, half) if half and value.dtype is F32 else value
 
     def _converted(self, given: Any, place: Place, half: ScalarType | None) -> Value:
-        dtype = half if half and self.is_multiplied else place.held(self.dtype)
+        is_rounded = self.dtype is F64 and not self.is_computed_with and "f64" not in place.device.features
+        dtype = half if half and self.is_multiplied else place.held(F32 if is_rounded else self.dtype)
         if isinstance(given, Tensor):
             self._require_shape(given.shape)
             fits = given.dtype.is_float if dtype.is_float else promote(given.dtype, dtype) is dtype

@@ -9,17 +9,17 @@ from typing import Any
 
 import onnx
 
-from cubepy.deploy.onnx import halves, weights
+from cubepy.deploy.onnx import halves, integers, weights
 from cubepy.deploy.onnx.files import read_tensor
-from cubepy.deploy.onnx.graph import Program
+from cubepy.deploy.onnx.graph import Graph, Program
 from cubepy.deploy.onnx.inputs import Dimensions, Input, dimensions, innermost
 from cubepy.deploy.onnx.ops.registry import Op
 from cubepy.deploy.onnx.patterns import replace_patterns
 from cubepy.deploy.onnx.running import run_program
 from cubepy.deploy.onnx.steering import find_steering
 from cubepy.deploy.onnx.translation import Translator, as_text, true_inputs
-from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Place, Value, Wide
-from cubepy.dsl.types import F32, ScalarType, widened
+from cubepy.deploy.onnx.values import CODES, DTYPES, HOST_DTYPES, Place, Value, Wide
+from cubepy.dsl.types import F32, F64, ScalarType, convert, widened
 from cubepy.errors import DTypeError
 from cubepy.nn.conversion import InputConverter
 from cubepy.nn.module import Module, Parameter
@@ -49,6 +49,12 @@ def _described(
     dtypes = tuple(DTYPES.get(each.type.tensor_type.elem_type) for each in declared)
     names = tuple(as_text(each.name) for each in declared)
     return names, tuple(dimensions(each.type) for each in declared), dtypes
+
+
+def _computed_with(graph: Graph) -> set[int]:
+    """The values that something reads other than a cast to float. A double that is not among them needs no f64."""
+    readers = (node for node in graph.all_nodes() if (node.op.name, node.attributes.get("to")) != ("Cast", CODES[F32]))
+    return set(graph.outputs).union(*(node.reads() for node in readers))
 
 
 def _as_result(value: Value) -> Value:
@@ -90,9 +96,12 @@ class OnnxModule(Module):
         self._program = Program(graph, {})
         self._weights: dict[int, tuple[weights.Path, ScalarType]] = {}  # by slot, with the dtype in the file
         self._device = None if device is None else place.device
+        computed_with = _computed_with(graph)
         for slot, each in stored.items():
             dtype = DTYPES[codes[slot]]
             values = read(each.data).astype(HOST_DTYPES[dtype], copy=False)
+            if dtype is F64 and slot not in computed_with:
+                dtype, values = F32, convert(values, F32)
             weight = None if slot in steering.known else weights.as_weight(each, values, uses[slot], place)
             if weight is None:
                 self._program.constants[slot] = values
@@ -112,10 +121,13 @@ class OnnxModule(Module):
                 each.type,
                 steers=slot in steering.inputs,
                 is_multiplied=slot in multiplied,
+                is_computed_with=slot in computed_with,
                 stays_wide=slot in angles | steering.inputs | cast,
             )
             for each, slot in zip(declared, graph.inputs, strict=True)
         )
+        given = [(slot, each.dtype) for slot, each in zip(graph.inputs, self._inputs, strict=True)]
+        integers.mark_32_bit(graph, [*given, *((slot, DTYPES[code]) for slot, code in codes.items())])
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         given = dict(zip(self.input_names, inputs, strict=False))

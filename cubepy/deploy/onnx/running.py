@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.deploy.onnx import halves
+from cubepy.deploy.onnx import halves, integers
 from cubepy.deploy.onnx.graph import ABSENT, Graph, Node, Program
 from cubepy.deploy.onnx.ops.registry import Call
 from cubepy.deploy.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value, half_of
 from cubepy.errors import CubeError, OnnxError
 from cubepy.runtime.device import device
-from cubepy.tensors import Tensor
+from cubepy.tensors import Tensor, overflow
 
 _MAX_REMEMBERED = 32  # results for each node
 
@@ -40,8 +40,12 @@ class Subgraph:
 
 
 def run_program(program: Program, weights: Mapping[int, Tensor], inputs: Sequence[Value], place: Place) -> list[Value]:
-    with place.device:
-        return _run_graph(program.graph, {**program.constants, **weights}, inputs, place)
+    token = overflow.advice.set(integers.advice(place))
+    try:
+        with place.device:
+            return _run_graph(program.graph, {**program.constants, **weights}, inputs, place)
+    finally:
+        overflow.advice.reset(token)
 
 
 def _run_graph(graph: Graph, values: dict[int, Value], inputs: Sequence[Value], place: Place) -> list[Value]:
@@ -63,7 +67,7 @@ def _run_node(node: Node, values: dict[int, Value], place: Place) -> None:
                 arguments = halves.as_arguments(node, inputs, half)
                 results = halves.as_results(node, _results(node, arguments, subgraphs, place), dtypes, place)
             else:
-                results = _results(node, inputs, subgraphs, place)
+                results = _results(node, integers.with_limits(node, inputs, place), subgraphs, place)
     except CubeError as error:
         error.args = (f"{node.label}: {error}",)
         raise

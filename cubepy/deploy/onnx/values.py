@@ -11,17 +11,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import TensorProto, helper
 
+from cubepy.dsl.target import FEATURES
 from cubepy.dsl.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U32, U64, HostArray, ScalarType
-from cubepy.errors import TraceError, UnsupportedOnnxError
+from cubepy.errors import DeviceError, RangeError, TraceError, UnsupportedOnnxError
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor, creation
-from cubepy.tensors.dtypes import finfo
 
 Value: TypeAlias = Any
 
 # Larger results are computed on the device even if they could be folded, unless a shape depends on them.
 MAX_FOLDED = 1024
+NARROWED = "This device holds the model's 64-bit integers in 32 bits. Run it on one with i64, such as `cpu`."
 
 DTYPES: dict[int, ScalarType] = {
     TensorProto.BOOL: BOOL,
@@ -40,7 +41,7 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 HOST_DTYPES = {dtype: helper.tensor_dtype_to_np_dtype(code) for code, dtype in DTYPES.items()}
 _OF_HOST = {host: dtype for dtype, host in HOST_DTYPES.items()}
 _HALVES_OF_HOST = {HOST_DTYPES[half]: half for half in (F16, BF16)}
-_NARROWER = {I64: ("i64", I32), U64: ("i64", U32), F64: ("f64", F32)}
+NARROWER = {I64: I32, U64: U32}
 
 
 def type_name(code: int) -> str:
@@ -103,9 +104,18 @@ class Place(NamedTuple):
 
     def held(self, dtype: ScalarType) -> ScalarType:
         """What holds values that the model gives this dtype."""
-        if dtype in _NARROWER and _NARROWER[dtype][0] not in self.device.features:
-            dtype = _NARROWER[dtype][1]
+        if dtype is F64 and "f64" not in self.device.features:
+            raise DeviceError(
+                f"this model computes in doubles, and f64 needs {FEATURES['f64']}, which {self.device._queue.label} "
+                "lacks. Convert the model to float, or run it on a device with f64, such as `cpu`."
+            )
+        if dtype in NARROWER and "i64" not in self.device.features:
+            return NARROWER[dtype]
         return self.float if dtype is F32 else dtype
+
+    @property
+    def widest_float(self) -> ScalarType:
+        return F64 if "f64" in self.device.features else F32
 
     def dtype(self, code: int) -> ScalarType:
         if code not in DTYPES:
@@ -120,17 +130,10 @@ class Place(NamedTuple):
             return [self.tensor(item) for item in value] if isinstance(value, list) else value
         own = dtype_of(value)
         dtype, numbers = self.held(own), np.asarray(value, own.dtype)
-        if dtype is not own:
-            numbers = _narrowed(numbers, own, dtype)
+        if own in NARROWER and numbers.size and not dtype.holds(int(numbers.min()), int(numbers.max())):
+            raise RangeError(
+                f"the constant {max(numbers.ravel().tolist(), key=abs)} does not fit in {dtype}. {NARROWED}"
+            )
         if numbers.size and numbers.tobytes() == numbers.flat[0].tobytes() * numbers.size:
             return creation.full(numbers.shape, numbers.flat[0], dtype, device=self.device)
         return creation.tensor(numbers, dtype, device=self.device)
-
-
-def _narrowed(numbers: HostArray, own: ScalarType, dtype: ScalarType) -> Any:
-    """Models write a dtype's extremes for "none" and "no limit", and tiny floats for "not zero". Those stay so."""
-    if dtype.is_float:
-        limits = finfo(dtype)
-        sizes = np.abs(numbers.astype(np.float64)).clip(limits.smallest_normal * limits.eps, limits.max)
-        return np.where(np.isfinite(numbers) & (numbers != 0), np.copysign(sizes, numbers), numbers)
-    return np.where(numbers == own.highest, dtype.highest, np.where(numbers == own.lowest, dtype.lowest, numbers))

@@ -10,8 +10,8 @@ from onnx import SparseTensorProto, TensorProto
 
 from cubepy.deploy.onnx.graph import Graph
 from cubepy.deploy.onnx.translation import Stored
-from cubepy.deploy.onnx.values import MAX_FOLDED, Place, dtype_of
-from cubepy.dsl.types import I8, I32, I64, U8, HostArray
+from cubepy.deploy.onnx.values import MAX_FOLDED, NARROWER, Place, dtype_of
+from cubepy.dsl.types import I8, U8, HostArray
 from cubepy.nn.conversion import is_mask
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
@@ -81,8 +81,8 @@ def as_weight(stored: Stored, values: HostArray, uses: list[Use], place: Place) 
     is_data = dtype.is_float or dtype in (I8, U8)
     if not is_learned and values.size <= (1 if stored.is_initializer and is_data else MAX_FOLDED):
         return None
-    if dtype is I64 and I32.holds(int(values.min())) and I32.holds(int(values.max())):
-        dtype = I32  # so that it can move to any device
+    if (narrow := NARROWER.get(dtype)) and narrow.holds(int(values.min()), int(values.max())):
+        dtype = narrow  # so that it can move to any device
     weight = tensor(np.asarray(values, dtype.dtype), place.held(dtype), device=place.device)
     return Parameter(weight) if is_learned else weight
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
+from cubepy.deploy.onnx import integers
 from cubepy.deploy.onnx.ops.elementwise import wide
 from cubepy.deploy.onnx.ops.registry import Call, Op, op
-from cubepy.dsl.mathematics import exp, expm1, log, log1p, where
+from cubepy.dsl.mathematics import exp, expm1, log, log1p, minimum, where
 from cubepy.nn.layers import activation
 from cubepy.tensors import Tensor, checks, formulas, reductions, statistics
 from cubepy.tensors.creation import flat_index
@@ -30,8 +32,9 @@ def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
 
 
 @op("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return where(x > 0, x, x * slope)
+def prelu(x: Tensor, slope: Tensor, *, call: Call) -> Tensor:
+    scaled = x * slope if x.dtype.is_float else integers.exactly(call, operator.mul, minimum(x, 0), slope)
+    return where(x > 0, x, scaled)
 
 
 @op("Selu")

@@ -8,21 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.deploy.onnx import integers
 from cubepy.deploy.onnx.ops.registry import Call, one_of, op
-from cubepy.deploy.onnx.values import HOST_DTYPES, Value, Wide, dtype_of
+from cubepy.deploy.onnx.values import DTYPES, HOST_DTYPES, Value, Wide, dtype_of
 from cubepy.dsl import mathematics as m
-from cubepy.dsl.types import F32, F64, convert, widened
-from cubepy.tensors import Tensor, arithmetic, formulas
+from cubepy.dsl.types import F32, I64, U64, convert, widened
+from cubepy.tensors import Tensor, arithmetic, formulas, overflow
+from cubepy.tensors.bounds import bounds
 from cubepy.tensors.creation import zeros_like
 
-_MATH = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Round Sin Sinh Sqrt Tan Tanh"
-)
+_MATH = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Round Sin Sinh Sqrt Tan Tanh"
 _OTHERS: dict[tuple[str, ...], Any] = {
-    ("Add",): operator.add,
-    ("Sub",): operator.sub,
-    ("Mul",): operator.mul,
-    ("Neg",): operator.neg,
     ("Equal",): operator.eq,
     ("Less",): operator.lt,
     ("LessOrEqual",): operator.le,
@@ -31,7 +27,7 @@ _OTHERS: dict[tuple[str, ...], Any] = {
     ("And", "BitwiseAnd"): operator.and_,
     ("Or", "BitwiseOr"): operator.or_,
     ("Xor", "BitwiseXor"): operator.xor,
-    ("Not", "BitwiseNot"): operator.invert,
+    ("Not",): operator.invert,
 }
 for _name in _MATH.split():
     op(_name)(getattr(m, _name.lower()))
@@ -40,6 +36,20 @@ for _names, _function in _OTHERS.items():
 op("Where")(m.where)
 op("Sign")(formulas.sign)
 op("Reciprocal")(formulas.reciprocal)
+
+
+def _arithmetic(name: str, function: Any, in_floats: Any = None) -> None:
+    @op(name)
+    def compute(*operands: Tensor, call: Call) -> Tensor:
+        return integers.exactly(call, function, *operands, in_floats=in_floats)
+
+
+_arithmetic("Add", operator.add)
+_arithmetic("Sub", operator.sub)
+_arithmetic("Mul", operator.mul)
+_arithmetic("Neg", operator.neg)
+_arithmetic("Abs", m.abs)
+_arithmetic("BitwiseNot", operator.invert, lambda x: -1 - x)  # whose upper bits no u32 holds
 
 
 def wide(x: Tensor) -> Tensor:
@@ -53,6 +63,13 @@ def erf(x: Tensor) -> Tensor:
 
 
 @op("Div")
+def quotient(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+    result = divide(a, b)
+    if a.dtype.is_signed and integers.is_narrowed(a.dtype, call) and bounds(b)[0] < 0:
+        return overflow.checked(result, (a != a.dtype.lowest) | (b != -1), integers.message(a.dtype, call))
+    return result
+
+
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """Integers are rounded toward zero."""
     if a.dtype.is_float:
@@ -77,21 +94,26 @@ def remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
 @op("Pow")
 def power(base: Tensor, exponent: Value, *, call: Call) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.ndim <= base.ndim and exponent.ravel().tolist() in ([2], [3]):
-        return base ** int(exponent.item())  # as products
+        return integers.exactly(call, lambda x: x ** int(exponent.item()), base)  # as products
+    if isinstance(exponent, np.ndarray) and exponent.dtype == np.float64 and base.dtype is F32:
+        exponent = convert(exponent, F32)  # which needs no f64
     exponent = call.place.tensor(exponent)
     if base.dtype.is_float:
         return (wide(base) ** exponent.astype(widened(base.dtype))).astype(base.dtype)
     if exponent.dtype.is_integer:
-        return base ** exponent.astype(base.dtype)
-    dtype = widened(call.place.held(F64))
-    result = base.astype(dtype) ** exponent.astype(dtype)
-    # A whole power that came out just too low must not be truncated.
-    return m.where((exponent == m.floor(exponent)) & (exponent >= 0), m.round(result), result).astype(base.dtype)
+        return integers.exactly(call, lambda x, n: x ** n.astype(x.dtype), base, exponent)
+    is_whole = (exponent == m.floor(exponent)) & (exponent >= 0)
+    whole = integers.exactly(call, lambda x, n: x ** n.astype(x.dtype), base, m.where(is_whole, exponent, 0))
+    floats = base.astype(call.place.widest_float)
+    others = floats ** m.where(is_whole, 0, exponent).astype(floats.dtype)
+    return m.where(is_whole, whole, integers.truncated(others, base.dtype, call))
 
 
 @op("BitShift")
-def shift(x: Tensor, counts: Tensor, *, direction: str) -> Tensor:
-    return x << counts if one_of("direction", direction, "LEFT", "RIGHT") == "LEFT" else x >> counts
+def shift(x: Tensor, counts: Tensor, *, direction: str, call: Call) -> Tensor:
+    if one_of("direction", direction, "LEFT", "RIGHT") == "RIGHT":
+        return x >> counts
+    return integers.exactly(call, operator.lshift, x, counts, in_floats=lambda x, counts: x * m.exp2(counts))
 
 
 @op("Max")
@@ -128,7 +150,7 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Ten
 
 @op("Cast")
 def cast(x: Tensor, *, to: int, call: Call, **of_8_bit_floats: Any) -> Tensor:
-    return x.astype(call.place.dtype(to))
+    return integers.converted(x, call.place.dtype(to), call)
 
 
 @op("CastLike", folds=False, inspects=(1,))
@@ -139,8 +161,10 @@ def cast_like(x: Value, like: Value, *, call: Call, **of_8_bit_floats: Any) -> V
             return Wide(x.astype(F32), dtype)
         dtype = F32
     if isinstance(x, Tensor):
-        return x.astype(call.place.held(dtype) if isinstance(like, np.ndarray) else dtype)
-    if isinstance(like, Tensor) and call.place.held(dtype_of(x)) is dtype:
+        return integers.converted(x, call.place.held(dtype) if isinstance(like, np.ndarray) else dtype, call)
+    if isinstance(like, Tensor) and integers.is_narrowed(dtype, call):
+        dtype = I64 if dtype.is_signed else U64  # whether it fits is seen where it meets a tensor
+    elif isinstance(like, Tensor) and dtype_of(x) is F32 and call.place.float is dtype:
         return x
     return np.asarray(convert(np.asarray(x, dtype_of(x).dtype), dtype), HOST_DTYPES[dtype])
 
@@ -150,4 +174,6 @@ def bitcast(x: Tensor, *, to: int, call: Call) -> Tensor:
     dtype = call.place.dtype(to)
     if dtype.is_bool or x.dtype.is_bool:
         return x.astype(dtype)
+    if DTYPES[to].size > dtype.size:  # between int64 and uint64, which is also what a cast does
+        return integers.converted(x, dtype, call)
     return arithmetic.bitcast(x, dtype)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+
+from cubepy.deploy.onnx import integers
 from cubepy.deploy.onnx.ops.elementwise import wide
 from cubepy.deploy.onnx.ops.indexing import places
 from cubepy.deploy.onnx.ops.registry import Call, op
@@ -21,19 +24,24 @@ def matmul(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
     return linalg.matmul(a, b, dtype=None if call.rounds else _sum_dtype(a, b))
 
 
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * (int(factor) if x.dtype.is_integer and factor.is_integer() else factor)
+def _scaled(x: Tensor, factor: float, call: Call) -> Tensor:
+    if factor == 1 or x.dtype.is_float:
+        return x if factor == 1 else x * factor
+    if factor.is_integer():
+        return integers.exactly(call, lambda x: x * int(factor), x)
+    return x.astype(call.place.widest_float) * factor
 
 
 @op("Gemm")
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int, call: Call
 ) -> Tensor:
     sums = linalg.matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b, dtype=_sum_dtype(a, b))
-    product = _scaled(sums, alpha)
+    product = _scaled(sums, alpha, call)
     if c is not None and beta:
-        product = product + views.broadcast_to(_scaled(c.astype(sums.dtype), beta), product.shape)
-    return product.astype(sums.dtype)
+        bias = views.broadcast_to(_scaled(c.astype(sums.dtype), beta, call), product.shape)
+        product = integers.exactly(call, operator.add, product, bias)
+    return product if product.dtype is sums.dtype else integers.truncated(product, sums.dtype, call)
 
 
 @op("Einsum")

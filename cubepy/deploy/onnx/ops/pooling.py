@@ -109,9 +109,11 @@ def max_unpool(
     kernel_shape: Integers,
     strides: Integers | None = None,
     pads: Integers | None = None,
+    call: Call,
 ) -> Tensor:
     rank = x.ndim - 2
     strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
     size = [(x.shape[2 + k] - 1) * strides[k] + kernel_shape[k] - pads[k] - pads[rank + k] for k in range(rank)]
     blank = creation.zeros(output_shape or (*x.shape[:2], *size), x.dtype)
-    return scattered(blank, blank.ndim, gathering.as_positions(x._node.queue, indices, blank.size, lowest=0), x, "none")
+    positions = gathering.as_positions(x._node.queue, indices, blank.size, lowest=0)
+    return scattered(blank, blank.ndim, positions, x, "none", call)

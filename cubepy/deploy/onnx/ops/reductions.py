@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from cubepy.deploy.onnx import integers
 from cubepy.deploy.onnx.ops.elementwise import divide, wide
 from cubepy.deploy.onnx.ops.registry import Call, op, scalar
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import log
+from cubepy.errors import RangeError
 from cubepy.tensors import Tensor, checks, creation, cumulative, reductions, sorting, statistics, views
 from cubepy.tensors.axes import flip, squeeze
 
@@ -37,21 +39,36 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceMean": _mean,
     "ReduceMax": lambda x, axes: _extreme(x, axes, True),
     "ReduceMin": lambda x, axes: _extreme(x, axes, False),
-    "ReduceL1": lambda x, axes: abs(x).sum(axes, keepdims=True),
+    "ReduceL1": lambda x, axes: x.sum(axes, keepdims=True),
     "ReduceL2": lambda x, axes: statistics.vector_norm(x, axes, keepdims=True),
-    "ReduceSumSquare": lambda x, axes: (wide(x) ** 2).sum(axes, keepdims=True),
+    "ReduceSumSquare": lambda x, axes: x.sum(axes, keepdims=True),
     "ReduceLogSum": lambda x, axes: log(wide(x).sum(axes, keepdims=True)),
     "ReduceLogSumExp": lambda x, axes: statistics.logsumexp(x, axes, keepdims=True),
 }
+_OF_EACH_ELEMENT: dict[str, Callable[[Tensor], Tensor]] = {"ReduceL1": abs, "ReduceSumSquare": lambda x: wide(x) ** 2}
+_IN_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 
-def _reduction(name: str, function: Callable[[Tensor, Axes], Tensor]) -> None:
+def _reduced(name: str, x: Tensor, axes: Axes, call: Call) -> Tensor:
+    function = _REDUCTIONS[name]
+    if name in _IN_FLOATS and not x.dtype.is_float:
+        return integers.truncated(function(x.astype(call.place.widest_float), axes), x.dtype, call)
+    is_dtypes_end = name in ("ReduceMax", "ReduceMin") and not all(x.shape[axis] for axis in axes)
+    if is_dtypes_end and integers.is_narrowed(x.dtype, call):
+        raise RangeError(integers.message(x.dtype, call))
+    terms = integers.exactly(call, _OF_EACH_ELEMENT[name], x) if name in _OF_EACH_ELEMENT else x
+    return function(terms, axes).astype(x.dtype)
+
+
+def _reduction(name: str) -> None:
     @op(name)
-    def reduce(x: Tensor, axes: Const[Any] = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+    def reduce(
+        x: Tensor, axes: Const[Any] = None, *, keepdims: int, noop_with_empty_axes: int = 0, call: Call
+    ) -> Tensor:
         if axes is None or axes == []:
             axes = [] if noop_with_empty_axes else list(range(x.ndim))
         chosen = tuple(checks.as_axes(axes, x.shape))
-        result = function(x, chosen).astype(x.dtype)
+        result = _reduced(name, x, chosen, call)
         return result if keepdims else squeeze(result, chosen)
 
 
@@ -71,8 +88,8 @@ def _scan(name: str, function: Callable[..., Tensor]) -> None:
         return flip(totals, axis) if reverse else totals
 
 
-for _name, _function in _REDUCTIONS.items():
-    _reduction(_name, _function)
+for _name in _REDUCTIONS:
+    _reduction(_name)
 _search("ArgMax", reductions.argmax)
 _search("ArgMin", reductions.argmin)
 _scan("CumSum", cumulative.cumulative_sum)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+from cubepy.deploy.onnx import integers
 from cubepy.deploy.onnx.ops.indexing import flat_positions, places, tuple_positions
-from cubepy.deploy.onnx.ops.registry import one_of, op
+from cubepy.deploy.onnx.ops.registry import Call, one_of, op
 from cubepy.deploy.onnx.values import Value
 from cubepy.dsl.mathematics import maximum, minimum, where
-from cubepy.dsl.types import I32
+from cubepy.dsl.types import I32, widened
 from cubepy.errors import ShapeError
 from cubepy.tensors import Tensor, checks, creation, gathering, joining, sorting, views
 
@@ -30,7 +32,7 @@ def _combined(x: Tensor, positions: Tensor, rows: Tensor, combine: Callable[[Ten
     return gathering.written_at(x, positions, combine(gathering.rows_at(x, positions.flatten(), 1), rows))
 
 
-def scattered(x: Tensor, axes: int, positions: Tensor, updates: Tensor, reduction: str) -> Tensor:
+def scattered(x: Tensor, axes: int, positions: Tensor, updates: Tensor, reduction: str, call: Call) -> Tensor:
     """`positions` count through the first `axes` axes of `x`, and each has a row of `updates`."""
     if updates.shape != positions.shape + x.shape[axes:]:
         raise ShapeError(f"the updates must have shape {positions.shape + x.shape[axes:]}, not {updates.shape}")
@@ -40,9 +42,10 @@ def scattered(x: Tensor, axes: int, positions: Tensor, updates: Tensor, reductio
     if one_of("reduction", reduction, "none", "add", "mean", *_COMBINATIONS) == "none":
         return gathering.written_at(base, positions, rows).reshape(x.shape)
     if reduction in _COMBINATIONS:
-        return _combined(base, positions, rows, _COMBINATIONS[reduction]).reshape(x.shape)
-    sums = gathering.summed_at(rows.astype(I32) if x.dtype.is_bool else rows, positions, length)
-    sums = sums + base.astype(sums.dtype)
+        combine = functools.partial(integers.exactly, call, _COMBINATIONS[reduction])
+        return _combined(base, positions, rows, combine).reshape(x.shape)
+    dtype = I32 if x.dtype.is_bool else widened(x.dtype)
+    sums = gathering.added_at(base.astype(dtype), positions, rows.astype(dtype))
     if reduction == "mean":
         counts = (gathering.summed_at(creation.ones_like(positions), positions, length) + 1).astype(sums.dtype)
         sums = sums / counts if x.dtype.is_float else sums // counts
@@ -50,20 +53,22 @@ def scattered(x: Tensor, axes: int, positions: Tensor, updates: Tensor, reductio
 
 
 @op("ScatterElements", "Scatter")
-def scatter_elements(x: Tensor, indices: Value, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
+def scatter_elements(
+    x: Tensor, indices: Value, updates: Tensor, *, axis: int, reduction: str = "none", call: Call
+) -> Tensor:
     axis = checks.as_axis(axis, x.shape)
     if indices.ndim != x.ndim or any(indices.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
         raise ShapeError(f"indices of shape {indices.shape} reach beyond shape {x.shape}")
     coordinates = [places(size, x.ndim - 1 - k) for k, size in enumerate(indices.shape)]
     coordinates[axis] = gathering.as_positions(x._node.queue, indices, x.shape[axis])
-    return scattered(x, x.ndim, flat_positions(coordinates, x.shape), updates, reduction)
+    return scattered(x, x.ndim, flat_positions(coordinates, x.shape), updates, reduction, call)
 
 
 @op("ScatterND")
-def scatter_tuples(x: Tensor, indices: Value, updates: Tensor, *, reduction: str = "none") -> Tensor:
+def scatter_tuples(x: Tensor, indices: Value, updates: Tensor, *, reduction: str = "none", call: Call) -> Tensor:
     axes = indices.shape[-1]
     positions = flat_positions(tuple_positions(indices, x.shape), x.shape[:axes])
-    return scattered(x, axes, views.broadcast_to(positions, indices.shape[:-1]), updates, reduction)
+    return scattered(x, axes, views.broadcast_to(positions, indices.shape[:-1]), updates, reduction, call)
 
 
 @op("TensorScatter")
@@ -71,6 +76,6 @@ def update_cache(cache: Tensor, update: Tensor, starts: Tensor | None = None, *,
     axis = checks.as_axis(axis, cache.shape)
     length, steps = cache.shape[axis], places(update.shape[axis], cache.ndim - 1 - axis)
     first = creation.zeros(1, I32) if starts is None else starts
-    indices = first.reshape(first.size, *[1] * (cache.ndim - 1)) + steps
+    first = first.reshape(first.size, *[1] * (cache.ndim - 1))
     is_circular = one_of("mode", mode, "linear", "circular") == "circular"
-    return gathering.scatter(cache, indices % length if is_circular else indices, update, axis)
+    return gathering.scatter(cache, (first % length + steps) % length if is_circular else first + steps, update, axis)

@@ -11,7 +11,7 @@ from cubepy.deploy.onnx.ops.indexing import places
 from cubepy.deploy.onnx.ops.registry import Call, op, scalar
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
-from cubepy.dsl.types import F64, ScalarType, widened
+from cubepy.dsl.types import ScalarType
 from cubepy.errors import ShapeError, UnsupportedOnnxError
 from cubepy.tensors import Tensor, checks, creation, gathering, joining
 from cubepy.tensors.axes import moveaxis
@@ -40,7 +40,7 @@ def dft(
     x: Tensor, dft_length: Const[Any] = None, axis: Const[Any] = None, *, inverse: int, onesided: int, call: Call
 ) -> Tensor:
     axis = checks.as_axis(-2 if axis is None else scalar(axis), x.shape)
-    signal, dtype = moveaxis(x, axis, -2), widened(call.place.held(F64))
+    signal, dtype = moveaxis(x, axis, -2), call.place.widest_float
     length = scalar(dft_length) or (2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis])
     if inverse and onesided:  # each frequency also stands for its mirror image, if that is another
         signal = signal[..., : length // 2 + 1, :].astype(dtype)
@@ -68,7 +68,7 @@ def stft(
         raise ShapeError(f"a signal of shape {x.shape} has no frames of {length} samples, {step} apart")
     frames = gathering.rows_at(x, places(1 + (x.shape[1] - length) // step, 1) * step + places(length), 1)
     frames = frames if window is None else frames * window[:, None]
-    parts = _transformed(frames, length, length // 2 + 1 if onesided else length, -1, widened(call.place.held(F64)))
+    parts = _transformed(frames, length, length // 2 + 1 if onesided else length, -1, call.place.widest_float)
     return joining.stack(parts, -1).astype(x.dtype)
 
 
