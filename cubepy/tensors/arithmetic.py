@@ -32,7 +32,7 @@ from cubepy.errors import DTypeError, RangeError, ShapeError
 from cubepy.ops.formula import identity
 from cubepy.ops.layout import Shape
 from cubepy.runtime.queue import Queue
-from cubepy.tensors import checks, creation, overflow, views
+from cubepy.tensors import bounds, checks, creation, overflow, views
 from cubepy.tensors.graph import Elementwise
 from cubepy.tensors.operators import BITS, FLOATS, INTEGERS, NEXT_BF16, NUMBERS, PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply, apply_to_nodes
@@ -230,6 +230,14 @@ def _rounds_up(name: str, position: int) -> bool:
     return (name == "less") == (position == 1)
 
 
+def _whole_power(power: Tensor, exponent: Tensor) -> Tensor:
+    """A negative power of an integer is a fraction, which NumPy refuses too."""
+    if bounds.bounds(exponent)[0] >= 0:
+        return power
+    message = f"a negative power does not fit in {power.dtype}. Convert the base with .astype(cb.f32)."
+    return overflow.checked(power, exponent >= 0, message)
+
+
 def _is_beyond(operand: Any, dtype: ScalarType) -> bool:
     return dtype.is_float and not isinstance(operand, Tensor) and overflows(operand, dtype)
 
@@ -268,6 +276,8 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
         wide = operate(name, *(o.astype(F32) if isinstance(o, Tensor) else o for o in operands))
         return overflow.converted(wide, dtype) if is_large else wide.astype(dtype)
     result = apply(primitive, [conformed(queue, o, shape, own) for o, own in zip(operands, dtypes, strict=True)])
+    if name == "pow" and dtype.is_signed:
+        return _whole_power(result, conformed(queue, operands[1], shape, dtype))
     numbers = [type(operand) for operand in given if not isinstance(operand, Tensor)]
     values_matter = numbers and (name == "pow" or (name in _COMPARISONS and dtype.is_integer))
     if not values_matter and {bool, int, float}.issuperset(numbers):

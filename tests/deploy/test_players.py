@@ -24,6 +24,17 @@ def test_the_small_model_and_its_faults(name, small_bundle):
     assert "column 7 is 100% unlucky: True, 3.5" in results[3].message
 
 
+@pytest.mark.parametrize("name", players.ON_THIS_MACHINE)
+def test_a_sum_that_overflows(name, tmp_path):
+    with cb.device("cpu"):
+        cb.deploy.export(lambda x: x.sum(), np.array([1, 2, 3]), tmp_path / "sum.cube")
+    calls = [{"x": np.array([2**31 - 1, 2, last], np.int32)} for last in (3, -3)]
+    failure, outputs = players.find(name).run(tmp_path / "sum.cube", calls)
+    assert failure.code == "kernel-fault"
+    assert failure.message.startswith("overflow: the result of sum does not fit in i32")
+    assert outputs["output"] == 2**31 - 2
+
+
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
     """Every dtype, sizes that are not whole words, nothing at all, and a weight of more than one upload."""

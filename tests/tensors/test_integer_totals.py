@@ -139,6 +139,15 @@ def test_the_advice_works(name, profile):
         np.testing.assert_array_equal(ours(x, x, dtype=wrapping).numpy(), wrapped, strict=True)
 
 
+def test_a_negative_power_of_an_integer_raises(cpu):
+    base = cb.tensor([2, 3])
+    assert (base ** cb.tensor([3, 0])).tolist() == [8, 1]
+    assert (base**-1)[0].item() == 0.5
+    for power in (base ** cb.tensor([3, -1]), 2**-base):
+        with pytest.raises(cb.RangeError, match="a negative power"):
+            power.numpy()
+
+
 def test_a_replay_checks_each_call(library_device):
     total = cb.jit(lambda x: x.sum())
     assert total(np.array([1, 2, 3])).item() == 6

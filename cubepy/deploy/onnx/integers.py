@@ -58,7 +58,7 @@ def message(dtype: ScalarType, call: Call) -> str:
 
 
 def exactly(call: Call, function: Callable[..., Any], *operands: Tensor, in_floats: Any = None) -> Tensor:
-    """One step of arithmetic, which is checked against the same step in f32."""
+    """Arithmetic that is checked against the same in f32, unless the last step of `function` cannot wrap."""
     result: Tensor = function(*operands)
     if not is_narrowed(result.dtype, call) or not bounds.may_wrap(result):
         return result

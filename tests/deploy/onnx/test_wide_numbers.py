@@ -18,7 +18,6 @@ NUMBERS = {
     "float": [-2.5, 2.0**31 - 128, 2.0**31, -(2.0**31), -3e9, 1e18],
 }
 PAIR = "pair = Concat <axis = 0> (a, b)"
-ROW = f"{PAIR} axes = Constant <value_ints = [0]> () row = Unsqueeze (pair, axes)"
 TWICE = "at = Constant <value_ints = [0, 0]> ()"
 MOST = "most = Constant <value_int = 9223372036854775807> ()"
 
@@ -30,6 +29,7 @@ CASES = [
     *(("int64", f"{PAIR} y = {op} (pair)") for op in ("ReduceSum", "ReduceProd", "ReduceMax")),
     ("int64", "n = Constant <value_int = -1> () y = Div (a, n)"),
     ("int64", "n = Constant <value_int = 3> () y = Pow (a, n)"),
+    ("int64", "n = Constant <value_int = -3> () k = Constant <value_int = 1> () c = BitwiseOr (a, k) y = Pow (c, n)"),
     ("int64", "n = Constant <value_int = 19> () y = Pow (a, n)"),
     ("int64", "n = Constant <value_float = 19.0> () y = Pow (a, n)"),
     ("int64", "z = Constant <value_int = 0> () c = Max (a, z) d = Min (c, z) y = Add (d, b)"),

@@ -91,6 +91,14 @@ def remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     return m.where(_rounds_down(a, b), a % b - b, a % b)
 
 
+def _truncated_power(base: Tensor, exponent: Tensor, call: Call) -> Tensor:
+    """A negative power is a fraction, unless the base is ±1."""
+    exponent = exponent.astype(base.dtype)
+    natural = m.maximum(m.where(exponent < 0, exponent % 2, exponent), 0)
+    powers = integers.exactly(call, operator.pow, base, natural)
+    return m.where((exponent < 0) & (abs(base) != 1), 0, powers)
+
+
 @op("Pow")
 def power(base: Tensor, exponent: Value, *, call: Call) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.ndim <= base.ndim and exponent.ravel().tolist() in ([2], [3]):
@@ -101,9 +109,9 @@ def power(base: Tensor, exponent: Value, *, call: Call) -> Tensor:
     if base.dtype.is_float:
         return (wide(base) ** exponent.astype(widened(base.dtype))).astype(base.dtype)
     if exponent.dtype.is_integer:
-        return integers.exactly(call, lambda x, n: x ** n.astype(x.dtype), base, exponent)
+        return _truncated_power(base, exponent, call)
     is_whole = (exponent == m.floor(exponent)) & (exponent >= 0)
-    whole = integers.exactly(call, lambda x, n: x ** n.astype(x.dtype), base, m.where(is_whole, exponent, 0))
+    whole = _truncated_power(base, m.where(is_whole, exponent, 0), call)
     floats = base.astype(call.place.widest_float)
     others = floats ** m.where(is_whole, 0, exponent).astype(floats.dtype)
     return m.where(is_whole, whole, integers.truncated(others, base.dtype, call))
