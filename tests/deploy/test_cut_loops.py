@@ -59,8 +59,7 @@ def in_python(path):
     return outcomes
 
 
-@pytest.mark.parametrize("language", ["python", "c"])
-@pytest.mark.parametrize("name", ["vulkan", "wgpu"])
+@pytest.mark.parametrize(("name", "language"), [("vulkan", "python"), ("wgpu", "python"), ("vulkan", "c")])
 def test_a_cut_loop_is_an_error_and_the_bundle_carries_on(name, language, path, tmp_path):
     driver = dict.fromkeys(("VK_ICD_FILENAMES", "VK_DRIVER_FILES"), str(rigs.old_driver_manifest(tmp_path)))
     if language == "c":
@@ -77,6 +76,13 @@ def test_a_cut_loop_is_an_error_and_the_bundle_carries_on(name, language, path, 
     assert list(dict.fromkeys(starts[count + 1 :])) == ["right", "kernel `one_loop`"]
 
 
+@pytest.mark.parametrize("name", ["wgpu"])
+def test_the_c_player_on_webgpu_refuses_the_driver(name, path, tmp_path):
+    driver = dict.fromkeys(("VK_ICD_FILENAMES", "VK_DRIVER_FILES"), str(rigs.old_driver_manifest(tmp_path)))
+    (failure,) = players.Native(name, **driver).run(path, [{"turns": CALLS[-1]}])
+    assert (failure.code, "may cut long loops short" in failure.message) == ("unsupported", True)
+
+
 @pytest.mark.parametrize("name", ["vulkan", "wgpu", "chromium"])
 def test_a_sound_software_driver_raises_no_false_alarm(name, path):
     if name != "chromium" and rigs.open_device(name)._queue.driver.target.has_loop_faults:
@@ -85,23 +91,21 @@ def test_a_sound_software_driver_raises_no_false_alarm(name, path):
 
 
 @pytest.mark.parametrize("name", ["chromium"])
-def test_the_web_player_reports_a_cut_and_leaves_a_real_gpu_alone(name, path):
-    """Chromium does not run on the old lavapipe, so the test's own loop is cut in the text that the driver gets."""
+def test_the_web_player_refuses_llvmpipe_alone(name, path):
+    """Chromium does not run on the old lavapipe, so a device is given its name."""
     body = """
         const device = await (await navigator.gpu.requestAdapter()).requestDevice();
-        const create = device.createShaderModule.bind(device);
-        device.createShaderModule = ({ code }) => create({ code: code.replace("turns < wanted", "turns < 1u") });
         const outcomes = [];
         for (const vendor of ["mesa", "nvidia"]) {
           Object.defineProperty(device, "adapterInfo", { value: { vendor }, configurable: true });
-          const run = (await load(given, { device })).run({ turns: new Int32Array(7).fill(500) });
-          outcomes.push(await run.then(() => "ran", (error) => `${error.code}: ${error.message}`));
+          const loading = load(given, { device });
+          outcomes.push(await loading.then(() => "loaded", (error) => `${error.code}: ${error.message}`));
         }
         return outcomes;
     """
     browser = players.find(name).browser
-    watched, plain = browser.script(body, browser.serve(path))
-    assert watched.startswith("unsupported: kernel `one_busy_unit` ran out of loop iterations") and plain == "ran"
+    refused, plain = browser.script(body, browser.serve(path))
+    assert refused.startswith("unsupported: this software driver") and plain == "loaded"
 
 
 def test_only_kernels_with_loops_change_and_they_stay_valid():

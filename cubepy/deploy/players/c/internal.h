@@ -129,7 +129,7 @@ char *cubepy_code(const Kernel *kernel, Language language, cubepy_error *error);
 bool cubepy_fits(const Bundle *bundle, const Limits *limits, const char *device, cubepy_error *error);
 /* Old releases of Mesa's llvmpipe cut long loops short. On llvmpipe, and nowhere else, this has each kernel with a
    loop end with the test that the bundle format's page defines. That may take one more binding. */
-bool cubepy_watch_loops(Bundle *bundle, const char *device, Language language, Watcher *watcher, cubepy_error *error);
+bool cubepy_watch_loops(Bundle *bundle, const char *device, Watcher *watcher, cubepy_error *error);
 
 uint32_t cubepy_crc32(const uint8_t *data, size_t size);
 /* Whether `input` starts with a raw DEFLATE stream of exactly `size` bytes. */

@@ -58,13 +58,13 @@ bool cubepy_fits(const Bundle *bundle, const Limits *limits, const char *device,
     return true;
 }
 
-static bool watch_kernel(Bundle *bundle, const Step *step, Language language, Watcher *watcher, cubepy_error *error) {
+static bool watch_kernel(Bundle *bundle, const Step *step, Watcher *watcher, cubepy_error *error) {
     Kernel *kernel = &bundle->kernels[step->kernel];
     Watch watch = {0, step->kernel + 1, false};
     while (step->buffers[watch.binding] != FAULT_BUFFER) watch.binding++;
     watch.is_bound = watch.binding < kernel->binding_count;
-    char *code = cubepy_code(kernel, language, error);
-    Code *result = &kernel->codes[language];
+    char *code = cubepy_code(kernel, SPIRV, error);
+    Code *result = &kernel->codes[SPIRV];
     bool is_done = code && watch.binding < MAX_BINDINGS && watcher(bundle, code, watch, result, error);
     free(code);
     if (!is_done)
@@ -74,12 +74,12 @@ static bool watch_kernel(Bundle *bundle, const Step *step, Language language, Wa
     return true;
 }
 
-bool cubepy_watch_loops(Bundle *bundle, const char *device, Language language, Watcher *watcher, cubepy_error *error) {
+bool cubepy_watch_loops(Bundle *bundle, const char *device, Watcher *watcher, cubepy_error *error) {
     if (!strstr(device, "llvmpipe")) return true;
     bool *is_seen = cubepy_allocate(bundle, bundle->kernel_count, sizeof *is_seen, error);
     for (const Plan *plan = bundle->plans; is_seen && plan < bundle->plans + bundle->plan_count; plan++)
         for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-            if (!is_seen[step->kernel] && !watch_kernel(bundle, step, language, watcher, error)) return false;
+            if (!is_seen[step->kernel] && !watch_kernel(bundle, step, watcher, error)) return false;
             is_seen[step->kernel] = true;
         }
     return is_seen;

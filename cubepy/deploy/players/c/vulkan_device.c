@@ -182,7 +182,7 @@ static VkPhysicalDevice choose(const Vulkan *vk, const Bundle *bundle, char *nam
 
 bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error) {
     VkPhysicalDevice physical = open_instance(vk, error) ? choose(vk, bundle, name, error) : NULL;
-    if (!physical || !cubepy_watch_loops(bundle, name, SPIRV, cubepy_watch_spirv, error)) return false;
+    if (!physical || !cubepy_watch_loops(bundle, name, cubepy_watch_spirv, error)) return false;
     VkPhysicalDeviceProperties properties;
     vk->GetPhysicalDeviceProperties(physical, &properties);
     if (!can_run(vk, physical, &properties, bundle, error)) return false; /* with any binding that it has gained */

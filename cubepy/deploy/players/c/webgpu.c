@@ -85,6 +85,12 @@ static bool await_answer(State *state, cubepy_error *error) {
     return is_sound(state, error);
 }
 
+static bool is_sound_mesa(const char *driver) {
+    const char *version = strstr(driver, "Mesa ");
+    int major = 0, minor = 0;
+    return version && sscanf(version, "Mesa %3d.%3d", &major, &minor) == 2 && major * 100 + minor >= 2602;
+}
+
 static bool find_adapter(State *state, cubepy_error *error) {
     WGPUInstanceExtras extras = {.chain.sType = (WGPUSType)WGPUSType_InstanceExtras,
                                  .backends = WGPUInstanceBackend_Primary}; /* not OpenGL */
@@ -95,51 +101,15 @@ static bool find_adapter(State *state, cubepy_error *error) {
         (WGPURequestAdapterCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_adapter, state, NULL});
     if (!await_answer(state, error)) return false;
     WGPUAdapterInfo info = {0};
+    char driver[DEVICE_NAME_BYTES] = "";
     if (wgpuAdapterGetInfo(state->adapter, &info) == WGPUStatus_Success) {
         snprintf(state->gpu.name, DEVICE_NAME_BYTES, "%.*s", length_of(info.device), info.device.data);
+        snprintf(driver, sizeof driver, "%.*s", length_of(info.description), info.description.data);
         wgpuAdapterInfoFreeMembers(info);
     }
-    return true;
-}
-
-static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
-
-/* The test goes before each `return` and before the last brace, which ends the entry point. */
-static bool watch_wgsl(Bundle *bundle, const char *code, Watch watch, Code *result, cubepy_error *error) {
-    static const char call[] = " cubepy_watch_loops();";
-    enum { NAME_BYTES = 1024, TEST_BYTES = 2 * NAME_BYTES + 512 };
-    if (!strstr(code, " loop {") && !strstr(code, " while (")) return true;
-    char storage[64], uniform[64];
-    unsigned long binding = watch.binding;
-    snprintf(storage, sizeof storage, "@binding(%lu) var<storage, read_write> ", binding);
-    snprintf(uniform, sizeof uniform, "@binding(%lu) var<uniform>", binding);
-    const char *last = strrchr(code, '}'), *declared = strstr(code, storage);
-    if (!last || watch.is_bound != (declared != NULL)) return false;
-    const char *name = declared ? declared + strlen(storage) : "cubepy_faults";
-    size_t length = strcspn(name, ":"), returns = 0;
-    for (const char *at = code; (at = strstr(at, " return;")); at++) returns++;
-    size_t size = result->size + returns * sizeof call + TEST_BYTES;
-    char *text = length < NAME_BYTES ? cubepy_allocate(bundle, size, 1, error) : NULL, *end = text;
-    if (!text) return false;
-    for (bool moves_uniform = !declared; code < last; *end++ = *code++) {
-        if (starts_with(code, " return;")) end += snprintf(end, sizeof call, "%s", call);
-        if (moves_uniform && starts_with(code, uniform)) {
-            end += snprintf(end, sizeof uniform, "@binding(%lu) var<uniform", binding + 1);
-            code += strlen(uniform) - 1;
-            moves_uniform = false;
-        }
-    }
-    end += snprintf(end, size - (size_t)(end - text),
-                    "%s }\nfn cubepy_watch_loops() {\n"
-                    "    let wanted = atomicLoad(&%.*s[%d]) + 2u;\n"
-                    "    var turns = 0u;\n"
-                    "    while (turns < wanted) { turns += 1u; }\n"
-                    "    if (turns != wanted) { atomicStore(&%.*s[%d], %luu); }\n}\n",
-                    call, (int)length, name, CUT_LOOPS_WORD - 1, (int)length, name, CUT_LOOPS_WORD,
-                    (unsigned long)watch.token);
-    if (!declared) snprintf(end, size - (size_t)(end - text), "@group(0) %s%s: array<atomic<u32>>;\n", storage, name);
-    result->watched = text;
-    result->size = (uint32_t)strlen(text);
+    if (strstr(state->gpu.name, "llvmpipe") && !is_sound_mesa(driver))
+        return cubepy_fail(error, CUBEPY_UNSUPPORTED,
+                           "this software driver may cut long loops short. Upgrade Mesa to 26.2, or use the Vulkan driver.");
     return true;
 }
 
@@ -250,8 +220,7 @@ static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
     state->buffers = cubepy_allocate(bundle, bundle->buffer_count, sizeof *state->buffers, error);
     state->pipelines = cubepy_allocate(bundle, bundle->kernel_count, sizeof *state->pipelines, error);
     state->groups = cubepy_allocate(bundle, bundle->step_count, sizeof *state->groups, error);
-    if (error->status || !find_adapter(state, error) ||
-        !cubepy_watch_loops(bundle, gpu->name, WGSL, watch_wgsl, error) || !open_device(state, bundle, error) ||
+    if (error->status || !find_adapter(state, error) || !open_device(state, bundle, error) ||
         !create_buffers(state, bundle, error))
         return false;
     for (uint32_t k = 0; k < bundle->kernel_count; k++)

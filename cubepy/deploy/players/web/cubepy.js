@@ -24,7 +24,6 @@ function fail(code, message) {
 
 const MAGIC = [0x89, 0x43, 0x55, 0x42, 0x45, 0x0d, 0x0a, 0x1a];
 const [HEADER_BYTES, CHECKED_FROM, ALIGNMENT, FAULT_BUFFER, FAULT_BYTES, WGSL] = [32, 16, 256, 0, 64, 1];
-const CUT_LOOPS_WORD = 15;
 const FEATURES = [
   { name: "shader-f16", words: "f16 arithmetic" },
   { name: "subgroups", words: "plane operations" },
@@ -266,46 +265,6 @@ function restored({ dtype, shape, length }, download, offset) {
   return { data: restore ? Given.from(values, restore) : values.slice(), shape: [...shape] };
 }
 
-// Old releases of Mesa's llvmpipe cut long loops short. The bundle format's page defines the test that notices.
-
-/** Browsers hide a driver's version, and some hide its name, so any that might be llvmpipe counts. */
-function mayCutLoops(info) {
-  if (!info) return true;
-  const named = `${info.vendor} ${info.architecture} ${info.device} ${info.description}`;
-  return info.isFallbackAdapter || /^mesa |llvmpipe|software/i.test(named);
-}
-
-/** The test goes before each `return` and before the last brace, which ends the entry point. */
-function watchedSource(source, binding, isBound, token) {
-  const [call, storage] = [" cubepy_watch_loops();", `@binding(${binding}) var<storage, read_write> `];
-  let text = `${source.slice(0, source.lastIndexOf("}")).replaceAll(" return;", `${call} return;`)}${call} }\n`;
-  if (!isBound) {
-    text = text.replace(`@binding(${binding}) var<uniform>`, `@binding(${binding + 1}) var<uniform>`);
-    text += `@group(0) ${storage}cubepy_faults: array<atomic<u32>>;\n`;
-  }
-  const buffer = text.split(storage)[1]?.split(":")[0];
-  return `${text}fn cubepy_watch_loops() {
-    let wanted = atomicLoad(&${buffer}[${CUT_LOOPS_WORD - 1}]) + 2u;
-    var turns = 0u;
-    while (turns < wanted) { turns += 1u; }
-    if (turns != wanted) { atomicStore(&${buffer}[${CUT_LOOPS_WORD}], ${token}u); }\n}\n`;
-}
-
-/** Each kernel with a loop gets the test, and the fault buffer if it lacks that. */
-function watchLoops({ kernels, plans }) {
-  const steps = plans.flatMap((plan) => plan.steps);
-  kernels.forEach((kernel, number) => {
-    const own = steps.filter((step) => step.kernel === number);
-    if (!own.length || !/ (loop \{|while \()/.test(kernel.source)) return;
-    const binding = [...own[0].buffers, FAULT_BUFFER].indexOf(FAULT_BUFFER);
-    const isBound = binding < kernel.written.length;
-    kernel.source = watchedSource(kernel.source, binding, isBound, number + 1);
-    if (isBound) return;
-    kernel.written.push(1);
-    own.forEach((step) => step.buffers.push(FAULT_BUFFER));
-  });
-}
-
 // The device.
 
 /** Each need: the limit that WebGPU calls it, the amount, what has it and the words for it. */
@@ -335,6 +294,13 @@ function requireFit(contents, gpu) {
   }
 }
 
+/** Old releases of Mesa's llvmpipe cut long loops short, and browsers hide a driver's version. */
+function requireWholeLoops(info) {
+  const named = `${info?.vendor} ${info?.architecture} ${info?.device} ${info?.description}`;
+  if (/llvmpipe|^mesa /i.test(named))
+    fail("unsupported", "this software driver (llvmpipe) may cut long loops short. Use a GPU, or SwiftShader.");
+}
+
 async function openDevice(contents) {
   const gpu = globalThis.navigator?.gpu;
   if (!gpu)
@@ -342,10 +308,11 @@ async function openDevice(contents) {
   const adapter = await gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) fail("unsupported", "WebGPU offers no GPU");
   requireFit(contents, adapter);
+  requireWholeLoops(adapter.info);
   const requiredFeatures = [...new Set(contents.kernels.flatMap((kernel) => kernel.features.map(({ name }) => name)))];
   const requiredLimits = Object.fromEntries(needsOf(contents).map(([limit]) => [limit, adapter.limits[limit]]));
   const failed = (error) => fail("device-failed", `the GPU did not open: ${error.message}`);
-  return [await adapter.requestDevice({ requiredFeatures, requiredLimits }).catch(failed), adapter];
+  return adapter.requestDevice({ requiredFeatures, requiredLimits }).catch(failed);
 }
 
 /** Calls `act`, which must not wait, and gives its result with a promise that rejects if WebGPU objected. */
@@ -366,7 +333,8 @@ function watched(device, act) {
   return [result, verdict];
 }
 
-async function compile(device, { name, written, code, source }) {
+async function compile(device, { name, written, code }) {
+  const source = await inflated(code);
   const types = [...written.map((isWritten) => (isWritten ? "storage" : "read-only-storage")), "uniform"];
   const entries = types.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } }));
   const layout = device.createBindGroupLayout({ entries });
@@ -387,7 +355,7 @@ class Model {
   #device;
   #ownsDevice;
   #plans = [];
-  #kernels;
+  #faults;
   #buffers = [];
   #owned = [];
   #idle = []; // buffers for reading back, which no run is waiting on
@@ -396,14 +364,9 @@ class Model {
 
   static async open(contents, given) {
     if (given) requireFit(contents, given);
-    const [device, adapter] = given ? [given] : await openDevice(contents);
-    const model = new Model(contents, device, !given);
+    if (given) requireWholeLoops(given.adapterInfo);
+    const model = new Model(contents, given ?? (await openDevice(contents)), !given);
     try {
-      await Promise.all(contents.kernels.map(async (kernel) => (kernel.source = await inflated(kernel.code))));
-      if (adapter?.isFallbackAdapter || mayCutLoops(adapter?.info ?? device.adapterInfo)) {
-        watchLoops(contents);
-        requireFit(contents, device);
-      }
       const pipelines = await Promise.all(contents.kernels.map((kernel) => compile(model.#device, kernel)));
       await watched(model.#device, () => model.#prepare(contents, pipelines))[1];
     } catch (error) {
@@ -420,8 +383,7 @@ class Model {
     this.outputs = described(plans[0].outputs);
     this.batchSizes = plans.map((plan) => plan.batchSize).sort((a, b) => a - b);
     this.metadata = Object.fromEntries([...notes].filter(([key]) => !key.startsWith("cubepy.")));
-    [this.#device, this.#ownsDevice] = [device, ownsDevice];
-    this.#kernels = kernels.map(({ name, faults }) => ({ name, faults }));
+    [this.#device, this.#ownsDevice, this.#faults] = [device, ownsDevice, kernels.map((kernel) => kernel.faults)];
   }
 
   #allocate(size, usage) {
@@ -513,17 +475,9 @@ class Model {
 
   /** In a fault's message, each of the characters 1 to 4 stands for the next word that the kernel reported. */
   #throwFault(words) {
-    const cut = this.#kernels[words.getUint32(4 * CUT_LOOPS_WORD, true) - 1]; // first, since it may have caused a fault
-    if (cut) {
-      fail(
-        "unsupported",
-        `kernel \`${cut.name}\` ran out of loop iterations, so its results cannot be trusted. This software driver ` +
-          "(an old llvmpipe or lavapipe) stops loops after about 65,535 iterations in all per unit. Upgrade Mesa.",
-      );
-    }
     const token = words.getUint32(0, true);
     if (!token) return;
-    const fault = this.#kernels[token - 1]?.faults[words.getUint32(4, true)];
+    const fault = this.#faults[token - 1]?.[words.getUint32(4, true)];
     if (!fault) fail("bad-bundle", "a kernel reported a fault that the bundle does not list");
     const shown = {
       "\x01": (at) => words.getInt32(at, true),
