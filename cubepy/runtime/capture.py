@@ -100,8 +100,7 @@ class Capture:
             self.senders.append(program.sender)
             scalars[TOKEN_PARAMETER] = token(self.records, len(self.senders) - 1)
             own = Taint(self.ledger, 1 << self.records, None, program.is_direct)
-            if program.is_direct:
-                self.ledger.direct[current_owner()] = self.ledger.direct.get(current_owner(), 0) | own.suspects
+            self.ledger.claims.append((self.records, (), current_owner(), program.is_direct))
         spread(program, slots, own)
         return own
 

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import operator
 import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from cubepy.errors import CubeError
+
+_TAINT = operator.attrgetter("taint")
 
 
 class Request:
@@ -27,6 +31,9 @@ class Request:
 
 
 Owner = tuple[threading.Thread, Any]  # with its `Request` or asyncio task, if it has one
+
+# The records of one launch or one replay: the first, their senders, their owner, and a bit for each of a user's kernel.
+Claim = tuple[int, Sequence[Any], Owner, int]
 
 current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("cubepy_request", default=None)
 
@@ -62,14 +69,20 @@ class Ledger:
 
     def __init__(self) -> None:
         self.faults: dict[int, Fault] | None = None  # by record, once they are known
-        self.direct: dict[Owner, int] = {}  # the records of users' own launches since each one's last backward pass
+        self.claims: list[Claim] = []
+        self._taken: dict[Owner, int] = {}
 
     def take_direct(self) -> Taint | None:
-        records = self.direct.pop(current_owner(), 0)
+        """Of the caller's own launches since it last asked."""
+        caller, records = current_owner(), 0
+        for first, _, owner, direct in self.claims[self._taken.get(caller, 0) :]:
+            records |= direct << first if owner == caller else 0
+        self._taken[caller] = len(self.claims)
         return Taint(self, records) if records else None
 
 
-class Taint(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Taint:
     ledger: Ledger | None
     suspects: int  # a bit for each of the ledger's records
     fault: Fault | None = None  # one that is known already
@@ -88,11 +101,13 @@ class Taint(NamedTuple):
 def merged(taints: Iterable[Taint | None], is_direct: bool = False) -> Taint | None:
     """That of a value made from all of these. The caller holds the queue's lock, so only one ledger is open."""
     ledger, suspects, fault = None, 0, None
-    for taint in filter(None, taints):
-        is_open = taint.ledger is not None and taint.ledger.faults is None
-        if is_open:
-            ledger, suspects = taint.ledger, suspects | taint.suspects
-        found = taint.known_fault() if taint.fault or not is_open else None
+    for taint in taints:
+        if taint is None:
+            continue
+        own = taint.ledger
+        if own is not None and own.faults is None:
+            ledger, suspects = own, suspects | taint.suspects
+        found = taint.known_fault() if taint.fault or (own is not None and own.faults) else None
         if found and (fault is None or (found.lasts and not fault.lasts)):
             fault = found
     return Taint(ledger, suspects, fault, is_direct) if suspects or fault else None
@@ -100,8 +115,16 @@ def merged(taints: Iterable[Taint | None], is_direct: bool = False) -> Taint | N
 
 def spread(program: Any, buffers: Sequence[Any], own: Taint | None) -> None:
     """What a launch writes depends on all that it binds, and on the launch itself."""
-    taints = [buffer.taint for buffer in buffers if buffer.taint]
-    if taints or own:
-        taint = merged([*taints, own], program.is_direct) if taints else own
-        for position, _ in program.writes:
-            buffers[position].taint = taint
+    taint = own
+    for buffer in buffers:
+        if (earlier := buffer.taint) is None:
+            continue
+        if own is None or not own.is_direct or earlier.ledger is not own.ledger or earlier.fault:
+            taint = merged((own, *map(_TAINT, buffers)), program.is_direct)
+            break
+        own.suspects |= earlier.suspects  # a loop of launches comes here, and `merged` would slow it by a fifth
+    else:
+        if own is None:
+            return
+    for position, _ in program.writes:
+        buffers[position].taint = taint

@@ -29,14 +29,6 @@ def token(record: int, sender: int) -> int:
     return record << SENDER_BITS | sender + 1
 
 
-class _Claim(NamedTuple):
-    """The records of one launch or one replay, from `first` up to the next claim's."""
-
-    first: int
-    senders: Sequence[Sender]
-    owner: Owner
-
-
 class _Untold(NamedTuple):
     first: Fault
     faults: weakref.WeakSet[Fault]
@@ -48,7 +40,6 @@ class Reports:
         self._driver, self._guarded, self._allocate = driver, guarded, allocate
         self._allocation: Any = None
         self.ledger = Ledger()
-        self._claims: list[_Claim] = []
         self._watchers: dict[Owner, int] = {}  # further owners of some records
         self._next = 1
         self._base: int | None = 0  # what the buffer's `BASE` holds, or None while that changes
@@ -64,24 +55,23 @@ class Reports:
 
     def for_launch(self, sender: Sender) -> tuple[int, Taint]:
         """Its token, and the taint of what it writes."""
-        first = self._claim(1, (sender,), sender.is_direct)
-        base = self._base if self._base is not None and self._base < first else self._rebase(0)
-        return token(first - base, 0), Taint(self.ledger, 1 << first, None, sender.is_direct)
+        if self._next == RECORDS:
+            self._guarded(self.collect, [])
+        first, base, ledger = self._next, self._base, self.ledger
+        self._next = first + 1
+        ledger.claims.append((first, (sender,), current_owner(), sender.is_direct))
+        if base is None or base >= first:
+            base = self._rebase(0)
+        return first - base << SENDER_BITS | 1, Taint(ledger, 1 << first, None, sender.is_direct)
 
     def for_replay(self, records: int, senders: Sequence[Sender], direct: int) -> int:
         """Moves its records, which count from 1, to unused ones. Returns by how much."""
-        base = self._claim(records, senders, direct >> 1) - 1
-        return base if base == self._base else self._rebase(base)
-
-    def _claim(self, count: int, senders: Sequence[Sender], direct: int) -> int:
-        if self._next + count > RECORDS:
+        if self._next + records > RECORDS:
             self._guarded(self.collect, [])
-        first, owner = self._next, current_owner()
-        self._next += count
-        self._claims.append(_Claim(first, senders, owner))
-        if direct:
-            self.ledger.direct[owner] = self.ledger.direct.get(owner, 0) | direct << first
-        return first
+        base = self._next - 1
+        self._next += records
+        self.ledger.claims.append((base + 1, senders, current_owner(), direct >> 1))
+        return base if base == self._base else self._rebase(base)
 
     def _rebase(self, base: int) -> int:
         self._base = None
@@ -96,7 +86,7 @@ class Reports:
 
     def collect(self, requests: list[tuple[Any, HostArray]]) -> None:
         """Do the reads, and in the same round trip see whether anything was reported."""
-        if not self._claims:
+        if not self.ledger.claims:
             self._driver.read(requests) if requests else self._driver.wait()
             return
         words = np.empty(self._next * RECORD_WORDS, np.uint32)
@@ -108,9 +98,9 @@ class Reports:
             self._close({})
 
     def _close(self, faults: dict[int, Fault]) -> None:
-        fresh: Any = faults, Ledger(), [], {}, 1
+        fresh: Any = faults, Ledger(), {}, 1
         # In one statement with no call, which Ctrl-C cannot split.
-        self.ledger.faults, self.ledger, self._claims, self._watchers, self._next = fresh
+        self.ledger.faults, self.ledger, self._watchers, self._next = fresh
 
     @uninterrupted
     def _judge(self, records: HostArray) -> None:
@@ -120,23 +110,24 @@ class Reports:
         faults = {}
         for record in (np.flatnonzero(records[1:, 0]) + 1).tolist():
             signed, number, *values = records[record].tolist()
-            claim, sender = self._origin(record, signed)
+            launcher, sender = self._origin(record, signed)
             site = sender.sites[number]
             fault = faults[record] = Fault(_FAULTS[site.kind], _render(site, iter(values)), not sender.is_direct)
-            for owner in (claim.owner, *(each for each, watched in self._watchers.items() if watched >> record & 1)):
+            for owner in (launcher, *(each for each, watched in self._watchers.items() if watched >> record & 1)):
                 self._untold.setdefault(owner, _Untold(fault, weakref.WeakSet())).faults.add(fault)
         self._close(faults)
         ended = [(thread, scope) for thread, scope in self._untold if not thread.is_alive() or (scope and scope.done())]
         for owner in {*ended[_MAX_ORPHANS:], *(each for each in ended if type(each[1]) is Request)}:
             del self._untold[owner]
 
-    def _origin(self, record: int, signed: int) -> tuple[_Claim, Sender]:
-        claim = self._claims[bisect.bisect_right(self._claims, record, key=operator.itemgetter(0)) - 1]
-        return claim, claim.senders[signed % (1 << SENDER_BITS) - 1]
+    def _origin(self, record: int, signed: int) -> tuple[Owner, Sender]:
+        claims = self.ledger.claims
+        _, senders, owner, _ = claims[bisect.bisect_right(claims, record, key=operator.itemgetter(0)) - 1]
+        return owner, senders[signed % (1 << SENDER_BITS) - 1]
 
     def with_records(self, expected: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
         """All that `collect` would read, with these."""
-        return [*expected, (self.allocation, 4 * RECORD_WORDS * self._next)] if self._claims else expected
+        return [*expected, (self.allocation, 4 * RECORD_WORDS * self._next)] if self.ledger.claims else expected
 
     def untold(self) -> Fault | None:
         """The caller's first fault that has not been raised for it."""
@@ -146,7 +137,7 @@ class Reports:
     def awaits_caller(self) -> bool:
         """Whether a read could raise a fault of the caller's."""
         owner = current_owner()
-        return owner in self._untold or any(claim.owner == owner for claim in self._claims)
+        return owner in self._untold or any(each == owner for _, _, each, _ in self.ledger.claims)
 
     def adopt_tasks(self) -> None:
         """The faults of all this thread's asyncio tasks become the caller's."""

@@ -99,7 +99,7 @@ class FaultFlow:
 
     def __init__(self, queue: Queue, capture: Capture, results: Iterable[Taint | None]) -> None:
         self._queue, self._senders, self._records = queue, capture.senders, capture.records
-        self._direct = sum(capture.ledger.direct.values())
+        self._direct = direct.suspects if (direct := capture.ledger.take_direct()) else 0
         given = {bits >> INPUT_BITS: slot for bits, slot in capture.verdicts.items() if not bits % (1 << INPUT_BITS)}
         self._judged, self.verdict_slots = list(given), [slot.number for slot in given.values()]
         self._results: dict[tuple[int, int, bool], list[int]] = defaultdict(list)

@@ -10,14 +10,15 @@ import numpy as np
 from cubepy.dsl.function import func
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import I32, to_storage
+from cubepy.ops.layout import Shape
 from cubepy.runtime.capture import capturing
 from cubepy.runtime.faults import Taint, merged
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.verdicts import verdict
 from cubepy.tensors import creation, views
 from cubepy.tensors.execution import realise
-from cubepy.tensors.graph import Elementwise, Node, S
-from cubepy.tensors.tensor import Tensor, apply
+from cubepy.tensors.graph import CONSTANT, Elementwise, Node, S
+from cubepy.tensors.tensor import Tensor
 
 
 class _Gating(Elementwise):
@@ -45,8 +46,8 @@ def taints_of(queue: Queue, nodes: Iterable[Node]) -> list[Taint | None]:
             if node.primitive is None or node.primitive.may_fault:
                 found.append(node)
             else:
-                for source in node.primitive.spoilt_by(node.sources):
-                    if source not in seen:
+                for source in node.sources[2:] if node.primitive is GATE else node.sources:
+                    if source.primitive is not CONSTANT and source not in seen:
                         seen.add(source)
                         waiting.append(source)
         del seen  # references to a value would make the scheduler store it
@@ -60,13 +61,17 @@ class Gate:
     def __init__(self, values: Sequence[Tensor]) -> None:
         queue = values[0]._node.queue
         buffer = verdict(queue, taints_of(queue, (value._node for value in values)))
-        self._is_open = buffer and Tensor._of(Node(queue, (), I32).settle(buffer))
+        self._is_open: dict[Shape, Node] = {(): Node(queue, (), I32).settle(buffer)} if buffer else {}
 
     def __call__(self, new: Tensor, old: Tensor) -> Tensor:
         """`new` must come from the gate's values, or from sound ones."""
-        if self._is_open is None:
+        if not self._is_open:
             return new
-        return apply(GATE, [views.broadcast_to(self._is_open, new.shape), new, old])
+        node = new._node
+        queue, shape = node.queue, node.shape
+        if shape not in self._is_open:
+            self._is_open[shape] = Node(queue, shape, I32, views.BROADCAST, (self._is_open[()],), (shape,))
+        return Tensor._of(Node(queue, shape, node.dtype, GATE, (self._is_open[shape], node, old._node)))
 
 
 def seed_for(loss: Tensor) -> Tensor:

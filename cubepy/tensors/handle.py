@@ -68,7 +68,7 @@ class Handle(DeviceArray):
             (handles := pending.handles).append(weakref.ref(self))
             if node.queue.pool.lent > BYTES_BETWEEN_CHECKS:
                 pending.free_memory(node.queue)
-            elif len(handles) > pending.sweep_at:
+            elif not len(handles) % 256 and len(handles) >= pending.sweep_at:
                 pending.sweep()
 
     def _assign(self, value: Handle) -> None:

@@ -16,16 +16,17 @@ from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, DTypeError, GradientError, RecordError
 from cubepy.nn.arguments import in_range
 from cubepy.nn.conversion import converted
+from cubepy.ops.layout import Shape, Span
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults import own_faults
-from cubepy.tensors import Tensor
+from cubepy.tensors import Tensor, views
 from cubepy.tensors.autodiff import Gradients, no_grad
 from cubepy.tensors.creation import full, tensor
 from cubepy.tensors.gates import Gate
 from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.losses import losses
 from cubepy.tensors.overlay import effect, live, read_setting, write_setting
-from cubepy.tensors.tensor import realize
+from cubepy.tensors.tensor import apply, realize
 
 State = dict[str, Tensor]
 Group = dict[str, Any]
@@ -35,6 +36,12 @@ Params = Iterable[Tensor] | Iterable[Group]
 def require_gradients(name: str, grads: object) -> None:
     if not isinstance(grads, Gradients):
         raise DTypeError(f"{name} takes the result of loss.backward(), not a {type(grads).__name__}")
+
+
+def _spread(rates: Tensor, place: int, shape: Shape) -> Tensor:
+    """`rates[place]` in that shape, with fewer checks than indexing has."""
+    one = apply(views.SLICE, [rates], (Span(place, 1, 1),))
+    return apply(views.BROADCAST if shape else views.RESHAPE, [one], shape)
 
 
 def _listed(params: Any) -> list[Any]:
@@ -162,7 +169,10 @@ class Optimizer(abc.ABC):
             if (dtype := widened(parameter.dtype)) not in rates:
                 (lr,) = live(device._queue, dtype, 1, lambda: (self.param_groups[number]["lr"],))
                 rates[dtype] = self._rates(group, lr, (counts + 1).astype(dtype))
-            own = [rate[k - places.start] if getattr(rate, "ndim", 0) else rate for rate in rates[dtype]]
+            own = [
+                _spread(rate, k - places.start, grad.shape) if getattr(rate, "ndim", 0) else rate
+                for rate in rates[dtype]
+            ]
             grad = -grad.astype(dtype) if group.get("maximize") else grad.astype(dtype)
             value = self._updated(group, parameter.astype(dtype), grad, state, *own).astype(parameter.dtype)
             updates += [(parameter, value), *((handle, state[name]) for name, handle in self._states[k].items())]
