@@ -7,7 +7,7 @@ import numbers
 from typing import Any
 
 from cubepy.dsl.mathematics import exp, isinf, log, sqrt, where
-from cubepy.dsl.types import F32, widened
+from cubepy.dsl.types import F32, U8, U32, U64, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.tensors import creation, reductions, views
 from cubepy.tensors.tensor import Axes, Tensor
@@ -31,6 +31,8 @@ def _power(x: Tensor, exponent: float) -> Any:
 
 def _variance(name: str, x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
     values, axes, count = _prepared(name, x, axis)
+    if x.dtype.is_integer and x.size:  # f32 could round large neighbours to one number
+        values = (x - x.min(axes, keepdims=True)).astype({1: U8, 4: U32, 8: U64}[x.dtype.size]).astype(F32)
     if not isinstance(correction, numbers.Real) or not correction >= 0:
         raise ArgumentError(f"{name}'s correction must be a number from 0 up, not {correction!r}")
     deviations = values - values.mean(axes, keepdims=True)

@@ -192,3 +192,8 @@ def test_a_long_sum_takes_no_more_kernels_with_i64(vulkan):
     checked, wrapping = cb.jit(lambda x: x.sum()), cb.jit(lambda x: x.sum(dtype=cb.i32))
     assert checked(np.ones(1 << 18, np.int32)).item() == wrapping(np.ones(1 << 18, np.int32)).item() == 1 << 18
     assert len(checked.plan.kernels) == len(wrapping.plan.kernels)
+
+
+@pytest.mark.parametrize("values", [[2**24 + 1, 2**24 + 2], [-(2**31), 2**31 - 1], [2**31 - 1, 2**31 - 4, 2**31 - 2]])
+def test_the_variance_of_large_integers(cpu, values):
+    assert cb.tensor(values).var().item() == pytest.approx(np.var(values), rel=1e-6)
