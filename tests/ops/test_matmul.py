@@ -193,3 +193,6 @@ def test_fragments_give_unrounded_sums(vulkan, rng, number):
     with multiplying_by(tiling):
         found = cb.matmul(cb.tensor(a, cb.f16), cb.tensor(b, cb.f16), dtype=cb.f32)
         np.testing.assert_array_equal(found.numpy(), a @ b)
+        # The same sums on their way to halves, which are stored in wider vectors.
+        scaled = (cb.matmul(cb.tensor(a, cb.f16), cb.tensor(b, cb.f16), dtype=cb.f32) / 1024).astype(cb.f16)
+        np.testing.assert_array_equal(scaled.numpy(), (a @ b / 1024).astype(np.float16))

@@ -89,7 +89,8 @@ class Tiling:
             problem.launch(launcher, 1 if product.columns % QUAD else QUAD, self, is_whole, False, result)
             return
         if problem.parts == 1:
-            lanes = next(n for n in (after.lanes_for(problem.size), QUAD, 1) if product.columns % n == 0)
+            most = min(after.lanes_for(problem.size), LANES if result is F16 else QUAD)  # sums are read in 16 bytes
+            lanes = next(n for n in (most, QUAD, 1) if product.columns % n == 0)
             problem.launch(launcher, lanes, self, is_whole, False, result)
             return
         rows, columns = (_rounded_up(n, size) for n, size in zip(product[1:3], self.fragment, strict=False))
