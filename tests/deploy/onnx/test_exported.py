@@ -34,6 +34,18 @@ def exported(torch, net, example, path, **options):
     return path
 
 
+def assert_as_fused_in_halves(path, inputs, full):
+    """`full` is the jitted model in f32, which has been called."""
+    half = cb.jit(cb.deploy.load_onnx(path).to(cb.f16))
+    halves = [x.astype(np.float16) if x.dtype.kind == "f" else x for x in inputs]  # or a kernel would convert them
+    with cb.no_grad():
+        found, expected = half(*halves).numpy(), full(*inputs).numpy()
+    np.testing.assert_allclose(found, expected, atol=0.01 * np.ptp(expected))
+    for part in ("_attention:", "fused_rows:", "elementwise:"):
+        counts = [sum(part in name for name in each.plan.kernels) for each in (half, full)]
+        assert counts[0] == counts[1], part
+
+
 def speech_encoder(torch):
     nn = torch.nn
 
@@ -85,6 +97,7 @@ def test_minilm_matches_onnx_runtime(device):
     with cb.no_grad():
         assert_matches_runtime(path, *inputs, net=fast, tolerance=2e-5)
     assert device.kind == "cpu" or sum("_attention:" in name for name in fast.plan.kernels) == 6
+    assert_as_fused_in_halves(path, inputs, fast)
 
 
 @on_two_devices
@@ -94,5 +107,7 @@ def test_resnet_matches_onnx_runtime(device, torch, tmp_path):
     theirs.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
     image = resnet.prepared(Image.fromarray(data.chelsea()))[None]
     path = exported(torch, theirs, (torch.tensor(image),), tmp_path / "resnet.onnx", dynamo=False)
+    fast = cb.jit(cb.deploy.load_onnx(path))
     with cb.no_grad():
-        assert_matches_runtime(path, image, net=cb.jit(cb.deploy.load_onnx(path)), tolerance=5e-5)
+        assert_matches_runtime(path, image, net=fast, tolerance=5e-5)
+    assert_as_fused_in_halves(path, [image], fast)
