@@ -120,6 +120,7 @@ class Module(Watched):
     _training = True
     _unguarded = "_training"
     _buffers: Mapping[str, bool] = MappingProxyType({})  # by name, whether each is saved
+    _rounds_inputs = False  # whether it decides itself which of its inputs become halves
     _requires_buffers = True  # of a record that is loaded strictly
 
     @property

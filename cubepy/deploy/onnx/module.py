@@ -68,6 +68,8 @@ class OnnxModule(Module):
     Its weights have the initializers' names. It runs as the file says, in train mode and in eval mode alike.
     """
 
+    _rounds_inputs = True
+
     _guarded = ("_ops",)
 
     def __init__(

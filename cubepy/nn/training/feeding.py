@@ -108,7 +108,7 @@ def _as_field(data: Any) -> Tensor | HostArray:
 
 def mover(module: Module, half: ScalarType | None = None) -> Callable[[Sequence[Any]], list[Tensor]]:
     """Puts the module's inputs beside its parameters. Floats must fit in `half`, to which the device rounds them."""
-    convert = module._input_converter()
+    convert, half = module._input_converter(), None if module._rounds_inputs else half
 
     def move(position: int, data: Any) -> Tensor:
         field = _as_field(data)

@@ -31,8 +31,10 @@ STEPS_BETWEEN_READS = 64
 def measured(model: Model, batch: Batch, tally: Tally, half: Any = None) -> Tensor:
     """The batch's loss, which is added to the tally with the metrics."""
     *inputs, target = batch
+    if half and not model.module._rounds_inputs:
+        inputs = [x.astype(half) if x.dtype is F32 else x for x in inputs]
     with mixed_precision(model.module, half) if half else contextlib.nullcontext():
-        output = model.module(*(x.astype(half) if half and x.dtype is F32 else x for x in inputs))
+        output = model.module(*inputs)
     if half and isinstance(output, Tensor) and output.dtype is half:
         output = output.astype(F32)
     loss, count = loss_and_count(model.loss, output, target)

@@ -108,13 +108,15 @@ def test_a_loss_counts_more_tokens_than_a_half_can(op, cpu):
 )
 def test_positions_and_their_frequencies_are_not_rounded(declared, nodes, cpu, tmp_path):
     frequencies, positions = np.float32([[1 / 3, 0.7]]), np.array([[5], [2049], [4099]])
-    text = f"({declared}[3,1] p) => (y) {{ {nodes} s = Sin (a) y = MatMul (s, w) }}"
+    text = f"({declared}[n,1] p) => (y) {{ {nodes} s = Sin (a) y = MatMul (s, w) }}"
     source = model(text, frequencies=frequencies, w=floats(2, 2))
     positions = positions.astype(np.float32 if declared == "float" else np.int64)
     (expected,), net = runtime_results(source, [positions]), load_onnx(source)
     net.save(tmp_path / "halves", dtype=cb.f16)
     with nn.mixed_precision(net):
         assert_near(net(positions), expected)
+    mixed = nn.compile(net, "mse", learning_rate=0, mixed_precision=cb.f16)
+    assert mixed.fit(positions, expected, verbose=False)["loss"][0] < 1e-5
     assert_near(net.to(cb.f16).load(tmp_path / "halves")(positions), expected)
     assert (net.frequencies.dtype, net.w.dtype) == (cb.f32, cb.f16)
 
