@@ -8,7 +8,7 @@ import pytest
 from skimage import data
 
 import cubepy as cb
-from cubepy.deploy.report import deviation
+from cubepy.quantize.report import deviation
 from examples import ship_resnet
 from tests import rigs
 from tests.deploy import players

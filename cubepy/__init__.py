@@ -135,15 +135,22 @@ from cubepy.errors import (
     RangeError,
 )
 from cubepy.runtime.device import Device, device, device_async, devices, set_device
-from cubepy.runtime.kernel import Kernel, kernel
-from cubepy.runtime.profiler import Profile, profile
-from cubepy.runtime.raw import raw_kernel
+from cubepy.runtime.launch.kernel import Kernel, kernel
+from cubepy.runtime.launch.raw import raw_kernel
+from cubepy.runtime.profiling.profiler import Profile, profile
 from cubepy.runtime.tuning import load_tuning, save_tuning, tuning
 from cubepy.tensors import Tensor
-from cubepy.tensors.arithmetic import astype
-from cubepy.tensors.autodiff import Gradients, no_grad
-from cubepy.tensors.autotune import autotune
-from cubepy.tensors.axes import (
+from cubepy.tensors.autodiff.backward import Gradients, no_grad
+from cubepy.tensors.autodiff.checkpoints import checkpoint
+from cubepy.tensors.autodiff.custom import custom_op
+from cubepy.tensors.autodiff.transforms import grad, value_and_grad
+from cubepy.tensors.dlpack import from_dlpack
+from cubepy.tensors.dtypes import NamespaceInfo as _NamespaceInfo
+from cubepy.tensors.dtypes import can_cast, finfo, iinfo, isdtype, result_type
+from cubepy.tensors.jit.autotune import autotune
+from cubepy.tensors.jit.jitted import jit
+from cubepy.tensors.ops.arithmetic import astype
+from cubepy.tensors.ops.axes import (
     broadcast_arrays,
     broadcast_shapes,
     expand_dims,
@@ -154,28 +161,7 @@ from cubepy.tensors.axes import (
     swapaxes,
     unstack,
 )
-from cubepy.tensors.checkpoints import checkpoint
-from cubepy.tensors.contractions import einsum, tensordot, vecdot
-from cubepy.tensors.creation import (
-    asarray,
-    empty,
-    empty_like,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
-from cubepy.tensors.cumulative import cumulative_max, cumulative_min, cumulative_prod, cumulative_sum, diff
-from cubepy.tensors.custom import custom_op
-from cubepy.tensors.derivatives import grad, value_and_grad
-from cubepy.tensors.distributions import bernoulli, normal, randint, uniform
-from cubepy.tensors.dlpack import from_dlpack
-from cubepy.tensors.dtypes import NamespaceInfo as _NamespaceInfo
-from cubepy.tensors.dtypes import can_cast, finfo, iinfo, isdtype, result_type
-from cubepy.tensors.formulas import (
+from cubepy.tensors.ops.composite import (
     add,
     bitwise_and,
     bitwise_invert,
@@ -209,22 +195,36 @@ from cubepy.tensors.formulas import (
     square,
     subtract,
 )
-from cubepy.tensors.gathering import one_hot, scatter, scatter_add, take, take_along_axis
-from cubepy.tensors.grids import arange, eye, linspace, meshgrid, tril, triu
-from cubepy.tensors.jit import jit
-from cubepy.tensors.joining import concat, pad, repeat, roll, stack, tile
-from cubepy.tensors.lifting import elementwise
-from cubepy.tensors.linalg import matmul
-from cubepy.tensors.randomness import seed
-from cubepy.tensors.rearranging import rearrange
-from cubepy.tensors.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, sum
-from cubepy.tensors.sets import isin, nonzero, unique_all, unique_counts, unique_inverse, unique_values
+from cubepy.tensors.ops.contractions import einsum, tensordot, vecdot
+from cubepy.tensors.ops.creation import (
+    asarray,
+    empty,
+    empty_like,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from cubepy.tensors.ops.cumulative import cumulative_max, cumulative_min, cumulative_prod, cumulative_sum, diff
+from cubepy.tensors.ops.distributions import bernoulli, normal, randint, uniform
+from cubepy.tensors.ops.elementwise_function import elementwise
+from cubepy.tensors.ops.gathering import one_hot, scatter, scatter_add, take, take_along_axis
+from cubepy.tensors.ops.grids import arange, eye, linspace, meshgrid, tril, triu
+from cubepy.tensors.ops.joining import concat, pad, repeat, roll, stack, tile
+from cubepy.tensors.ops.linalg import matmul
+from cubepy.tensors.ops.randomness import seed
+from cubepy.tensors.ops.rearranging import rearrange
+from cubepy.tensors.ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, sum
+from cubepy.tensors.ops.sets import isin, nonzero, unique_all, unique_counts, unique_inverse, unique_values
+from cubepy.tensors.ops.sorting import argsort, searchsorted, sort, top_k
+from cubepy.tensors.ops.statistics import log_softmax, logsumexp, matrix_norm, softmax, std, var, vector_norm
+from cubepy.tensors.ops.views import broadcast_to, permute_dims, reshape
 from cubepy.tensors.sharing import wgpu_array
-from cubepy.tensors.sorting import argsort, searchsorted, sort, top_k
-from cubepy.tensors.statistics import log_softmax, logsumexp, matrix_norm, softmax, std, var, vector_norm
 from cubepy.tensors.tensor import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
 from cubepy.tensors.tensor import realize
-from cubepy.tensors.views import broadcast_to, permute_dims, reshape
 
 __version__ = "0.1.0"
 

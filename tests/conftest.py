@@ -10,7 +10,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.backends import spirv
-from cubepy.tensors.tracing import Trace
+from cubepy.tensors.jit.tracing import Trace
 from tests import rigs
 
 hypothesis.settings.register_profile(
@@ -19,7 +19,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 CHOICES = (*dict.fromkeys((*rigs.DEVICES, *rigs.LIBRARY_DEVICES)), "none")
-LIBRARY_TESTS = ("tests/ops/", "tests/tensors/", "tests/nn/")
+LIBRARY_TESTS = ("tests/kernels/", "tests/tensors/", "tests/nn/")
 
 
 def pytest_addoption(parser):
@@ -30,7 +30,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--full", action="store_true", help="run each test on every target")
     parser.addoption(
-        "--targets", type=int, metavar="N", help="run each test of ops, tensors and nn on cpu and N more targets"
+        "--targets", type=int, metavar="N", help="run each test of kernels, tensors and nn on cpu and N more targets"
     )
     parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are slow on software drivers")
@@ -72,7 +72,7 @@ def _beyond(count, items):
 
 def pytest_report_header(config):
     count = _target_count(config)
-    which = "each test" if _is_quick(config) else "each test of ops, tensors and nn"
+    which = "each test" if _is_quick(config) else "each test of kernels, tensors and nn"
     return f"{which} runs on cpu and {count} more of its targets; --full alone runs it on all" if count else []
 
 

@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 
 from cubepy import cli
-from cubepy.deploy.onnx.module import OnnxModule
+from cubepy.importers.onnx.module import OnnxModule
 
 PIN = Path(__file__).with_suffix(".txt")
 ROOTS = ("cubepy", "cubepy.nn", "cubepy.deploy", "cubepy.serve")

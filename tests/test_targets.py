@@ -42,7 +42,7 @@ def test_a_plain_run_takes_one_further_target_and_a_full_run_takes_all(run_plant
     monkeypatch.chdir(tmp_path)
     assert len(found := targets()) == 2 and found[0] == "cpu"
     assert targets("--full", "--targets", "3") == list(rigs.LIBRARY_DEVICES)
-    (library := tmp_path / "tests" / "ops").mkdir(parents=True)
+    (library := tmp_path / "tests" / "kernels").mkdir(parents=True)
     (tmp_path / "test_planted.py").rename(library / "test_planted.py")
     assert len(found := targets("--full", "--targets", "3")) == 4 and {"cpu", "vulkan", "wgpu"} < set(found)
     assert targets("--full") == list(rigs.LIBRARY_DEVICES)

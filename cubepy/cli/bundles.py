@@ -17,7 +17,7 @@ import numpy as np
 from cubepy.cli import arrays
 from cubepy.cli.terminal import shown, shown_lines
 from cubepy.errors import ArgumentError
-from cubepy.runtime.profiler import profile
+from cubepy.runtime.profiling.profiler import profile
 
 _BENCH_SECONDS, _FEWEST_RUNS = 1.0, 3
 

@@ -19,9 +19,9 @@ from cubepy.dsl.annotations import Array
 from cubepy.dsl.types import F32, SCALAR_TYPES, ScalarType, VectorType, find_dtype
 from cubepy.errors import ArgumentError
 from cubepy.runtime import drafts
-from cubepy.runtime.arguments import element_annotation
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.kernel import EMIT_TARGETS, Kernel, emit_shader
+from cubepy.runtime.launch.arguments import element_annotation
+from cubepy.runtime.launch.kernel import EMIT_TARGETS, Kernel, emit_shader
 from cubepy.runtime.profiles import PROFILES
 
 _ARRAY = re.compile(r"(\w+)\[\s*((?::\s*,?\s*)*)\]")

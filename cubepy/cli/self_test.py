@@ -10,9 +10,9 @@ import numpy as np
 from cubepy.dsl import intrinsics
 from cubepy.dsl.annotations import Array, f32
 from cubepy.errors import BoundsError
-from cubepy.runtime.kernel import kernel
-from cubepy.tensors.creation import tensor
-from cubepy.tensors.jit import jit
+from cubepy.runtime.launch.kernel import kernel
+from cubepy.tensors.jit.jitted import jit
+from cubepy.tensors.ops.creation import tensor
 
 
 @kernel

@@ -2,10 +2,10 @@
 
 from cubepy.deploy.bundle import Bundle, TensorSpec, load
 from cubepy.deploy.exporting import export
-from cubepy.deploy.narrowing.live import quantize
-from cubepy.deploy.onnx import load_onnx
-from cubepy.deploy.report import ExportReport, QuantizeReport
 from cubepy.errors import BundleError, ExportError, OnnxError, UnsupportedOnnxError
+from cubepy.importers.onnx import load_onnx
+from cubepy.quantize.live import quantize
+from cubepy.quantize.report import ExportReport, QuantizeReport
 
 __all__ = [
     "Bundle",

@@ -16,7 +16,7 @@ from cubepy.nn.files import PathName, access_error, as_path
 from cubepy.runtime.arrays import convert_in_range
 from cubepy.runtime.device import Device
 from cubepy.runtime.device import device as find_device
-from cubepy.tensors.creation import as_numbers
+from cubepy.tensors.ops.creation import as_numbers
 
 OWN_NOTES = "cubepy."  # how the keys start that are not the user's
 RETURNS_NOTE = OWN_NOTES + "returns"  # "array", "tuple" or "dict"

@@ -10,21 +10,21 @@ from typing import Any
 from cubepy.deploy.bundle import OWN_NOTES, RETURNS_NOTE
 from cubepy.deploy.format import reader, writer
 from cubepy.deploy.format.contents import Contents
-from cubepy.deploy.inference import Evaluating, Inference
 from cubepy.deploy.limits import require_loadable
 from cubepy.deploy.linking import link
-from cubepy.deploy.narrowing.choosing import Narrowing, require_widths
-from cubepy.deploy.narrowing.uses import find_weights
 from cubepy.deploy.planning import Draft, drafts
 from cubepy.deploy.planning_device import planning_device
 from cubepy.deploy.playback import Playback
-from cubepy.deploy.report import ExportReport, deviations
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, LaunchError
 from cubepy.nn.files import PathName, as_path, replace_file
+from cubepy.nn.inference import Evaluating, Inference
+from cubepy.quantize.choosing import Narrowing, require_widths
+from cubepy.quantize.report import ExportReport, deviations
+from cubepy.quantize.uses import find_weights
 from cubepy.runtime.device import device as find_device
-from cubepy.runtime.notes import note_in
 from cubepy.runtime.profiles import find_profile
+from cubepy.runtime.profiling.metadata import note_in
 
 Shapes = list[tuple[int, ...]]
 

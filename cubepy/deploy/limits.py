@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cubepy.deploy.format.contents import ALIGNMENT, Contents, aligned
-from cubepy.deploy.narrowing.uses import Weight
 from cubepy.errors import ExportError
 from cubepy.nn.module import Module
+from cubepy.quantize.uses import Weight
 from cubepy.runtime.profiles import find_profile
 
 # A player stages all of a run's inputs in one buffer, and all its outputs in another.

@@ -9,8 +9,8 @@ from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, Buffer, Conte
 from cubepy.deploy.planning import Draft
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.dsl.passes.launch import fold_cubes
-from cubepy.runtime.capture import Captured
-from cubepy.runtime.replay import share_buffers
+from cubepy.runtime.replay.capture import Captured
+from cubepy.runtime.replay.replay import share_buffers
 
 
 def link(drafts: Mapping[int, Draft], notes: Mapping[str, str]) -> Contents:

@@ -8,23 +8,23 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cubepy.deploy.format.contents import DTYPES, MAX_RANK, Port
-from cubepy.deploy.inference import CHANGES_STATE, Evaluating, Inference, Substitutes
 from cubepy.dsl.annotations import Array, u32
 from cubepy.dsl.intrinsics import index
 from cubepy.dsl.types import U8, U32, to_storage
 from cubepy.errors import ExportError, TraceError
+from cubepy.nn.inference import CHANGES_STATE, Evaluating, Inference, Substitutes
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.capture import Capture, Captured, Slot, capturing
 from cubepy.runtime.device import Device
-from cubepy.runtime.folding import fold
-from cubepy.runtime.kernel import kernel
+from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.replay.capture import Capture, Captured, Slot, capturing
+from cubepy.runtime.replay.folding import fold
 from cubepy.tensors import trees
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.overlay import Fields, Overlay, fields_for
+from cubepy.tensors.jit.functionalization import Fields, Overlay, fields_for
+from cubepy.tensors.jit.tracing import Trace
 from cubepy.tensors.tensor import Tensor
-from cubepy.tensors.tracing import Trace
 
 _READS_BACK = (
     "the model reads a tensor back, which a bundle cannot do: it is planned once, when no values exist. "

@@ -18,7 +18,7 @@ from cubepy.dsl.ir.nodes import SPILL_ARGUMENT, Field, Site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, widened
 from cubepy.errors import ExportError
 from cubepy.runtime.device import DEFAULT_TASKS_MAX, Device
-from cubepy.runtime.kernel import EMIT_TARGETS
+from cubepy.runtime.launch.kernel import EMIT_TARGETS
 from cubepy.runtime.profiles import Profile, find_profile
 
 _CONTROLS = re.compile(f"[\0{''.join(PLACEHOLDERS.values())}]")

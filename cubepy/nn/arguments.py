@@ -8,7 +8,7 @@ from typing import Any
 
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import require_tensor
+from cubepy.tensors.ops.checks import require_tensor
 
 
 def in_range(name: str, value: float, below: float = math.inf) -> float:

@@ -15,7 +15,7 @@ from cubepy.errors import ArgumentError, DTypeError, RecordError
 from cubepy.nn import records
 from cubepy.nn.files import PathName
 from cubepy.tensors import Tensor
-from cubepy.tensors.randomness import generator
+from cubepy.tensors.ops.randomness import generator
 
 _STATE_KEY, _ARRAY = "cubepy_checkpoint", "$array"
 

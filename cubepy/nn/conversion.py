@@ -10,10 +10,11 @@ import numpy as np
 
 from cubepy.dsl.types import F16, F32, HostArray, ScalarType, convert, largest_float
 from cubepy.errors import RangeError
-from cubepy.ops.attention.problem import HALF_MASKED
+from cubepy.kernels.attention.problem import HALF_MASKED
 from cubepy.runtime.arrays import convert_in_range
-from cubepy.tensors import Tensor, overflow
-from cubepy.tensors.creation import Where, as_numbers, tensor
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import overflow
+from cubepy.tensors.ops.creation import Where, as_numbers, tensor
 
 # From an input's position or name, and its data, to the tensor that a module takes.
 InputConverter = Callable[[int | str, Any], Tensor]

@@ -16,8 +16,8 @@ import numpy as np
 from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, RecordError, ShapeError
-from cubepy.tensors.checks import as_integer
-from cubepy.tensors.randomness import generator, permutation
+from cubepy.tensors.ops.checks import as_integer
+from cubepy.tensors.ops.randomness import generator, permutation
 
 __all__ = ["DataLoader", "Dataset", "Subset", "TensorDataset", "default_collate", "random_split"]
 

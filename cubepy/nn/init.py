@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import ArgumentError, ShapeError
-from cubepy.tensors import Tensor, creation, distributions
-from cubepy.tensors.autodiff import no_grad
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.execution import realise
+from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.backward import no_grad
+from cubepy.tensors.ops import creation, distributions
+from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.schedule.execution import realise
 
 __all__ = [
     "calculate_gain",

@@ -19,12 +19,12 @@ from cubepy.nn import records
 from cubepy.nn.conversion import InputConverter, beside, converted, fitted
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import Vertex
-from cubepy.tensors.creation import Where, tensor
-from cubepy.tensors.execution import realise
-from cubepy.tensors.guards import Watched
-from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
-from cubepy.tensors.overlay import current, read_setting, write_setting
+from cubepy.tensors.autodiff.backward import Vertex
+from cubepy.tensors.jit.functionalization import current, read_setting, write_setting
+from cubepy.tensors.jit.guards import Watched
+from cubepy.tensors.ops.creation import Where, tensor
+from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
+from cubepy.tensors.schedule.execution import realise
 
 # Within `local_modes`: by each module's id, the module and its mode.
 _modes: contextvars.ContextVar[dict[int, tuple[Module, bool]] | None] = contextvars.ContextVar(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubepy.errors import TraceError
-from cubepy.tensors.jit import Jitted, NotRepeatable
+from cubepy.tensors.jit.jitted import Jitted, NotRepeatable
 
 _LONGEST_PAUSE = 4096  # calls
 _log = logging.getLogger("cubepy")

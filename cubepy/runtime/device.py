@@ -18,10 +18,10 @@ from typing import Any
 from cubepy.backends.driver import DISCRETE, HOST, INTEGRATED, Adapter, Driver, Limits
 from cubepy.errors import DeviceError
 from cubepy.runtime.advice import how_to_get
-from cubepy.runtime.capture import capturing
 from cubepy.runtime.pool import MemoryUsage
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.replay.capture import capturing
 
 # Best first. Each is a module of `backends` with `adapters` and `open_driver`.
 _AUTOMATIC_KINDS = ("vulkan", "wgpu", "cpu")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cubepy.backends.driver import GRANULE, Driver
 from cubepy.backends.software import require_host_memory
 from cubepy.errors import OutOfMemoryError
-from cubepy.runtime.faults import Taint
+from cubepy.runtime.faults.taints import Taint
 
 # Reserved memory may pass the peak in use by this factor, or by this many bytes, before idle blocks go.
 _HEADROOM = 1.2

@@ -18,14 +18,14 @@ from cubepy.backends.shader import Shader
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.dsl.types import HostArray
 from cubepy.errors import DeviceError, OutOfMemoryError
-from cubepy.runtime.capture import capturing
-from cubepy.runtime.courier import Courier
-from cubepy.runtime.faults import Taint, merged, own_faults, spread
-from cubepy.runtime.notes import Note, note_in
+from cubepy.runtime.faults.reports import Reports
+from cubepy.runtime.faults.taints import Taint, merged, own_faults, spread
+from cubepy.runtime.flush_thread import Courier
 from cubepy.runtime.pool import Buffer, MemoryUsage, Pool
+from cubepy.runtime.profiling.metadata import Note, note_in
+from cubepy.runtime.profiling.timeline import Dispatch, Timeline
 from cubepy.runtime.program import Program
-from cubepy.runtime.reports import Reports
-from cubepy.runtime.timeline import Dispatch, Timeline
+from cubepy.runtime.replay.capture import capturing
 
 # A submission costs the host tens of microseconds, so those asked for in a burst are merged. The interval between them
 # starts short, so that the GPU is not kept waiting, and grows.

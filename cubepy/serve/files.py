@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cubepy.deploy.bundle import load
-from cubepy.deploy.onnx import load_onnx
 from cubepy.errors import ArgumentError, BoundsError, KernelAssertionError, ShapeError
+from cubepy.importers.onnx import load_onnx
 from cubepy.nn.serving.serving import Serving
 from cubepy.runtime.device import Device
 from cubepy.serve.signature import ANY_SIZE, DATATYPES, Port, Signature, datatype_of

@@ -11,7 +11,7 @@ from cubepy.dsl.types import BF16, find_dtype, from_storage, to_storage
 from cubepy.errors import DeviceError, DTypeError, ExchangeError
 from cubepy.runtime.arrays import missing_feature
 from cubepy.runtime.device import queue_of
-from cubepy.tensors import creation
+from cubepy.tensors.ops import creation
 from cubepy.tensors.tensor import Tensor
 
 HOST = (1, 0)  # kDLCPU

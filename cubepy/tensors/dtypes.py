@@ -11,8 +11,8 @@ from cubepy.dsl.types import BF16, F32, I32, SCALAR_TYPES, Kind, ScalarType, as_
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.runtime.arrays import missing_feature
 from cubepy.runtime.device import Device, current_device, devices, queue_of
-from cubepy.tensors.arithmetic import common_dtype
-from cubepy.tensors.creation import Where
+from cubepy.tensors.ops.arithmetic import common_dtype
+from cubepy.tensors.ops.creation import Where
 from cubepy.tensors.tensor import Tensor
 
 _KINDS = {

@@ -10,14 +10,14 @@ import numpy as np
 from cubepy.dsl.function import func
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import I32, to_storage
-from cubepy.ops.layout import Shape
-from cubepy.runtime.capture import capturing
-from cubepy.runtime.faults import Taint, merged
+from cubepy.kernels.layout import Shape
+from cubepy.runtime.faults.taints import Taint, merged
+from cubepy.runtime.faults.verdicts import verdict
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.verdicts import verdict
-from cubepy.tensors import creation, views
-from cubepy.tensors.execution import realise
+from cubepy.runtime.replay.capture import capturing
 from cubepy.tensors.graph import CONSTANT, Elementwise, Node, S
+from cubepy.tensors.ops import creation, views
+from cubepy.tensors.schedule.execution import realise
 from cubepy.tensors.tensor import Tensor
 
 

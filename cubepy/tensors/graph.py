@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.types import ScalarType
-from cubepy.ops.formula import Reduction
-from cubepy.ops.layout import Arrangement, Layout, Shape, inverse
+from cubepy.kernels.formula import Reduction
+from cubepy.kernels.layout import Arrangement, Layout, Shape, inverse
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.notes import are_wanted, user_line
 from cubepy.runtime.pool import Buffer
+from cubepy.runtime.profiling.metadata import are_wanted, user_line
 from cubepy.runtime.queue import Queue
 
 S = TypeVar("S")

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from cubepy.errors import ArgumentError, GradientError
 from cubepy.runtime.arrays import DeviceArray
-from cubepy.runtime.capture import capturing
 from cubepy.runtime.references import ALONE, references
-from cubepy.tensors.autodiff import Opaque, Vertex, recording
-from cubepy.tensors.execution import realise
+from cubepy.runtime.replay.capture import capturing
+from cubepy.tensors.autodiff.backward import Opaque, Vertex, recording
 from cubepy.tensors.graph import Node
-from cubepy.tensors.pending import BYTES_BETWEEN_CHECKS, pending
+from cubepy.tensors.schedule.execution import realise
+from cubepy.tensors.schedule.pending import BYTES_BETWEEN_CHECKS, pending
 
 # A graph deeper than this is run, so that a loop that never reads back stays in bounded memory.
 MAX_DEPTH = 128

@@ -20,7 +20,8 @@ from cubepy.dsl.types import F32, F64, ScalarType, find_dtype
 from cubepy.runtime.arrays import missing_feature
 from cubepy.runtime.device import Device, device_of, queue_of
 from cubepy.runtime.queue import Queue
-from cubepy.tensors import contractions, creation, dlpack, dtypes, grids
+from cubepy.tensors import dlpack, dtypes
+from cubepy.tensors.ops import contractions, creation, grids
 from cubepy.tensors.tensor import Axes, Tensor
 
 

@@ -12,8 +12,8 @@ from cubepy.dsl.intrinsics import index
 from cubepy.errors import DeviceError, LaunchError, ShapeError
 from cubepy.runtime.arrays import DeviceArray, require_indexable
 from cubepy.runtime.device import Device, device_of, queue_of
-from cubepy.runtime.kernel import kernel
-from cubepy.tensors.creation import as_shape, supported_dtype, tensor, zeros
+from cubepy.runtime.launch.kernel import kernel
+from cubepy.tensors.ops.creation import as_shape, supported_dtype, tensor, zeros
 from cubepy.tensors.tensor import Tensor
 
 

@@ -17,12 +17,12 @@ from cubepy.errors import ArgumentError, DeviceError, DTypeError, GradientError,
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
 from cubepy.tensors.augmented import is_stored_back, is_temporary
-from cubepy.tensors.autodiff import Gradients, Vertex, backpropagate, no_grad, recording
-from cubepy.tensors.execution import download, realise
+from cubepy.tensors.autodiff.backward import Gradients, Vertex, backpropagate, no_grad, recording
+from cubepy.tensors.autodiff.kept_losses import losses
 from cubepy.tensors.graph import CONSTANT, Node, Primitive, Rearranging
-from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.losses import losses
+from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
+from cubepy.tensors.schedule.execution import download, realise
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -409,15 +409,13 @@ def realize(*tensors: Tensor) -> None:
         queue.submit_soon()
 
 
-from cubepy.tensors import (  # noqa: E402 - they import Tensor
+from cubepy.tensors import dlpack, gates, namespace  # noqa: E402 - they import Tensor
+from cubepy.tensors.ops import (  # noqa: E402
     arithmetic,
     axes,
     creation,
-    dlpack,
-    gates,
     indexing,
     linalg,
-    namespace,
     overflow,
     reductions,
     statistics,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.foreign import HOST_ARRAYS, copy_of
-from cubepy.tensors.autodiff import Gradients, Vertex
+from cubepy.tensors.autodiff.backward import Gradients, Vertex
 from cubepy.tensors.tensor import Tensor
 
 # A tree is None for a tensor, and otherwise a kind, its labels and its branches. Equal trees hold the same things.

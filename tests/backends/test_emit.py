@@ -7,7 +7,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.backends.spirv.spec import VERSION_1_3, Capability, Opcode
-from cubepy.runtime.kernel import EMIT_TARGETS
+from cubepy.runtime.launch.kernel import EMIT_TARGETS
 from tests import rigs
 from tests.backends import samples
 

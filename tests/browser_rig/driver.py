@@ -18,7 +18,7 @@ import numpy as np
 from cubepy.backends.driver import GRANULE, Driver, Limits
 from cubepy.dsl.passes.launch import fold_cubes
 from cubepy.errors import DeviceError
-from cubepy.runtime.kernel import EMIT_TARGETS
+from cubepy.runtime.launch.kernel import EMIT_TARGETS
 from tests.browser_rig import relay
 
 _FEATURES = {"f16": "shader-f16", "planes": "subgroups"}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.runtime import kernel as kernels
+from cubepy.runtime.launch import kernel as kernels
 from tests.dsl import modules
 
 _FILE = """\

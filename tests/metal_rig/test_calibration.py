@@ -15,8 +15,8 @@ import cubepy as cb
 from cubepy.backends.spirv.spec import Decoration, Opcode, StorageClass
 from tests import metal_rig, rigs
 from tests.dsl import test_atomics, test_planes, test_shared_memory, test_vectors
+from tests.kernels import test_matmul, test_reductions
 from tests.metal_rig import framework
-from tests.ops import test_matmul, test_reductions
 
 
 def with_scalars_at(code, slot):

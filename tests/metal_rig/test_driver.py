@@ -13,10 +13,10 @@ from cubepy.backends.metal import driver
 from tests import metal_rig
 from tests.backends import samples
 from tests.dsl import test_fragments
+from tests.kernels import test_matmul
+from tests.kernels.forcing import slow
 from tests.metal_rig import framework
 from tests.metal_rig.framework import ENUMS, MTLCommandBuffer, MTLComputePipelineState, MTLDevice, NSError
-from tests.ops import test_matmul
-from tests.ops.forcing import slow
 
 
 @cb.kernel

@@ -2,8 +2,8 @@
 
 import itertools
 
-from cubepy.runtime.capture import Captured
-from cubepy.runtime.replay import share_buffers
+from cubepy.runtime.replay.capture import Captured
+from cubepy.runtime.replay.replay import share_buffers
 
 
 def steps_using(slots):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.dsl.derivative.slopes import SLOPES
+from cubepy.dsl.derivative.rules import SLOPES
 from cubepy.dsl.ir import Instruction, Op, Value, instructions
 from cubepy.dsl.ir.flows import flows_in, reached
 from cubepy.dsl.trace import Trace

@@ -13,12 +13,13 @@ from cubepy.dsl.types import F32, widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
-from cubepy.tensors import Tensor, statistics
-from cubepy.tensors.checks import as_axis, as_integer, require_tensor
-from cubepy.tensors.creation import full
-from cubepy.tensors.operators import ROUGH_ERFC
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import statistics
+from cubepy.tensors.ops.checks import as_axis, as_integer, require_tensor
+from cubepy.tensors.ops.creation import full
+from cubepy.tensors.ops.operators import ROUGH_ERFC
+from cubepy.tensors.ops.views import along
 from cubepy.tensors.tensor import apply
-from cubepy.tensors.views import along
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

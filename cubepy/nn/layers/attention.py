@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from cubepy.errors import DTypeError, ShapeError
+from cubepy.kernels.attention.problem import Scoring
+from cubepy.kernels.layout import Shape
 from cubepy.nn.layers.dropout import dropout
-from cubepy.ops.attention.problem import Scoring
-from cubepy.ops.layout import Shape
 from cubepy.tensors import Tensor
-from cubepy.tensors.arithmetic import common_shape
-from cubepy.tensors.attending import attend, wide_weights
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.joining import repeat
+from cubepy.tensors.ops.arithmetic import common_shape
+from cubepy.tensors.ops.attention import attend, wide_weights
+from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.ops.joining import repeat
 
 
 def require_mask(name: str, mask: Tensor) -> None:

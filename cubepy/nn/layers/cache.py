@@ -8,10 +8,10 @@ from cubepy.dsl.types import I32
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import constant, flat_index, zeros
-from cubepy.tensors.execution import realise
-from cubepy.tensors.gathering import as_positions, rows_at
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import constant, flat_index, zeros
+from cubepy.tensors.ops.gathering import as_positions, rows_at
+from cubepy.tensors.schedule.execution import realise
 
 
 class KeyValueCache:

@@ -13,10 +13,10 @@ from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.spatial import image_size
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import no_grad
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import Where, ones, zeros
+from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.gates import Gate
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import Where, ones, zeros
 
 
 def _widened(name: str, input: Tensor, **per_channel: Tensor | None) -> Tensor:

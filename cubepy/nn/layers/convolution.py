@@ -8,20 +8,20 @@ from typing import ClassVar
 
 from cubepy.dsl.annotations import DType
 from cubepy.errors import ArgumentError, ShapeError
+from cubepy.kernels.convolution import Geometry
+from cubepy.kernels.layout import Shape
+from cubepy.kernels.windows import Window
 from cubepy.nn import init
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.padding import MODES
 from cubepy.nn.layers.spatial import Sizes, as_window, extents, grid_of, image_size, per_axis
 from cubepy.nn.module import Module, Parameter
-from cubepy.ops.convolution import Geometry
-from cubepy.ops.layout import Shape
-from cubepy.ops.windows import Window
 from cubepy.tensors import Tensor
-from cubepy.tensors.arithmetic import common_dtype
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.convolving import convolve, convolve_transposed
-from cubepy.tensors.creation import Where, zeros
-from cubepy.tensors.joining import pad
+from cubepy.tensors.ops.arithmetic import common_dtype
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.convolution import convolve, convolve_transposed
+from cubepy.tensors.ops.creation import Where, zeros
+from cubepy.tensors.ops.joining import pad
 
 _PAD_MODES = {"zeros" if name == "constant" else name: mode for name, mode in MODES.items()}
 

@@ -10,8 +10,8 @@ from cubepy.nn.layers.activation import written_back
 from cubepy.nn.layers.spatial import image_size
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.randomness import uniform
+from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.ops.randomness import uniform
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -10,10 +10,10 @@ from cubepy.errors import ArgumentError, BoundsError, ShapeError
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import asarray
-from cubepy.tensors.distributions import normal
-from cubepy.tensors.gathering import as_positions, rows_at
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import asarray
+from cubepy.tensors.ops.distributions import normal
+from cubepy.tensors.ops.gathering import as_positions, rows_at
 
 
 def _refuse_unsupported(max_norm: float | None, scale_grad_by_freq: bool, sparse: bool) -> None:

@@ -12,8 +12,8 @@ from cubepy.nn.layers.loss import reduced, require_reduction
 from cubepy.nn.layers.pointwise_loss import alike
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.statistics import vector_norm
+from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.ops.statistics import vector_norm
 
 
 def _hinge(x: Any) -> Any:

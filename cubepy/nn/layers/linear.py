@@ -9,8 +9,8 @@ from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device, queue_of
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.randomness import uniform
+from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.ops.randomness import uniform
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -9,14 +9,14 @@ from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32, I32, widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
+from cubepy.kernels.elementwise import checked_labels
 from cubepy.nn.layers.activation import log_softmax
 from cubepy.nn.module import Module, Parameter
-from cubepy.ops.elementwise import checked_labels
 from cubepy.tensors import Tensor
-from cubepy.tensors.arithmetic import promoted
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.creation import flat_index, tensor
 from cubepy.tensors.graph import Launching
+from cubepy.tensors.ops.arithmetic import promoted
+from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.ops.creation import flat_index, tensor
 from cubepy.tensors.tensor import apply
 
 # With no NumPy form, so that a bad label is reported the same way on every device.

@@ -14,12 +14,12 @@ from cubepy.nn.layers.linear import Linear, linear
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.attending import causal_mask
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import zeros
-from cubepy.tensors.distributions import normal, uniform
-from cubepy.tensors.joining import concat, pad
-from cubepy.tensors.views import broadcast_to
+from cubepy.tensors.ops.attention import causal_mask
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import zeros
+from cubepy.tensors.ops.distributions import normal, uniform
+from cubepy.tensors.ops.joining import concat, pad
+from cubepy.tensors.ops.views import broadcast_to
 
 
 class MultiheadAttention(Module):

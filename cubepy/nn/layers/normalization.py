@@ -13,7 +13,7 @@ from cubepy.errors import ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
-from cubepy.tensors.creation import Where, as_shape, ones, zeros
+from cubepy.tensors.ops.creation import Where, as_shape, ones, zeros
 
 
 def _rows(

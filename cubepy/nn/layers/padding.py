@@ -8,8 +8,9 @@ from typing import ClassVar
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.layers.spatial import Sizes
 from cubepy.nn.module import Module
-from cubepy.tensors import Tensor, joining
-from cubepy.tensors.checks import as_integer, require_tensor
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import joining
+from cubepy.tensors.ops.checks import as_integer, require_tensor
 
 # PyTorch's names, and NumPy's.
 MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}

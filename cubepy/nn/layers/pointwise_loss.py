@@ -12,9 +12,9 @@ from cubepy.nn.arguments import in_range
 from cubepy.nn.layers.loss import WeightedLoss, reduced, require_reduction
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.arithmetic import common_dtype, common_shape
-from cubepy.tensors.checks import require_tensor
-from cubepy.tensors.custom import custom_op
+from cubepy.tensors.autodiff.custom import custom_op
+from cubepy.tensors.ops.arithmetic import common_dtype, common_shape
+from cubepy.tensors.ops.checks import require_tensor
 
 
 def alike(name: str, **tensors: Tensor) -> tuple[list[Any], ScalarType]:

@@ -11,17 +11,18 @@ import numpy as np
 from cubepy.dsl.mathematics import maximum, minimum
 from cubepy.dsl.types import widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
+from cubepy.kernels.convolution import Geometry
+from cubepy.kernels.layout import Shape
+from cubepy.kernels.windows import Window
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.resampling import adaptive_means
 from cubepy.nn.layers.spatial import Sizes, as_window, grid_of, image_size, per_axis
 from cubepy.nn.module import Module
-from cubepy.ops.convolution import Geometry
-from cubepy.ops.layout import Shape
-from cubepy.ops.windows import Window
-from cubepy.tensors import Tensor, creation
-from cubepy.tensors.checks import as_integer
-from cubepy.tensors.convolving import convolve
-from cubepy.tensors.pooling import adaptive_bounds, tap_coordinates, window_maxima
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import creation
+from cubepy.tensors.ops.checks import as_integer
+from cubepy.tensors.ops.convolution import convolve
+from cubepy.tensors.ops.pooling import adaptive_bounds, tap_coordinates, window_maxima
 
 OutputSize = int | Sequence[int | None]
 

@@ -12,9 +12,9 @@ from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import flat_index, tensor
-from cubepy.tensors.joining import concat, stack
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import flat_index, tensor
+from cubepy.tensors.ops.joining import concat, stack
 
 
 def _as_base(base: float) -> float:

@@ -10,19 +10,19 @@ from typing import Any, Self
 
 from cubepy.dsl.annotations import DType
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
+from cubepy.kernels.layout import Shape
 from cubepy.nn.arguments import as_probability
 from cubepy.nn.layers.activation import relu, sigmoid, tanh
 from cubepy.nn.layers.dropout import dropout
 from cubepy.nn.layers.linear import linear
 from cubepy.nn.module import Module, Parameter
-from cubepy.ops.layout import Shape
 from cubepy.tensors import Tensor
-from cubepy.tensors.axes import unstack
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import Where, zeros
-from cubepy.tensors.custom import custom_op
-from cubepy.tensors.distributions import uniform
-from cubepy.tensors.joining import concat, stack
+from cubepy.tensors.autodiff.custom import custom_op
+from cubepy.tensors.ops.axes import unstack
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import Where, zeros
+from cubepy.tensors.ops.distributions import uniform
+from cubepy.tensors.ops.joining import concat, stack
 
 State = tuple[Tensor, ...]
 

@@ -11,14 +11,15 @@ import numpy as np
 
 from cubepy.dsl.types import F64, I32, widened
 from cubepy.errors import ArgumentError, ShapeError
+from cubepy.kernels.layout import Shape
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.spatial import Sizes, per_axis
 from cubepy.nn.module import Module
-from cubepy.ops.layout import Shape
-from cubepy.tensors import Tensor, checks, views
-from cubepy.tensors.creation import tensor
-from cubepy.tensors.gathering import rows_at
-from cubepy.tensors.pooling import adaptive_bounds
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import checks, views
+from cubepy.tensors.ops.creation import tensor
+from cubepy.tensors.ops.gathering import rows_at
+from cubepy.tensors.ops.pooling import adaptive_bounds
 
 Factors = float | Sequence[float]
 

@@ -9,8 +9,8 @@ from typing import Any
 from cubepy.errors import ArgumentError
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_axis, require_tensor
-from cubepy.tensors.views import resolved
+from cubepy.tensors.ops.checks import as_axis, require_tensor
+from cubepy.tensors.ops.views import resolved
 
 
 class Identity(Module):

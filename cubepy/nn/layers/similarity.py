@@ -7,9 +7,9 @@ from cubepy.dsl.types import widened
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.arithmetic import common_dtype
-from cubepy.tensors.axes import broadcast_arrays
-from cubepy.tensors.statistics import vector_norm
+from cubepy.tensors.ops.arithmetic import common_dtype
+from cubepy.tensors.ops.axes import broadcast_arrays
+from cubepy.tensors.ops.statistics import vector_norm
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Tensor:

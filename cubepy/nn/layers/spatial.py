@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.errors import ArgumentError, ShapeError
-from cubepy.ops.layout import Shape
-from cubepy.ops.windows import Window
+from cubepy.kernels.layout import Shape
+from cubepy.kernels.windows import Window
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_integer, require_tensor
+from cubepy.tensors.ops.checks import as_integer, require_tensor
 
 Sizes = int | Sequence[int]
 

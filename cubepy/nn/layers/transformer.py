@@ -20,9 +20,9 @@ from cubepy.nn.layers.normalization import LayerNorm
 from cubepy.nn.module import Module
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_integer
-from cubepy.tensors.creation import full
-from cubepy.tensors.grids import triu
+from cubepy.tensors.ops.checks import as_integer
+from cubepy.tensors.ops.creation import full
+from cubepy.tensors.ops.grids import triu
 
 Function = Callable[[Tensor], Tensor]
 

@@ -14,8 +14,8 @@ from cubepy.errors import ArgumentError, GradientError
 from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import require_gradients
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import Gradients, Vertex
-from cubepy.tensors.statistics import vector_norm
+from cubepy.tensors.autodiff.backward import Gradients, Vertex
+from cubepy.tensors.ops.statistics import vector_norm
 from cubepy.tensors.tensor import realize
 
 

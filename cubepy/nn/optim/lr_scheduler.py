@@ -12,8 +12,8 @@ from typing import Any
 from cubepy.errors import ArgumentError, DTypeError, RecordError, TraceError
 from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Optimizer
-from cubepy.tensors.checks import as_integer
-from cubepy.tensors.overlay import effect, read_setting, write_setting
+from cubepy.tensors.jit.functionalization import effect, read_setting, write_setting
+from cubepy.tensors.ops.checks import as_integer
 
 __all__ = [
     "ChainedScheduler",

@@ -9,7 +9,7 @@ from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Group, Optimizer, Params, State
 from cubepy.tensors import Tensor
-from cubepy.tensors.checks import as_integer
+from cubepy.tensors.ops.checks import as_integer
 
 
 def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:

@@ -14,18 +14,19 @@ import numpy as np
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, DTypeError, GradientError, RecordError
+from cubepy.kernels.layout import Shape, Span
 from cubepy.nn.arguments import in_range
 from cubepy.nn.conversion import converted
-from cubepy.ops.layout import Shape, Span
 from cubepy.runtime.device import Device
-from cubepy.runtime.faults import own_faults
-from cubepy.tensors import Tensor, views
-from cubepy.tensors.autodiff import Gradients, no_grad
-from cubepy.tensors.creation import full, tensor
+from cubepy.runtime.faults.taints import own_faults
+from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.backward import Gradients, no_grad
+from cubepy.tensors.autodiff.kept_losses import losses
 from cubepy.tensors.gates import Gate
-from cubepy.tensors.habits import NO_STORED_GRADIENTS, redirect
-from cubepy.tensors.losses import losses
-from cubepy.tensors.overlay import effect, live, read_setting, write_setting
+from cubepy.tensors.jit.functionalization import effect, live, read_setting, write_setting
+from cubepy.tensors.ops import views
+from cubepy.tensors.ops.creation import full, tensor
+from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.tensor import apply, realize
 
 State = dict[str, Tensor]

@@ -16,10 +16,10 @@ from cubepy.nn.optim.gradients import mapped, of_leaves
 from cubepy.nn.optim.optimizer import Optimizer
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import Gradients
-from cubepy.tensors.checks import as_integer, require_tensor
-from cubepy.tensors.creation import tensor
+from cubepy.tensors.autodiff.backward import Gradients
 from cubepy.tensors.gates import Gate
+from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.creation import tensor
 from cubepy.tensors.tensor import realize
 
 

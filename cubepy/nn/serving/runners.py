@@ -15,11 +15,11 @@ from cubepy.nn.replaying import Replayed
 from cubepy.nn.serving.arrays import Kind, call
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device
-from cubepy.runtime.faults import current_request
+from cubepy.runtime.faults.taints import current_request
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import no_grad
-from cubepy.tensors.creation import tensor
-from cubepy.tensors.guards import edits
+from cubepy.tensors.autodiff.backward import no_grad
+from cubepy.tensors.jit.guards import edits
+from cubepy.tensors.ops.creation import tensor
 
 MAX_KINDS = 16  # of request, for which a module keeps its plans
 

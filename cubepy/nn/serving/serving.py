@@ -14,12 +14,12 @@ from cubepy.errors import ArgumentError, DTypeError, ServingError
 from cubepy.nn.arguments import as_count, as_seconds
 from cubepy.nn.serving.arrays import Kind, as_arguments, as_inputs
 from cubepy.nn.serving.batches import powers_of_two
-from cubepy.nn.serving.crew import Crew
 from cubepy.nn.serving.queue import BatchQueue
 from cubepy.nn.serving.requests import Awaited, Blocking, Promised, Request
 from cubepy.nn.serving.runners import runner_for
 from cubepy.nn.serving.statistics import Statistics
 from cubepy.nn.serving.worker import Worker
+from cubepy.nn.serving.worker_pool import Crew
 from cubepy.runtime.device import Device, device
 
 DEFAULT_BATCH_SIZE = 32

@@ -16,7 +16,7 @@ from cubepy.nn.serving.arrays import Kind, Outputs, joined, read_outputs
 from cubepy.nn.serving.batches import Batch
 from cubepy.nn.serving.queue import BatchQueue, Outcome
 from cubepy.nn.serving.runners import Runner
-from cubepy.runtime.faults import own_faults
+from cubepy.runtime.faults.taints import own_faults
 
 
 def _for_caller(error: BaseException) -> BaseException:

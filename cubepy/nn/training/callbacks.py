@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cubepy.errors import ArgumentError
 from cubepy.nn.arguments import in_range
-from cubepy.tensors.checks import as_integer
+from cubepy.tensors.ops.checks import as_integer
 
 if TYPE_CHECKING:
     from cubepy.nn.training.run import Run

@@ -20,7 +20,7 @@ from cubepy.nn.training.metrics import OF_CLASSES, OF_DISTANCES, one_tensor
 from cubepy.nn.training.steps import Batch
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import no_grad
+from cubepy.tensors.autodiff.backward import no_grad
 
 _ARRAYS = (Tensor, *HOST_ARRAYS)
 _BINARY = (BCELoss, BCEWithLogitsLoss)

@@ -18,8 +18,8 @@ from cubepy.nn.layers.loss import CrossEntropyLoss, NLLLoss
 from cubepy.nn.layers.pointwise_loss import BCELoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, SmoothL1Loss
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
-from cubepy.tensors.creation import full_like, zeros
-from cubepy.tensors.joining import stack
+from cubepy.tensors.ops.creation import full_like, zeros
+from cubepy.tensors.ops.joining import stack
 from cubepy.tensors.tensor import realize
 
 Metric = Callable[[Tensor, Tensor], Tensor]

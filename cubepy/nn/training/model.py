@@ -25,9 +25,9 @@ from cubepy.nn.training.history import History
 from cubepy.nn.training.metrics import Tally, as_measures, one_tensor
 from cubepy.nn.training.run import Run
 from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Batch, measured
-from cubepy.runtime.faults import own_faults
+from cubepy.runtime.faults.taints import own_faults
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import no_grad
+from cubepy.tensors.autodiff.backward import no_grad
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

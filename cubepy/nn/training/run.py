@@ -27,8 +27,8 @@ from cubepy.nn.training.history import History
 from cubepy.nn.training.metrics import Tally
 from cubepy.nn.training.progress import described, epoch_bar
 from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Stepper
-from cubepy.tensors import reductions
-from cubepy.tensors.joining import stack
+from cubepy.tensors.ops import reductions
+from cubepy.tensors.ops.joining import stack
 
 if TYPE_CHECKING:
     from cubepy.nn.training.model import Model

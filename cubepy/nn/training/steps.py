@@ -14,9 +14,9 @@ from cubepy.nn.optim.gradients import add_grads
 from cubepy.nn.precision import mixed_precision
 from cubepy.nn.training.metrics import Tally, loss_and_count
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff import no_grad
-from cubepy.tensors.creation import full, zeros_like
+from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.gates import Gate
+from cubepy.tensors.ops.creation import full, zeros_like
 from cubepy.tensors.tensor import realize
 
 if TYPE_CHECKING:

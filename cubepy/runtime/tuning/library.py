@@ -13,11 +13,11 @@ import numpy as np
 from cubepy.dsl.classes import field_names, is_named_tuple, is_struct_class
 from cubepy.dsl.types import from_storage, storage_dtype
 from cubepy.errors import OutOfMemoryError
-from cubepy.runtime.arguments import LateScalar
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.launch.arguments import LateScalar
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.tuning.contest import Contest, Outputs, random_buffer, stored_choice
 from cubepy.runtime.tuning.session import current_budget
+from cubepy.runtime.tuning.trials import Contest, Outputs, random_buffer, stored_choice
 
 C = TypeVar("C")
 

@@ -1,0 +1,131 @@
+"""Attention, over `(batch, heads, length, features)`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cubepy.dsl.mathematics import tanh, where
+from cubepy.dsl.types import F32
+from cubepy.errors import OnnxError, ShapeError
+from cubepy.importers.onnx.ops.elementwise import wide
+from cubepy.importers.onnx.ops.indexing import places
+from cubepy.importers.onnx.ops.registry import Call, op
+from cubepy.nn.layers.attention import scaled_dot_product_attention
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import gathering, joining, statistics
+from cubepy.tensors.ops.arithmetic import promoted
+
+
+def _in_heads(x: Tensor, heads: int) -> Tensor:
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise ShapeError(f"shape {x.shape} cannot be split into {heads} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    if query.shape[1] % x.shape[1]:
+        raise ShapeError(f"{query.shape[1]} query heads cannot share {x.shape[1]} heads of keys and values")
+    return x if x.shape[1] == query.shape[1] else joining.repeat(x, query.shape[1] // x.shape[1], axis=1)
+
+
+def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    return wide(query) @ wide(_for_each_head(key, query)).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _merged(mask: Tensor | None, limits: list[Tensor], keys: int) -> Tensor | None:
+    """One mask: bools that are true where a query may see a key, or floats to add to the scores."""
+    if mask is not None:
+        mask = mask.astype(F32) if mask.dtype.is_integer else mask
+        if missing := max(keys - mask.shape[-1], 0):
+            widths = [(0, 0)] * (mask.ndim - 1) + [(0, missing)]
+            mask = joining.pad(mask, widths, constant_values=False if mask.dtype.is_bool else -math.inf)
+    if not limits:
+        return mask
+    allowed = functools.reduce(operator.and_, limits)
+    return allowed if mask is None else mask & allowed if mask.dtype.is_bool else where(allowed, mask, -math.inf)
+
+
+@op("Attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    key_counts: Tensor | None = None,
+    *,
+    is_causal: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softmax_precision: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    call: Call,
+) -> tuple[Tensor | None, ...]:
+    is_packed, query = query.ndim == 3, _in_heads(query, q_num_heads)
+    key, value = _in_heads(key, kv_num_heads), _in_heads(value, kv_num_heads)
+    first: Any = 0  # the first query's place among the keys
+    if (past_key is None) != (past_value is None):
+        raise OnnxError("it needs both `past_key` and `past_value`, or neither")
+    if past_key is not None and past_value is not None:
+        key, value = joining.concat([past_key, key], 2), joining.concat([past_value, value], 2)
+        first = past_key.shape[2]
+    query, key = promoted("Attention", (query, key))  # where the model casts one of its halves to float
+    queries, keys, limits = query.shape[2], key.shape[2], []
+    if key_counts is not None:
+        counts = gathering.saturated(key_counts).reshape(-1, 1, 1, 1)
+        first, limits = counts - queries, [places(keys) < counts]
+    behind = places(queries, 1) + first - places(keys)
+    limits += [behind <= left_window_size] * (left_window_size >= 0)
+    limits += [-behind <= right_window_size] * (right_window_size >= 0)
+    is_plain = softcap <= 0 and not call.wants(3)
+    only_causal = bool(is_causal) and is_plain and mask is None and not limits and not first
+    mask = _merged(mask, limits + [behind >= 0] * (is_causal and not only_causal), keys)
+
+    stages: list[Tensor | None] = [None] * 4
+    if is_plain:
+        is_grouped = key.shape[1] != query.shape[1]
+        y = scaled_dot_product_attention(
+            query, key, value.astype(query.dtype), mask, is_causal=only_causal, scale=scale, enable_gqa=is_grouped
+        )
+    else:
+        raw = _scores(query, key, scale)
+        masked = capped = tanh(raw / softcap) * softcap if softcap > 0 else raw
+        if mask is not None:
+            masked = where(mask, capped, -math.inf) if mask.dtype.is_bool else capped + mask
+        is_blind = (masked == -math.inf).all(-1, keepdims=True)
+        weights = where(is_blind, 0, statistics.softmax(where(is_blind, 0, masked)))
+        stages = [each.astype(query.dtype) for each in (raw, capped, masked, weights)]
+        y = (weights @ wide(_for_each_head(value, query))).astype(query.dtype)
+    if is_packed:
+        y = y.swapaxes(1, 2).reshape(len(y), queries, y.shape[1] * y.shape[3])
+    return y, key, value, stages[qk_matmul_output_mode]
+
+
+@op("ai.onnx.preview.FlexAttention", folds=False)
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float | None = None,
+    softmax_precision: int = 0,
+    score_mod: Callable[[Tensor], list[Any]] | None = None,
+    prob_mod: Callable[[Tensor], list[Any]] | None = None,
+    call: Call,
+) -> Tensor:
+    scores = _scores(query, key, scale)
+    scores = scores.astype(call.place.dtype(softmax_precision)) if softmax_precision else scores
+    weights = statistics.softmax(call.place.tensor(score_mod(scores)[0]) if score_mod else scores)
+    weights = call.place.tensor(prob_mod(weights)[0]) if prob_mod else weights
+    return (weights @ _for_each_head(value, query).astype(weights.dtype)).astype(query.dtype)

@@ -1,0 +1,153 @@
+"""Convolutions, and how ONNX describes a sliding window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cubepy.dsl.annotations import Const
+from cubepy.dsl.mathematics import where
+from cubepy.errors import ShapeError
+from cubepy.importers.onnx.ops.indexing import flat_positions, places
+from cubepy.importers.onnx.ops.registry import Call, one_of, op
+from cubepy.kernels.convolution import Geometry
+from cubepy.kernels.layout import Shape
+from cubepy.kernels.windows import Window
+from cubepy.nn.layers.spatial import as_window, extents, grid_of, per_axis
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops import gathering
+from cubepy.tensors.ops.convolution import convolve, convolve_transposed
+
+Integers = Sequence[int]
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+class Sliding(NamedTuple):
+    window: Window
+    after: Shape  # the padding at the end of each axis
+    grid: Shape
+
+    def coordinates(self, axis: int) -> Tensor:
+        """Of each tap at each place, along one axis. It broadcasts to the shape `(*window.size, *grid)`."""
+        rank, (size, stride, padding, dilation) = len(self.grid), (each[axis] for each in self.window)
+        taps, starts = places(size, 2 * rank - 1 - axis), places(self.grid[axis], rank - 1 - axis)
+        return taps * dilation + starts * stride - padding
+
+
+def _halves(totals: Integers, auto_pad: str) -> list[int]:
+    """Padding as ONNX lists it: before each axis, and then after each."""
+    before = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
+    return [*before, *(total - first for total, first in zip(totals, before, strict=True))]
+
+
+def _padded(window: Window, pads: Integers | None) -> tuple[Window, Shape]:
+    rank = len(window.size)
+    widths = per_axis("pads", pads or 0, 2 * rank, lowest=0)
+    return window._replace(padding=widths[:rank]), widths[rank:]
+
+
+def _window(size: Shape, kernel_shape: Integers, strides: Integers | None, dilations: Integers | None) -> Window:
+    if not size or len(kernel_shape) != len(size):
+        raise ShapeError(f"a window of size {tuple(kernel_shape)} does not fit spatial axes of size {size}")
+    return as_window(len(size), kernel_shape, strides or 1, 0, dilations or 1)
+
+
+def sliding(
+    size: Shape,
+    kernel_shape: Integers,
+    strides: Integers | None = None,
+    dilations: Integers | None = None,
+    pads: Integers | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> Sliding:
+    window = _window(size, kernel_shape, strides, dilations)
+    if one_of("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS) != "NOTSET":
+        axes = zip(size, window.stride, extents(window), strict=True)
+        totals = [max((length - 1) // stride * stride + extent - length, 0) for length, stride, extent in axes]
+        pads, ceil_mode = None if auto_pad == "VALID" else _halves(totals, auto_pad), 0
+    window, after = _padded(window, pads)
+    return Sliding(window, after, grid_of("the node", size, window, after, bool(ceil_mode)))
+
+
+def _require_filters(x: Tensor, weight: Tensor, channels: int, group: int, kernel_shape: Integers | None) -> None:
+    if x.shape[1] != channels or group < 1 or weight.shape[0] % group:
+        raise ShapeError(f"a weight of shape {weight.shape} in {group} groups does not fit an input of shape {x.shape}")
+    if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
+        raise ShapeError(f"kernel_shape is {kernel_shape}, and the weight has shape {weight.shape}")
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(like.shape[1], *[1] * (like.ndim - 2))
+
+
+def biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + per_channel(bias, y)
+
+
+@op("Conv")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int,
+    kernel_shape: Integers | None = None,
+    call: Call | None = None,
+    **attributes: Any,
+) -> Tensor:
+    _require_filters(x, weight, weight.shape[1] * group, group, kernel_shape)
+    window, _, grid = sliding(x.shape[2:], weight.shape[2:], **attributes)
+    geometry = Geometry(window, group, x.shape[2:], grid)
+    return biased(convolve(x, weight.astype(x.dtype), geometry, rounds=call is None or call.rounds), bias)
+
+
+@op("ConvTranspose")
+def transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Integers | None = None,
+    strides: Integers | None = None,
+    dilations: Integers | None = None,
+    pads: Integers | None = None,
+    output_padding: Integers | None = None,
+    output_shape: Integers | None = None,
+    call: Call,
+) -> Tensor:
+    _require_filters(x, weight, weight.shape[0], group, kernel_shape)
+    grid, rank = x.shape[2:], x.ndim - 2
+    window = _window(grid, weight.shape[2:], strides, dilations)
+    extra = per_axis("output_padding", output_padding or 0, rank, lowest=0)
+    whole = [(grid[k] - 1) * window.stride[k] + extents(window)[k] + extra[k] for k in range(rank)]
+    if one_of("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS).startswith("SAME") and not output_shape:
+        output_shape = [grid[k] * window.stride[k] for k in range(rank)]
+    if output_shape:
+        size = tuple(output_shape[-rank:])
+        window, _ = _padded(window, _halves([max(whole[k] - size[k], 0) for k in range(rank)], auto_pad))
+    else:
+        window, after = _padded(window, None if auto_pad == "VALID" else pads)
+        size = tuple(whole[k] - window.padding[k] - after[k] for k in range(rank))
+    if min(size) < 1:
+        raise ShapeError(f"its padding leaves nothing of the result for an input of shape {x.shape}")
+    geometry = Geometry(window, group, size, grid)
+    return biased(convolve_transposed(x, weight.astype(x.dtype), geometry, call.rounds), bias)
+
+
+@op("Col2Im")
+def columns_to_image(
+    x: Tensor, image_shape: Const[Integers], block_shape: Const[Integers], **attributes: Any
+) -> Tensor:
+    size, taps = tuple(image_shape), math.prod(block_shape)
+    blocks = sliding(size, block_shape, **attributes)
+    if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != math.prod(blocks.grid):
+        raise ShapeError(f"shape {x.shape} does not hold blocks of {block_shape} at {blocks.grid} places")
+    coordinates = [where((along := blocks.coordinates(k)) < length, along, -1) for k, length in enumerate(size)]
+    positions, channels = flat_positions(coordinates, size), x.shape[1] // taps
+    columns = x.reshape(len(x) * channels, positions.size, 1)
+    sums = gathering.summed_at(columns, positions.reshape(1, positions.size, 1), math.prod(size))
+    return sums.reshape(len(x), channels, *size).astype(x.dtype)

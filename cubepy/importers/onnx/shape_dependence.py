@@ -1,0 +1,62 @@
+"""Finds the values that *steer* a model: those on which a shape, an axis or a branch depends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from cubepy.importers.onnx.graph import ABSENT, Graph, Node
+
+
+class Steering(NamedTuple):
+    known: set[int]  # those that follow from shapes and constants alone, and so are computed when planning
+    inputs: set[int]  # the model's own inputs among the rest
+
+
+def _flows(node: Node) -> Iterator[tuple[int, int]]:
+    """Pairs of a value, and one whose elements follow from its elements."""
+    sources = [slot for k, slot in enumerate(node.inputs) if k not in node.op.inspects]
+    for graph in node.subgraphs.values():
+        # A loop's last inputs are its body's, and the body's results come round again.
+        yield from zip(sources[::-1], graph.inputs[::-1], strict=False)
+        yield from zip(graph.outputs, graph.inputs[node.op.name == "Loop" :], strict=False)
+        yield from zip(graph.outputs[::-1], node.outputs[::-1], strict=False)
+    if not node.subgraphs or node.op.name not in ("If", "Loop"):
+        yield from ((source, output) for source in sources for output in node.outputs)
+
+
+def find_flows(graph: Graph) -> tuple[Mapping[int, list[int]], Mapping[int, list[int]]]:
+    """For each value, those that follow from it, and those from which it follows."""
+    forward, backward = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+    for source, result in (flow for node in graph.all_nodes() for flow in _flows(node)):
+        forward[source].append(result)
+        backward[result].append(source)
+    return forward, backward
+
+
+def reached(start: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
+    found, pending = set(), list(start)
+    while pending:
+        if (slot := pending.pop()) not in found and slot != ABSENT:
+            found.add(slot)
+            pending += steps.get(slot, ())
+    return found
+
+
+def find_steering(graph: Graph) -> Steering:
+    """It also marks the nodes that compute them."""
+    nodes = list(graph.all_nodes())
+    forward, backward = find_flows(graph)
+    wanted, varying = [], list(graph.inputs)
+    for node in nodes:
+        wanted += [slot for k, slot in enumerate(node.inputs) if node.op.parameter(k).is_const]
+        if node.op.name == "Loop":
+            wanted += [*node.inputs[1:2], *node.subgraphs["body"].outputs[:1]]
+        if node.op.is_opaque:
+            varying += node.outputs
+    # Where a shape follows from the data, the weights that compute it are still weights.
+    known = reached(set(wanted) - reached(varying, forward), backward)
+    for node in nodes:
+        node.steers = not known.isdisjoint(node.outputs)
+    return Steering(known, reached(wanted, backward).intersection(graph.inputs))

@@ -1,0 +1,103 @@
+"""Kernels with one unit for each element, or for each vector of them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cubepy.dsl.annotations import Array, Const, i32
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import check_index, index
+from cubepy.dsl.types import I32
+from cubepy.kernels.formula import Access, Fused, Recipe, finish, reading
+from cubepy.kernels.layout import Layout, View, locate, merge_axes, unravel
+from cubepy.runtime.arrays import MAX_ELEMENTS, Dense
+from cubepy.runtime.launch.kernel import kernel
+
+_SECTOR_BYTES = 32  # the least that a GPU reads from memory
+_MANY_ELEMENTS, _WIDE_ROW = 1 << 16, 32  # below which its cache keeps a sector until all of it has been used
+
+
+@kernel(checked=False)
+def elementwise(fused: Fused) -> None:
+    finish(fused, index(), ())
+
+
+@kernel(checked=False)
+def elementwise_in_bands(fused: Fused, groups: i32, width: i32, height: Const[int]) -> None:
+    """Units go down each column of a band of rows in turn, so that they read neighbours in a transposed operand too."""
+    band, column, row = unravel(index(), (0, width, height))
+    group = (band * height + row) * width + column
+    if group < groups:
+        finish(fused, group, ())
+
+
+def _band(fused: Fused) -> tuple[int, int] | None:
+    """Its width in groups and its height, if an operand has its neighbours in different rows of the result."""
+    for data, (access, _, _, shape, strides) in fused.operands:
+        if access is Access.GATHER and 1 in strides[:-1]:
+            width, rest = divmod(math.prod(shape[strides.index(1) + 1 :]), fused.lanes)
+            if width >= _WIDE_ROW and not rest:
+                return width, _SECTOR_BYTES // max(2, data.dtype.size)
+    return None
+
+
+def apply(recipe: Recipe) -> None:
+    """Fill the recipe's flat `outs`."""
+    (size,) = recipe.outs[0].shape
+    lanes = recipe.lanes_for(size)
+    if not size:
+        return
+    fused, groups = recipe.bind(lanes), -(-size // lanes)
+    if size >= _MANY_ELEMENTS and recipe.is_total and (band := _band(fused)):
+        elementwise_in_bands.forall(groups + -groups % math.prod(band))(fused, groups, *band)
+    else:
+        elementwise.forall(groups)(fused)
+
+
+def copy(view: View) -> Dense:
+    out = Dense.empty(view.data.stream, view.data.dtype, (math.prod(view.layout.shape),))
+    apply(reading(view)._replace(outs=(out,)))
+    return out
+
+
+def contiguous(view: View) -> Dense:
+    """The elements in row-major order, without a copy if they already are."""
+    return view.data.reshaped(math.prod(view.layout.shape)) if view.layout.is_dense else copy(view)
+
+
+@kernel(checked=False)
+def place(out: Array[Any], values: Array[Any], shape: tuple[i32, ...], strides: tuple[i32, ...], offset: i32) -> None:
+    i = index()
+    out[locate(i, shape, strides, offset)] = values[i]
+
+
+def overwritten(base: View, region: Layout, values: View) -> Dense:
+    """A copy of `base`, with `values` where `region` of the copy lies."""
+    out, source = copy(base), contiguous(values)
+    (merged,) = merge_axes([region])
+    place.forall(source.shape[0])(out, source, merged.shape, merged.strides, merged.offset)
+    return out
+
+
+@func
+def narrow_index(given: Any) -> Any:
+    """As i32. One that wrapped could pass for a valid index, so it becomes one that no array has."""
+    narrow = i32(given)
+    return narrow if given.dtype(narrow) == given and (narrow < 0) == (given < 0) else MAX_ELEMENTS
+
+
+@kernel(checked=False)
+def check_labels(out: Array[i32], labels: Array[Any], classes: i32, ignored: i32) -> None:
+    i = index()
+    out[i] = label = narrow_index(labels[i])
+    if label != ignored:
+        check_index(labels[i], classes, "class label")
+
+
+def checked_labels(labels: View, classes: int, ignored: int) -> Dense:
+    """The labels as i32. One that is neither a class nor `ignored` is a `BoundsError`."""
+    source = contiguous(labels)
+    out = Dense.empty(source.stream, I32, source.shape)
+    check_labels.forall(source.shape[0])(out, source, classes, ignored)
+    return out

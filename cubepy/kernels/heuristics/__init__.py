@@ -1,0 +1,1 @@
+"""Every choice of kernel and tile size that depends on the hardware."""

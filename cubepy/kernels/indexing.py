@@ -1,0 +1,149 @@
+"""Reads and writes at computed positions, along the middle one of three axes.
+
+Positions have length 1 along an outer axis that shares them. A negative one reads 0 and writes nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from cubepy.dsl.annotations import Array, Const, i32
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import atomic_add, atomic_exchange, atomic_max, check_index, index, vector_type
+from cubepy.dsl.types import I32, ScalarType
+from cubepy.kernels.elementwise import contiguous, narrow_index
+from cubepy.kernels.layout import Shape, View
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.queue import Stream
+
+
+class Strided(NamedTuple):
+    data: Array[Any]
+    offset: i32
+    strides: tuple[i32, ...]
+
+    @func
+    def place(self, block: int, row: int, column: int) -> int:
+        return self.offset + block * self.strides[0] + row * self.strides[1] + column * self.strides[2]
+
+    @func
+    def at(self, block: int, row: int, column: int) -> Any:
+        return self.data[self.place(block, row, column)]
+
+
+def strided(view: View) -> Strided:
+    layout = view.layout.broadcast(view.layout.shape)  # which gives axes of length 1 no stride
+    return Strided(view.data, layout.offset, layout.strides)  # type: ignore[arg-type]
+
+
+@kernel(checked=False)
+def check_indices(out: Array[i32], indices: Array[Any], length: i32, lowest: i32, what: Const[str]) -> None:
+    i = index()
+    given = narrow_index(indices[i])
+    if lowest <= given < length:
+        out[i] = given + length if given < 0 else given
+    else:
+        check_index(indices[i], length, what)
+        out[i] = -1
+
+
+def checked_positions(indices: View, length: int, lowest: int, what: str) -> Dense:
+    """Negative indices count from the end. One outside `range(lowest, length)` is a `BoundsError`, and gives -1."""
+    source = contiguous(indices)
+    out = Dense.empty(source.stream, I32, source.shape)
+    check_indices.forall(*source.shape)(out, source, length, lowest, what)
+    return out
+
+
+@kernel(checked=False)
+def gather_rows(out: Array[Any], x: Strided, positions: Strided, lanes: Const[int]) -> None:
+    block, row, group = index()
+    position = positions.at(block, row, group * lanes)
+    if lanes == 1:
+        out[block, row, group] = x.at(block, position, group) if position >= 0 else out.dtype(0)
+    else:
+        values = vector_type(out.dtype, lanes)(out.dtype(0))
+        if position >= 0:
+            values = x.data.vectors(lanes)[x.place(block, position, group * lanes) // lanes]
+        out.vectors(lanes)[(block * out.shape[1] + row) * (out.shape[2] // lanes) + group] = values
+
+
+def gather(x: View, positions: View) -> Dense:
+    blocks, _, columns = x.layout.shape
+    _, count, own_columns = positions.layout.shape
+    out = Dense.empty(x.data.stream, x.data.dtype, (blocks, count, columns))
+    lanes = x.layout.longest_run(-1) if own_columns == 1 else 1
+    gather_rows.forall(blocks, count, columns // lanes)(out, strided(x), strided(positions), lanes)
+    return out
+
+
+@kernel(checked=False)
+def fill(out: Array[Any], value: i32) -> None:
+    out.vectors(4)[index()] = vector_type(out.dtype, 4)(out.dtype(value))
+
+
+def _filled(stream: Stream, dtype: ScalarType, shape: Shape, value: int) -> Dense:
+    out = Dense.empty(stream, dtype, shape)
+    fill.forall(-(-math.prod(shape) // 4))(out, value)
+    return out
+
+
+@kernel(checked=False)
+def claim_positions(out: Array[i32], positions: Strided) -> None:
+    block, row, column = index()
+    position = positions.at(block, row, column)
+    if position >= 0:
+        atomic_max(out, (block, position, column), row)
+
+
+def last_writers(positions: View, length: int) -> Dense:
+    """For each of `length` positions, the last row that names it, or -1."""
+    blocks, count, columns = positions.layout.shape
+    out = _filled(positions.data.stream, I32, (blocks, length, columns), -1)
+    claim_positions.forall(blocks, count, columns)(out, strided(positions))
+    return out
+
+
+@kernel(checked=False)
+def add_rows(out: Array[Any], values: Strided, positions: Strided) -> None:
+    block, row, column = index()
+    position = positions.at(block, row, column)
+    if position >= 0:
+        atomic_add(out, (block, position, column), values.at(block, row, column))
+
+
+@kernel(checked=False)
+def link_rows(heads: Array[i32], links: Array[i32], positions: Strided) -> None:
+    """Chain the rows that name each position into a list, which -1 ends."""
+    block, row, column = index()
+    position = positions.at(block, row, column)
+    if position >= 0:
+        links[block, row, column] = atomic_exchange(heads, (block, position, column), row)
+
+
+@kernel(checked=False)
+def add_linked_rows(out: Array[Any], values: Strided, heads: Array[i32], links: Array[i32]) -> None:
+    block, position, column = index()
+    total, row = out.dtype(0), heads[block, position, column]
+    while row >= 0:
+        total += values.at(block, row, column)
+        row = links[block, row, column]
+    out[block, position, column] = total
+
+
+def scatter_sum(values: View, positions: View, length: int) -> Dense:
+    """For each of `length` positions, the sum of the values that name it. They have 32 or 64 bits."""
+    stream, dtype, shape = values.data.stream, values.data.dtype, values.layout.shape
+    result = (shape[0], length, shape[2])
+    if dtype.size == 4:
+        out = _filled(stream, dtype, result, 0)
+        add_rows.forall(*shape)(out, strided(values), strided(positions))
+        return out
+    # There are no 64-bit atomics.
+    heads, links = _filled(stream, I32, result, -1), Dense.empty(stream, I32, shape)
+    link_rows.forall(*shape)(heads, links, strided(positions))
+    out = Dense.empty(stream, dtype, result)
+    add_linked_rows.forall(*result)(out, strided(values), heads, links)
+    return out

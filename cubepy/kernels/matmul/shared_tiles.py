@@ -1,0 +1,61 @@
+"""A *slab* is the piece of an operand that a cube multiplies in one step. Its units fetch it together, as vectors.
+
+A step fetches the next slab, multiplies this one, and stages what it fetched. Were the staging in the next step,
+NVIDIA's compiler would put the loads off until then, and nothing would overlap them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import CUBE_DIM, UNIT_POS
+from cubepy.kernels.matmul.operands import Axis, load_vector, own_lines
+
+
+@func
+def vector_position(turn: int, width: int, lanes: int) -> tuple[int, int]:
+    """The line, and the place along it, of the vector that this unit moves in `turn`."""
+    per_line = width // lanes
+    if (per_line, lanes) == (4, 8) and CUBE_DIM % 32 == 0:
+        # Eight units write shared memory at once. Of padded lines this short, those four apart use different banks.
+        return turn * (CUBE_DIM // 4) + (UNIT_POS >> 5 << 3 | UNIT_POS & 4 | UNIT_POS >> 3 & 3), UNIT_POS % 4 * lanes
+    if CUBE_DIM % per_line == 0:  # in this form, compilers see that turns differ by a constant
+        return turn * (CUBE_DIM // per_line) + UNIT_POS // per_line, UNIT_POS % per_line * lanes
+    return (turn * CUBE_DIM + UNIT_POS) // per_line, (turn * CUBE_DIM + UNIT_POS) % per_line * lanes
+
+
+@func
+def vector_positions(lines: int, width: int, lanes: int) -> Any:
+    return tuple(vector_position(turn, width, lanes) for turn in range(-(-lines * width // (lanes * CUBE_DIM))))
+
+
+@func
+def is_in_slab(turn: int, line: int, lines: int, width: int, lanes: int) -> Any:
+    """Only the last turn can have more units than vectors."""
+    return (turn + 1) * CUBE_DIM * lanes <= lines * width or line < lines
+
+
+@func
+def slab_shape(operand: Any, extent: int, depth: int) -> tuple[int, int]:
+    """Lines, and elements in each, as they lie in memory."""
+    return (extent, depth) if operand.inner is Axis.DEPTH else (depth, extent)
+
+
+@func
+def own_share(operand: Any, batch: int, first: int, extent: int, depth: int, lanes: int) -> Any:
+    """For each vector that this unit moves into every slab: its lines, and its depth within the slab."""
+    lines, width = slab_shape(operand, extent, depth)
+    # A unit with no vector left fetches the last line again, since one beyond the slab may lie beyond the operand.
+    places = tuple(
+        (line if is_in_slab(turn, line, lines, width, lanes) else lines - 1, along)
+        for turn, (line, along) in enumerate(vector_positions(lines, width, lanes))
+    )
+    oriented = tuple(place if operand.inner is Axis.DEPTH else place[::-1] for place in places)
+    return tuple((own_lines(operand, batch, first + outer, lanes), k) for outer, k in oriented)
+
+
+@func
+def fetch_share(operand: Any, share: Any, start: int, end: Any, lanes: int, dtype: Any) -> Any:
+    """`end` is None if the slab is known to lie before it."""
+    return tuple(load_vector(operand, lines, start + k, end, lanes, dtype) for lines, k in share)

@@ -1,0 +1,116 @@
+"""A stable merge sort of rows, which drops early what cannot be among the first `keep`, and binary search."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from cubepy.dsl.annotations import Array, Const, i32
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import index
+from cubepy.dsl.mathematics import isnan
+from cubepy.dsl.types import I32, widened
+from cubepy.kernels.elementwise import contiguous
+from cubepy.kernels.layout import View
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.launch.kernel import kernel
+
+_FIRST_RUN = 32
+_MERGED_PER_UNIT = 8
+
+
+class Runs(NamedTuple):
+    """Rows of sorted runs. Each has `width` items, except that a row's last may have fewer."""
+
+    keys: Array[Any]
+    origins: Array[i32]
+    width: i32
+
+
+@func
+def precedes(a: Any, b: Any, descending: bool) -> Any:
+    """Strictly. NaN is greater than every number."""
+    low, high = (b, a) if descending else (a, b)
+    return (low < high) | (isnan(high) & (not isnan(low))) if a.dtype.is_float else low < high
+
+
+@kernel(checked=False)
+def rank_runs(out: Runs, x: Array[Any], descending: Const[bool]) -> None:
+    """Each element finds its place in its run by counting those that go before it."""
+    row, origin = index()
+    run, key, rank = origin // _FIRST_RUN, out.keys.dtype(x[row, origin]), 0
+    start = run * _FIRST_RUN
+    for other in range(start, start + min(_FIRST_RUN, x.shape[1] - start)):
+        rival = out.keys.dtype(x[row, other])
+        rank += int(not precedes(key, rival, descending) if other < origin else precedes(rival, key, descending))
+    if rank < out.width:
+        out.keys[row, run * out.width + rank] = key
+        out.origins[row, run * out.width + rank] = origin
+
+
+@kernel(checked=False)
+def merge_runs(out: Runs, runs: Runs, descending: Const[bool]) -> None:
+    """Each unit searches for where its share of a merged pair starts in both runs, and merges from there."""
+    row, pair, share = index()
+    keys, length, done = runs.keys, runs.keys.shape[1], share * _MERGED_PER_UNIT
+    start = 2 * pair * runs.width
+    middle = start + min(runs.width, length - start)
+    end = middle + min(runs.width, length - middle)
+    low, high = max(0, done - (end - middle)), min(done, middle - start)
+    while low < high:
+        taken = low + (high - low) // 2
+        if precedes(keys[row, middle + done - taken - 1], keys[row, start + taken], descending):
+            high = taken
+        else:
+            low = taken + 1
+    left, right = start + low, middle + done - low
+    for place in range(done, min(done + _MERGED_PER_UNIT, end - start, out.width)):
+        from_right = left == middle or (right < end and precedes(keys[row, right], keys[row, left], descending))
+        source = right if from_right else left
+        out.keys[row, pair * out.width + place] = keys[row, source]
+        out.origins[row, pair * out.width + place] = runs.origins[row, source]
+        left, right = left + int(not from_right), right + int(from_right)
+
+
+def _room_for_runs(x: Dense, length: int, span: int, keep: int) -> Any:
+    """For the first `keep` of every `span` of `length` items."""
+    width = min(span, keep)
+    shape = (x.shape[0], length // span * width + min(length % span, width))
+    keys, origins = Dense.empty(x.stream, widened(x.dtype), shape), Dense.empty(x.stream, I32, shape)
+    return Runs(keys, origins, width)  # type: ignore[arg-type]
+
+
+def argsort(view: View, keep: int, descending: bool) -> Dense:
+    """Where the first `keep` elements of each sorted row come from."""
+    rows, length = view.layout.shape
+    if not rows * keep:
+        return Dense.empty(view.data.stream, I32, (rows, keep))
+    x = contiguous(view).reshaped(rows, length)
+    runs = _room_for_runs(x, length, _FIRST_RUN, keep)
+    rank_runs.forall(rows, length)(runs, x, descending)
+    while (length := runs.keys.shape[1]) > runs.width:
+        merged = _room_for_runs(x, length, 2 * runs.width, keep)
+        pairs, shares = -(-length // (2 * runs.width)), -(-merged.width // _MERGED_PER_UNIT)
+        merge_runs.forall(rows, pairs, shares)(merged, runs, descending)
+        runs = merged
+    origins: Dense = runs.origins
+    return origins
+
+
+@kernel(checked=False)
+def bisect(out: Array[i32], ordered: Array[Any], values: Array[Any], after_equals: Const[bool]) -> None:
+    value, low, high = values[index()], 0, len(ordered)
+    while low < high:
+        middle = low + (high - low) // 2
+        found = ordered[middle]
+        if not precedes(value, found, False) if after_equals else precedes(found, value, False):
+            low = middle + 1
+        else:
+            high = middle
+    out[index()] = low
+
+
+def searchsorted(ordered: View, values: View, after_equals: bool) -> Dense:
+    wanted = contiguous(values)
+    out = Dense.empty(wanted.stream, I32, wanted.shape)
+    bisect.forall(*out.shape)(out, contiguous(ordered), wanted, after_equals)
+    return out

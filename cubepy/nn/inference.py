@@ -1,0 +1,174 @@
+"""Calls a model as its bundle will run it: in eval mode, with no gradients, and leaving its state as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
+from cubepy.dsl.types import HostArray
+from cubepy.errors import DTypeError, ExportError
+from cubepy.nn.module import Module
+from cubepy.nn.training.model import Model
+from cubepy.runtime.device import Device, device
+from cubepy.runtime.queue import Queue
+from cubepy.tensors import trees
+from cubepy.tensors.autodiff.backward import no_grad
+from cubepy.tensors.graph import Node
+from cubepy.tensors.handle import Handle
+from cubepy.tensors.jit.functionalization import Fields, Overlay, Producer, fields_for
+from cubepy.tensors.ops.creation import tensor
+from cubepy.tensors.tensor import Tensor
+
+# By the id of a weight, a function that makes what stands in for it.
+Substitutes = Mapping[int, Callable[[], Tensor]]
+
+CHANGES_STATE = (
+    "the model changes its own state when it is called, and a bundle has none. "
+    "Pass that state in as an input, and return its new value."
+)
+
+
+class Result(NamedTuple):
+    form: str  # "array", "tuple" or "dict"
+    names: tuple[str, ...]
+    tensors: tuple[Tensor, ...]
+
+
+class Evaluating(Overlay):
+    def __init__(self, substitutes: Substitutes) -> None:
+        super().__init__()
+        self._substitutes = substitutes
+
+    def first_sight(self, handle: Handle) -> Fields:
+        make = self._substitutes.get(id(handle))
+        return super().first_sight(handle) if make is None else fields_for(make()._node, None)
+
+    def setting(self, key: Hashable, read: Producer) -> Any:
+        is_mode = isinstance(key, tuple) and key[1:] == ("training",)  # of a module that a plain function calls
+        return False if is_mode else super().setting(key, read)
+
+    def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
+        raise ExportError("the model draws random numbers in eval mode, and a bundle cannot. Pass them in as an input.")
+
+
+class Inference:
+    """A model with its example inputs."""
+
+    def __init__(self, model: Any, example_inputs: Any) -> None:
+        self.model = model.module if isinstance(model, Model) else model
+        if not callable(self.model):
+            raise DTypeError(f"the model must be a module or a function, not a {type(model).__name__}")
+        self._keywords = tuple(example_inputs) if isinstance(example_inputs, Mapping) else ()
+        given = example_inputs.values() if isinstance(example_inputs, Mapping) else example_inputs
+        given = list(given) if isinstance(example_inputs, Mapping | tuple | list) else [given]
+        for value in given:
+            if not isinstance(value, (Tensor, np.generic, *HOST_ARRAYS)):
+                raise DTypeError(
+                    f"an example input is a NumPy array or a tensor, not a {type(value).__name__}. "
+                    "Give other arguments with functools.partial."
+                )
+        self.device = self._device(given)
+        self.example = [tensor(value, device=self.device) for value in given]
+        self._wide = {id(x): np.array(as_numpy(g)) for x, g in zip(self.example, given, strict=True) if _is_wide(g)}
+        self.input_names = self._keywords or self._positional_names(len(given))
+        try:
+            self._signature().bind(*() if self._keywords else given, **dict.fromkeys(self._keywords))
+        except TypeError as error:
+            raise DTypeError(f"the model cannot take these inputs: {error}") from None
+
+    def _signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.model.forward if isinstance(self.model, Module) else self.model)
+        except ValueError:
+            return inspect.signature(lambda *args, **keywords: None)
+
+    def order_as_declared(self) -> None:
+        """Puts inputs that were given by keyword in the order of the model's parameters. Any others come last."""
+        if self._keywords:
+            declared = [*getattr(self.model, "input_names", ()), *self._signature().parameters, *self._keywords]
+            by_name = dict(zip(self._keywords, self.example, strict=True))
+            self._keywords = self.input_names = tuple(sorted(by_name, key=declared.index))
+            self.example = [by_name[name] for name in self._keywords]
+
+    def _device(self, given: Sequence[Any]) -> Device:
+        own = [*self.model.parameters(), *self.model.buffers()] if isinstance(self.model, Module) else []
+        return device(next((x.device for x in (*own, *given) if isinstance(x, Tensor)), None))
+
+    def _positional_names(self, count: int) -> tuple[str, ...]:
+        if len(declared := tuple(getattr(self.model, "input_names", ()))) >= count:
+            return declared[:count]
+        parameters = self._signature().parameters.values()
+        names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        return names[:count] if len(names) >= count else _numbered("input", count)
+
+    def call(self, inputs: Sequence[Tensor], overlay: Evaluating) -> tuple[Result, list[Any]]:
+        """The result, and the tensors from outside that the model read."""
+        with no_grad(), overlay.laid():
+            result = self._result(self._returned(inputs))
+        if any(reached.is_written for reached in overlay.reached.values()):
+            raise ExportError(CHANGES_STATE)
+        state = [reached.handle for reached in overlay.reached.values()]
+        return result, [handle for handle in state if not any(handle is x for x in inputs)]
+
+    def _returned(self, inputs: Sequence[Any]) -> Any:
+        if isinstance(self.model, Module):
+            self.model.eval()
+        own = [x.copy() for x in inputs]  # which the model may write
+        return self.model(**dict(zip(self._keywords, own, strict=True))) if self._keywords else self.model(*own)
+
+    def own_outputs(self, result: Result) -> list[HostArray]:
+        """What the user's own call gives. That is `result`, unless the model takes 64-bit arrays as they are."""
+        outputs: list[Any] = []
+        if self._wide:
+            # A model that takes only tensors may fail in any way.
+            with contextlib.suppress(Exception), self.device, no_grad(), Evaluating({}).laid():
+                found: list[Any] = []
+                returned = self._returned([self._wide.get(id(x), x) for x in self.example])
+                trees.flatten(returned, found, also=(np.ndarray, np.generic))
+                outputs = [np.asarray(x) for x in found]
+        is_alike = [x.shape for x in outputs] == [x.shape for x in result.tensors]
+        return outputs if is_alike else [x.numpy() for x in result.tensors]
+
+    def run(self, overlay: Evaluating) -> tuple[Result, list[Any]]:
+        """`call`, on the example."""
+        with self.device:
+            return self.call(self.example, overlay)
+
+    def _result(self, returned: Any) -> Result:
+        found: list[Tensor] = []
+        names = tuple(_paths(trees.flatten(returned, found), ""))
+        if not found:
+            raise ExportError(f"the model must return tensors, not a {type(returned).__name__} without any")
+        tensors = tuple(x.copy() for x in found)  # of what the overlay shows, should one be a weight
+        if isinstance(returned, dict) or dataclasses.is_dataclass(returned):
+            return Result("dict", names, tensors)
+        if not hasattr(returned, "_fields"):
+            declared = tuple(getattr(self.model, "output_names", ()))
+            names = declared if len(declared) == len(found) else _numbered("output", len(found))
+        return Result("array" if isinstance(returned, Tensor) else "tuple", names, tensors)
+
+
+def _is_wide(given: Any) -> bool:
+    return not isinstance(given, Tensor) and as_numpy(given).dtype.itemsize == 8
+
+
+def _numbered(stem: str, count: int) -> tuple[str, ...]:
+    return (stem,) if count == 1 else tuple(f"{stem}_{k}" for k in range(count))
+
+
+def _paths(tree: trees.Tree, path: str) -> list[str]:
+    """Each tensor's keys, fields and positions, joined by dots."""
+    if tree is None:
+        return [path]
+    kind, labels, branches = tree
+    if not isinstance(kind, type) and labels[1] is not None:
+        raise ExportError(f"a bundle returns only tensors, and the model returned a {labels[0].__name__}")
+    keys = getattr(kind, "_fields", None) or labels or range(len(branches))
+    named = zip(keys, branches, strict=False)
+    return [name for key, branch in named for name in _paths(branch, f"{path}.{key}" if path else str(key))]

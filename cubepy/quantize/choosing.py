@@ -1,0 +1,88 @@
+"""Gives each weight a width: the one that was asked for, or a wider one if the outputs suffer from that."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Iterable, Mapping
+
+from cubepy.errors import ArgumentError, DTypeError
+from cubepy.nn.inference import Evaluating, Inference, Result
+from cubepy.quantize.report import deviation
+from cubepy.quantize.storage import BITS, NarrowWeight
+from cubepy.quantize.uses import Weight
+
+TOLERANCE = 0.01  # the relative error of an output, beyond which weights are widened
+SPARE_BITS = 1.5  # for each element on average, to widen them with
+_HOPELESS = 10.0  # the error that stands for a NaN, or for anything worse
+
+
+def require_widths(weights: object, widths: object) -> None:
+    if not isinstance(widths, Mapping) or not all(isinstance(pattern, str) for pattern in widths):
+        raise DTypeError(f'widths maps names of weights to widths, as in {{"fc.*": "f16"}}, and is not {widths!r}')
+    for width in (weights, *widths.values()):
+        if not isinstance(width, str) or width not in BITS:
+            raise ArgumentError(f"weights can be {', '.join(map(repr, reversed(BITS)))}, not {width!r}")
+
+
+def _pinned(names: Iterable[str], widths: Mapping[str, str]) -> dict[str, str]:
+    """Of the patterns that match a name, the last counts."""
+    names, pinned = list(names), dict[str, str]()
+    for pattern, width in widths.items():
+        if not (matches := [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]):
+            listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+            raise ArgumentError(f"{pattern!r} matches none of the weights that can be smaller: {listed or 'none'}")
+        pinned |= dict.fromkeys(matches, width)
+    return pinned
+
+
+class Narrowing:
+    """`widths` holds each weight's by name, and `substitutes` what stands in for it by id."""
+
+    def __init__(
+        self,
+        inference: Inference,
+        found: Mapping[str, Weight],
+        original: Result,
+        asked: str,
+        widths: Mapping[str, str],
+        max_bytes: float = math.inf,
+    ) -> None:
+        """No weight is widened beyond `max_bytes`."""
+        self._inference, self._found, self._original = inference, found, [x.numpy() for x in original.tensors]
+        self.widths: dict[str, str] = {}
+        self.substitutes: dict[int, NarrowWeight] = {}
+        pinned = _pinned(found, widths)
+        for name, weight in found.items():
+            self._give(name, next(width for width in weight.widths if BITS[width] >= BITS[pinned.get(name, asked)]))
+        free = [name for name in found if name not in pinned and self.widths[name] != "f32"]
+        if free and self._error(free) > TOLERANCE:
+            self._widen_the_sensitive(free, max_bytes)
+
+    def _give(self, name: str, width: str) -> None:
+        weight, self.widths[name] = self._found[name], width
+        self.substitutes.pop(id(weight.tensor), None)
+        if width != "f32":
+            self.substitutes[id(weight.tensor)] = NarrowWeight(weight.tensor, width, weight.is_transposed)
+
+    def _error(self, names: Iterable[str]) -> float:
+        """That of the worst output, when only these weights are narrow."""
+        owners = (id(self._found[name].tensor) for name in names)
+        result, _ = self._inference.run(Evaluating({owner: self.substitutes[owner] for owner in owners}))
+        errors = [deviation(x.numpy(), y).relative for x, y in zip(result.tensors, self._original, strict=True)]
+        return max(error if error < _HOPELESS else _HOPELESS for error in errors)
+
+    def _widen_the_sensitive(self, names: list[str], max_bytes: float) -> None:
+        """First those that remove the most error for each byte. Errors are taken to add as squares."""
+        found = self._found
+        wider = {name: found[name].widths[found[name].widths.index(self.widths[name]) + 1] for name in names}
+        costs = {name: found[name].bytes(wider[name]) - found[name].bytes(self.widths[name]) for name in names}
+        spare = sum(found[name].tensor.size for name in names) * SPARE_BITS / 8
+        squares = {name: self._error([name]) ** 2 for name in names}
+        remaining = sum(squares.values())
+        doubt = remaining / len(names) / 10  # one example can miss a weight, as zeros miss the first layer's
+        for name in sorted(names, key=lambda name: -(squares[name] + doubt) / costs[name]):
+            fits = costs[name] <= spare and found[name].bytes(wider[name]) <= max_bytes
+            if fits and math.sqrt(max(remaining, 0)) > TOLERANCE:
+                self._give(name, wider[name])
+                spare, remaining = spare - costs[name], remaining - squares[name]

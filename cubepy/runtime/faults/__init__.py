@@ -1,0 +1,1 @@
+"""Faults that kernels report, and whom each reaches."""

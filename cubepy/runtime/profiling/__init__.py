@@ -1,0 +1,1 @@
+"""`cb.profile`: the time of each dispatch, and where it came from."""

@@ -1,0 +1,69 @@
+"""What a profile says of a launch, beside its time.
+
+A library op states its work on the launcher, which costs nothing when the plan is run or replayed:
+
+    noted(matmul[cubes, units], flops=2 * m * n * k, detail=f"{m}x{n}x{k} in 128x128")(a, b, out)
+
+The launch adds the bytes of its arrays, and a plan adds its ops and the user's line. The note travels as the last of
+the launch's scalars, where no shader looks, so whatever keeps a launch keeps its note.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from cubepy.dsl.location import is_library_file
+from cubepy.runtime.replay.capture import capturing
+
+L = TypeVar("L")
+
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+# One entry for each profile that is running. While there is any, each op remembers the line that asked for it.
+profiles: list[object] = []
+
+
+class Note(NamedTuple):
+    flops: int = 0
+    bytes: int = 0
+    detail: str = ""
+    ops: str = ""
+    line: str = ""
+
+
+def noted(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0) -> L:
+    """`launcher`, with a note. Give `bytes` only if it touches just a part of its arrays."""
+    launcher._note = Note(flops, bytes, detail)  # type: ignore[attr-defined]
+    return launcher
+
+
+def for_launch(stated: Note | None, arrays: Sequence[Any], is_direct: bool) -> Note:
+    """A launch that is not direct goes into a plan, which knows its line only when it is run."""
+    note = stated or Note()
+    size = note.bytes or sum(math.prod(array._shape) * array._dtype.size for array in arrays)
+    return note._replace(bytes=size, line=user_line() if is_direct else "")
+
+
+def note_in(scalars: Sequence[Any]) -> Note:
+    return scalars[-1] if scalars and type(scalars[-1]) is Note else Note()
+
+
+def are_wanted() -> bool:
+    """Whether a profile may show what is launched now. A capture can be replayed under a later one."""
+    return bool(profiles) or capturing.get() is not None
+
+
+def user_line() -> str:
+    """The innermost call that is in neither cubepy nor Python's own library, as `path:line`."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not (is_library_file(path) or path.startswith("<frozen") or os.path.dirname(path) == _STANDARD_FOLDER):
+            return f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,1 @@
+"""Plans: how dispatches are captured, given memory and barriers, and run again."""

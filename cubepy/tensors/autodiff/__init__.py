@@ -1,0 +1,1 @@
+"""Reverse-mode gradients, and what is built on them: `cb.grad`, custom ops and checkpoints."""

@@ -1,0 +1,1 @@
+"""`cb.jit` and `cb.autotune`: tracing a function, guarding what it read, and replaying its plan."""

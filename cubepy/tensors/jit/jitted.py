@@ -1,0 +1,168 @@
+"""`cb.jit`: plan a function once, and replay the plan."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.foreign import HOST_ARRAYS
+from cubepy.errors import DTypeError, TraceError
+from cubepy.runtime.device import chosen_device
+from cubepy.runtime.tuning import epoch
+from cubepy.tensors import trees
+from cubepy.tensors.autodiff.backward import recording
+from cubepy.tensors.jit import functionalization
+from cubepy.tensors.jit.assumptions import kind_of
+from cubepy.tensors.jit.plans import Incoming, Plan, StateChanged, as_tensors
+from cubepy.tensors.jit.reach import Reach
+from cubepy.tensors.jit.tracing import Trace
+from cubepy.tensors.tensor import Tensor
+
+MAX_PLANS = 16
+# Plans in a row that are worth a warning: those that cannot be kept, as a first call that makes its state cannot;
+# and those that a change outdates after one call.
+_WARN_UNKEPT, _WARN_OUTDATED = 3, 32
+_RUNS_THAT_PAY = 8  # for a plan that nobody asked for
+_PLAIN = frozenset((Tensor, np.ndarray))
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_call(count: int) -> trees.Tree:
+    return trees.flatten(((np.empty(0),) * count, {}), [], also=np.ndarray)
+
+
+class NotRepeatable(Exception):
+    """A replay might not give what a call would. The function has not run."""
+
+
+class Jitted:
+    """Call it as the function itself. `print(jitted.plan)` shows what the last call ran."""
+
+    def __init__(self, function: Callable[..., Any], is_exact: bool = False) -> None:
+        if not callable(function):
+            raise DTypeError(f"jit takes a function or a module, not a {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._plans: list[tuple[Any, Plan]] = []  # with their keys, the most recently used first
+        self._last: Plan | None = None
+        self._is_exact = is_exact  # whether even its counts and logs must come out as they would without a plan
+        self._wasted, self._why_wasted = 0, ""  # plans in a row
+        self._epoch = epoch()
+        self._lock = threading.RLock()
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of the last call."""
+        return self._last
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if functionalization.current.get() is not None:  # it becomes part of the outer plan
+            return self._function(*args, **keywords)
+        given: list[Any] = []
+        if not keywords and _PLAIN.issuperset(map(type, args)):  # the commonest call, and the quickest
+            call, given = _plain_call(len(args)), list(args)
+        else:
+            call = trees.flatten((args, keywords), given, also=HOST_ARRAYS)
+        arguments: list[Any] = [x if isinstance(x, Tensor) else Incoming(x) for x in given]
+        key = self._key(call, arguments)
+        with self._lock:
+            if self._epoch != epoch():  # tuning may have found better kernels
+                self._epoch, self._plans = epoch(), []
+            for place, (known, plan) in enumerate(self._plans):
+                if known == key and plan._assumptions.hold(arguments):
+                    if place:
+                        self._plans.insert(0, self._plans.pop(place))
+                    break
+            else:
+                arguments = as_tensors(arguments)
+                plan = self._trace(call, arguments)
+            self._last = plan
+            plan._runs += 1
+            if plan._runs == (_RUNS_THAT_PAY if self._is_exact else 2):
+                self._wasted = 0
+            try:
+                return plan._run(self._function, call, arguments, given)
+            except StateChanged:
+                pass
+            return self(*args, **keywords)
+
+    def _key(self, call: trees.Tree, arguments: Sequence[Tensor | Incoming]) -> Any:
+        first: dict[int, int] = {}
+        kinds = [(kind_of(x), x._is_view, first.setdefault(id(x), k)) for k, x in enumerate(arguments)]
+        # The function can look an argument up in `Gradients` that it is given, so it matters which of theirs that is.
+        leaves = [x._vertex for x in arguments if x._vertex is not None]
+        keys = trees.gradient_keys(call) if leaves else ()
+        return call, kinds, [leaf in keys and leaf for leaf in leaves], recording.get(), chosen_device()
+
+    def _trace(self, call: trees.Tree, arguments: list[Tensor]) -> Plan:
+        try:
+            hash(call)
+        except TypeError as error:
+            raise DTypeError(
+                f"cb.jit plans again when an argument changes, which it cannot tell of a mutable one ({error}). "
+                "Pass tensors, NumPy arrays, immutable values, and tuples, lists, dicts or dataclasses of them."
+            ) from None
+        outdated = self._drop_outdated()
+        trace = self._traced(call, arguments, {})
+        if pinned := {k: x for k, x in enumerate(arguments) if id(x) in trace.reached}:
+            trace.guards.restore()
+            del trace
+            trace = self._traced(call, arguments, pinned)
+        plan = Plan(trace, pinned)
+        if obstacle := _obstacle(trace):
+            self._waste(obstacle, _WARN_UNKEPT)
+            return plan
+        trace.guards.keep()
+        self._plans[:] = [(self._key(call, arguments), plan), *self._plans[: MAX_PLANS - 1]]
+        if outdated:
+            self._waste(f"`{outdated}` keeps changing. Make it a tensor, and update that in place.", _WARN_OUTDATED)
+        return plan
+
+    def _traced(self, call: trees.Tree, arguments: list[Tensor], pinned: dict[int, Tensor]) -> Trace:
+        reach = Reach(self._function, trees.others(call), self._is_exact)
+        if self._is_exact and (cause := reach.erratic or reach.unseen):
+            raise NotRepeatable(f"it uses {cause}.")
+        try:
+            return Trace(self._function, call, arguments, pinned, reach)
+        except TraceError:
+            reach.finish().restore()
+            raise
+
+    def _drop_outdated(self) -> str:
+        """Frees plans whose Python state has changed, unless only in flags, which may well change back. Names one."""
+        changed = ""
+        for key, plan in list(self._plans):
+            if failed := [each for each in plan._assumptions.guards.failed() if type(each.value) not in (bool, str)]:
+                self._plans.remove((key, plan))
+                changed = failed[0].name
+        return changed
+
+    def _waste(self, reason: str, warn_at: int) -> None:
+        self._wasted, self._why_wasted = self._wasted + 1, reason
+        if self._wasted == warn_at and not self._is_exact:
+            warnings.warn(f"cb.jit is planning this function again in every call, because {reason}", stacklevel=4)
+
+
+def _obstacle(trace: Trace) -> str:
+    """Why its plan is right for this call alone."""
+    advice = "or update an existing one in place, as in `state[...] = value`."
+    if trace.kept:
+        return f"it stores a new tensor in Python state. Return that tensor, {advice}"
+    if trace.reach and trace.reach.erratic:
+        return f"it uses {trace.reach.erratic}. Pass what that gives as an argument."
+    if failed := trace.guards.failed():
+        return f"it both reads and changes `{failed[0].name}`. Pass in a tensor for that, {advice}"
+    return ""
+
+
+def jit(function: Callable[..., Any]) -> Jitted:
+    """`function`, with its results and its writes, but planned once and then replayed without its Python."""
+    return Jitted(function)

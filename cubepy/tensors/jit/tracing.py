@@ -1,0 +1,147 @@
+"""Runs a function once with no values, and writes down what it would have done."""
+
+from __future__ import annotations
+
+import gc
+import struct
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cubepy.errors import TraceError
+from cubepy.runtime.queue import Queue
+from cubepy.runtime.replay.capture import Capture, capturing
+from cubepy.tensors import trees
+from cubepy.tensors.autodiff.backward import Opaque, Vertex
+from cubepy.tensors.graph import Node
+from cubepy.tensors.handle import Handle
+from cubepy.tensors.jit.functionalization import Fields, Overlay, Producer, fields_for
+from cubepy.tensors.jit.guards import Guards
+from cubepy.tensors.jit.reach import Reach
+from cubepy.tensors.ops import views
+from cubepy.tensors.schedule.execution import realise
+from cubepy.tensors.tensor import Tensor
+
+_PAGE_BYTES = 1024
+_FORMATS = {"f32": "f", "f64": "d", "i32": "i", "u32": "I"}
+_OUTSIDE = (
+    "within cb.jit, backward() reached a tensor that was computed outside the function. "
+    "Compute it inside, or .detach() it."
+)
+
+_CHANGED = (
+    "a function under cb.jit cannot change a list, dict or dataclass that it is given. "
+    'Return the new value, or write a tensor in place, as in `state["h"][...] = value`.'
+)
+
+
+@dataclass
+class Page:
+    """Live numbers, which each run uploads together."""
+
+    slot: Any
+    data: bytearray = field(default_factory=bytearray)
+
+
+class Draw(NamedTuple):
+    produce: Producer
+    dtype: Any
+    page: bytearray
+    offset: int
+    packer: struct.Struct | None  # None for an effect
+
+
+class Value(NamedTuple):
+    """What a handle names when the function ends."""
+
+    node: Node
+    vertex: Vertex | None
+    is_view: bool
+    handle: weakref.ref[Handle]
+
+
+class Trace(Overlay):
+    """Its inputs are the arguments that got stand-ins, and then the handles that the function reached."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: trees.Tree,
+        arguments: Sequence[Tensor],
+        pinned: Collection[int],
+        reach: Reach | None = None,
+    ) -> None:
+        """Arguments at `pinned` positions are passed as they are: the function can reach them in other ways too."""
+        super().__init__(reach)
+        self.capture = Capture(self._steady_slots)
+        self.pages: list[Page] = []
+        self.live: list[Draw] = []
+        first = {id(arguments[k]): k for k in reversed(range(len(arguments))) if k not in pinned}
+        self.positions = sorted(first.values())
+        vertices = [arguments[k]._vertex for k in self.positions]
+        self.before = [self.first_sight(arguments[k], is_argument=True) for k in self.positions]
+        self._stand_in_vertices = {v: fields["_vertex"] for v, fields in zip(vertices, self.before, strict=True) if v}
+        token = capturing.set(self.capture)
+        try:
+            with self.laid():
+                self._run(function, call, arguments)
+                if self.made:
+                    gc.collect()  # so that only tensors which the function stored somewhere are left
+                self.kept = [self._value(handle) for handle in self.made.values()]
+                realise([value.node for value in (*self.results, *self.after, *self.kept)])
+        finally:
+            capturing.reset(token)
+            self.guards = reach.finish() if reach else Guards()
+            self.capture.steady_slots = tuple  # the plan keeps the capture, and should not keep the trace
+
+    def _steady_slots(self) -> set[int]:
+        return {each.before["_node"].buffer.number for each in self.reached.values() if not each.is_written}
+
+    def _run(self, function: Callable[..., Any], call: trees.Tree, arguments: Sequence[Tensor]) -> None:
+        stand_ins = {}
+        for position, fields in zip(self.positions, self.before, strict=True):
+            stand_in = stand_ins[id(arguments[position])] = Tensor._of(fields["_node"], fields["_vertex"])
+            stand_in._is_view = arguments[position]._is_view
+        passed = [stand_ins.get(id(x), x) for x in arguments]
+        args, keywords = trees.unflatten(call, iter(passed), self._stand_in_vertices)
+        form = trees.flatten((args, keywords), [])
+        results: list[Handle] = []
+        self.tree = trees.flatten(function(*args, **keywords), results)
+        if not trees.still_holds((args, keywords), form, passed):
+            raise TraceError(_CHANGED)
+        self.results = [self._value(result) for result in results]
+        self.state = [reached.handle for reached in self.reached.values()]
+        self.before += [reached.before for reached in self.reached.values()]
+        inputs = [*stand_ins.values(), *self.state]
+        self.after = [self._value(handle) for handle in inputs]
+        # For each result, the number of the first input or result that is the same handle.
+        numbers = {id(handle): number for number, handle in reversed(list(enumerate([*inputs, *results])))}
+        self.identities = [numbers[id(result)] for result in results]
+
+    @staticmethod
+    def _value(handle: Handle) -> Value:
+        return Value(handle._node, handle._vertex, handle._is_view, weakref.ref(handle))
+
+    def first_sight(self, handle: Handle, is_argument: bool = False) -> Fields:
+        real = super().first_sight(handle)
+        node, vertex = real["_node"], real["_vertex"]
+        if vertex is not None and (is_argument or not vertex.is_leaf):
+            vertex = Vertex() if vertex.is_leaf else Opaque(_OUTSIDE)
+        return fields_for(
+            Node(node.queue, node.shape, node.dtype).settle(self.capture.input(node.queue, node.bytes)), vertex
+        )
+
+    def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
+        if queue is None:
+            self.live.append(Draw(produce, dtype, bytearray(), 0, None))
+            return []
+        packer = struct.Struct(f"<{count}{_FORMATS[dtype.name]}")
+        if not self.pages or len(self.pages[-1].data) + dtype.size + packer.size > _PAGE_BYTES:
+            self.pages.append(Page(self.capture.allocate(queue, _PAGE_BYTES)))
+        page = self.pages[-1]
+        first = -(-len(page.data) // dtype.size)
+        page.data += bytes(first * dtype.size + packer.size - len(page.data))
+        self.live.append(Draw(produce, dtype, page.data, first * dtype.size, packer))
+        whole = Tensor._of(Node(queue, (_PAGE_BYTES // dtype.size,), dtype).settle(page.slot))
+        return [views.take(whole, first + k)._node for k in range(count)]

@@ -1,0 +1,86 @@
+"""Sorting, and searching what is sorted. NaN is greater than every number, and equal elements keep their order."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.dsl.types import I32, HostArray, widened
+from cubepy.errors import ArgumentError, ShapeError
+from cubepy.kernels import sort as kernels
+from cubepy.tensors.graph import Launching
+from cubepy.tensors.ops import arithmetic, checks, gathering, views
+from cubepy.tensors.tensor import Tensor, apply
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _argsort_in_numpy(x: HostArray, keep: int, descending: bool) -> Any:
+    if descending:  # reversed twice, so that ties stay in order
+        return x.shape[1] - 1 - np.argsort(x[:, ::-1], stable=True)[:, ::-1][:, :keep]
+    return np.argsort(x, stable=True)[:, :keep]
+
+
+ARGSORT = Launching(
+    "argsort",
+    result=lambda rows, keep, descending: ((rows.shape[0], keep), I32),
+    numpy=_argsort_in_numpy,
+    gradient=None,
+    launch=kernels.argsort,
+)
+SEARCH = Launching(
+    "searchsorted",
+    result=lambda ordered, values, after_equals: (values.shape, I32),
+    numpy=lambda ordered, values, after_equals: np.searchsorted(ordered, values, "right" if after_equals else "left"),
+    gradient=None,
+    launch=kernels.searchsorted,
+)
+
+
+def _first_in_order(name: str, x: Tensor, axis: int, descending: bool, keep: int | None = None) -> TopK:
+    checks.require_tensor(name, x)
+    axis = checks.as_axis(axis, x.shape)
+    blocks, length, columns = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    keep = length if keep is None else keep
+    if keep > length:
+        raise ShapeError(f"{name} cannot take {keep} elements along axis {axis} of shape {x.shape}")
+    source, shape = views.folded(x, axis), views.with_length(x.shape, axis, keep)
+    order = apply(ARGSORT, [source.mT.reshape(blocks * columns, length)], keep, bool(descending))
+    positions = order.reshape(blocks, columns, keep).mT
+    values = apply(gathering.GATHER, [source, positions])
+    return TopK(views.with_shape(values, shape), views.with_shape(positions, shape))
+
+
+def sort(x: Tensor, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The elements in order along an axis. It is stable whatever `stable` says."""
+    return _first_in_order("sort", x, axis, descending).values
+
+
+def argsort(x: Tensor, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices that sort `x` along an axis. It is stable whatever `stable` says."""
+    return _first_in_order("argsort", x, axis, descending).indices
+
+
+def top_k(x: Tensor, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
+    """The `values` and `indices` of the `k` largest or smallest elements, the most extreme first."""
+    return _first_in_order("top_k", x, axis, largest, checks.as_integer("top_k's k", k, 0))
+
+
+def searchsorted(x1: Any, x2: Any, *, side: str = "left", sorter: Any = None) -> Tensor:
+    """Where each of `x2` would go in the ascending `x1`: before equal elements, or on the "right" after them."""
+    if side not in ("left", "right"):
+        raise ArgumentError(f'side must be "left" or "right", not {side!r}')
+    ordered, values = (x.astype(widened(x.dtype)) for x in arithmetic.promoted("searchsorted", (x1, x2)))
+    if ordered.ndim != 1:
+        raise ShapeError(f"searchsorted looks in a tensor of one axis, not of shape {ordered.shape}")
+    if sorter is not None:
+        order = gathering.as_positions(ordered._node.queue, sorter, ordered.size)
+        if order.shape != ordered.shape:
+            raise ShapeError(f"a sorter of shape {order.shape} cannot sort shape {ordered.shape}")
+        ordered = gathering.rows_at(ordered, order, 0)
+    return apply(SEARCH, [ordered, values], side == "right")

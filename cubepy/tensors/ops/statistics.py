@@ -1,0 +1,109 @@
+"""Formulas over reductions: spread, norms and softmax. Halves are computed in f32, and integers give f32."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+from cubepy.dsl.mathematics import exp, isinf, log, sqrt, where
+from cubepy.dsl.types import F32, U8, U32, U64, widened
+from cubepy.errors import ArgumentError, ShapeError
+from cubepy.tensors.ops import creation, reductions, views
+from cubepy.tensors.tensor import Axes, Tensor
+
+
+def _prepared(name: str, x: Tensor, axis: Axes) -> tuple[Tensor, tuple[int, ...], int]:
+    """`x` as a float of at least 32 bits, the axes, and the number of elements along them."""
+    axes = reductions.reduced_axes(name, x, axis)
+    return x.astype(widened(x.dtype) if x.dtype.is_float else F32), axes, math.prod(x.shape[k] for k in axes)
+
+
+def _like(x: Tensor, result: Tensor) -> Tensor:
+    return result.astype(x.dtype if x.dtype.is_float else F32)
+
+
+def _power(x: Tensor, exponent: float) -> Any:
+    """Of a value that is not negative. The slope at 0 is taken as 0, as in PyTorch, where it would be infinite."""
+    base = where(x == 0, 1, x)
+    return where(x == 0, 0 if exponent > 0 else math.inf, sqrt(base) if exponent == 0.5 else base**exponent)
+
+
+def _variance(name: str, x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    values, axes, count = _prepared(name, x, axis)
+    if x.dtype.is_integer and x.size:  # f32 could round large neighbours to one number
+        values = (x - x.min(axes, keepdims=True)).astype({1: U8, 4: U32, 8: U64}[x.dtype.size]).astype(F32)
+    if not isinstance(correction, numbers.Real) or not correction >= 0:
+        raise ArgumentError(f"{name}'s correction must be a number from 0 up, not {correction!r}")
+    deviations = values - values.mean(axes, keepdims=True)
+    return (deviations * deviations).sum(axes, keepdims=keepdims) / max(count - float(correction), 0)
+
+
+def var(x: Tensor, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """`sum((x - mean)²) / (n - correction)`. PyTorch's default is a correction of 1."""
+    return _like(x, _variance("var", x, axis, correction, keepdims))
+
+
+def std(x: Tensor, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The square root of `var`."""
+    return _like(x, _power(_variance("std", x, axis, correction, keepdims), 0.5))
+
+
+def vector_norm(x: Tensor, axis: Axes = None, *, ord: float = 2, keepdims: bool = False) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)`. Order 0 counts what is not zero, and ±inf takes the extreme size."""
+    values, axes, count = _prepared("vector_norm", x, axis)
+    if not isinstance(ord, numbers.Real) or math.isnan(ord):
+        raise ArgumentError(f"vector_norm's ord must be a number, not {ord!r}")
+    if ord == 0:
+        norm = reductions.count_nonzero(values, axes, keepdims=keepdims)
+    elif ord == 1 or (ord == math.inf and not count):
+        norm = abs(values).sum(axes, keepdims=keepdims)
+    elif math.isinf(ord):
+        norm = (reductions.max if ord > 0 else reductions.min)(abs(values), axes, keepdims=keepdims)
+    else:
+        powers = values * values if ord == 2 else _power(abs(values), float(ord))
+        norm = _power(powers.sum(axes, keepdims=keepdims), 1 / float(ord))
+    return _like(x, norm)
+
+
+def matrix_norm(x: Tensor, *, ord: float | str = "fro", keepdims: bool = False) -> Tensor:
+    """Over the last two axes: "fro", or the extreme sum of sizes in a column (±1) or a row (±inf)."""
+    values, _, _ = _prepared("matrix_norm", x, None)
+    if x.ndim < 2:
+        raise ShapeError(f"matrix_norm needs two axes or more, not shape {x.shape}")
+    if ord == "fro":
+        return vector_norm(x, (-2, -1), keepdims=keepdims)
+    if isinstance(ord, str) or ord not in (1, -1, math.inf, -math.inf):
+        raise ArgumentError(f'matrix_norm\'s ord is "fro", 1, -1, inf or -inf, not {ord!r}')
+    sums = abs(values).sum(-1 if math.isinf(ord) else -2, keepdims=True)
+    return _like(x, vector_norm(sums, (-2, -1), ord=math.copysign(math.inf, ord), keepdims=keepdims))
+
+
+def _peak(values: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
+    """What to subtract so that `exp` cannot overflow. It cancels out, and so needs no gradient."""
+    if not count:
+        return creation.constant(values._node.queue, (), values.dtype, 0)
+    return values.detach().max(axes, keepdims=True)
+
+
+def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))`."""
+    values, axes, count = _prepared("softmax", x, axis)
+    weights = exp(values - _peak(values, axes, count))
+    return _like(x, weights / weights.sum(axes, keepdims=True))
+
+
+def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    """`x - log(sum(exp(x)))`."""
+    values, axes, count = _prepared("log_softmax", x, axis)
+    shifted = values - _peak(values, axes, count)
+    return _like(x, shifted - log(exp(shifted).sum(axes, keepdims=True)))
+
+
+def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    values, axes, count = _prepared("logsumexp", x, axis)
+    peak = _peak(values, axes, count)
+    shift = where(isinf(peak), 0, peak)
+    result = _like(x, log(exp(values - shift).sum(axes, keepdims=True)) + shift)
+    return result if keepdims else views.with_shape(result, tuple(n for k, n in enumerate(x.shape) if k not in axes))

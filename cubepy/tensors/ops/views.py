@@ -1,0 +1,214 @@
+"""Ops that rearrange elements without computing: reshaping, permuting, broadcasting and indexing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.types import HostArray
+from cubepy.errors import BoundsError, DTypeError, ShapeError
+from cubepy.kernels.elementwise import overwritten
+from cubepy.kernels.layout import Layout, Shape, Span
+from cubepy.tensors.autodiff.backward import recording
+from cubepy.tensors.graph import Launching, Rearranging
+from cubepy.tensors.ops import arithmetic, creation
+from cubepy.tensors.ops.checks import as_axes, as_axis, require_tensor
+from cubepy.tensors.tensor import Tensor, apply
+
+Spans = tuple[Span, ...]
+
+
+def _slices(spans: Spans) -> tuple[slice, ...]:
+    ends = (span.start + span.step * span.length for span in spans)
+    return tuple(slice(s.start, None if end < 0 else end, s.step) for s, end in zip(spans, ends, strict=True))
+
+
+def sum_to(grad: Tensor, shape: Shape) -> Tensor:
+    added = grad.ndim - len(shape)
+    axes = [axis for axis, size in enumerate(grad.shape) if axis < added or shape[axis - added] != size]
+    return grad.sum(axes).reshape(shape)
+
+
+def _overwrite_in_numpy(base: HostArray, values: HostArray, spans: Spans) -> HostArray:
+    result = base.copy()
+    result[_slices(spans)] = values
+    return result
+
+
+RESHAPE = Rearranging(
+    "reshape",
+    result=lambda x, shape: (shape, x.dtype),
+    numpy=np.reshape,
+    gradient=lambda grad, y, x, shape: (grad.reshape(x.shape),),
+    layout=Layout.reshaped,
+)
+PERMUTE = Rearranging(
+    "permute_dims",
+    result=lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    numpy=np.transpose,
+    gradient=lambda grad, y, x, axes: (permute_dims(grad, [axes.index(axis) for axis in range(len(axes))]),),
+    layout=Layout.permuted,
+)
+BROADCAST = Rearranging(
+    "broadcast_to",
+    result=lambda x, shape: (shape, x.dtype),
+    numpy=np.broadcast_to,
+    gradient=lambda grad, y, x, shape: (sum_to(grad, x.shape),),
+    layout=Layout.broadcast,
+)
+SLICE: Rearranging = Rearranging(
+    "slice",
+    result=lambda x, spans: (tuple(span.length for span in spans), x.dtype),
+    numpy=lambda x, spans: x[_slices(spans)],
+    gradient=lambda grad, y, x, spans: (apply(OVERWRITE, [creation.zeros_like(x), grad], spans),),
+    layout=Layout.sliced,
+)
+OVERWRITE: Launching = Launching(
+    "item assignment",
+    result=lambda base, values, spans: (base.shape, base.dtype),
+    numpy=_overwrite_in_numpy,
+    gradient=lambda grad, y, base, values, spans: (
+        lambda: apply(OVERWRITE, [grad, creation.zeros_like(values)], spans),
+        lambda: apply(SLICE, [grad], spans),
+    ),
+    launch=lambda base, values, spans: overwritten(base, Layout.dense(base.layout.shape).sliced(spans), values),
+)
+
+
+def _view(primitive: Rearranging, x: Tensor, setting: Any) -> Tensor:
+    return as_view(apply(primitive, [x], setting), x)
+
+
+def as_view(result: Tensor, original: Tensor) -> Tensor:
+    """A write to it raises for as long as the original, or another view of that, could miss the write."""
+    result._is_view = True
+    return result._join(original)
+
+
+def with_shape(x: Tensor, shape: Shape) -> Tensor:
+    """A reshape within another op: unchecked, and its result can be written."""
+    return apply(RESHAPE, [x], shape)
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def folded(x: Tensor, axis: int) -> Tensor:
+    """With three axes: all before `axis`, that one, and all after it."""
+    return with_shape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+
+
+def along(x: Tensor, axis: int, index: slice | int) -> Tensor:
+    return take(x, (*[slice(None)] * axis, index))
+
+
+def resolved(own: Shape, shape: Any) -> Shape:
+    """`shape` with its -1 worked out, if it has as many elements as `own`."""
+    given, count = creation.as_shape(shape, lowest=-1), math.prod(own)
+    rest = math.prod(size for size in given if size != -1)
+    sizes = tuple(count // rest if size == -1 and rest else size for size in given)
+    if given.count(-1) > 1 or -1 in sizes or math.prod(sizes) != count:
+        raise ShapeError(f"shape {own}, with {count} elements, cannot be reshaped to {given}")
+    return sizes
+
+
+def reshape(x: Tensor, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, of which one size may be -1. With `copy`, the result can be written."""
+    require_tensor("reshape", x)
+    sizes = resolved(x.shape, shape)
+    return with_shape(x, sizes) if copy else _view(RESHAPE, x, sizes)
+
+
+def permute_dims(x: Tensor, axes: Any) -> Tensor:
+    require_tensor("permute_dims", x)
+    order = as_axes(axes, x.shape)
+    if len(order) != x.ndim:
+        raise ShapeError(f"the order {order} does not list every axis of shape {x.shape}")
+    return _view(PERMUTE, x, order)
+
+
+def refuse_swap(x: Tensor, axes: tuple[Any, ...]) -> None:
+    """Two axes are a swap to PyTorch and an order to NumPy. Those agree only if they reverse a matrix."""
+    first, second = (as_axis(axis, x.shape) for axis in axes)
+    if x.ndim == 2 and (first, second) == (1, 0):
+        return
+    order = tuple({first: second, second: first}.get(axis, axis) for axis in range(x.ndim))
+    raise ShapeError(
+        f"transpose{axes} swaps two axes in PyTorch, but lists the order of all the axes in NumPy and here. "
+        f"To swap them, write x.swapaxes{axes} or x.transpose{order}. For any order, write cb.permute_dims(x, order)."
+    )
+
+
+def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
+    require_tensor("broadcast_to", x)
+    sizes = creation.as_shape(shape)
+    pairs = zip(x.shape[::-1], sizes[::-1], strict=False)
+    if len(sizes) < x.ndim or any(have not in (1, want) for have, want in pairs):
+        raise ShapeError(f"shape {x.shape} cannot be broadcast to {sizes}")
+    return _view(BROADCAST, x, sizes)
+
+
+def _span(item: Any, axis: int, length: int) -> Span:
+    if isinstance(item, slice):
+        try:
+            indices = range(length)[item]
+        except (TypeError, ValueError) as error:
+            raise (DTypeError if isinstance(error, TypeError) else ShapeError)(
+                f"bad slice for axis {axis}: {error}"
+            ) from None
+        return Span(indices.start if indices else 0, indices.step if len(indices) > 1 else 1, len(indices))
+    if isinstance(item, bool) or not isinstance(item, int | np.integer):
+        raise DTypeError(
+            f"a tensor is indexed with integers, slices, arrays, None and ..., not a {type(item).__name__}"
+        )
+    if not -length <= item < length:
+        raise BoundsError(f"index {item} is out of range for axis {axis} of length {length}")
+    return Span(int(item) % length, 1, 1)
+
+
+def _resolve(index: Any, shape: Shape) -> tuple[Spans, Shape]:
+    """What NumPy's basic indexing takes along each axis, and the shape that it gives."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    used = sum(item is not None and item is not ... for item in items)
+    ellipses = [k for k, item in enumerate(items) if item is ...]
+    if used > len(shape) or len(ellipses) > 1:
+        raise BoundsError(f"too many indices for shape {shape}")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * (len(shape) - used)
+    spans: list[Span] = []
+    result = []
+    for item in items:
+        if item is not None:
+            spans.append(_span(item, len(spans), shape[len(spans)]))
+        if item is None or isinstance(item, slice):
+            result.append(1 if item is None else spans[-1].length)
+    return tuple(spans), tuple(result)
+
+
+def take(x: Tensor, index: Any) -> Tensor:
+    spans, shape = _resolve(index, x.shape)
+    return as_view(with_shape(apply(SLICE, [x], spans), shape), x)
+
+
+def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:
+    """`value` as it is stored in a part of `x` that has this shape."""
+    if isinstance(value, int | float | np.floating):
+        value = creation.as_fill(value if isinstance(value, int) else float(value), x.dtype)
+    elif not isinstance(value, Tensor):
+        value = creation.as_operand(x._node.queue, value, x.dtype)
+    if isinstance(value, Tensor) and (extra := value.ndim - len(shape)) > 0 and set(value.shape[:extra]) == {1}:
+        value = value.reshape(value.shape[extra:])
+    return arithmetic.conformed(x._node.queue, value, shape, x.dtype)
+
+
+def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
+    """What `x` would be after `x[index] = value`."""
+    spans, shape = _resolve(index, x.shape)
+    values = as_assigned(x, value, shape).reshape([span.length for span in spans])
+    if spans == _resolve(..., x.shape)[0] and not (x.requires_grad and recording.get()):
+        return values  # nothing of the old value is left, not even its faults
+    return apply(OVERWRITE, [x, values], spans)

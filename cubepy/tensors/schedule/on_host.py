@@ -1,0 +1,180 @@
+"""How `cpu` gives pending nodes their values: by each primitive's NumPy form."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.types import HostArray, convert, from_storage, storage_dtype, to_storage
+from cubepy.kernels import elementwise
+from cubepy.kernels.formula import Formula, Recipe, Step
+from cubepy.kernels.layout import Layout, View
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.faults.taints import Taint, merged
+from cubepy.runtime.pool import Buffer
+from cubepy.runtime.profiling.metadata import Note, user_line
+from cubepy.runtime.queue import Queue
+from cubepy.runtime.replay.capture import Capture
+from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Launching, Node, Reducing, in_order
+
+_COSTLY = (Launching, Reducing)
+
+
+class _NumpyProgram:
+    """A graph that `cpu` runs as one step of a plan. To the queue and the driver it looks like a program."""
+
+    reports = spills = prints = is_direct = False
+    writes = ()
+
+    def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
+        self.pipeline, self._queue = self, queue
+        self._nodes, self._results = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)], results
+
+    def pack(self, scalars: list[Any]) -> bytes:
+        return b""
+
+    def run(self, allocations: Sequence[HostArray], scalars: bytes, cubes: int) -> None:
+        """The allocations are those of the nodes that have values, and then those of the results."""
+        nodes: list[Node] = []
+        remaining = iter(allocations)
+        for (primitive, settings, shape, dtype, sources), number, line in self._nodes:
+            nodes.append(
+                Node(self._queue, shape, dtype, primitive, tuple([nodes[k] for k in sources]), settings, number)
+            )
+            nodes[-1].line = line
+            if primitive is None:
+                nodes[-1].settle(Buffer(next(remaining), 0))
+        homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
+        del nodes
+        run_numpy(self._queue, list(homes), homes)
+
+
+def _is_kernel(node: Node) -> bool:
+    """Whether its kernel is its only form."""
+    return bool(node.sources) and node.primitive.numpy is None  # type: ignore[union-attr]
+
+
+def _note_taint(node: Node, taints: dict[Node, Taint]) -> None:
+    """`taints` has those of its sources."""
+    taint = node.buffer and node.buffer.taint
+    if taints and node.primitive is not None:
+        taint = merged(map(taints.get, node.primitive.spoilt_by(node.sources)))
+    if taint:
+        taints[node] = taint
+
+
+def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
+    """Kernels are steps of their own, so that their faults are known apart."""
+    for node in filter(_is_kernel, in_order(roots)[0]):
+        _capture_graph(queue, node.sources, capture)
+        capture.label = node.primitive.name  # type: ignore[union-attr]
+        node.settle(_launched(node, [source.buffer for source in node.sources]))
+    _capture_graph(queue, roots, capture)
+    capture.label = ""
+
+
+def _capture_graph(queue: Queue, nodes: Sequence[Node], capture: Capture) -> None:
+    if not (roots := [node for node in nodes if node.buffer is None]):
+        return
+    places, structure = in_order(roots)
+    order = list(places)
+    taints: dict[Node, Taint] = {}
+    for node in order:
+        _note_taint(node, taints)
+    results = list(dict.fromkeys([*roots, *(node for node in order if isinstance(node.primitive, _COSTLY))]))
+    inputs, outputs = [n.buffer for n in order if n.buffer is not None], [queue.allocate(n.bytes) for n in results]
+    capture.label = " ".join(node.primitive.name for node in order if node.primitive and node.sources)
+    capture.dispatch(
+        queue,
+        _NumpyProgram(queue, structure, order, [places[n] for n in results]),
+        inputs + outputs,
+        [],
+        1,
+    )
+    for node, buffer in zip(results, outputs, strict=True):
+        buffer.taint = taints.get(node)
+        node.settle(buffer)
+
+
+@np.errstate(all="ignore")
+def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | None = None) -> None:
+    """`homes` are buffers that the roots must fill."""
+    # Hold each node only until its last use, so that its memory serves the ops after it.
+    order = deque(in_order(roots)[0])
+    last_user = {source: id(node) for node in order for source in node.sources}
+    wanted = set(roots)
+    values: dict[Node, HostArray] = {}
+    taints: dict[Node, Taint] = {}
+    while order:
+        node = order.popleft()
+        sources = node.sources
+        _note_taint(node, taints)
+        if _is_kernel(node):
+            buffer = _launched(node, [upload(queue, values[source], source) for source in sources])
+            if taint := merged([buffer.taint, taints.get(node)]):
+                buffer.taint = taints[node] = taint
+            node.settle(buffer)
+        compute, arrays = _value if queue.timeline is None else _timed_value, [values[s] for s in node.sources]
+        try:
+            values[node] = compute(node, arrays)
+        except MemoryError:
+            values[node] = queue.with_room(node.bytes, compute, node, arrays)
+        del arrays
+        # A costly result is kept, in case something else awaits it.
+        home = homes.get(node) if homes else None
+        if home or (node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY))):
+            buffer = home or queue.allocate(node.bytes)
+            queue.write(buffer, to_storage(values[node], node.dtype))
+            buffer.taint = taints.get(node)
+            node.settle(buffer)
+            # The value may have been a view of a source's memory, which the node no longer holds.
+            values[node] = _value(node, [])
+        for source in sources:
+            if last_user.get(source) == id(node):
+                del values[source], last_user[source]
+
+
+def _timed_value(node: Node, arrays: list[HostArray]) -> HostArray:
+    primitive, timeline, start = node.primitive, node.queue.timeline, time.perf_counter()
+    value = _value(node, arrays)
+    if timeline is not None and primitive is not None and primitive.numpy is not None:
+        end, size = time.perf_counter(), value.nbytes + sum(array.nbytes for array in arrays)
+        timeline.add("numpy", start, end, Note(bytes=size, ops=primitive.name, line=node.line or user_line()))
+    return value
+
+
+def _value(node: Node, arrays: list[HostArray]) -> HostArray:
+    primitive: Any = node.primitive
+    if primitive is CONSTANT:
+        number = np.array(node.number, node.dtype.dtype)  # `np.broadcast_to` costs more than a small op
+        return np.ndarray(node.shape, number.dtype, number, strides=(0,) * len(node.shape))
+    if primitive is FLAT_INDEX:
+        return np.arange(math.prod(node.shape), dtype=np.int32).reshape(node.shape)
+    if primitive is not None:
+        return convert(np.asarray(primitive.numpy(*arrays, *node.settings)), node.dtype)
+    assert node.buffer is not None
+    stored = node.buffer.allocation.view(storage_dtype(node.dtype))[: math.prod(node.shape)]
+    return from_storage(stored, node.dtype).reshape(node.shape)
+
+
+def _launched(node: Node, buffers: Sequence[Any]) -> Any:
+    primitive: Any = node.primitive
+    views = tuple(
+        View(Dense(node.queue, buffer, source.dtype, (math.prod(source.shape),)), Layout.dense(source.shape))
+        for buffer, source in zip(buffers, node.sources, strict=True)
+    )
+    if not isinstance(primitive, Elementwise):
+        return primitive.launch(*views, *node.settings).buffer
+    formula = Formula((Step(primitive.function, tuple(range(len(views))), node.dtype),), (len(views),))
+    out = Dense.empty(node.queue, node.dtype, (math.prod(node.shape),))
+    elementwise.apply(Recipe(formula, views, outs=(out,), is_total=primitive.is_total))
+    return out.buffer
+
+
+def upload(queue: Queue, values: HostArray, like: Node) -> Any:
+    return queue.upload(to_storage(values, like.dtype))

@@ -1,0 +1,48 @@
+"""Makes the library use one kernel, where it would choose by size."""
+
+import contextlib
+
+import pytest
+
+from cubepy.kernels import matmul
+from cubepy.kernels.heuristics.matmul import Choice
+from cubepy.kernels.matmul import fragments
+from cubepy.tensors.schedule import execution
+from tests import rigs
+
+
+def slow(*values, **options):
+    """A case whose fragments take a software driver seconds to compile."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def for_hardware(*values, **options):
+    """One that it takes most of a minute over."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
+
+
+def forget_schedules():
+    execution._schedule.cache_clear()
+    execution._one_op.cache_clear()
+
+
+@contextlib.contextmanager
+def patched(*target_and_value):
+    forget_schedules()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(*target_and_value)
+            yield
+    finally:
+        forget_schedules()
+
+
+def multiplying_by(method, parts=1):
+    return patched(matmul, "choices", lambda *_: [Choice(method, parts)])
+
+
+def fragment_tilings(device):
+    offered = list(fragments.tilings(device.limits))
+    if not offered:
+        rigs.lacking("matrix fragments", "use a GPU with matrix units, or Mesa 26's software driver")
+    return offered
