@@ -24,7 +24,7 @@ from cubepy.quantize.report import ExportReport, deviations
 from cubepy.quantize.uses import find_weights
 from cubepy.runtime.device import device as find_device
 from cubepy.runtime.profiles import find_profile
-from cubepy.runtime.profiling.metadata import note_in
+from cubepy.runtime.profiling.metadata import metadata_in
 
 Shapes = list[tuple[int, ...]]
 
@@ -88,7 +88,7 @@ def _folded(once: Draft, each_call: Draft) -> Draft:
 def _played(contents: Contents, inference: Inference, draft: Draft) -> list[HostArray] | None:
     """The bundle's outputs on the example: from the model's GPU if it can, or else from `cpu` if that is quick."""
     own, inputs = inference.device._queue, [x.numpy() for x in inference.example]
-    work = sum(note.flops + 2 * note.bytes for note in (note_in(step.scalars) for step in draft.steps))
+    work = sum(note.flops + 2 * note.bytes for note in (metadata_in(step.scalars) for step in draft.steps))
     queues = [] if own.runs_numpy else [own]
     for queue in queues + [find_device("cpu")._queue] * (work <= _MAX_INTERPRETED_WORK):
         with contextlib.suppress(DeviceError, LaunchError):  # it lacks what the profile allows, or cut a loop short

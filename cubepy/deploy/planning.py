@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,12 +16,12 @@ from cubepy.runtime.arrays import Dense
 from cubepy.runtime.device import Device
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.replay.capture import Capture, Captured, Slot, capturing
+from cubepy.runtime.replay.capture import Capture, Captured, Slot, capturing, untraced
 from cubepy.runtime.replay.folding import fold
 from cubepy.tensors import trees
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, Overlay, fields_for
+from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, fields_for
 from cubepy.tensors.jit.tracing import Trace
 from cubepy.tensors.tensor import Tensor
 
@@ -42,7 +41,7 @@ class Draft(NamedTuple):
     constants: dict[int, bytes]
 
 
-class _Relocating(Overlay):
+class _Relocating(FunctionalMode):
     """Shows every tensor as if it were on the planning device."""
 
     def __init__(self, queue: Queue) -> None:
@@ -80,7 +79,7 @@ def drafts(
         return inference.call(inputs, Evaluating(substitutes))[0].tensors
 
     try:
-        with device, _Relocating(queue).laid():
+        with device, _Relocating(queue).active():
             trace = Trace(evaluate, call, stand_ins, ())
     except TraceError as error:
         raise ExportError(_READS_BACK) from error
@@ -103,7 +102,7 @@ def drafts(
 
 
 def _launches(capture: Capture, queue: Queue) -> list[Captured]:
-    return [step if step.program else contextvars.Context().run(_as_launch, step, queue) for step in capture.steps]
+    return [step if step.program else untraced(_as_launch, step, queue) for step in capture.steps]
 
 
 def _ports(names: Sequence[str], nodes: Sequence[Any]) -> tuple[Port, ...]:

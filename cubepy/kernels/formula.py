@@ -20,7 +20,7 @@ class Reduction(NamedTuple):
     dtype: ScalarType  # in which values are combined
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """`function` of earlier values, as a `dtype`. In a kernel over rows, it can be a `Reduction` of one."""
 
     function: Any
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 class Formula(NamedTuple):
     """Values are numbered: the arrays' elements, the counters, the scalars, what the kernel gives, and the steps."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Operation, ...]
     results: tuple[int, ...]
     per_row: frozenset[int] = frozenset()  # in a kernel over rows, the values that are one for each row
 
@@ -81,7 +81,7 @@ def reading(view: View) -> Recipe:
 
 def writing(out: Dense) -> Recipe:
     """Just what the kernel gives, as `out`'s dtype."""
-    return Recipe(Formula((Step(identity, (0,), out.dtype),), (1,)), outs=(out.reshaped(math.prod(out.shape)),))
+    return Recipe(Formula((Operation(identity, (0,), out.dtype),), (1,)), outs=(out.reshaped(math.prod(out.shape)),))
 
 
 class Access(enum.Enum):
@@ -112,7 +112,7 @@ class Fused(NamedTuple):
     counters: tuple[Walk, ...]
     scalars: tuple[Any, ...]
     outs: tuple[Array[Any], ...]
-    steps: Const[tuple[Step, ...]]
+    steps: Const[tuple[Operation, ...]]
     results: Const[tuple[tuple[int, bool], ...]]  # each value's number, and whether it is per row
     lanes: Const[int]
 

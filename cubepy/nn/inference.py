@@ -21,7 +21,7 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, Overlay, Producer, fields_for
+from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, Producer, fields_for
 from cubepy.tensors.ops.creation import tensor
 from cubepy.tensors.tensor import Tensor
 
@@ -40,7 +40,7 @@ class Result(NamedTuple):
     tensors: tuple[Tensor, ...]
 
 
-class Evaluating(Overlay):
+class Evaluating(FunctionalMode):
     def __init__(self, substitutes: Substitutes) -> None:
         super().__init__()
         self._substitutes = substitutes
@@ -109,7 +109,7 @@ class Inference:
 
     def call(self, inputs: Sequence[Tensor], overlay: Evaluating) -> tuple[Result, list[Any]]:
         """The result, and the tensors from outside that the model read."""
-        with no_grad(), overlay.laid():
+        with no_grad(), overlay.active():
             result = self._result(self._returned(inputs))
         if any(reached.is_written for reached in overlay.reached.values()):
             raise ExportError(CHANGES_STATE)
@@ -127,7 +127,7 @@ class Inference:
         outputs: list[Any] = []
         if self._wide:
             # A model that takes only tensors may fail in any way.
-            with contextlib.suppress(Exception), self.device, no_grad(), Evaluating({}).laid():
+            with contextlib.suppress(Exception), self.device, no_grad(), Evaluating({}).active():
                 found: list[Any] = []
                 returned = self._returned([self._wide.get(id(x), x) for x in self.example])
                 trees.flatten(returned, found, also=(np.ndarray, np.generic))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Iterator
 
 from cubepy.dsl.annotations import DType
@@ -11,6 +10,7 @@ from cubepy.dsl.types import BF16, F16, F32, ScalarType, find_dtype
 from cubepy.errors import DTypeError
 from cubepy.nn.conversion import fitted
 from cubepy.nn.module import Module, Parameter
+from cubepy.runtime.replay.capture import untraced
 
 
 def require_half(dtype: DType) -> ScalarType:
@@ -24,7 +24,7 @@ def _is_rounded(name: str, parameter: Parameter, half: ScalarType) -> bool:
     """False for a mask. One that does not fit raises, and is looked at only once, so that later steps need not wait."""
     if half not in parameter._half_checks:
         # Outside any trace, where it has a value.
-        parameter._half_checks[half] = contextvars.Context().run(fitted, parameter, half, name) is parameter
+        parameter._half_checks[half] = untraced(fitted, parameter, half, name) is parameter
     return parameter._half_checks[half]
 
 

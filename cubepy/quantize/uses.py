@@ -11,7 +11,7 @@ from cubepy.kernels.layout import Layout
 from cubepy.nn.inference import Evaluating, Inference, Result
 from cubepy.nn.module import Module, Parameter
 from cubepy.quantize.storage import BITS
-from cubepy.tensors.graph import Finishing, Node, Rearranging
+from cubepy.tensors.graph import Node, Rearranging, WithEpilogue
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.jit.functionalization import Fields, fields_for
 from cubepy.tensors.ops.arithmetic import CAST
@@ -48,7 +48,7 @@ class _Watching(Evaluating):
 
     def made_value(self, node: Node) -> None:
         primitive: Any = node.primitive
-        position = int(isinstance(primitive, Finishing))
+        position = int(isinstance(primitive, WithEpilogue))
         if not node.sources or node.sources[position] not in self._views:
             return
         owner, layout = self._views[node.sources[position]]
@@ -56,7 +56,7 @@ class _Watching(Evaluating):
             self._views[node] = owner, layout
         elif isinstance(primitive, Rearranging) and (view := primitive.layout(layout, *node.settings)):
             self._views[node] = owner, view
-        elif primitive is GATHER or isinstance(primitive, Finishing):
+        elif primitive is GATHER or isinstance(primitive, WithEpilogue):
             self.in_rows.setdefault(owner, primitive in (MATMUL, WIDE_MATMUL) and abs(layout.strides[-2]) > 1)
 
 

@@ -12,7 +12,7 @@ from cubepy.errors import DeviceError
 _PATIENCE = 0.002  # seconds
 
 
-class Courier:
+class FlushThread:
     def __init__(self, submit: Callable[[], bool]) -> None:
         """`submit` returns False to be tried again later."""
         self._submit = submit

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import contextvars
 import os
 import threading
 import time
@@ -20,12 +19,12 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.faults.reports import Reports
 from cubepy.runtime.faults.taints import Taint, merged, own_faults, spread
-from cubepy.runtime.flush_thread import Courier
+from cubepy.runtime.flush_thread import FlushThread
 from cubepy.runtime.pool import Buffer, MemoryUsage, Pool
-from cubepy.runtime.profiling.metadata import Note, note_in
+from cubepy.runtime.profiling.metadata import LaunchMetadata, metadata_in
 from cubepy.runtime.profiling.timeline import Dispatch, Timeline
 from cubepy.runtime.program import Program
-from cubepy.runtime.replay.capture import capturing
+from cubepy.runtime.replay.capture import capturing, untraced
 
 # A submission costs the host tens of microseconds, so those asked for in a burst are merged. The interval between them
 # starts short, so that the GPU is not kept waiting, and grows.
@@ -37,7 +36,7 @@ _MAX_FETCHED = 4
 class Recording(NamedTuple):
     recorded: Any  # the driver's own
     held: list[Any]  # what must live as long
-    noted: list[tuple[Any, Command, Note]]  # each command with its program, for a profile
+    noted: list[tuple[Any, Command, LaunchMetadata]]  # each command with its program, for a profile
 
 
 class Stream(abc.ABC):
@@ -62,7 +61,7 @@ class Queue(Stream):
         self.runs_numpy = driver.is_host  # whether tensor ops take their NumPy form
         self.fuses = True
         self._submitted_at, self._interval = 0.0, _SHORTEST_INTERVAL
-        self._courier: Courier | None = None
+        self._flush_thread: FlushThread | None = None
         self._tasks_max = tasks_max
         self._tasks = 0
         self.was_read = False  # since the last replay
@@ -131,7 +130,7 @@ class Queue(Stream):
 
     def upload(self, data: HostArray) -> Any:
         if (capture := capturing.get()) is not None:
-            return capture.constant(self, contextvars.Context().run(self.upload, data))
+            return capture.constant(self, untraced(self.upload, data))
         buffer = self.allocate(data.nbytes)
         self.write(buffer, data)
         return buffer
@@ -157,7 +156,7 @@ class Queue(Stream):
             capture.dispatch(self, None, (source, destination), [], size)
         elif size and (timeline := self.timeline) is not None:
             command = Command(None, (source.allocation, destination.allocation), b"", size)
-            self._guarded(self._task, timeline.record, None, command, Note())
+            self._guarded(self._task, timeline.record, None, command, LaunchMetadata())
         elif size:
             self._guarded(self._task, self.driver.copy, source.allocation, destination.allocation, size)
 
@@ -177,7 +176,7 @@ class Queue(Stream):
                         pipeline, allocations, packed, cubes
                     )
                 else:
-                    self.timeline.record(program, Command(pipeline, allocations, packed, cubes), note_in(scalars))
+                    self.timeline.record(program, Command(pipeline, allocations, packed, cubes), metadata_in(scalars))
                 self._tasks += 1
                 if self._tasks >= self._tasks_max:
                     self._submit()
@@ -210,7 +209,7 @@ class Queue(Stream):
                 else Command(*self._prepare(program, allocations, scalars, held), cubes)
                 for program, allocations, scalars, cubes in steps
             ]
-        noted = [(step[0], command, note_in(step[2])) for step, command in zip(steps, commands, strict=True)]
+        noted = [(step[0], command, metadata_in(step[2])) for step, command in zip(steps, commands, strict=True)]
         return Recording(self._guarded(self.driver.prerecord, commands), held, noted)
 
     def replay(self, recording: Recording) -> None:
@@ -310,9 +309,9 @@ class Queue(Stream):
             self._interval = min(_GROWTH * self._interval, _LONGEST_INTERVAL) if is_burst else _SHORTEST_INTERVAL
             self.submit()
         elif not self.driver.is_host:
-            if self._courier is None:
-                self._courier = Courier(self._submit_if_forgotten)
-            self._courier.call()
+            if self._flush_thread is None:
+                self._flush_thread = FlushThread(self._submit_if_forgotten)
+            self._flush_thread.call()
 
     def _submit_if_forgotten(self) -> bool:
         """Whether nothing is left waiting."""

@@ -84,7 +84,7 @@ class Unpacking(Launching):
 
 
 @dataclass(frozen=True, eq=False)
-class Finishing(Launching):
+class WithEpilogue(Launching):
     """Its kernels take in the elementwise ops after it: `launch(*views, *settings, recipe)` gives nothing.
 
     With `weight_rows`, they read a second input that is narrower than the first, or packed. It gives that input's

@@ -6,7 +6,6 @@ trace, and its result is known in turn. That is how shapes are computed. Inputs 
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from cubepy.importers.onnx.graph import ABSENT, Graph, Node, Program
 from cubepy.importers.onnx.ops.registry import Call
 from cubepy.importers.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value, half_of
 from cubepy.runtime.device import device
+from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import overflow
 
@@ -93,12 +93,12 @@ def _folded(node: Node, inputs: list[Value]) -> Any:
     if not all(each is None or isinstance(each, np.ndarray) for each in inputs):
         return None
     if any(each is not None and each.size > MAX_FOLDED for each in inputs):
-        return contextvars.Context().run(_computed_on_host, node, inputs) if node.steers else None
+        return untraced(_computed_on_host, node, inputs) if node.steers else None
     key = tuple(None if each is None else (each.dtype, each.shape, each.tobytes()) for each in inputs)
     try:
         return node.folded[key]
     except KeyError:
-        results = contextvars.Context().run(_computed_on_host, node, inputs)
+        results = untraced(_computed_on_host, node, inputs)
     if len(node.folded) >= _MAX_REMEMBERED:
         node.folded.clear()
     node.folded[key] = results

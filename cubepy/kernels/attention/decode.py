@@ -143,6 +143,6 @@ def launch(problem: Problem) -> None:
     width = power_of_two_from(max(_SMALLEST_CREW, quads, problem.key.features // QUAD))
     parts = _parts(problem, tasks, units // width * QUAD)
     partial = (Dense.empty(out.stream, F32, (tasks * parts * (quads + 1) * QUAD,)),) if parts > 1 else ()
-    problem.noted(few_query_attention[tasks * parts, units])(problem, partial, parts, width)
+    problem.described(few_query_attention[tasks * parts, units])(problem, partial, parts, width)
     if partial:
         merge_attention.forall(tasks * quads)(problem._replace(masks=(), patches=()), *partial, parts)

@@ -90,7 +90,7 @@ def _cubes(problem: Problem, tiling: Tiling) -> int:
 
 
 def launch(problem: Problem, tiling: Tiling) -> None:
-    problem.noted(fragment_attention[_cubes(problem, tiling), tiling.planes * tiling.plane_size])(problem, tiling)
+    problem.described(fragment_attention[_cubes(problem, tiling), tiling.planes * tiling.plane_size])(problem, tiling)
 
 
 @func

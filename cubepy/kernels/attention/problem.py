@@ -14,7 +14,7 @@ from cubepy.dsl.types import F16
 from cubepy.kernels.layout import QUAD, Layout, Shape, View
 from cubepy.kernels.matmul.operands import read_run
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.profiling.metadata import noted
+from cubepy.runtime.profiling.metadata import described
 
 LOG2_E = math.log2(math.e)
 # What a mask's huge constant becomes in f16, with room for a score to be added; and what attention takes that for.
@@ -84,9 +84,9 @@ class Problem(NamedTuple):
         patches = tuple(Patch(p.flags, p.key._replace(run=QUAD), p.value._replace(run=QUAD)) for p in self.patches)
         return self._replace(query=query, key=key, value=value, patches=patches)
 
-    def noted(self, launcher: Any) -> Any:
+    def described(self, launcher: Any) -> Any:
         sizes = self.batch, self.heads, self.query.length, self.key.length
-        return noted(
+        return described(
             launcher, 2 * math.prod(sizes) * (self.key.features + self.value.features), "x".join(map(str, sizes))
         )
 

@@ -95,4 +95,4 @@ def launch(problem: Problem) -> None:
     busy = (team for team in (1, 4) if rows * queries * team >= _ENOUGH_UNITS and 2 * queries * team >= UNITS)
     team = next(busy, 16)
     launcher = register_attention[rows * math.ceil(queries * team / UNITS), UNITS]
-    problem.noted(launcher)(problem.in_quads(), team)
+    problem.described(launcher)(problem.in_quads(), team)

@@ -95,7 +95,9 @@ class Tiling:
             return
         rows, columns = (_rounded_up(n, size) for n, size in zip(product[1:3], self.fragment, strict=False))
         partial = problem.partial_sums(product.batches * rows * columns)
-        problem.noted(launcher)(writing(partial).bind(1), product, problem.a, problem.b, self, is_whole, True, result)
+        problem.described(launcher)(
+            writing(partial).bind(1), product, problem.a, problem.b, self, is_whole, True, result
+        )
         padded = Layout.dense((problem.parts, product.batches, rows, columns))
         real = padded._replace(shape=(problem.parts, *product[:3]))
         problem.add_parts(partial, real.permuted((0, 2, 1, 3)) if product.is_interleaved else real)

@@ -12,7 +12,7 @@ from cubepy.kernels.formula import Fused, Recipe, Reduction, add, finish, readin
 from cubepy.kernels.layout import Layout, View
 from cubepy.kernels.reduce import reduce
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.profiling.metadata import noted
+from cubepy.runtime.profiling.metadata import described
 
 # Neighbouring cubes take tiles from this many rows of tiles, so that they share operands in cache.
 BAND = 8
@@ -80,14 +80,14 @@ class Problem(NamedTuple):
         sums = reading(View(partial, layout))
         reduce(sums, 1, self.parts, self.size, summing(partial.dtype), self.after)
 
-    def noted(self, launcher: Any) -> Any:
+    def described(self, launcher: Any) -> Any:
         batches, rows, columns, depth = self.product[:4]
         detail = f"{batches} of " * (batches > 1) + f"{rows}x{columns}x{depth}, {self.method}"
-        return noted(launcher, 2 * self.size * depth, detail)
+        return described(launcher, 2 * self.size * depth, detail)
 
     def launch(self, launcher: Any, lanes: int, *settings: Any) -> None:
         """For a kernel that hands `lanes` sums at a time to `store`."""
-        launcher = self.noted(launcher)
+        launcher = self.described(launcher)
         if self.parts == 1:
             launcher(self.after.bind(lanes, self.row_length), self.product, self.a, self.b, *settings)
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextvars
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -19,6 +18,7 @@ from cubepy.nn.arguments import in_range
 from cubepy.nn.conversion import converted
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults.taints import own_faults
+from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Gradients, no_grad
 from cubepy.tensors.autodiff.kept_losses import losses
@@ -204,7 +204,7 @@ class Optimizer(abc.ABC):
                 self._set_steps(steps)
 
         # Beneath any trace, which then takes the state for an input, so that the first step's plan serves all.
-        contextvars.Context().run(prepare)
+        untraced(prepare)
         self._devices[k] = device
 
     def _steps(self) -> list[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import operator
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.gradients import mapped, of_leaves
 from cubepy.nn.optim.optimizer import Optimizer
 from cubepy.runtime.device import Device
+from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Gradients
 from cubepy.tensors.gates import Gate
@@ -51,7 +51,7 @@ class GradScaler:
     def backward(self, loss: Tensor) -> Gradients:
         """The gradients of `loss`, computed at the present scale and then brought back to their true size."""
         require_tensor("GradScaler.backward", loss)
-        contextvars.Context().run(self._move, loss.device)  # beneath any trace, which has only one device
+        untraced(self._move, loss.device)  # beneath any trace, which has only one device
         grads = (loss.astype(widened(loss.dtype)) * self._scale).backward()
         return mapped("backward", grads, lambda grad: grad / self._scale)
 
@@ -64,7 +64,7 @@ class GradScaler:
         if not parts:
             raise GradientError("the loss depends on none of this optimizer's parameters")
         is_finite = functools.reduce(operator.and_, (part.all() for part in parts))
-        contextvars.Context().run(self._move, is_finite.device)
+        untraced(self._move, is_finite.device)
         realize(is_finite)
         optimizer._step(grads, is_finite & only_if)
         gate = Gate([is_finite])

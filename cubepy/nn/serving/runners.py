@@ -16,6 +16,7 @@ from cubepy.nn.serving.arrays import Kind, call
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults.taints import current_request
+from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.jit.guards import edits
@@ -60,7 +61,7 @@ class ModuleRunner(Runner):
 
     def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
         if self._edited_at is not edits.mark:  # a new layer would be in train mode
-            self._edited_at, self._context = edits.mark, contextvars.Context().run(self._for_inference)
+            self._edited_at, self._context = edits.mark, untraced(self._for_inference)
             self._uploaded = self._context.run(self.model._input_converter)
         self._context.run(current_request.set, current_request.get())
         return self._context.run(self._start, kind, inputs)

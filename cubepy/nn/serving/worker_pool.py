@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextvars
 import os
 import threading
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from cubepy.nn.serving.arrays import Kind
 from cubepy.nn.serving.deadlines import Deadlines
 from cubepy.nn.serving.queue import BatchQueue
 from cubepy.nn.serving.worker import Worker
+from cubepy.runtime.replay.capture import untraced
 
 _at_work: set[Crew] = set()
 
@@ -35,7 +35,7 @@ class Crew:
     def _work(self, worker: Worker) -> None:
         self.idents.add(threading.get_ident())
         try:
-            contextvars.Context().run(worker.serve)
+            untraced(worker.serve)
         finally:
             self.idents.discard(threading.get_ident())
             self._left.remove(worker)

@@ -212,7 +212,7 @@ class Launcher:
         self._kernel = kernel
         self._layout = layout  # the rank of a `forall`, or the cube's size
         self._scalars = scalars
-        self._note: metadata.Note | None = None
+        self._note: metadata.LaunchMetadata | None = None
 
     def _bind(
         self, args: Sequence[Any], keywords: Mapping[str, Any], scalars: list[Any], arrays: list[Any]

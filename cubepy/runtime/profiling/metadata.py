@@ -2,7 +2,7 @@
 
 A library op states its work on the launcher, which costs nothing when the plan is run or replayed:
 
-    noted(matmul[cubes, units], flops=2 * m * n * k, detail=f"{m}x{n}x{k} in 128x128")(a, b, out)
+    described(matmul[cubes, units], flops=2 * m * n * k, detail=f"{m}x{n}x{k} in 128x128")(a, b, out)
 
 The launch adds the bytes of its arrays, and a plan adds its ops and the user's line. The note travels as the last of
 the launch's scalars, where no shader looks, so whatever keeps a launch keeps its note.
@@ -28,7 +28,7 @@ _STANDARD_FOLDER = os.path.dirname(os.__file__)
 profiles: list[object] = []
 
 
-class Note(NamedTuple):
+class LaunchMetadata(NamedTuple):
     flops: int = 0
     bytes: int = 0
     detail: str = ""
@@ -36,21 +36,21 @@ class Note(NamedTuple):
     line: str = ""
 
 
-def noted(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0) -> L:
+def described(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0) -> L:
     """`launcher`, with a note. Give `bytes` only if it touches just a part of its arrays."""
-    launcher._note = Note(flops, bytes, detail)  # type: ignore[attr-defined]
+    launcher._note = LaunchMetadata(flops, bytes, detail)  # type: ignore[attr-defined]
     return launcher
 
 
-def for_launch(stated: Note | None, arrays: Sequence[Any], is_direct: bool) -> Note:
+def for_launch(stated: LaunchMetadata | None, arrays: Sequence[Any], is_direct: bool) -> LaunchMetadata:
     """A launch that is not direct goes into a plan, which knows its line only when it is run."""
-    note = stated or Note()
+    note = stated or LaunchMetadata()
     size = note.bytes or sum(math.prod(array._shape) * array._dtype.size for array in arrays)
     return note._replace(bytes=size, line=user_line() if is_direct else "")
 
 
-def note_in(scalars: Sequence[Any]) -> Note:
-    return scalars[-1] if scalars and type(scalars[-1]) is Note else Note()
+def metadata_in(scalars: Sequence[Any]) -> LaunchMetadata:
+    return scalars[-1] if scalars and type(scalars[-1]) is LaunchMetadata else LaunchMetadata()
 
 
 def are_wanted() -> bool:

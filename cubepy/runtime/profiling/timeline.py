@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cubepy.backends.driver import MAX_TIMED, Command, Driver
-from cubepy.runtime.profiling.metadata import Note
+from cubepy.runtime.profiling.metadata import LaunchMetadata
 
 _COPY = "(copy)"
 
@@ -32,11 +32,11 @@ class Timeline:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._awaited: list[tuple[str, Note]] = []
+        self._awaited: list[tuple[str, LaunchMetadata]] = []
         self._dispatches: list[Dispatch] = []
         self.readers = 0
 
-    def record(self, program: Any, command: Command, note: Note) -> None:
+    def record(self, program: Any, command: Command, note: LaunchMetadata) -> None:
         """Queue a command, with a clock on it. With no program it is a copy."""
         if program is not None and not hasattr(program, "shader"):  # NumPy ops, which add themselves one by one
             self._driver.record_all([command])
@@ -44,9 +44,11 @@ class Timeline:
         if len(self._awaited) == MAX_TIMED:
             self.dispatches()
         self._driver.record_timed(command)
-        self._awaited.append((_COPY, Note(bytes=2 * command.cubes)) if program is None else (program.shader.name, note))
+        self._awaited.append(
+            (_COPY, LaunchMetadata(bytes=2 * command.cubes)) if program is None else (program.shader.name, note)
+        )
 
-    def add(self, kernel: str, start: float, end: float, note: Note) -> None:
+    def add(self, kernel: str, start: float, end: float, note: LaunchMetadata) -> None:
         """Work that the host did, timed by `time.perf_counter`."""
         self.dispatches().append(Dispatch(kernel, start, end - start, *note))
 

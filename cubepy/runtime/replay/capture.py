@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.errors import DeviceError, TraceError
@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 # A capture's taints have a bit for each of its records, and above those one for each slot that is an input.
 INPUT_BITS = 256
 
+T = TypeVar("T")
+
 capturing: contextvars.ContextVar[Capture | None] = contextvars.ContextVar("cubepy_capture", default=None)
+
+
+def untraced(function: Callable[..., T], /, *args: Any) -> T:
+    """Calls it for real: outside any trace, and outside the caller's `with` blocks, such as a device or `no_grad`."""
+    return contextvars.Context().run(function, *args)
 
 
 class Slot:

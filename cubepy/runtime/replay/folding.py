@@ -56,7 +56,7 @@ def fold(capture: Capture, varying: Collection[int]) -> Folded:
     )
 
 
-class Prologue:
+class FoldedConstants:
     """Keeps what `once` fills, and fills it again when a value that it read has been replaced."""
 
     def __init__(self, queue: Queue, folded: Folded, inputs: Sequence[int]) -> None:

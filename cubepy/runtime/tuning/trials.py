@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import math
 import statistics
 import sys
@@ -18,6 +17,7 @@ from cubepy.errors import CubeError
 from cubepy.runtime.device import device_of
 from cubepy.runtime.faults.taints import own_faults
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.replay.capture import untraced
 from cubepy.runtime.tuning import results
 from cubepy.runtime.tuning.session import Budget
 
@@ -60,8 +60,7 @@ class Contest:
         """The winner, or None if no candidate works. The caller holds the queue's lock."""
         start = time.perf_counter()
         try:
-            # A fresh context is outside any capture or overlay.
-            contextvars.Context().run(self._try_all, start + budget.seconds_left, budget.shows_progress)
+            untraced(self._try_all, start + budget.seconds_left, budget.shows_progress)
         finally:
             budget.seconds_left = max(0.0, budget.seconds_left - (time.perf_counter() - start))
         medians = self._medians()

@@ -14,7 +14,7 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import Joint, Outlet, Vertex, backpropagate, grad_mode, recording
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, Overlay, Producer, write_setting
+from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, Producer, write_setting
 from cubepy.tensors.jit.guards import Guards
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.schedule.execution import realise
@@ -58,12 +58,12 @@ class Run:
     def _again(self) -> list[tuple[Node, Vertex | None]]:
         args, keywords = trees.unflatten(self.call, iter(self.arguments))
         results: list[Any] = []
-        with self.guards.as_before(), _Past(self).laid(), grad_mode(True), self.device or contextlib.nullcontext():
+        with self.guards.as_before(), _Past(self).active(), grad_mode(True), self.device or contextlib.nullcontext():
             trees.flatten(self.function(*args, **keywords), results)
             return [(output._node, output._vertex) for output in (*results, *self.written)]
 
 
-class _Past(Overlay):
+class _Past(FunctionalMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run, self._draws = run, iter(run.draws)
@@ -104,8 +104,8 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         reach = Reach(function, trees.others(call))
         if reach.erratic:  # a second run would differ
             return function(*args, **keywords)
-        overlay = Overlay(reach)
-        with overlay.laid():
+        overlay = FunctionalMode(reach)
+        with overlay.active():
             tree = trees.flatten(function(*args, **keywords), results)
             written = [reached for reached in overlay.reached.values() if reached.is_written]
             outputs = [(x._node, x._vertex) for x in (*results, *(reached.handle for reached in written))]

@@ -26,7 +26,7 @@ from cubepy.tensors.tensor import Tensor
 Fields = dict[str, Any]
 Producer = Callable[[], Any]
 
-current: contextvars.ContextVar[Overlay | None] = contextvars.ContextVar("cubepy_overlay", default=None)
+current: contextvars.ContextVar[FunctionalMode | None] = contextvars.ContextVar("cubepy_overlay", default=None)
 _SLOTS = {name: vars(Handle)[name] for name in ("_node", "_vertex", "_shape", "_dtype", "_stream")}
 
 
@@ -44,7 +44,7 @@ class Reached(NamedTuple):
         return self.now["_node"] is not self.before["_node"] or self.now["_vertex"] is not self.before["_vertex"]
 
 
-class Overlay:
+class FunctionalMode:
     """This one shows the state as it is. Subclasses change what `first_sight`, `setting` and `numbers` give."""
 
     def __init__(self, reach: Reach | None = None) -> None:
@@ -86,7 +86,7 @@ class Overlay:
         return reached.now
 
     @contextlib.contextmanager
-    def laid(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         _watching.change(+1)
         token = current.set(self)
         try:
@@ -96,7 +96,7 @@ class Overlay:
             _watching.change(-1)
 
 
-def _get(overlay: Overlay | None, handle: Handle, name: str) -> Any:
+def _get(overlay: FunctionalMode | None, handle: Handle, name: str) -> Any:
     while overlay is not None:
         if (fields := overlay.fields(handle)) is not None:
             return fields[name]
@@ -104,7 +104,7 @@ def _get(overlay: Overlay | None, handle: Handle, name: str) -> Any:
     return _SLOTS[name].__get__(handle)
 
 
-def _set(overlay: Overlay | None, handle: Handle, name: str, value: Any) -> None:
+def _set(overlay: FunctionalMode | None, handle: Handle, name: str, value: Any) -> None:
     try:
         _SLOTS["_vertex"].__get__(handle)
     except AttributeError:  # which a new handle is given first
@@ -141,7 +141,7 @@ class _Watching:
 _watching = _Watching()
 
 
-def _read_setting(overlay: Overlay | None, key: Hashable, read: Producer) -> Any:
+def _read_setting(overlay: FunctionalMode | None, key: Hashable, read: Producer) -> Any:
     if overlay is None:
         return read()
     if key in overlay.settings_written:
@@ -166,7 +166,9 @@ def constants(queue: Any, dtype: Any, numbers: Sequence[Any] | None) -> list[Nod
     return [creation.constant_node(queue, (), dtype, number) for number in numbers or ()]
 
 
-def _numbers(overlay: Overlay | None, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
+def _numbers(
+    overlay: FunctionalMode | None, queue: Queue | None, dtype: Any, count: int, produce: Producer
+) -> list[Node]:
     return constants(queue, dtype, produce()) if overlay is None else overlay.numbers(queue, dtype, count, produce)
 
 

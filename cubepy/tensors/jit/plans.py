@@ -16,7 +16,7 @@ from cubepy.errors import TraceError
 from cubepy.runtime.device import chosen_device, queue_of
 from cubepy.runtime.faults.taints import Taint
 from cubepy.runtime.faults.verdicts import FaultFlow
-from cubepy.runtime.replay.folding import Prologue, fold
+from cubepy.runtime.replay.folding import FoldedConstants, fold
 from cubepy.runtime.replay.replay import Replay
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, Vertex
@@ -127,7 +127,7 @@ class Plan:
         arguments += self._faults.verdict_slots
         folded = fold(trace.capture, {*arguments, *(inputs[k] for k in self._written), *made})
         self._capture = folded.each_call
-        self._prologue = Prologue(queue, folded, state) if folded.handed else None
+        self._prologue = FoldedConstants(queue, folded, state) if folded.handed else None
         self._replay = queue and Replay(queue, self._capture, [*state, *folded.handed], arguments, made, restless)
 
     def _fate(self, vertex: Vertex | None, problem: str) -> Any:

@@ -16,7 +16,7 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import Opaque, Vertex
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, Overlay, Producer, fields_for
+from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, Producer, fields_for
 from cubepy.tensors.jit.guards import Guards
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.ops import views
@@ -61,7 +61,7 @@ class Value(NamedTuple):
     handle: weakref.ref[Handle]
 
 
-class Trace(Overlay):
+class Trace(FunctionalMode):
     """Its inputs are the arguments that got stand-ins, and then the handles that the function reached."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Trace(Overlay):
         self._stand_in_vertices = {v: fields["_vertex"] for v, fields in zip(vertices, self.before, strict=True) if v}
         token = capturing.set(self.capture)
         try:
-            with self.laid():
+            with self.active():
                 self._run(function, call, arguments)
                 if self.made:
                     gc.collect()  # so that only tensors which the function stored somewhere are left

@@ -22,7 +22,7 @@ from cubepy.tensors.schedule.execution import download, realise
 from cubepy.tensors.tensor import Tensor
 
 
-class _Aside(functionalization.Overlay):
+class _Aside(functionalization.FunctionalMode):
     """Keeps a trial from changing the tensors that it reaches, and from using up random numbers."""
 
     def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: functionalization.Producer) -> list[Node]:
@@ -54,7 +54,7 @@ class Rehearsal:
     def __call__(self, candidate: Any) -> Callable[[], Outputs]:
         recording.set(False)  # in the contest's own context
         originals, aside = self._originals, _Aside()
-        with aside.laid():
+        with aside.active():
             copies = {place: _copy(x) for place, x in originals.items()}
             args, keywords = trees.unflatten(self._call, (copies[place] for place in self._places))
             if candidate is self._reference:

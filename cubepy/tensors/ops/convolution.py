@@ -11,7 +11,7 @@ import numpy as np
 from cubepy.dsl.types import HostArray
 from cubepy.kernels import convolution as kernels
 from cubepy.kernels.convolution import Geometry
-from cubepy.tensors.graph import Finishing
+from cubepy.tensors.graph import WithEpilogue
 from cubepy.tensors.ops.linalg import unrounded
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -93,7 +93,7 @@ def convolve_transposed(images: Tensor, filters: Tensor, geometry: Geometry, rou
     return apply(primitive, [images, _channels_swapped(filters, geometry.groups)], geometry)
 
 
-CONVOLUTION: Finishing = Finishing(
+CONVOLUTION: WithEpilogue = WithEpilogue(
     "convolution",
     result=lambda x, w, geometry: ((x.shape[0], w.shape[0], *geometry.grid), x.dtype),
     numpy=_forward_in_numpy,
@@ -105,7 +105,7 @@ CONVOLUTION: Finishing = Finishing(
     arrange=kernels.arrange_sliding,
     weight_rows=kernels.weight_rows,
 )
-TRANSPOSED: Finishing = Finishing(
+TRANSPOSED: WithEpilogue = WithEpilogue(
     "transposed_convolution",
     result=lambda y, w, geometry: ((y.shape[0], w.shape[0], *geometry.size), y.dtype),
     numpy=_transposed_in_numpy,
@@ -117,7 +117,7 @@ TRANSPOSED: Finishing = Finishing(
     arrange=kernels.arrange_sliding,
 )
 _WIDE_CONVOLUTION, _WIDE_TRANSPOSED = unrounded(CONVOLUTION), unrounded(TRANSPOSED)
-WEIGHT_GRADIENT: Finishing = Finishing(
+WEIGHT_GRADIENT: WithEpilogue = WithEpilogue(
     "convolution_weight_gradient",
     result=lambda x, y, geometry: ((y.shape[1], x.shape[1] // geometry.groups, *geometry.window.size), x.dtype),
     numpy=_weight_gradient_in_numpy,

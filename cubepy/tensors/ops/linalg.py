@@ -12,7 +12,7 @@ from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import F32, HostArray, ScalarType, as_dtype
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.kernels import matmul as kernels
-from cubepy.tensors.graph import Finishing
+from cubepy.tensors.graph import WithEpilogue
 from cubepy.tensors.ops import arithmetic, integer_totals, views
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -24,7 +24,7 @@ def _in_numpy(a: HostArray, b: HostArray) -> Any:
     return a @ b
 
 
-MATMUL: Finishing = Finishing(
+MATMUL: WithEpilogue = WithEpilogue(
     "matmul",
     result=lambda a, b: ((*a.shape[:-1], b.shape[-1]), a.dtype),
     numpy=_in_numpy,
@@ -35,7 +35,7 @@ MATMUL: Finishing = Finishing(
 )
 
 
-def unrounded(product: Finishing) -> Finishing:
+def unrounded(product: WithEpilogue) -> WithEpilogue:
     """The same product of halves, whose result is the f32 sums that its kernels make in any case."""
     of_halves: Any = product.gradient
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from cubepy.backends.driver import Limits
 from cubepy.kernels import rows
 from cubepy.kernels.layout import Layout, merge_axes
-from cubepy.tensors.graph import Elementwise, Finishing, Launching, Reducing
+from cubepy.tensors.graph import Elementwise, Launching, Reducing, WithEpilogue
 from cubepy.tensors.schedule.lowering import Input, Op
 
 _MAX_FUSED = 48  # ops in one kernel, which bounds the time that compiling it takes
@@ -125,7 +125,7 @@ def _feed(feeder: Group, readers: dict[Op, list[tuple[Op, Input]]], homes: dict[
 
 def _may_feed(feeder: Group, home: Group, limits: Limits) -> bool:
     anchor = home.anchor
-    if anchor is None or not isinstance(anchor.primitive, Finishing) or anchor.primitive.takes_row is None:
+    if anchor is None or not isinstance(anchor.primitive, WithEpilogue) or anchor.primitive.takes_row is None:
         return False
     row, weights = anchor.inputs[:2]
     reads = [source for op in home.stages for source in op.inputs if source.op in feeder.stages]
@@ -185,7 +185,7 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
         if stage is not Stage.ROW or grown.length != length or reductions >= rows.MAX_REDUCTIONS:
             return None
     elif not isinstance(op.primitive, Elementwise):
-        if not is_plain or not isinstance(op.primitive, Reducing | Finishing):
+        if not is_plain or not isinstance(op.primitive, Reducing | WithEpilogue):
             return None
         grown.anchor = op
     elif grown.length and not op.primitive.is_total:  # spare units would repeat its prints

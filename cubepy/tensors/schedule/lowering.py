@@ -21,11 +21,11 @@ from cubepy.tensors.graph import (
     CONSTANT,
     FLAT_INDEX,
     Elementwise,
-    Finishing,
     Launching,
     Rearranging,
     Reducing,
     Unpacking,
+    WithEpilogue,
 )
 
 # Under a broadcast an op is repeated for each copy, which is worth saving a kernel if it is cheap or small.
@@ -153,7 +153,7 @@ class _Lowering:
         op.is_steady = bool(stored) and all(source.is_steady for source in stored)
         if isinstance(primitive, Elementwise):
             op.chain = 1 + sum(source.chain for source in {each.op for each in inputs})
-        elif isinstance(primitive, Reducing | Finishing):
+        elif isinstance(primitive, Reducing | WithEpilogue):
             op.chain = math.inf
         self.ops.append(op)
         return Input(op, Layout.dense(shape), is_private=True)
@@ -191,7 +191,7 @@ class _Lowering:
         primitive, packed = entry.primitive, None
         if self.fuses and primitive.absorb is not None:
             inputs = primitive.absorb(inputs, self.limits)
-        if isinstance(primitive, Finishing) and primitive.weight_rows is not None:
+        if isinstance(primitive, WithEpilogue) and primitive.weight_rows is not None:
             inputs[1] = _before_widening(inputs[1])
             packed = _packed(inputs[1].op, primitive.weight_rows(inputs[1].layout))
         orders, result = (None,) * len(inputs), None

@@ -12,12 +12,12 @@ import numpy as np
 
 from cubepy.dsl.types import HostArray, convert, from_storage, storage_dtype, to_storage
 from cubepy.kernels import elementwise
-from cubepy.kernels.formula import Formula, Recipe, Step
+from cubepy.kernels.formula import Formula, Operation, Recipe
 from cubepy.kernels.layout import Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.faults.taints import Taint, merged
 from cubepy.runtime.pool import Buffer
-from cubepy.runtime.profiling.metadata import Note, user_line
+from cubepy.runtime.profiling.metadata import LaunchMetadata, user_line
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Capture
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Launching, Node, Reducing, in_order
@@ -144,7 +144,7 @@ def _timed_value(node: Node, arrays: list[HostArray]) -> HostArray:
     value = _value(node, arrays)
     if timeline is not None and primitive is not None and primitive.numpy is not None:
         end, size = time.perf_counter(), value.nbytes + sum(array.nbytes for array in arrays)
-        timeline.add("numpy", start, end, Note(bytes=size, ops=primitive.name, line=node.line or user_line()))
+        timeline.add("numpy", start, end, LaunchMetadata(bytes=size, ops=primitive.name, line=node.line or user_line()))
     return value
 
 
@@ -170,7 +170,7 @@ def _launched(node: Node, buffers: Sequence[Any]) -> Any:
     )
     if not isinstance(primitive, Elementwise):
         return primitive.launch(*views, *node.settings).buffer
-    formula = Formula((Step(primitive.function, tuple(range(len(views))), node.dtype),), (len(views),))
+    formula = Formula((Operation(primitive.function, tuple(range(len(views))), node.dtype),), (len(views),))
     out = Dense.empty(node.queue, node.dtype, (math.prod(node.shape),))
     elementwise.apply(Recipe(formula, views, outs=(out,), is_total=primitive.is_total))
     return out.buffer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import threading
 import weakref
 from collections import Counter
@@ -14,6 +13,7 @@ from cubepy.errors import OutOfMemoryError
 from cubepy.runtime.device import BEFORE_SYNC
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.references import ALONE, references
+from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors.graph import Node, in_order
 from cubepy.tensors.schedule.execution import realise
 
@@ -30,7 +30,7 @@ class _Pending(threading.local):
 
     def sweep(self, forget: Container[Node] = ()) -> list[Node]:
         """The node of each handle that is still pending, once the handles of those in `forget` are dropped."""
-        return contextvars.Context().run(self._sweep, forget)  # beneath any overlay, which would take these for reached
+        return untraced(self._sweep, forget)  # beneath any overlay, which would take these for reached
 
     def _sweep(self, forget: Container[Node]) -> list[Node]:
         alive = {id(handle): handle for reference in self.handles if (handle := reference()) is not None}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.kernels import elementwise, rows
-from cubepy.kernels.formula import Formula, Recipe, Step, identity
+from cubepy.kernels.formula import Formula, Operation, Recipe, identity
 from cubepy.kernels.layout import Shape, View
 from cubepy.kernels.matmul.fused_gemv import MadeRow
 from cubepy.kernels.matmul.packing import PackedRows
@@ -15,7 +15,7 @@ from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.arguments import LateScalar
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.plan import Dependence, Plan, Recorder
-from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Finishing, Reducing
+from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Reducing, WithEpilogue
 from cubepy.tensors.schedule.fusion import Group, Stage, group
 from cubepy.tensors.schedule.lowering import Entry, Input, Op, lower
 from cubepy.tensors.schedule.ordering import thrifty
@@ -85,7 +85,7 @@ class _Planner:
 
     def launch(self) -> Sequence[Dense]:
         anchor, stages, stored = self.group.anchor, self.group.stages, self.group.stored
-        if anchor is not None and not isinstance(anchor.primitive, Reducing | Finishing):
+        if anchor is not None and not isinstance(anchor.primitive, Reducing | WithEpilogue):
             return [anchor.primitive.launch(*map(self.view, anchor.inputs), *anchor.settings)]
         outs = self.empty(stored)
         after = self.recipe(self.group, (Stage.ELEMENT, Stage.ROW), stored)._replace(outs=outs)
@@ -93,7 +93,7 @@ class _Planner:
             rows.apply(after, next(op.size for op in stages if stages[op] is Stage.ROW), self.group.length)
         elif anchor is None:
             elementwise.apply(after)
-        elif isinstance(anchor.primitive, Finishing):
+        elif isinstance(anchor.primitive, WithEpilogue):
             first = self.first_input(anchor)
             views: list[Any] = [first, *map(self.view, anchor.inputs[1:])]
             if anchor.packed:
@@ -146,12 +146,12 @@ class _Planner:
         steps = []
         for op in members:
             if op is fused.anchor:
-                steps.append(Step(identity, (numbers[None],), op.dtype))
+                steps.append(Operation(identity, (numbers[None],), op.dtype))
             else:
                 function = (
                     op.primitive.function if isinstance(op.primitive, Elementwise) else op.primitive.reduction(op.dtype)
                 )
-                steps.append(Step(function, tuple(numbers[each] for each in reads[op]), op.dtype))
+                steps.append(Operation(function, tuple(numbers[each] for each in reads[op]), op.dtype))
         per_row = [each for each in (*arrays, *counters) if each[1]] + [
             op for op in members if fused.stages[op] is Stage.ROW
         ]

@@ -78,7 +78,7 @@ def test_a_replay_shows_the_lines_and_notes_of_a_function_traced_earlier(library
     def step(a):
         total = a.sum(axis=0)
         lines["sum"] = line_above()
-        metadata.noted(churn.forall(8), flops=16, detail="one round")(total, 1)
+        metadata.described(churn.forall(8), flops=16, detail="one round")(total, 1)
         lines["churn"] = line_above()
         return total
 
@@ -131,7 +131,7 @@ def test_the_table_and_the_trace_hold_the_same_figures(cpu, tmp_path):
     x = cb.tensor(np.zeros(1000, np.float32))
     with cb.profile() as profile:
         for _ in range(2):
-            metadata.noted(churn.forall(1000), flops=10**6, detail='a "quoted" é')(x, 1)
+            metadata.described(churn.forall(1000), flops=10**6, detail='a "quoted" é')(x, 1)
     (total,) = profile.kernels
     calls, microseconds, _, share, bandwidth, rate, line, label = str(profile).splitlines()[2].split(maxsplit=7)
     assert (calls, share, label) == ("2", "100.0%", 'churn [a "quoted" é]') and line.startswith("test_profiler.py:")
