@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "headline: the main table of docs/benchmarks.md")
+    config.addinivalue_line("markers", "headline: the main table of docs/reference/benchmarks.md")
     if unknown := sorted(set(config.getoption("peers").split(",")) - {*PEERS, "none"}):
         raise pytest.UsageError(f"--peers: there is no {unknown[0]!r}. Choose from {', '.join(PEERS)}, or none.")
 

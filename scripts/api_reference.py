@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public names, their signatures and the first sentences of their docstrings."""
+"""Writes docs/reference/api.md from the public names, their signatures and the first sentences of their docstrings."""
 
 import dataclasses
 import importlib
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference" / "api.md"
 INTRODUCTION = """# API reference
 
 Every public name. `help()` gives the rest of a docstring and the types, and the page that a heading links to explains
@@ -16,14 +16,14 @@ how the parts work together. A tensor function with no summary is NumPy's of tha
 `python scripts/api_reference.py` writes this page.
 """
 MODULES = {
-    "cubepy.nn": "nn.md",
-    "cubepy.nn.functional": "layers.md",
-    "cubepy.nn.init": "layers.md#initialisers",
-    "cubepy.nn.data": "training.md#data",
-    "cubepy.nn.optim": "training.md#optimizers",
-    "cubepy.nn.optim.lr_scheduler": "training.md#schedules",
-    "cubepy.deploy": "export.md",
-    "cubepy.serve": "serving.md",
+    "cubepy.nn": "../training/nn.md",
+    "cubepy.nn.functional": "../training/layers.md",
+    "cubepy.nn.init": "../training/layers.md#initialisers",
+    "cubepy.nn.data": "../training/training.md#data",
+    "cubepy.nn.optim": "../training/training.md#optimizers",
+    "cubepy.nn.optim.lr_scheduler": "../training/training.md#schedules",
+    "cubepy.deploy": "../deployment/export.md",
+    "cubepy.serve": "../deployment/serving.md",
 }
 # Classes that users do not call.
 UNCALLED = [
@@ -42,10 +42,10 @@ UNCALLED = [
 # The root's names, by where they are defined. The first match counts.
 ROOT_SECTIONS = {
     "cubepy.errors": ("Errors", None),
-    "cubepy.dsl.mathematics": ("Math, in kernels and on tensors", "math.md"),
-    "cubepy.dsl": ("Kernels", "language.md"),
-    "cubepy.runtime": ("Devices, launches and profiling", "devices.md"),
-    "": ("Tensors", "ops.md"),
+    "cubepy.dsl.mathematics": ("Math, in kernels and on tensors", "../kernels/math.md"),
+    "cubepy.dsl": ("Kernels", "../kernels/language.md"),
+    "cubepy.runtime": ("Devices, launches and profiling", "../start/devices.md"),
+    "": ("Tensors", "../tensors/ops.md"),
 }
 
 

@@ -23,7 +23,7 @@ from cubepy.dsl.frontend import arrays, context, messages
 from scripts import api_reference
 from tests import rigs
 
-PAGES = {path.name: path for path in [rigs.ROOT / "README.md", *sorted((rigs.ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [rigs.ROOT / "README.md", *sorted((rigs.ROOT / "docs").rglob("*.md"))]}
 # What these show must hold on every device. The rest run on `cpu`.
 KERNEL_PAGES = ("tutorial.md", "language.md", "departures.md", "glossary.md", "math.md", "architecture.md")
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)

@@ -60,6 +60,6 @@ def test_a_missing_target_fails_in_ci_and_is_explained_elsewhere(run_planted, tm
 
 
 def test_the_support_page_lists_every_target():
-    listed = (rigs.ROOT / "docs/support.md").read_text(encoding="utf-8").partition("## The targets")[2]
+    listed = (rigs.ROOT / "docs/reference/support.md").read_text(encoding="utf-8").partition("## The targets")[2]
     names = re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\| (`.*?) \|", listed, re.MULTILINE)))
     assert sorted(names) == sorted({*rigs.DEVICES, *rigs.LIBRARY_DEVICES})

@@ -1,4 +1,4 @@
-"""The C and JavaScript of docs/players.md run, on the bundle that docs/export.md makes."""
+"""The C and JavaScript of docs/deployment/players.md run, on the bundle that docs/deployment/export.md makes."""
 
 import subprocess
 import sys

@@ -107,8 +107,8 @@ BINARY = {
 
 
 def documented_tolerances():
-    """The table of docs/math.md: each name in a row's first column, and the ULP in its last."""
-    text = (Path(__file__).parents[2] / "docs/math.md").read_text(encoding="utf-8")
+    """The table of docs/kernels/math.md: each name in a row's first column, and the ULP in its last."""
+    text = (Path(__file__).parents[2] / "docs/kernels/math.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\|([^|]*\|[^|]*)\|.*\| (\d+) \|$", text, re.MULTILINE)
     return {name: int(ulp) for names, ulp in rows for name in re.findall(r"`(?:math\.|cb\.)?([^`]+)`", names)}
 

@@ -1,4 +1,4 @@
-"""Runs MSL and the `metal` device on Linux. docs/metal.md says what that proves."""
+"""Runs MSL and the `metal` device on Linux. docs/reference/metal.md says what that proves."""
 
 from cubepy.backends import metal
 from cubepy.runtime.device import DEFAULT_TASKS_MAX, Device

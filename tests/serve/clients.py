@@ -33,7 +33,7 @@ def exchange(address, path, body=None, headers=None):
 
 def run_from_the_docs(language, marker, names, port=8000):
     """The blocks that hold `marker`. Those in `python3` need a server, so `test_docs.py` passes over them."""
-    page = (rigs.ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    page = (rigs.ROOT / "docs/deployment/serving.md").read_text(encoding="utf-8")
     blocks = [code for code in re.findall(f"```{language}\n(.*?)```", page, re.DOTALL) if marker in code]
     assert blocks
     for code in blocks:

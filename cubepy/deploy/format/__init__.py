@@ -1,1 +1,1 @@
-"""The bundle file, as docs/bundle-format.md specifies it. The C and JavaScript players have readers of their own."""
+"""The bundle file, as docs/reference/bundle-format.md specifies it. Each player has a reader of its own."""
