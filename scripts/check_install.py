@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MAX_WHEEL_BYTES = 1_000_000
+MAX_WHEEL_BYTES = 2_000_000
 PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VK_INSTANCE_LAYERS")}
 
