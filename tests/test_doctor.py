@@ -20,6 +20,7 @@ def test_a_device_is_described_and_tested(vulkan, run, monkeypatch):
     assert status == 0, report
     for fact in (vulkan.name, ", Vulkan 1.", f"{vulkan.limits.max_units:,} units", *vulkan.features, "numpy 2."):
         assert fact in report
+    assert f"kernels chosen for: {vulkan.limits.hardware.cores} cores" in report
     assert "self-test: passed" in report and "secret" not in report
 
 

@@ -27,6 +27,19 @@ Span = tuple[float, float]  # a start and an end, in seconds
 
 
 @dataclass(frozen=True)
+class Hardware:
+    """What the library's heuristics know of a GPU. It guides speed alone, so an estimate can stand in for a fact."""
+
+    vendor: str  # this and the family are empty where unknown
+    family: str
+    driver: str  # its name and version
+    cores: int  # NVIDIA's SMs, AMD's compute units or Arm's shader cores. A cube runs on one.
+    bandwidth: int  # of memory, in GB/s
+    registers: int  # of 32 bits, that a unit can have before it spills
+    plane_sizes: tuple[int, int]  # the smallest and the largest
+
+
+@dataclass(frozen=True)
 class Limits:
     max_units: int  # per cube
     max_shared_bytes: int
@@ -34,6 +47,7 @@ class Limits:
     max_array_bytes: int
     plane_size: int | None  # None where the driver chooses it kernel by kernel
     fragments: tuple[FragmentShape, ...]
+    hardware: Hardware
 
 
 @dataclass(frozen=True)
@@ -68,7 +82,6 @@ class Driver(abc.ABC):
     raw_limits = RawLimits()
     # Changes whenever the driver's own compiled code may, and so is part of every cache key.
     identity: str
-    description = ""  # of the driver and its version, for people
     # Whether allocations are NumPy arrays of bytes, on which tensor ops can run directly.
     is_host = False
     is_software = False  # whether it is a GPU's driver that runs on the host

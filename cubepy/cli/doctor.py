@@ -55,10 +55,13 @@ def _print_setting() -> None:
 
 
 def _print_device(device: devices.Device) -> None:
-    limits = device.limits
+    limits, hardware = device.limits, device.limits.hardware
     shapes = ", ".join(f"{m}x{n}x{k} into {total}" for m, n, k, total in limits.fragments)
     for label, text in {
-        "driver": device._queue.driver.description,
+        "hardware": f"{hardware.vendor} {hardware.family}".strip(),
+        "driver": hardware.driver,
+        "kernels chosen for": f"{hardware.cores} cores, {hardware.bandwidth:,} GB/s, {hardware.registers} registers "
+        f"a unit, planes of {' to '.join(map(str, sorted(set(hardware.plane_sizes))))}",
         "features": ", ".join(sorted(device.features)) or "none",
         "limits": f"{limits.max_units:,} units, {limits.max_shared_bytes >> 10} KiB of shared memory, "
         f"{limits.max_buffers} buffers, {limits.max_array_bytes >> 20:,} MiB in an array",

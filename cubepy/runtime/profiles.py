@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from cubepy.backends.driver import Driver, Limits
+from cubepy.backends.driver import Driver, Hardware, Limits
 from cubepy.dsl.target import EMULATED, Target
 from cubepy.errors import DeviceError
 
@@ -32,8 +32,9 @@ class Profile:
         driver.target, driver.limits = self.restricted(driver.target), replace(self.limits, **lowest)
 
 
-# Android's baseline, but with WebGPU's 8 buffers.
-_PHONE = Limits(128, 16 << 10, 8, 128 << 20, plane_size=None, fragments=())
+# Android's baseline, but with WebGPU's 8 buffers. Kernels are chosen for the GPU of a recent phone, of any vendor.
+_PHONE_GPU = Hardware("", "phone", "", cores=8, bandwidth=50, registers=64, plane_sizes=(4, 128))
+_PHONE = Limits(128, 16 << 10, 8, 128 << 20, plane_size=None, fragments=(), hardware=_PHONE_GPU)
 PROFILES = {"portable": Profile(_PHONE, 128), "mobile": Profile(_PHONE, 128, ("f16", "planes"))}
 
 

@@ -15,7 +15,8 @@ import tempfile
 
 import numpy as np
 
-from cubepy.backends.driver import GRANULE, Driver, Limits
+from cubepy.backends.driver import GRANULE, SOFTWARE, Adapter, Driver, Limits
+from cubepy.backends.hardware import identify
 from cubepy.dsl.passes.launch import fold_cubes
 from cubepy.errors import DeviceError
 from cubepy.runtime.launch.kernel import EMIT_TARGETS
@@ -94,6 +95,7 @@ class BrowserDriver(Driver):
             max_array_bytes=limits["maxStorageBufferBindingSize"] // GRANULE * GRANULE,
             plane_size=None,
             fragments=(),
+            hardware=identify(Adapter("SwiftShader", SOFTWARE), self.identity),
         )
 
     def _attach(self, data):

@@ -12,6 +12,7 @@ from cubepy.backends.cpu.encoding import decode
 from cubepy.backends.cpu.interpreter import Program
 from cubepy.backends.cpu.planes import PLANE_SIZE
 from cubepy.backends.driver import HOST, Adapter, Driver, Limits
+from cubepy.backends.hardware import identify
 from cubepy.backends.shader import FragmentShape, Shader
 from cubepy.dsl.target import FEATURES, Target
 from cubepy.dsl.types import HostArray
@@ -38,6 +39,7 @@ class CpuDriver(Driver):
         max_array_bytes=1 << 34,
         plane_size=PLANE_SIZE,
         fragments=tuple(FragmentShape(n, n, n, total) for n in (16, 8) for total in ("f32", "f16")),
+        hardware=identify(Adapter("NumPy", HOST), f"NumPy {np.__version__}", plane_sizes=(PLANE_SIZE, PLANE_SIZE)),
     )
 
     def __init__(self, debug: bool) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, Adapter, Limits
+from cubepy.backends.hardware import identify
 from cubepy.backends.shader import FragmentShape
 from cubepy.dsl.target import Target
 from cubepy.errors import DeviceError
@@ -25,6 +26,9 @@ class Gpu:
     device: Any
     metal: Any
     objc: Any
+
+    def adapter(self) -> Adapter:
+        return Adapter(str(self.device.name()), INTEGRATED if self.device.hasUnifiedMemory() else DISCRETE, self)
 
     def capabilities(self) -> tuple[Target, Limits]:
         """The families are those of Apple's feature set tables. Apple7 is the M1."""
@@ -44,6 +48,7 @@ class Gpu:
             max_array_bytes=self.device.maxBufferLength() // GRANULE * GRANULE,
             plane_size=_APPLE_PLANE_SIZE if is_apple7 else None,
             fragments=(FragmentShape(8, 8, 8, "f32"), FragmentShape(8, 8, 8, "f16")) if is_apple7 else (),
+            hardware=identify(self.adapter(), f"Metal of macOS {platform.mac_ver()[0]}"),
         )
         features = tuple(name for name, present in flags.items() if present)
         return Target("msl", features, min(256, limits.max_units), _INLINE_BYTES, strict_floats=True), limits
@@ -56,10 +61,7 @@ def adapters(graphics_api: str | None) -> list[Adapter]:
         if sys.platform != "darwin":
             raise DeviceError(f"Metal needs macOS, and this is {platform.system()}") from None
         raise DeviceError("PyObjC's Metal bindings are not installed") from None
-    found = []
-    for device in metal.MTLCopyAllDevices():
-        rank = INTEGRATED if device.hasUnifiedMemory() else DISCRETE
-        found.append(Adapter(str(device.name()), rank, Gpu(device, metal, objc)))
+    found = [Gpu(device, metal, objc).adapter() for device in metal.MTLCopyAllDevices()]
     if not found:
         raise DeviceError("Metal lists no GPU")
     return found

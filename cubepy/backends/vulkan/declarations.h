@@ -105,6 +105,10 @@ enum VkConstant {
     VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO = 1000225001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES = 1000225002,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT = 1000260000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV = 1000154001,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_AMD = 1000185000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD = 1000227000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_BUILTINS_PROPERTIES_ARM = 1000497001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES = 1000413001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR = 1000506000,
     VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR = 1000506001
@@ -154,6 +158,14 @@ typedef struct {
     int sType; void *pNext;
     uint32_t minSubgroupSize, maxSubgroupSize, maxComputeWorkgroupSubgroups, requiredSubgroupSizeStages;
 } VkPhysicalDeviceSubgroupSizeControlProperties;
+typedef struct { int sType; void *pNext; uint32_t shaderSMCount, unused; } VkPhysicalDeviceShaderSMBuiltinsPropertiesNV;
+typedef struct {
+    int sType; void *pNext; uint32_t unused0[12], maxVgprAllocation, unused1;
+} VkPhysicalDeviceShaderCorePropertiesAMD;
+typedef struct { int sType; void *pNext; uint32_t unused, activeComputeUnitCount; } VkPhysicalDeviceShaderCoreProperties2AMD;
+typedef struct {
+    int sType; void *pNext; uint64_t unused0; uint32_t shaderCoreCount, unused1;
+} VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM;
 typedef struct {
     int sType; void *pNext; uint32_t MSize, NSize, KSize; int AType, BType, CType, ResultType;
     uint32_t saturatingAccumulation; int scope;

@@ -78,7 +78,7 @@ class VulkanDriver(Driver):
 
     def __init__(self, physical: PhysicalDevice) -> None:
         self.target, self.limits, self.identity = physical.target, physical.limits, physical.identity
-        self._physical, self.description, self.raw_limits = physical, physical.description, physical.raw_limits
+        self._physical, self.raw_limits = physical, physical.raw_limits
         self._device = device = physical.open()
         queue = ffi.new("VkQueue *")
         device.GetDeviceQueue(device.owner, physical.family, 0, queue)

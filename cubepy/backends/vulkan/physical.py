@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Limits
+from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Hardware, Limits
+from cubepy.backends.hardware import identify
 from cubepy.backends.raw import WIDE_PLANES, RawLimits, float_atomics
 from cubepy.backends.shader import FragmentShape
 from cubepy.backends.software import has_loop_faults, loses_loop_values
@@ -62,6 +63,12 @@ _RAW_EXTRAS = {
     "shared_float_atomics": float_atomics("f32", is_shared=True),
 }
 _PLAIN_EXTENSIONS = ("VK_KHR_shader_float_controls", "VK_KHR_portability_subset")
+# Vulkan itself does not count cores. These are the vendors' extensions that do, each with its structure and field.
+_CORE_COUNTS = (
+    ("VK_NV_shader_sm_builtins", "ShaderSMBuiltinsPropertiesNV", "shaderSMCount"),
+    ("VK_AMD_shader_core_properties2", "ShaderCoreProperties2AMD", "activeComputeUnitCount"),
+    ("VK_ARM_shader_core_builtins", "ShaderCoreBuiltinsPropertiesARM", "shaderCoreCount"),
+)
 
 
 def _families(handle: int) -> list[Any]:
@@ -72,15 +79,19 @@ def _compute_family(handle: int) -> int | None:
     return next((k for k, family in enumerate(_families(handle)) if family.queueFlags & VK.QUEUE_COMPUTE_BIT), None)
 
 
+def _adapter(handle: int, properties: Any) -> Adapter:
+    ranks = {VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: DISCRETE, VK.PHYSICAL_DEVICE_TYPE_CPU: SOFTWARE}
+    name = ffi.string(properties.deviceName).decode(errors="replace")
+    return Adapter(name, ranks.get(properties.deviceType, INTEGRATED), handle)
+
+
 def adapters(graphics_api: str | None) -> list[Adapter]:
     vulkan, found = instance(), []
-    ranks = {VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: DISCRETE, VK.PHYSICAL_DEVICE_TYPE_CPU: SOFTWARE}
     for handle in vulkan.listing("EnumeratePhysicalDevices", "PhysicalDevice", vulkan.owner):
         properties = struct("PhysicalDeviceProperties")
         vulkan.GetPhysicalDeviceProperties(handle, properties)
         if properties.apiVersion >= _VULKAN_1_1 and _compute_family(handle) is not None:
-            name = ffi.string(properties.deviceName).decode(errors="replace")
-            found.append(Adapter(name, ranks.get(properties.deviceType, INTEGRATED), handle))
+            found.append(_adapter(handle, properties))
     return found
 
 
@@ -101,7 +112,8 @@ class PhysicalDevice:
 
         whole = self._properties("Properties2")
         properties, limits = whole.properties, whole.properties.limits
-        self.is_software = properties.deviceType == VK.PHYSICAL_DEVICE_TYPE_CPU
+        adapter = _adapter(handle, properties)
+        self.is_software = adapter.rank == SOFTWARE
         self.tick_nanoseconds: float = limits.timestampPeriod
         self.tick_bits: int = _families(handle)[self.family or 0].timestampValidBits  # 0 where there is no clock
         planes = self._properties("SubgroupProperties")
@@ -117,10 +129,11 @@ class PhysicalDevice:
         features = tuple(name for name, present in flags.items() if present)
         units = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         # Without size control, the specification fixes planes at the size that the device reports.
-        self.controlled_planes = 0
+        self.controlled_planes, plane_sizes = 0, (planes.subgroupSize, planes.subgroupSize)
         self.fills_planes = "plane_size_control" in self._optional
         if self.fills_planes:
             control = self._properties("SubgroupSizeControlProperties")
+            plane_sizes = control.minSubgroupSize, control.maxSubgroupSize
             if control.requiredSubgroupSizeStages & VK.SHADER_STAGE_COMPUTE_BIT:
                 self.controlled_planes = control.maxComputeWorkgroupSubgroups
         largest = min(limits.maxStorageBufferRange, self._properties("Maintenance3Properties").maxMemoryAllocationSize)
@@ -139,9 +152,9 @@ class PhysicalDevice:
             max_array_bytes=largest // GRANULE * GRANULE,
             plane_size=planes.subgroupSize if flags["planes"] else None,
             fragments=fragments if flags["fragments"] else (),
+            hardware=self._hardware(adapter, properties, plane_sizes),
         )
         push_bytes = min(256, limits.maxPushConstantsSize)
-        name = ffi.string(properties.deviceName).decode(errors="replace")
         version = properties.driverVersion >> 22, properties.driverVersion >> 12 & 0x3FF
         self.target = Target(
             "spirv",
@@ -149,19 +162,24 @@ class PhysicalDevice:
             min(256, units),
             push_bytes,
             strict_floats=self._has_strict_floats(features),
-            has_loop_faults=has_loop_faults(name, version),
-            loses_loop_values=loses_loop_values(name, version),
+            has_loop_faults=has_loop_faults(adapter.name, version),
+            loses_loop_values=loses_loop_values(adapter.name, version),
         )
         uuid = bytes(properties.pipelineCacheUUID).hex()
         self.identity = f"vulkan {properties.vendorID:x} {properties.deviceID:x} {properties.driverVersion:x} {uuid}"
-        self.description = self._describe(properties)
 
-    def _describe(self, properties: Any) -> str:
+    def _hardware(self, adapter: Adapter, properties: Any, plane_sizes: tuple[int, int]) -> Hardware:
         api, driver = properties.apiVersion, f"driver {properties.driverVersion:#x}"
         if "VK_KHR_driver_properties" in self.extensions:
             named = self._properties("DriverProperties")
             driver = b" ".join(map(ffi.string, (named.driverName, named.driverInfo))).decode(errors="replace")
-        return f"{driver}, Vulkan {api >> 22}.{api >> 12 & 0x3FF}.{api & 0xFFF}"
+        driver += f", Vulkan {api >> 22}.{api >> 12 & 0x3FF}.{api & 0xFFF}"
+        cores = max(self._reported(*count) for count in _CORE_COUNTS)
+        registers = self._reported("VK_AMD_shader_core_properties", "ShaderCorePropertiesAMD", "maxVgprAllocation")
+        return identify(adapter, driver, properties.vendorID, cores, registers, plane_sizes)
+
+    def _reported(self, extension: str, structure: str, field: str) -> int:
+        return getattr(self._properties(structure), field) if extension in self.extensions else 0
 
     def _properties(self, name: str) -> Any:
         whole = struct("PhysicalDeviceProperties2")

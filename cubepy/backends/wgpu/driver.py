@@ -65,7 +65,7 @@ class WgpuDriver(Driver):
         self.target, self.limits = capabilities(device)
         # On OpenGL, wgpu aborts if one thread waits long for another.
         self.compiles_in_parallel = adapter.info["backend_type"] != "OpenGL"
-        self.identity = self.description = f"wgpu {wgpu.__version__} {adapter.info['description']}"
+        self.identity = self.limits.hardware.driver
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniforms = self._device.create_buffer(size=SLOT * _SLOTS, usage=usage)
         self._scalars = bytearray()

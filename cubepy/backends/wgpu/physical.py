@@ -8,6 +8,7 @@ from typing import Any
 import wgpu
 
 from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Limits
+from cubepy.backends.hardware import identify
 from cubepy.backends.software import has_loop_faults, loses_loop_values
 from cubepy.dsl.target import Target
 
@@ -27,11 +28,7 @@ SLOT = 256  # bytes of scalars per dispatch, and the largest offset alignment th
 def adapters(graphics_api: str | None) -> list[Adapter]:
     found = wgpu.gpu.enumerate_adapters_sync()
     by_api = [
-        [
-            Adapter(adapter_name(a), _RANKS.get(a.info["adapter_type"], INTEGRATED), a)
-            for a in found
-            if a.info["backend_type"] == name
-        ]
+        [_described(adapter) for adapter in found if adapter.info["backend_type"] == name]
         for api, name in GRAPHICS_APIS.items()
         if graphics_api in (None, api)
     ]
@@ -41,6 +38,10 @@ def adapters(graphics_api: str | None) -> list[Adapter]:
 
 def adapter_name(adapter: Any) -> str:
     return f"{adapter.info['device']} on {adapter.info['backend_type']}"
+
+
+def _described(adapter: Any) -> Adapter:
+    return Adapter(adapter_name(adapter), _RANKS.get(adapter.info["adapter_type"], INTEGRATED), adapter)
 
 
 def _mesa_version(description: str) -> tuple[int, ...]:
@@ -74,4 +75,7 @@ def capabilities(device: Any) -> tuple[Target, Limits]:
         max_array_bytes=largest // GRANULE * GRANULE,
         plane_size=None,
         fragments=(),
+        hardware=identify(
+            _described(device.adapter), f"wgpu {wgpu.__version__} {info['description']}", info["vendor_id"]
+        ),
     )
