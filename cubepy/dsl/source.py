@@ -1,9 +1,9 @@
 """Finds the text of a function, wherever Python ran it, and makes sure that it is the text that ran."""
 
 from __future__ import annotations
+import __future__
 
 import ast
-import dis
 import functools
 import inspect
 import linecache
@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 
 _IMPORTED_AT = time.time()
 _COMMAND = "<string>"  # the file name of `python -c`, and of every `exec`
-# These vary with how the code around a function was compiled, or say nothing of its text.
-_INCIDENTAL = ("NOP", "PUSH_NULL", "EXTENDED_ARG")
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -64,24 +62,49 @@ def find_definition(source: Source, code: CodeType) -> Definition | None:
     text = "".join(source.lines)
     try:
         found = [node for node in _spanning(_compile(text, ast.PyCF_ONLY_AST), code) if _defines(node, code)]
-        # Import hooks change bytecode too, so it is compared only where the text is in doubt.
-        if found and source.in_doubt and not any(name.startswith("@py") for name in code.co_varnames):
-            twins = (c for c in nested_code(_compile(text, 0)) if c.co_firstlineno == code.co_firstlineno)
-            if _fingerprint(code) not in map(_fingerprint, twins):
-                return None
+        # pytest rewrites a function that asserts, which then equals no text.
+        is_checked = source.in_doubt and not any(name.startswith("@py") for name in code.co_varnames)
+        if found and is_checked and not _compiles_to(text, code):
+            return None
     except (SyntaxError, ValueError):
         return None
     return found[-1] if found else None
 
 
+def enclosing_variables(source: Source, code: CodeType) -> set[str]:
+    """The names of all variables of the functions around `code`, whether it captures them or not."""
+    functions = nested_code(_compile("".join(source.lines), 0))
+    around = (each for each in functions if code.co_qualname.startswith(f"{each.co_qualname}.<locals>."))
+    return {name for each in around for name in (*each.co_varnames, *each.co_cellvars)}
+
+
+def _compiles_to(text: str, code: CodeType) -> bool:
+    """By the equality of code objects, which covers their instructions, constants, names and columns."""
+    wanted, flags = _comparable(code), code.co_flags & __future__.annotations.compiler_flag
+    # An editor may have run one statement alone, and Python compiles calls differently without the imports above.
+    parts = [text, *(ast.Module([node], []) for node in _compile(text, ast.PyCF_ONLY_AST).body if _spans(node, code))]
+    candidates = (each for part in parts for each in nested_code(_compile(part, flags)))
+    return any(each.co_firstlineno == code.co_firstlineno and _comparable(each) == wanted for each in candidates)
+
+
+def _comparable(code: CodeType) -> CodeType:
+    """Without NaN among its constants, which would equal no other."""
+    constants = (_comparable(c) if isinstance(c, CodeType) else c if c == c else "nan" for c in code.co_consts)
+    return code.replace(co_consts=tuple(constants))
+
+
 @functools.lru_cache(maxsize=32)
-def _compile(text: str, flags: int) -> Any:
+def _compile(source: str | ast.Module, flags: int) -> Any:
     with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the text
-        return compile(text, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        return compile(source, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
 
 
 def _first_line(node: Any) -> int:
     return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
+
+
+def _spans(node: Any, code: CodeType) -> bool:
+    return not hasattr(node, "lineno") or _first_line(node) <= code.co_firstlineno <= node.end_lineno
 
 
 def _spanning(module: ast.Module, code: CodeType) -> Iterator[Any]:
@@ -89,7 +112,7 @@ def _spanning(module: ast.Module, code: CodeType) -> Iterator[Any]:
     pending: list[Any] = [module]
     while pending:
         node = pending.pop()
-        if not hasattr(node, "lineno") or _first_line(node) <= code.co_firstlineno <= node.end_lineno:
+        if _spans(node, code):
             yield node
             pending += ast.iter_child_nodes(node)
 
@@ -105,12 +128,8 @@ def _defines(node: Any, code: CodeType) -> bool:
     start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
     spans: list[Any] = [span for span in code.co_positions() if span[3]]
     if not spans:  # Python 3.12 gives none to a lambda that returns a constant, but any with the same code will do
-        twin = [c for c in compile(ast.Expression(node), "<source>", "eval").co_consts if isinstance(c, CodeType)][-1]
-        return (twin.co_code, repr(twin.co_consts), twin.co_varnames) == (
-            code.co_code,
-            repr(code.co_consts),
-            code.co_varnames,
-        )
+        *_, alone = nested_code(compile(ast.Expression(node), "<source>", "eval"))
+        return alone.replace(co_flags=code.co_flags) == code
     within = [span for span in spans if start <= (span[0], span[2]) and (span[1], span[3]) <= end]
     whole = [span for span in spans if (span[0], span[2]) == (node.lineno, node.col_offset)]
     return bool(within) and len(within) + len(whole) == len(spans)
@@ -121,14 +140,3 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
         if isinstance(constant, CodeType):
             yield constant
             yield from nested_code(constant)
-
-
-def _fingerprint(code: CodeType) -> list[Any]:
-    steps: list[Any] = [code.co_name, code.co_varnames]
-    for step in dis.get_instructions(code):
-        if step.opname not in _INCIDENTAL:
-            operand = None if step.opcode in dis.hasjrel else step.argval
-            operand = _fingerprint(operand) if isinstance(operand, CodeType) else operand
-            name = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
-            steps.append((name, operand if operand == operand else "nan", step.positions))
-    return steps

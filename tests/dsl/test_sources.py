@@ -1,5 +1,7 @@
 """Kernels compile wherever Python keeps their text, and say what to do where it keeps none."""
 
+import __future__
+
 import ast
 import doctest
 import functools
@@ -83,17 +85,20 @@ def test_the_basic_prompt(tmp_path):
         assert NO_SOURCE in output
 
 
-@pytest.mark.skipif(sys.version_info < (3, 13), reason="not tested: the new prompt. To get it, use Python 3.13.")
-def test_the_new_prompt(tmp_path):
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="not tested: the prompts. To get them, use Python 3.13.")
+@pytest.mark.parametrize("is_basic", [False, True], ids=["new", "basic"])
+def test_typing_at_the_prompt_of_a_terminal(tmp_path, is_basic):
     pexpect = pytest.importorskip("pexpect")
     environment = {**os.environ, **_ENVIRONMENT, "HOME": str(tmp_path), "TERM": "xterm", "NO_COLOR": "1"}
-    with pexpect.spawn(sys.executable, env=environment, cwd=tmp_path, encoding="utf-8", timeout=60) as terminal:
+    environment |= {"PYTHON_BASIC_REPL": "1"} if is_basic else {}
+    lines = [*SESSION.splitlines(), "print(twice._code.co_filename); exit()"]
+    with pexpect.spawn(sys.executable, env=environment, cwd=tmp_path, encoding="utf-8", timeout=20) as terminal:
         terminal.expect(">>> ")
-        for entry in [*SESSION.strip().split("\n\n"), "print(twice._code.co_filename); exit()"]:
-            terminal.send(f"\x1b[200~{entry}\x1b[201~\r\r")  # pasted, so that the prompt does not indent it
+        for line in lines:
+            terminal.send(f"{line if is_basic else line.lstrip()}\r")  # the new prompt indents by itself
         output = terminal.read()
     assert_ran(output)
-    assert "<python-input-" in output
+    assert ("<stdin" if is_basic else "<python-input-") in output
 
 
 def test_ipython_cells(tmp_path):
@@ -166,12 +171,36 @@ def test_a_file_that_is_edited_after_its_import(tmp_path):
     assert (filled(before.fill), filled(after.fill)) == ([1, 1, 1], [22, 22, 22])
 
 
-def test_a_file_that_is_edited_before_the_decorator_runs(tmp_path):
-    path, source = tmp_path / "edited.py", _FILL.replace("@cb.kernel\n", "")
-    module = modules.load(path, source)
-    path.write_text(source.replace("= 1", "= 22"))
+_UNDECORATED = """\
+import cubepy as cb
+one, two = 1, 2
+def fill(x):
+    x[cb.index()] = sum(k + one for k in (0,)) if 1e999 - 1e999 != 0.0 else 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("else 1", "else 2"), ("else 1", "else 1.0"), ("!=", "=="), ("k +", "k -"), ("+ one", "+ two"), ("(x)", "(y)")],
+)
+def test_a_file_that_is_edited_before_the_decorator_runs(tmp_path, old, new):
+    module = modules.load(path := tmp_path / "edited.py", _UNDECORATED)
+    path.write_text(_UNDECORATED.replace(old, new) + "\n")
     with pytest.raises(cb.CompileError, match="has changed on disk since it was imported\nReload the module"):
         filled(cb.kernel(module.fill))
+
+
+def test_an_edit_elsewhere_in_the_file_does_no_harm(tmp_path):
+    module = modules.load(path := tmp_path / "edited.py", _UNDECORATED)
+    path.write_text(_UNDECORATED + "def other(): pass\n")
+    assert filled(cb.kernel(module.fill)) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("flags", [0, __future__.annotations.compiler_flag])
+def test_a_selection_that_an_editor_runs(tmp_path, flags):
+    (path := tmp_path / "selected.py").write_text(_FILL)
+    exec(compile(_FILL.replace("import cubepy as cb", ""), path, "exec", flags), names := {"cb": cb})
+    assert filled(names["fill"]) == [1, 1, 1]
 
 
 def test_lambdas_that_return_constants():
