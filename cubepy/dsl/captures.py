@@ -85,7 +85,7 @@ class Captures:
     def names(self, function: Function) -> dict[str, Any]:
         """The value of each outer name in the function, and of dotted names in modules and classes.
 
-        A postponed annotation that names a local of the enclosing function is there as `name:`.
+        An enclosing function's local that only a variable's annotation names is there as `name:`.
         """
         known = _library_names if function._is_library else self._names
         if function not in known:
@@ -97,8 +97,8 @@ class Captures:
                         self._resolve(function, path, found)
                     elif isinstance(node, ast.AnnAssign):
                         for name in (part.id for part in ast.walk(node.annotation) if isinstance(part, ast.Name)):
-                            if name in function._outer_dtypes and name not in function._code.co_freevars:
-                                found[f"{name}:"] = function._outer_dtypes[name]
+                            if name in function._uncaptured:
+                                found[f"{name}:"] = function._outer_dtypes.get(name, MISSING)
             known[function] = found
         return known[function]
 
@@ -157,6 +157,8 @@ class Captures:
             return self._describe_once(value)
         if isinstance(value, type | FunctionType | BuiltinFunctionType):
             return f"{value.__module__}.{value.__qualname__}"
+        if typing.get_args(value) or unwrapped(value) is not value:  # an alias, for a variable's annotation
+            return self._describe_annotation(value)
         return f"<{type(value).__qualname__}>"  # the front end refuses to look inside these
 
     def _describe_once(self, value: Any) -> str:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cubepy.dsl.classes import is_struct_class
+from cubepy.dsl.deferred import annotations_of
 from cubepy.dsl.types import SCALAR_TYPES
 
 _scopes: weakref.WeakKeyDictionary[type, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -66,7 +67,7 @@ def field_annotations(declared: Any) -> dict[str, Any]:
         generic = {typing.get_origin(base): base for base in vars(declared).get("__orig_bases__", ())}
         for base in reversed(declared.__bases__):
             found |= field_annotations(generic.get(base, base))
-        own = inspect.get_annotations(declared)
+        own = annotations_of(declared)
         _annotations[declared] = found | {name: _evaluated(declared, each) for name, each in own.items()}
     return _annotations[declared]
 
@@ -79,7 +80,8 @@ def _substituted(annotation: Any, arguments: Mapping[Any, Any]) -> Any:
 
 
 def _evaluated(cls: type, annotation: Any) -> Any:
-    inner = {name: value for name, value in vars(cls).items() if name not in inspect.get_annotations(cls)}
+    fields = annotations_of(cls)
+    inner = {name: value for name, value in vars(cls).items() if name not in fields}
     outer = {**SCALAR_TYPES, "bool": bool, **inner, **getattr(sys.modules.get(cls.__module__), "__dict__", {})}
     holder = type("Holder", (), {"__annotations__": {"field": annotation}})
     with contextlib.suppress(Exception):  # evaluating it may raise anything
@@ -90,7 +92,7 @@ def _evaluated(cls: type, annotation: Any) -> Any:
 def note_scope(cls: type) -> dict[str, Any]:
     """What a class's postponed annotations name in the functions around it, which must still be running."""
     if cls not in _scopes:
-        named = set(re.findall(r"\w+", repr(list(inspect.get_annotations(cls).values()))))
+        named = set(re.findall(r"\w+", repr(list(annotations_of(cls).values()))))
         found: dict[str, Any] = {}
         frame = inspect.currentframe() if "<locals>" in cls.__qualname__ else None
         while frame is not None:

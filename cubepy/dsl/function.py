@@ -8,20 +8,21 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, GenericAlias, MethodType
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from cubepy.dsl.deferred import annotation_closure, annotations_of, signature_of
 from cubepy.dsl.fields import note_scopes
 from cubepy.dsl.location import Location, is_library_file
-from cubepy.dsl.source import Source, find_definition, find_source
+from cubepy.dsl.source import Source, enclosing_variables, find_definition, find_source
 from cubepy.dsl.types import ScalarType, VectorType
 from cubepy.errors import CompileError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DTYPE_LIKE = (ScalarType, VectorType, TypeVar, np.dtype, type)
+_DTYPE_LIKE = (ScalarType, VectorType, TypeVar, np.dtype, type, GenericAlias)
 _HOW_TO_SUPPLY_SOURCE = (
     "cubepy compiles source text. Define the function in a .py file, a notebook or IPython "
     "cell, or the prompt of Python 3.13 or later. Write generated code to a file and import it."
@@ -45,8 +46,10 @@ class Function:
         self._is_library = is_library_file(self._path) and python.__closure__ is None
         # Read now: by the first launch the file may have been edited.
         self._early_source = None if self._is_library else find_source(python)
+        # Read now too: a loop may give the names in them other values.
+        self._written_annotations = annotations_of(python)
         # Postponed annotations may name locals of the function around this one.
-        text = " ".join(a for a in python.__annotations__.values() if isinstance(a, str))
+        text = " ".join(a for a in self._written_annotations.values() if isinstance(a, str))
         self._scope = {name: value for name, value in (scope or {}).items() if name in text}
         # Those of its own variables leave no trace in the code, so keep whatever could be a dtype.
         enclosing = (scope or {}) if "<locals>" in self._code.co_qualname else {}
@@ -98,7 +101,7 @@ class Function:
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
-        return inspect.signature(self._python, follow_wrapped=False)
+        return signature_of(self._python, follow_wrapped=False)
 
     @functools.cached_property
     def _positional(self) -> tuple[str, ...] | None:
@@ -112,7 +115,14 @@ class Function:
 
     @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
-        return {name: self._resolve(name, a) for name, a in self._python.__annotations__.items()}
+        return {name: self._resolve(name, a) for name, a in self._written_annotations.items()}
+
+    @functools.cached_property
+    def _uncaptured(self) -> set[str]:
+        """The enclosing functions' names that the code has no cell for. They hide the globals of those names."""
+        is_users_closure = "<locals>" in self._code.co_qualname and not is_library_file(self._path)
+        around = enclosing_variables(self._source, self._code) if is_users_closure else set()
+        return (around | self._outer_dtypes.keys()) - set(self._code.co_freevars)
 
     def _locate(self, node: Any, caller: Location | None = None) -> Location:
         line = node.lineno
@@ -127,7 +137,7 @@ class Function:
     def _resolve(self, name: str, annotation: Any) -> Any:
         try:
             while isinstance(annotation, str):  # twice for a quoted one that is also postponed
-                annotation = eval(annotation, self._python.__globals__, self._scope)
+                annotation = eval(annotation, self._python.__globals__, annotation_closure(self._python) | self._scope)
         except Exception as error:
             raise self._locate_parameter(name).error(
                 f"the annotation `{annotation}` cannot be evaluated: {error}",

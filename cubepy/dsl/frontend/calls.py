@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from cubepy.dsl.classes import field_defaults, field_names, is_generated, is_named_tuple, is_struct_class
+from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.frontend import atomics, fragments, names, numerics, planes, standard_math, vectors  # noqa: F401
 from cubepy.dsl.frontend.context import LOWERINGS, MAX_CALL_DEPTH, Context, Frame, lowers
 from cubepy.dsl.frontend.declared import conform, make_struct, with_vectors
@@ -146,7 +147,7 @@ def _construct_struct(context: Context, cls: Any, args: list[Any], keywords: dic
             f"`{cls.__name__}` runs its own code when it is created", "Build it outside, or in a @cb.func helper."
         )
     try:
-        given = inspect.signature(cls).bind(*args, **keywords).arguments
+        given = signature_of(cls).bind(*args, **keywords).arguments
     except TypeError as error:
         raise Refusal(
             f"wrong arguments for `{cls.__name__}`: {error}", f"Its fields are {', '.join(fields)}."
@@ -164,5 +165,5 @@ def _replace(context: Context, struct: Any, /, **changes: Any) -> Struct:
     if not isinstance(struct, Struct):
         raise Refusal(f"`replace` takes a struct, not {describe(struct)}", "Pass a frozen dataclass or a named tuple.")
     fields = dict(zip(field_names(struct.cls), struct.fields, strict=True))
-    settable = inspect.signature(struct.cls).parameters
+    settable = signature_of(struct.cls).parameters
     return _construct_struct(context, struct.cls, [], {n: v for n, v in fields.items() if n in settable} | changes)

@@ -8,6 +8,7 @@ from types import EllipsisType, GenericAlias
 from typing import Any, TypeVar
 
 from cubepy.dsl.captures import MISSING, dotted_name
+from cubepy.dsl.fields import Unresolved
 from cubepy.dsl.frontend import arrays, flow, loops, names, operators
 from cubepy.dsl.frontend.calls import RESULT
 from cubepy.dsl.frontend.comparisons import compare
@@ -117,21 +118,24 @@ def _assign(node: ast.Assign, context: Context) -> None:
 @execute.register
 def _annotated(node: ast.AnnAssign, context: Context) -> None:
     if node.value is None:
-        declared = _declared_type(context, node.annotation)
+        declared = _known_type(context, node.annotation)
         if isinstance(node.target, ast.Name) and isinstance(declared, ScalarType | VectorType):
             names.declare(context, node.target.id, declared)
         return
-    value = _named_value(context, node.target, node.value)
+    value, what = _named_value(context, node.target, node.value), f"`{ast.unparse(node.target)}`"
     if is_scalar(value):
-        declared = _declared_type(context, node.annotation)
-        if declared is MISSING:  # ignoring it could cost precision without a word
-            _at(context, node.annotation)
-            text = ast.unparse(node.annotation)
-            raise Refusal(f"the annotation `{text}` is not defined", f"Import it, or write `{text}(...)` instead.")
-        value = conform(context, value, declared, f"`{ast.unparse(node.target)}`")
+        value = conform(context, value, _known_type(context, node.annotation), what)
     elif items_of(value) is not None or is_vector(value):
-        value = with_vectors(context, value, _declared_type(context, node.annotation), f"`{ast.unparse(node.target)}`")
+        value = with_vectors(context, value, _declared_type(context, node.annotation), what)
     _store(context, node.target, value)
+
+
+def _known_type(context: Context, annotation: ast.expr) -> Any:
+    if isinstance(declared := _declared_type(context, annotation), Unresolved):
+        _at(context, annotation)  # ignoring it could cost precision without a word
+        text = declared.text
+        raise Refusal(f"the annotation `{text}` is not defined", f"Import it, or write `{text}(...)` instead.")
+    return declared
 
 
 def _declared_type(context: Context, annotation: ast.expr) -> Any:
@@ -150,6 +154,8 @@ def _declared_type(context: Context, annotation: ast.expr) -> Any:
         return context.evaluate(annotation)
     name = ".".join(path)
     declared = frame.names.get(f"{name}:", frame.names[name])
+    if declared is MISSING:
+        return Unresolved(name)
     return frame.generics.get(declared) if isinstance(declared, TypeVar) else declared
 
 
