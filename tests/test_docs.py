@@ -2,6 +2,8 @@
 
 A page's blocks run in order and share their names. An `output` block holds all that the Python block before it
 prints, and then the cubepy error that ends it, if one does. Errors name the block `example.py`.
+
+With `CUBEPY_RELEASE_DOCS` set to a checkout of an earlier release, its user pages run on today's code instead.
 """
 
 import contextlib
@@ -9,10 +11,12 @@ import importlib
 import io
 import math
 import operator
+import os
 import re
 import sys
 import textwrap
 import types
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -23,9 +27,21 @@ from cubepy.dsl.frontend import arrays, context, messages
 from scripts import api_reference
 from tests import rigs
 
-PAGES = {path.name: path for path in [rigs.ROOT / "README.md", *sorted((rigs.ROOT / "docs").rglob("*.md"))]}
+
+def pages_of(root):
+    paths = [root / "README.md", *sorted(root.glob("CHANGELOG.md")), *sorted((root / "docs").rglob("*.md"))]
+    pages = {path.name: path for path in paths}
+    assert len(pages) == len(paths), "two pages have the same file name"
+    return pages
+
+
+def is_for_contributors(path):
+    return path.parent.name == "internals" or path.name == "architecture.md"
+
+
+PAGES = pages_of(rigs.ROOT)
 # What these show must hold on every device. The rest run on `cpu`.
-KERNEL_PAGES = ("tutorial.md", "language.md", "departures.md", "glossary.md", "math.md", "architecture.md")
+KERNEL_PAGES = ("tutorial.md", "language.md", "departures.md", "glossary.md", "math.md", "extending.md")
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
@@ -67,9 +83,17 @@ def run_page(text, folder, monkeypatch):
         assert output in (None, printed.getvalue()), f"the block on line {line} prints:\n{printed.getvalue()}"
 
 
+def pages_to_run():
+    if release := os.environ.get("CUBEPY_RELEASE_DOCS"):
+        pages = pages_of(Path(release).resolve())
+        return {page: path for page, path in pages.items() if not is_for_contributors(path)}
+    return PAGES
+
+
+PAGES_TO_RUN = pages_to_run()
 RUNS = [
     (page, device)
-    for page, path in PAGES.items()
+    for page, path in PAGES_TO_RUN.items()
     if examples_in(path.read_text(encoding="utf-8"))
     for device in (rigs.LIBRARY_DEVICES if page in KERNEL_PAGES else ["cpu"])
 ]
@@ -79,7 +103,7 @@ RUNS = [
 def test_the_code_runs_and_prints_what_the_page_says(page, device, tmp_path, monkeypatch):
     # As the default, and not by `with`, so that a page can call `set_device`.
     monkeypatch.setattr(importlib.import_module("cubepy.runtime.device"), "_default", rigs.open_device(device))
-    run_page(PAGES[page].read_text(encoding="utf-8"), tmp_path, monkeypatch)
+    run_page(PAGES_TO_RUN[page].read_text(encoding="utf-8"), tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -120,8 +144,9 @@ def test_every_name_in_the_prose_exists(page):
         operator.attrgetter(name.removeprefix("cb."))(cb)
 
 
-def test_every_file_that_the_architecture_names_exists():
-    for name in re.findall(r"`([\w/]+\.(?:py|txt)|\w+/[\w/]*)`", prose(PAGES["architecture.md"])):
+@pytest.mark.parametrize("page", [page for page, path in PAGES.items() if is_for_contributors(path)])
+def test_every_file_that_the_internals_name_exists(page):
+    for name in re.findall(r"`([\w/]+\.(?:py|txt)|\w+/[\w/]*)`", prose(PAGES[page])):
         folders = (rigs.ROOT / top for top in ("cubepy", "tests", "scripts"))
         assert (rigs.ROOT / name).exists() or any(any(folder.rglob(name)) for folder in folders), name
 
