@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.nn.inference import Evaluating, Inference, Result
 from cubepy.quantize.report import deviation
-from cubepy.quantize.storage import BITS, NarrowWeight
+from cubepy.quantize.storage import BITS, QuantizedWeight
 from cubepy.quantize.uses import Weight
 
 TOLERANCE = 0.01  # the relative error of an output, beyond which weights are widened
 SPARE_BITS = 1.5  # for each element on average, to widen them with
-_HOPELESS = 10.0  # the error that stands for a NaN, or for anything worse
+_MAX_ERROR = 10.0  # the error that stands for a NaN, or for anything worse
 
 
 def require_widths(weights: object, widths: object) -> None:
@@ -51,26 +51,27 @@ class Narrowing:
         """No weight is widened beyond `max_bytes`."""
         self._inference, self._found, self._original = inference, found, [x.numpy() for x in original.tensors]
         self.widths: dict[str, str] = {}
-        self.substitutes: dict[int, NarrowWeight] = {}
+        self.substitutes: dict[int, QuantizedWeight] = {}
         pinned = _pinned(found, widths)
         for name, weight in found.items():
-            self._give(name, next(width for width in weight.widths if BITS[width] >= BITS[pinned.get(name, asked)]))
+            least = BITS[pinned.get(name, asked)]
+            self._set_width(name, next(width for width in weight.widths if BITS[width] >= least))
         free = [name for name in found if name not in pinned and self.widths[name] != "f32"]
         if free and self._error(free) > TOLERANCE:
             self._widen_the_sensitive(free, max_bytes)
 
-    def _give(self, name: str, width: str) -> None:
+    def _set_width(self, name: str, width: str) -> None:
         weight, self.widths[name] = self._found[name], width
         self.substitutes.pop(id(weight.tensor), None)
         if width != "f32":
-            self.substitutes[id(weight.tensor)] = NarrowWeight(weight.tensor, width, weight.is_transposed)
+            self.substitutes[id(weight.tensor)] = QuantizedWeight(weight.tensor, width, weight.is_transposed)
 
     def _error(self, names: Iterable[str]) -> float:
-        """That of the worst output, when only these weights are narrow."""
+        """That of the worst output, when only these weights are quantized."""
         owners = (id(self._found[name].tensor) for name in names)
         result, _ = self._inference.run(Evaluating({owner: self.substitutes[owner] for owner in owners}))
         errors = [deviation(x.numpy(), y).relative for x, y in zip(result.tensors, self._original, strict=True)]
-        return max(error if error < _HOPELESS else _HOPELESS for error in errors)
+        return max(error if error < _MAX_ERROR else _MAX_ERROR for error in errors)
 
     def _widen_the_sensitive(self, names: list[str], max_bytes: float) -> None:
         """First those that remove the most error for each byte. Errors are taken to add as squares."""
@@ -80,9 +81,9 @@ class Narrowing:
         spare = sum(found[name].tensor.size for name in names) * SPARE_BITS / 8
         squares = {name: self._error([name]) ** 2 for name in names}
         remaining = sum(squares.values())
-        doubt = remaining / len(names) / 10  # one example can miss a weight, as zeros miss the first layer's
-        for name in sorted(names, key=lambda name: -(squares[name] + doubt) / costs[name]):
+        error_floor = remaining / len(names) / 10  # one example can miss a weight, as zeros miss the first layer's
+        for name in sorted(names, key=lambda name: -(squares[name] + error_floor) / costs[name]):
             fits = costs[name] <= spare and found[name].bytes(wider[name]) <= max_bytes
             if fits and math.sqrt(max(remaining, 0)) > TOLERANCE:
-                self._give(name, wider[name])
+                self._set_width(name, wider[name])
                 spare, remaining = spare - costs[name], remaining - squares[name]

@@ -12,27 +12,27 @@ from cubepy.nn.inference import Evaluating, Inference
 from cubepy.nn.module import Module
 from cubepy.quantize.choosing import Narrowing, require_widths
 from cubepy.quantize.report import QuantizeReport, deviations
-from cubepy.quantize.storage import NarrowWeight
+from cubepy.quantize.storage import QuantizedWeight
 from cubepy.quantize.uses import find_weights
 
 
-class _Widened:
-    """An attribute that holds a narrow weight, and reads as a tensor."""
+class _Dequantized:
+    """An attribute that holds a quantized weight, and reads as a tensor."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, module: Module | None, owner: type) -> Any:
         held = self if module is None else vars(module)[self._name]
-        return held() if isinstance(held, NarrowWeight) else held
+        return held() if isinstance(held, QuantizedWeight) else held
 
     def __set__(self, module: Module, value: Any) -> None:
         vars(module)[self._name] = value
 
 
 @functools.cache
-def _reading_widened(base: Any, names: tuple[str, ...]) -> Any:
-    return type(base.__name__, (base,), {"__module__": base.__module__, **{name: _Widened() for name in names}})
+def _dequantizing(base: Any, names: tuple[str, ...]) -> Any:
+    return type(base.__name__, (base,), {"__module__": base.__module__, **{name: _Dequantized() for name in names}})
 
 
 def _replaceable(model: Module) -> set[int]:
@@ -66,11 +66,11 @@ def quantize(
     found, original = find_weights(inference)
     replaceable = _replaceable(module)
     found = {name: weight for name, weight in found.items() if id(weight.tensor) in replaceable}
-    narrowing = Narrowing(inference, found, original, weights, widths)
-    narrow = inference.model = copy.deepcopy(module, dict(narrowing.substitutes))
-    for each in list(narrow.modules()):
-        if names := tuple(name for name, value in vars(each).items() if isinstance(value, NarrowWeight)):
-            each.__class__ = _reading_widened(type(each), names)  # type: ignore[arg-type]
+    quantization = Narrowing(inference, found, original, weights, widths)
+    quantized = inference.model = copy.deepcopy(module, dict(quantization.substitutes))
+    for each in list(quantized.modules()):
+        if names := tuple(name for name, value in vars(each).items() if isinstance(value, QuantizedWeight)):
+            each.__class__ = _dequantizing(type(each), names)  # type: ignore[arg-type]
     outputs = [x.numpy() for x in inference.run(Evaluating({}))[0].tensors]
     errors = deviations(original.names, outputs, [x.numpy() for x in original.tensors])
-    return narrow, QuantizeReport(_bytes(module), _bytes(narrow), narrowing.widths, errors)
+    return quantized, QuantizeReport(_bytes(module), _bytes(quantized), quantization.widths, errors)

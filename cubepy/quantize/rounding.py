@@ -1,4 +1,4 @@
-"""Turns a matrix into integer codes and their scales, with as little harm to its products as it can."""
+"""Turns a matrix into integer codes and their scales, with as little harm to its matmuls as it can."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ BLOCK = 32  # int4 codes that share a scale
 # Where a block's largest element may fall. Beyond -8 it is clipped, which leaves finer steps for the rest.
 _PEAK_CODES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 _NEIGHBOURS_CORRELATION = 0.7  # assumed of a convolution's inputs
-_MOST_TAPS = 256  # that pass errors on
+_MAX_TAPS = 256  # over which errors are diffused
 _CHUNK = 1 << 16  # elements rounded at a time, so that they stay in the cache
 
 
@@ -36,7 +36,7 @@ def _block_scales(rows: HostArray) -> HostArray:
     return convert(np.choose(np.argmax(gains, 0), fits)[:, None] * peaks, BF16).reshape(len(rows), -1)
 
 
-def _shares(taps: Shape) -> HostArray:
+def _error_diffusion(taps: Shape) -> HostArray:
     """Row k says how much of tap k's rounding error each later tap makes up for.
 
     Neighbouring pixels are alike, so errors that cancel across a filter hardly reach its output.
@@ -61,6 +61,6 @@ def _rounded(rows: HostArray, shares: HostArray, width: str) -> tuple[HostArray,
 
 def packed(rows: HostArray, taps: Shape, width: str) -> list[HostArray]:
     """The words and the scales. Each row holds a convolution's `taps`, if it has any, one after another."""
-    shares, step = _shares(taps if math.prod(taps) <= _MOST_TAPS else ()), max(1, _CHUNK // rows.shape[1])
+    shares, step = _error_diffusion(taps if math.prod(taps) <= _MAX_TAPS else ()), max(1, _CHUNK // rows.shape[1])
     parts = [_rounded(rows[k : k + step].astype(np.float32), shares, width) for k in range(0, len(rows), step)]
     return [np.concatenate(each) for each in zip(*parts, strict=True)]

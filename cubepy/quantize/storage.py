@@ -16,8 +16,8 @@ from cubepy.tensors.tensor import Tensor
 BITS = {"int4": 4 + 16 / BLOCK, "int8": 8, "f16": 16, "f32": 32}  # for each element, from the narrowest
 
 
-class NarrowWeight(Module):
-    """Called, it gives the weight: a pending tensor, which products, convolutions and look-ups never have to store."""
+class QuantizedWeight(Module):
+    """Called, it gives the weight: a pending tensor, which matmuls, convolutions and look-ups never have to store."""
 
     codes: Tensor
     scales: Tensor

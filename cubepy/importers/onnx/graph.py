@@ -2,18 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from onnx import TypeProto
+
+from cubepy.dsl.annotations import ConstOf
 from cubepy.dsl.types import HostArray
-
-if TYPE_CHECKING:
-    from onnx import TypeProto
-
-    from cubepy.importers.onnx.ops.registry import Op
+from cubepy.importers.onnx.values import Place, Value, read_back
 
 ABSENT = 0  # the slot of an optional input or output that is left out
+
+
+class OpInput(NamedTuple):
+    name: str = "input"
+    is_const: bool = False
+    is_value: bool = False
+
+    @classmethod
+    def of(cls, parameter: inspect.Parameter) -> OpInput:
+        text = parameter.annotation if isinstance(parameter.annotation, str) else ""
+        is_const = isinstance(parameter.annotation, ConstOf) or bool(re.match(r"(\w+\.)*Const\[", text))
+        return cls(parameter.name, is_const, text == "Value")
+
+    def argument(self, value: Value, place: Place) -> Any:
+        if value is None or self.is_value:
+            return value
+        return read_back(value, f"its `{self.name}`").tolist() if self.is_const else place.tensor(value)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A function of tensors, and how to call it. `registry` has the conventions."""
+
+    function: Callable[..., Any]
+    inputs: tuple[OpInput, ...]  # the last stands for any more
+    takes_call: bool
+    name: str = ""
+    folds: bool = True
+    is_opaque: bool = False  # its results are never known when planning
+    is_users: bool = False
+    inspects: tuple[int, ...] = ()  # the inputs of which it reads only the shape or dtype
+    since: int = 0  # its oldest version
+    refuses: tuple[str, ...] = ()  # attributes
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], **traits: Any) -> Op:
+        try:
+            parameters = inspect.signature(function).parameters
+        except ValueError:  # a built-in
+            return cls(function, (OpInput(),), False, **traits)
+        inputs = [OpInput.of(each) for each in parameters.values() if each.kind <= each.VAR_POSITIONAL]
+        return cls(function, tuple(inputs) or (OpInput(),), "call" in parameters, **traits)
+
+    @classmethod
+    def of_user(cls, function: Callable[..., Any]) -> Op:
+        op = cls.of(function, folds=False, is_opaque=True, is_users=True)
+        return replace(op, takes_call=False, inputs=tuple(each._replace(is_value=False) for each in op.inputs))
+
+    def parameter(self, position: int) -> OpInput:
+        return self.inputs[min(position, len(self.inputs) - 1)]
 
 
 @dataclass(eq=False)
@@ -29,7 +80,7 @@ class Node:
     rounded: set[int] = field(default_factory=set)  # the outputs for which halves are enough
     is_32_bit: bool = False  # whether its result is surely no 64-bit integer, and so may wrap on any device
     last_reads: list[int] = field(default_factory=list)  # dropped afterwards, which lets the ops on them fuse
-    steers: bool = False  # whether a shape or a branch depends on it
+    decides_shape: bool = False  # whether a shape or a branch depends on it
     folded: dict[Any, Any] = field(default_factory=dict)  # recent results, by their inputs
 
     def reads(self) -> set[int]:

@@ -1,7 +1,8 @@
 """Which values are really halves, in a file of halves or after `net.to(cb.f16)`.
 
-Products read halves, and all else computes in f32, up to the next product or the model's outputs. So a norm or a loss
-is right however it is spelt, and a residual stream may pass 65,504. Most of those values never leave a kernel.
+Matmuls and convolutions read halves, and all else computes in f32, up to the next of them or the model's outputs. So a
+norm or a loss is right however it is decomposed, and a residual stream may pass 65,504. Most of those values never
+leave a kernel.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from cubepy.dsl.types import F32, ScalarType, convert
 from cubepy.importers.onnx.graph import Graph, Node
-from cubepy.importers.onnx.shape_dependence import find_flows, reached
+from cubepy.importers.onnx.shape_dependence import find_dataflow, reachable
 from cubepy.importers.onnx.values import HOST_DTYPES, Place, Value, Wide, dtype_of, half_of
 from cubepy.tensors import Tensor
 
@@ -22,7 +23,7 @@ _OPERANDS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), (0, 1, 2, 3, 5, 6, 7)),
     **dict.fromkeys(("Cast", "QuantizeLinear", "DequantizeLinear", "TopK", "Einsum"), ()),
     "Attention": (0, 1, 2, 4, 5),
-    "SpeltAttention": (0, 1, 2, 3, 5),
+    "DecomposedAttention": (0, 1, 2, 3, 5),
     "ai.onnx.preview.FlexAttention": (0, 1, 2),
 }
 # Ops that give all their inputs' elements in another order, and ops that give some of them.
@@ -31,9 +32,9 @@ _VIEWS |= {"DepthToSpace", "SpaceToDepth", "Dropout"}
 _SELECTIONS = _VIEWS | {"Slice", "Split", "Pad", "Resize", "Upsample", "MaxPool", "TensorScatter"}
 _SELECTIONS |= {"Gather", "GatherElements", "GatherND", "Where"}
 # Ops that give the same halves whether they compute in halves or in f32.
-_ONE_STEP = {"Add", "Sub", "Mul", "Relu", "Clip"}
+_ROUNDING_ONCE = {"Add", "Sub", "Mul", "Relu", "Clip"}
 # Ops that hand values on as they are. What they take as a tensor is rounded, as for a user's op.
-_CARRIERS = {"If", "Loop", "Scan", "Shape", "Size", "CastLike", "BitCast", "SplitToSequence", "ConcatFromSequence"}
+_PASS_THROUGH = {"If", "Loop", "Scan", "Shape", "Size", "CastLike", "BitCast", "SplitToSequence", "ConcatFromSequence"}
 
 
 def _operands(node: Node) -> Sequence[int]:
@@ -42,8 +43,8 @@ def _operands(node: Node) -> Sequence[int]:
     return _OPERANDS.get(node.op.name, ())
 
 
-def _carries(node: Node) -> bool:
-    return node.op.name in _CARRIERS or node.op.name.startswith(("Sequence", "Optional")) or node.op.is_users
+def _passes_through(node: Node) -> bool:
+    return node.op.name in _PASS_THROUGH or node.op.name.startswith(("Sequence", "Optional")) or node.op.is_users
 
 
 def _find_multiplied(nodes: Sequence[Node]) -> set[int]:
@@ -56,7 +57,7 @@ def _find_multiplied(nodes: Sequence[Node]) -> set[int]:
 
 
 def _find_wide(nodes: Sequence[Node], multiplied: set[int], passing: set[str]) -> set[int]:
-    """The values that no product reads, and that are computed with. Ops named in `passing` only hand theirs on."""
+    """The values that are computed with, and are not `multiplied`. Ops named in `passing` only hand theirs on."""
     wide = {slot for node in nodes for subgraph in node.subgraphs.values() for slot in subgraph.outputs} - multiplied
     for node in reversed(nodes):
         if node.op.name not in passing or not wide.isdisjoint(filter(None, node.outputs)):
@@ -65,7 +66,7 @@ def _find_wide(nodes: Sequence[Node], multiplied: set[int], passing: set[str]) -
 
 
 def mark_rounded(graph: Graph) -> set[int]:
-    """Marks the values to round where they are made, so that few are stored in f32, and gives what products read."""
+    """Marks the values to round where they are made, so that few are stored in f32, and gives those multiplied."""
     nodes = list(graph.all_nodes())
     multiplied = _find_multiplied(nodes)
     wide = _find_wide(nodes, multiplied, _SELECTIONS)
@@ -81,9 +82,9 @@ def find_angles(graph: Graph, matrices: Iterable[int]) -> set[int]:
 
     They are the arguments of sines and cosines that no layer's weight has a part in.
     """
-    forward, backward = find_flows(graph)
+    forward, backward = find_dataflow(graph)
     angles = {node.inputs[0] for node in graph.all_nodes() if node.op.name in ("Sin", "Cos")}
-    return reached(angles - reached(matrices, forward), backward)
+    return reachable(angles - reachable(matrices, forward), backward)
 
 
 def _unwrapped(value: Value, rounds: bool) -> Value:
@@ -109,11 +110,11 @@ def _as_half(value: Value, half: ScalarType) -> Value:
 
 def as_arguments(node: Node, inputs: list[Value], half: ScalarType) -> list[Value]:
     """What its op is given, where some inputs are halves."""
-    if _carries(node):
+    if _passes_through(node):
         return inputs
     if node.op.name in _OPERANDS:
         return [_unwrapped(each, k in _operands(node)) for k, each in enumerate(inputs)]
-    rounds_once = node.op.name in _ONE_STEP and node.outputs[0] in node.rounded
+    rounds_once = node.op.name in _ROUNDING_ONCE and node.outputs[0] in node.rounded
     if (rounds_once or node.op.name in _SELECTIONS) and not any(isinstance(each, Wide) for each in inputs):
         kept = [_as_half(each, half) for each in inputs]
         data = (each for k, each in enumerate(kept) if each is not None and not node.op.parameter(k).is_const)
@@ -124,7 +125,7 @@ def as_arguments(node: Node, inputs: list[Value], half: ScalarType) -> list[Valu
 
 def as_results(node: Node, results: list[Value], halves: list[ScalarType | None], place: Place) -> list[Value]:
     """What its op gave, with f32 marked as wide where the model means halves. `halves` has a dtype for each input."""
-    if _carries(node):
+    if _passes_through(node):
         return results
     marked = []
     for slot, result, sources in zip(node.outputs, results, node.typed_like, strict=True):

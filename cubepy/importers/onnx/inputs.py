@@ -43,8 +43,8 @@ class Input:
     shape: Dimensions | None
     is_optional: bool
     is_sequence: bool
-    steers: bool
-    is_multiplied: bool  # whether a product reads it
+    decides_shape: bool  # whether a shape or a branch depends on its values
+    is_multiplied: bool  # whether a matmul or convolution reads it
     is_computed_with: bool  # and not only cast to float
     stays_wide: bool  # whether it is f32 in a model of halves too
 
@@ -93,7 +93,7 @@ class Input:
         if numbers.dtype.kind not in kinds and numbers.size:
             raise DTypeError(self._mismatch(numbers.dtype))
         what = f"the input `{self.name}`"
-        if self.steers and is_python:  # which `cb.jit` also takes as fixed
+        if self.decides_shape and is_python:  # which `cb.jit` also takes as fixed
             return convert_in_range(numbers, self.dtype, what).astype(HOST_DTYPES[self.dtype])
         if self.is_multiplied or not dtype.is_float:  # and so is no mask
             return creation.tensor(convert_in_range(numbers, dtype, what), dtype, device=place.device)

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from cubepy.dsl.mathematics import isnan
 from cubepy.dsl.types import F32, I32, U32, ScalarType, widened
 from cubepy.importers.onnx.graph import Graph, Node
-from cubepy.importers.onnx.ops.registry import Call
+from cubepy.importers.onnx.registry import Call
 from cubepy.importers.onnx.values import NARROWED, Place, Value, dtype_of
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import bounds, integer_totals, overflow

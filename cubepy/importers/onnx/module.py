@@ -13,12 +13,11 @@ from cubepy.dsl.types import F32, F64, ScalarType, convert, widened
 from cubepy.errors import DTypeError
 from cubepy.importers.onnx import halves, integers, weights
 from cubepy.importers.onnx.files import read_tensor
-from cubepy.importers.onnx.graph import Graph, Program
+from cubepy.importers.onnx.graph import Graph, Op, Program
 from cubepy.importers.onnx.inputs import Dimensions, Input, dimensions, innermost
-from cubepy.importers.onnx.ops.registry import Op
 from cubepy.importers.onnx.patterns import replace_patterns
 from cubepy.importers.onnx.running import run_program
-from cubepy.importers.onnx.shape_dependence import find_steering
+from cubepy.importers.onnx.shape_dependence import find_shape_dependence
 from cubepy.importers.onnx.translation import Translator, as_text, true_inputs
 from cubepy.importers.onnx.values import CODES, DTYPES, HOST_DTYPES, Place, Value, Wide
 from cubepy.nn.conversion import InputConverter
@@ -92,7 +91,7 @@ class OnnxModule(Module):
         translator.require_support()
 
         self._ops = tuple(ops.values())
-        steering, place = find_steering(graph), Place(find_device(device))
+        shape_values, place = find_shape_dependence(graph), Place(find_device(device))
         self.input_names, self.input_shapes, self.input_dtypes = _described(declared)
         self.output_names, self.output_shapes, self.output_dtypes = _described(model.graph.output)
         self._program = Program(graph, {})
@@ -104,7 +103,7 @@ class OnnxModule(Module):
             values = read(each.data).astype(HOST_DTYPES[dtype], copy=False)
             if dtype is F64 and slot not in computed_with:
                 dtype, values = F32, convert(values, F32)
-            weight = None if slot in steering.known else weights.as_weight(each, values, uses[slot], place)
+            weight = None if slot in shape_values.known else weights.as_weight(each, values, uses[slot], place)
             if weight is None:
                 self._program.constants[slot] = values
             else:
@@ -121,10 +120,10 @@ class OnnxModule(Module):
             Input.of(
                 as_text(each.name),
                 each.type,
-                steers=slot in steering.inputs,
+                decides_shape=slot in shape_values.inputs,
                 is_multiplied=slot in multiplied,
                 is_computed_with=slot in computed_with,
-                stays_wide=slot in angles | steering.inputs | cast,
+                stays_wide=slot in angles | shape_values.inputs | cast,
             )
             for each, slot in zip(declared, graph.inputs, strict=True)
         )

@@ -20,13 +20,13 @@ def _reads(node: NodeProto) -> set[str]:
 
 
 def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in filter(None, node.output):
-            if makers.setdefault(name, number) != number:
+            if producers.setdefault(name, number) != number:
                 raise OnnxError(f"the value `{name}` is given twice")
-    needs = {k: sorted(makers[name] for name in _reads(node) if name in makers) for k, node in enumerate(nodes)}
-    if all(maker < number for number, each in needs.items() for maker in each):
+    needs = {k: sorted(producers[name] for name in _reads(node) if name in producers) for k, node in enumerate(nodes)}
+    if all(producer < number for number, each in needs.items() for producer in each):
         return nodes
     try:
         return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]

@@ -1,4 +1,4 @@
-"""Finds ops that exporters spell out in several nodes, and that are faster or more exact as one.
+"""Finds ops that exporters decompose into several nodes, and that are faster or more exact as one.
 
 The node that ends a pattern is replaced, and those before it are dropped if nothing else reads them.
 """
@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.dsl.types import BF16, F16, F32, HostArray
-from cubepy.importers.onnx.decomposed_attention import SCORE_INPUTS, SPELT_ATTENTION, Step
+from cubepy.importers.onnx.decomposed_attention import DECOMPOSED_ATTENTION, SCORE_INPUTS, ScoreOp
 from cubepy.importers.onnx.graph import ABSENT, Graph, Node
 from cubepy.importers.onnx.ops.activations import LOG_SOFTMAX_OVER
 from cubepy.importers.onnx.values import DTYPES
 
-_MAX_STEPS = 8  # between attention's first product and its softmax
+_MAX_SCORE_OPS = 8  # between attention's first matmul and its softmax
 
 
 def _is_to_float(cast: Node) -> bool:
@@ -26,14 +26,14 @@ def _is_to_float(cast: Node) -> bool:
 
 class _Matcher:
     def __init__(self, graph: Graph, constants: Mapping[int, HostArray]) -> None:
-        self._makers = {slot: node for node in graph.nodes for slot in node.outputs if slot}
+        self._producers = {slot: node for node in graph.nodes for slot in node.outputs if slot}
         # Tensors are lazy, so one whose shape alone is read is never computed.
         readers = (node for node in graph.nodes if node.op.name not in ("Shape", "Size"))
         self._readers = Counter([*graph.outputs, *(slot for node in readers for slot in node.reads())])
         self._constants = constants
 
-    def _maker(self, slot: int, *names: str, readers: int = 1) -> Node | None:
-        node = self._makers.get(slot)
+    def _producer(self, slot: int, *names: str, readers: int = 1) -> Node | None:
+        node = self._producers.get(slot)
         return node if node and node.op.name in names and self._readers[slot] == readers else None
 
     def _constant(self, slot: int) -> Any:
@@ -47,12 +47,12 @@ class _Matcher:
         """`s - log(sum(exp(s)))` for `s = x - max(x)`, which rounds the likeliest class's result to 0."""
         if (
             node.op.name == "Sub"
-            and (log := self._maker(node.inputs[1], "Log"))
-            and (total := self._maker(log.inputs[0], "ReduceSum"))
-            and (weights := self._maker(total.inputs[0], "Exp"))
+            and (log := self._producer(node.inputs[1], "Log"))
+            and (total := self._producer(log.inputs[0], "ReduceSum"))
+            and (weights := self._producer(total.inputs[0], "Exp"))
             and weights.inputs[0] == node.inputs[0]
-            and (shifted := self._maker(node.inputs[0], "Sub", readers=2))
-            and (peak := self._maker(shifted.inputs[1], "ReduceMax"))
+            and (shifted := self._producer(node.inputs[0], "Sub", readers=2))
+            and (peak := self._producer(shifted.inputs[1], "ReduceMax"))
             and peak.inputs[0] == shifted.inputs[0]
             and (axes := self._kept_axes(peak))
             and axes == self._kept_axes(total)
@@ -65,26 +65,26 @@ class _Matcher:
     def _from_softmax(self, slot: int) -> list[Node]:
         """A softmax, then perhaps PyTorch's guard, which gives zeros for a row that is all masked, and casts."""
         casts: list[Node] = []
-        while (cast := self._maker(slot, "Cast")) and _is_to_float(cast):
+        while (cast := self._producer(slot, "Cast")) and _is_to_float(cast):
             casts, slot = [cast, *casts], cast.inputs[0]
         if (
-            (guard := self._maker(slot, "Where"))
+            (guard := self._producer(slot, "Where"))
             and self._constant(guard.inputs[1]) in (0, [0])
-            and (test := self._maker(guard.inputs[0], "IsNaN"))
+            and (test := self._producer(guard.inputs[0], "IsNaN"))
             and test.inputs == guard.inputs[2:]
-            and (softmax := self._maker(guard.inputs[2], "Softmax", readers=2))
+            and (softmax := self._producer(guard.inputs[2], "Softmax", readers=2))
         ):
             return [softmax, test, guard, *casts]
-        return [softmax, *casts] if (softmax := self._maker(slot, "Softmax")) else []
+        return [softmax, *casts] if (softmax := self._producer(slot, "Softmax")) else []
 
-    def _from_product(self, slot: int, most: int = _MAX_STEPS) -> list[Node]:
-        """A product, and the nodes that scale and mask it on its way to `slot`."""
-        if product := self._maker(slot, "MatMul"):
-            return [product]
-        if most and (step := self._maker(slot, *SCORE_INPUTS)) and (step.op.name != "Cast" or _is_to_float(step)):
-            for scores in (step.inputs[k] for k in SCORE_INPUTS[step.op.name]):
-                if step.inputs.count(scores) == 1 and (before := self._from_product(scores, most - 1)):
-                    return [*before, step]
+    def _from_matmul(self, slot: int, most: int = _MAX_SCORE_OPS) -> list[Node]:
+        """A matmul, and the nodes that scale and mask it on its way to `slot`."""
+        if matmul := self._producer(slot, "MatMul"):
+            return [matmul]
+        if most and (node := self._producer(slot, *SCORE_INPUTS)) and (node.op.name != "Cast" or _is_to_float(node)):
+            for scores in (node.inputs[k] for k in SCORE_INPUTS[node.op.name]):
+                if node.inputs.count(scores) == 1 and (before := self._from_matmul(scores, most - 1)):
+                    return [*before, node]
         return []
 
     def attention(self, node: Node) -> Node | None:
@@ -93,21 +93,21 @@ class _Matcher:
             node.op.name != "MatMul"
             or node.inputs[0] == node.inputs[1]
             or not (weighing := self._from_softmax(node.inputs[0]))
-            or not (scoring := self._from_product(weighing[0].inputs[0]))
+            or not (scoring := self._from_matmul(weighing[0].inputs[0]))
         ):
             return None
-        steps = [
-            Step(step.op.name, step.inputs.index(last.outputs[0]), tuple(step.inputs))
-            for last, step in itertools.pairwise(scoring)
+        score_ops = [
+            ScoreOp(each.op.name, each.inputs.index(last.outputs[0]), tuple(each.inputs))
+            for last, each in itertools.pairwise(scoring)
         ]
-        spelt = Graph([], [replace(each) for each in (*scoring, *weighing, node)], node.outputs, [])
-        attributes = {"steps": steps, "axis": weighing[0].attributes["axis"]}
+        original = Graph([], [replace(each) for each in (*scoring, *weighing, node)], node.outputs, [])
+        attributes = {"score_ops": score_ops, "axis": weighing[0].attributes["axis"]}
         inputs = [*scoring[0].inputs, node.inputs[1]]
         for operand in scoring[0].inputs:  # PyTorch multiplies each by the root of the scale
-            scaled = self._maker(operand, "Mul")
+            scaled = self._producer(operand, "Mul")
             inputs += scaled.inputs if scaled else [ABSENT, ABSENT]
-        fused = replace(node, op=SPELT_ATTENTION, inputs=inputs, attributes=attributes, subgraphs={"spelt": spelt})
-        return replace(fused, typed_like=[[2]])
+        fused = replace(node, op=DECOMPOSED_ATTENTION, inputs=inputs, attributes=attributes, typed_like=[[2]])
+        return replace(fused, subgraphs={"original": original})
 
 
 def replace_patterns(graph: Graph, constants: Mapping[int, HostArray]) -> None:

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.errors import CubeError, OnnxError
+from cubepy.errors import CubeError, DTypeError, OnnxError
 from cubepy.importers.onnx import halves, integers
 from cubepy.importers.onnx.graph import ABSENT, Graph, Node, Program
-from cubepy.importers.onnx.ops.registry import Call
-from cubepy.importers.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value, half_of
+from cubepy.importers.onnx.registry import Call
+from cubepy.importers.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value, Wide, half_of
 from cubepy.runtime.device import device
 from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import overflow
 
-_MAX_REMEMBERED = 32  # results for each node
+_MAX_CACHED = 32  # results for each node
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,15 @@ def _run_node(node: Node, values: dict[int, Value], place: Place) -> None:
 
 def _results(node: Node, inputs: list[Value], subgraphs: Mapping[str, Subgraph], place: Place) -> list[Value]:
     """One for each output, with None for those that nothing reads."""
-    results = node.op.apply(inputs, {**node.attributes, **subgraphs}, Call(node, place))
+    op = node.op
+    arguments = [op.parameter(k).argument(value, place) for k, value in enumerate(inputs)]
+    if op.is_users:  # it may write what it is given, which other nodes also read
+        arguments = [each.copy() if isinstance(each, Tensor) else each for each in arguments]
+    call = {"call": Call(node, place)} if op.takes_call else {}
+    result = op.function(*arguments, **node.attributes, **subgraphs, **call)
+    results = result if isinstance(result, tuple) else (result,)
+    if not all(isinstance(each, Tensor | Wide | np.ndarray | list | None) for each in results):
+        raise DTypeError(f"an op returns a tensor or a tuple of them, not {result!r}")
     if any(node.outputs[len(results) :]):
         raise OnnxError(f"it has {len(node.outputs)} outputs, and its op gave {len(results)}")
     return [results[k] if slot else None for k, slot in enumerate(node.outputs)]
@@ -93,13 +101,13 @@ def _folded(node: Node, inputs: list[Value]) -> Any:
     if not all(each is None or isinstance(each, np.ndarray) for each in inputs):
         return None
     if any(each is not None and each.size > MAX_FOLDED for each in inputs):
-        return untraced(_computed_on_host, node, inputs) if node.steers else None
+        return untraced(_computed_on_host, node, inputs) if node.decides_shape else None
     key = tuple(None if each is None else (each.dtype, each.shape, each.tobytes()) for each in inputs)
     try:
         return node.folded[key]
     except KeyError:
         results = untraced(_computed_on_host, node, inputs)
-    if len(node.folded) >= _MAX_REMEMBERED:
+    if len(node.folded) >= _MAX_CACHED:
         node.folded.clear()
     node.folded[key] = results
     return results
@@ -108,6 +116,6 @@ def _folded(node: Node, inputs: list[Value]) -> Any:
 def _computed_on_host(node: Node, inputs: list[Value]) -> list[Value] | None:
     with device("cpu") as host:
         results = _results(node, inputs, {}, Place(host))
-    if not node.steers and any(each is not None and each.size > MAX_FOLDED for each in results):
+    if not node.decides_shape and any(each is not None and each.size > MAX_FOLDED for each in results):
         return None  # they are lazy, so nothing was computed
     return [np.asarray(each.numpy(), HOST_DTYPES[each.dtype]) if isinstance(each, Tensor) else each for each in results]

@@ -1,4 +1,4 @@
-"""Finds the values that *steer* a model: those on which a shape, an axis or a branch depends."""
+"""Finds the values on which a shape, an axis or a branch depends."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import NamedTuple
 from cubepy.importers.onnx.graph import ABSENT, Graph, Node
 
 
-class Steering(NamedTuple):
+class ShapeValues(NamedTuple):
     known: set[int]  # those that follow from shapes and constants alone, and so are computed when planning
     inputs: set[int]  # the model's own inputs among the rest
 
 
-def _flows(node: Node) -> Iterator[tuple[int, int]]:
+def _edges(node: Node) -> Iterator[tuple[int, int]]:
     """Pairs of a value, and one whose elements follow from its elements."""
     sources = [slot for k, slot in enumerate(node.inputs) if k not in node.op.inspects]
     for graph in node.subgraphs.values():
@@ -26,28 +26,28 @@ def _flows(node: Node) -> Iterator[tuple[int, int]]:
         yield from ((source, output) for source in sources for output in node.outputs)
 
 
-def find_flows(graph: Graph) -> tuple[Mapping[int, list[int]], Mapping[int, list[int]]]:
+def find_dataflow(graph: Graph) -> tuple[Mapping[int, list[int]], Mapping[int, list[int]]]:
     """For each value, those that follow from it, and those from which it follows."""
     forward, backward = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
-    for source, result in (flow for node in graph.all_nodes() for flow in _flows(node)):
+    for source, result in (edge for node in graph.all_nodes() for edge in _edges(node)):
         forward[source].append(result)
         backward[result].append(source)
     return forward, backward
 
 
-def reached(start: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
+def reachable(start: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]:
     found, pending = set(), list(start)
     while pending:
         if (slot := pending.pop()) not in found and slot != ABSENT:
             found.add(slot)
-            pending += steps.get(slot, ())
+            pending += edges.get(slot, ())
     return found
 
 
-def find_steering(graph: Graph) -> Steering:
+def find_shape_dependence(graph: Graph) -> ShapeValues:
     """It also marks the nodes that compute them."""
     nodes = list(graph.all_nodes())
-    forward, backward = find_flows(graph)
+    forward, backward = find_dataflow(graph)
     wanted, varying = [], list(graph.inputs)
     for node in nodes:
         wanted += [slot for k, slot in enumerate(node.inputs) if node.op.parameter(k).is_const]
@@ -56,7 +56,7 @@ def find_steering(graph: Graph) -> Steering:
         if node.op.is_opaque:
             varying += node.outputs
     # Where a shape follows from the data, the weights that compute it are still weights.
-    known = reached(set(wanted) - reached(varying, forward), backward)
+    known = reachable(set(wanted) - reachable(varying, forward), backward)
     for node in nodes:
-        node.steers = not known.isdisjoint(node.outputs)
-    return Steering(known, reached(wanted, backward).intersection(graph.inputs))
+        node.decides_shape = not known.isdisjoint(node.outputs)
+    return ShapeValues(known, reachable(wanted, backward).intersection(graph.inputs))

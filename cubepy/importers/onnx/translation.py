@@ -1,4 +1,4 @@
-"""From ONNX's protos to a `Program`: names become slots, functions are inlined, and what is unsupported is noted."""
+"""From ONNX's protos to a `Program`: names become slots, functions are inlined, and what is unsupported is listed."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from onnx import AttributeProto, defs, helper
 
 from cubepy.dsl.types import HostArray
 from cubepy.errors import OnnxError, UnsupportedOnnxError
-from cubepy.importers.onnx.graph import ABSENT, Graph, Node, Program
+from cubepy.importers.onnx.graph import ABSENT, Graph, Node, Op, Program
 from cubepy.importers.onnx.ops import OPS
-from cubepy.importers.onnx.ops.registry import Call, Op
 from cubepy.importers.onnx.ordering import in_order
+from cubepy.importers.onnx.registry import Call
 from cubepy.importers.onnx.running import run_program
 from cubepy.importers.onnx.values import CODES, DTYPES, Value, dtype_of, type_name
 

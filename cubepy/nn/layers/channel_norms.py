@@ -57,12 +57,12 @@ def _running_norm(
     running_var: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    measures: bool,
+    uses_input_stats: bool,
     momentum: Any,
     eps: float,
 ) -> Tensor:
     x = _widened(name, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    if not measures:
+    if not uses_input_stats:
         if running_mean is None or running_var is None:
             raise ArgumentError(f"{name} needs running_mean and running_var, unless it uses the input's statistics")
         # In this form, a plan works out the scale and the shift once.
@@ -200,8 +200,8 @@ class _BatchNorm(_RunningNorm):
         seen = self.num_batches_tracked if self.training and not is_frozen else None
         # With no momentum, every batch counts the same.
         momentum: Any = 1 / (seen + 1) if self.momentum is None and seen is not None else self.momentum
-        measures = self.training or mean is None
-        result = batch_norm(input, mean, variance, self.weight, self.bias, measures, momentum, self.eps)
+        uses_input_stats = self.training or mean is None
+        result = batch_norm(input, mean, variance, self.weight, self.bias, uses_input_stats, momentum, self.eps)
         if seen is not None:
             seen._assign(Gate([input])(seen + 1, seen))
         return result

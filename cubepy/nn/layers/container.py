@@ -32,7 +32,7 @@ class _Container(Module):
         return len(self._layers())
 
 
-class _Row(_Container):
+class _Ordered(_Container):
     """Modules in order."""
 
     def __iter__(self) -> Iterator[Module]:
@@ -65,7 +65,7 @@ class _Row(_Container):
         return self
 
 
-class Sequential(_Row):
+class Sequential(_Ordered):
     """Feeds each module's output to the next. They are named "0", "1", ..., or by a dict's keys."""
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
@@ -85,7 +85,7 @@ class Sequential(_Row):
         return getattr(self, self._name_at(index))
 
 
-class ModuleList(_Row):
+class ModuleList(_Ordered):
     """A list of modules, named "0", "1", ..."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:

@@ -87,21 +87,21 @@ def _class_loss(
         raise ShapeError(f"{name} needs one weight for each of {classes} classes, not shape {weight.shape}")
     dtype = input.dtype if input.dtype.is_float else F32
     takes_logits, scores = name == "cross_entropy", input.astype(widened(dtype))
-    surprise = -(log_softmax(scores, axis) if takes_logits else scores)
+    neg_log_probs = -(log_softmax(scores, axis) if takes_logits else scores)
     if weight is not None:
         weight = promoted(name, (scores, weight))[1]  # a half cannot hold their sum
-        surprise = surprise * weight.reshape(along_classes)
+        neg_log_probs = neg_log_probs * weight.reshape(along_classes)
     if takes_logits and target.shape == input.shape and target.dtype.is_float:
         probabilities = target.astype(widened(target.dtype)) * (1 - label_smoothing) + label_smoothing / classes
-        return reduced((surprise * probabilities).sum(axis), reduction).astype(dtype)
+        return reduced((neg_log_probs * probabilities).sum(axis), reduction).astype(dtype)
 
     labels = _labels(input, target, axis, ignore_index)
     counted = labels != ignore_index
     by_class = labels.reshape(*labels.shape[:axis], 1, *labels.shape[axis:])
     chosen = by_class == flat_index(input._node.queue, along_classes)
-    losses = where(chosen, surprise, 0).sum(axis)
+    losses = where(chosen, neg_log_probs, 0).sum(axis)
     if label_smoothing:
-        losses = losses * (1 - label_smoothing) + surprise.mean(axis) * label_smoothing
+        losses = losses * (1 - label_smoothing) + neg_log_probs.mean(axis) * label_smoothing
     losses = cast(Tensor, where(counted, losses, 0))
     if reduction != "mean":
         return reduced(losses, reduction).astype(dtype)

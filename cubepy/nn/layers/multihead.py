@@ -141,7 +141,7 @@ class MultiheadAttention(Module):
         weights: list[Tensor]
         if packed is None:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        elif query is key is value:  # one product for all three
+        elif query is key is value:  # one matmul for all three
             together = linear(query, packed, bias)
             return [together[..., third] for third in thirds]
         else:

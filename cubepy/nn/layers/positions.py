@@ -34,8 +34,8 @@ def _angles(positions: Tensor, dim: int, base: float, dtype: ScalarType) -> Tens
 def sinusoidal_embedding(positions: Tensor, embedding_dim: int, base: float = 10000.0) -> Tensor:
     """A vector of f32 for each position: the sine and then the cosine of each `position / base ** (2i / dim)`."""
     angles = _angles(positions, as_integer("embedding_dim", embedding_dim, 1), base, F32)
-    waves = stack([sin(angles), cos(angles)], axis=-1).reshape(*positions.shape, 2 * angles.shape[-1])
-    return waves[..., :embedding_dim].copy()
+    pairs = stack([sin(angles), cos(angles)], axis=-1).reshape(*positions.shape, 2 * angles.shape[-1])
+    return pairs[..., :embedding_dim].copy()
 
 
 def _rotated_dim(dim: int) -> int:

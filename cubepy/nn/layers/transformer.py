@@ -124,12 +124,12 @@ class TransformerDecoderLayer(_Layer):
         if cache is not None and memory_is_causal:
             raise ArgumentError("memory_is_causal does not follow a cache's position. Pass a memory_mask instead.")
 
-        def recall(x: Tensor) -> Any:
+        def cross_attention(x: Tensor) -> Any:
             padding = memory_key_padding_mask
             return self.multihead_attn(x, memory, memory, padding, False, memory_mask, is_causal=memory_is_causal)[0]
 
         x = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal, cache)
-        x = self._residual(x, recall, self.norm2, self.dropout2)
+        x = self._residual(x, cross_attention, self.norm2, self.dropout2)
         return self._residual(x, self._feed_forward, self.norm3, self.dropout3)
 
 

@@ -83,7 +83,7 @@ def test_filled_scores_get_no_gradient(cpu):
         """m = ReduceMean <axes=[-1]> (x) c = Sub (x, m) p = Pow (c, two) v = ReduceMean <axes=[-1]> (p)
         e = Add (v, eps) r = Sqrt (e) n = Div (c, r) s = Mul (n, w) y = Add (s, b)""",
     ],
-    ids=["whole", "spelt"],
+    ids=["whole", "decomposed"],
 )
 def test_layer_norm_is_one_kernel(nodes, vulkan):
     x, w, b = floats(6, 64), floats(64), floats(64, seed=1)

@@ -22,6 +22,6 @@ from cubepy.importers.onnx.ops import (  # noqa: F401 - each registers its ops
     shapes,
     signal,
 )
-from cubepy.importers.onnx.ops.registry import OPS
+from cubepy.importers.onnx.registry import OPS
 
 __all__ = ["OPS"]

@@ -9,8 +9,9 @@ from typing import Any
 
 from cubepy.dsl.mathematics import exp, expm1, log, log1p, minimum, where
 from cubepy.importers.onnx import integers
+from cubepy.importers.onnx.graph import Op
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.registry import Call, Op, op
+from cubepy.importers.onnx.registry import Call, op
 from cubepy.nn.layers import activation
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, composite, reductions, statistics

@@ -12,8 +12,8 @@ from cubepy.dsl.mathematics import tanh, where
 from cubepy.dsl.types import F32
 from cubepy.errors import OnnxError, ShapeError
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.indexing import places
-from cubepy.importers.onnx.ops.registry import Call, op
+from cubepy.importers.onnx.ops.indexing import iota
+from cubepy.importers.onnx.registry import Call, op
 from cubepy.nn.layers.attention import scaled_dot_product_attention
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import gathering, joining, statistics
@@ -84,8 +84,8 @@ def attention(
     queries, keys, limits = query.shape[2], key.shape[2], []
     if key_counts is not None:
         counts = gathering.saturated(key_counts).reshape(-1, 1, 1, 1)
-        first, limits = counts - queries, [places(keys) < counts]
-    behind = places(queries, 1) + first - places(keys)
+        first, limits = counts - queries, [iota(keys) < counts]
+    behind = iota(queries, 1) + first - iota(keys)
     limits += [behind <= left_window_size] * (left_window_size >= 0)
     limits += [-behind <= right_window_size] * (right_window_size >= 0)
     is_plain = softcap <= 0 and not call.wants(3)
@@ -103,8 +103,8 @@ def attention(
         masked = capped = tanh(raw / softcap) * softcap if softcap > 0 else raw
         if mask is not None:
             masked = where(mask, capped, -math.inf) if mask.dtype.is_bool else capped + mask
-        is_blind = (masked == -math.inf).all(-1, keepdims=True)
-        weights = where(is_blind, 0, statistics.softmax(where(is_blind, 0, masked)))
+        is_all_masked = (masked == -math.inf).all(-1, keepdims=True)
+        weights = where(is_all_masked, 0, statistics.softmax(where(is_all_masked, 0, masked)))
         stages = [each.astype(query.dtype) for each in (raw, capped, masked, weights)]
         y = (weights @ wide(_for_each_head(value, query))).astype(query.dtype)
     if is_packed:

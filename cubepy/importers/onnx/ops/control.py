@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cubepy.dsl.annotations import Const
 from cubepy.errors import OnnxError, ShapeError
-from cubepy.importers.onnx.ops.registry import op, scalar
+from cubepy.importers.onnx.registry import op, scalar
+from cubepy.importers.onnx.running import Subgraph
 from cubepy.importers.onnx.values import Value, read_back
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, joining
 from cubepy.tensors.ops.axes import unstack
-
-if TYPE_CHECKING:
-    from cubepy.importers.onnx.running import Subgraph
 
 
 @op("If", folds=False)

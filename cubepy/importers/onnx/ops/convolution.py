@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
 from cubepy.errors import ShapeError
-from cubepy.importers.onnx.ops.indexing import flat_positions, places
-from cubepy.importers.onnx.ops.registry import Call, one_of, op
+from cubepy.importers.onnx.ops.indexing import flat_positions, iota
+from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.kernels.convolution import Geometry
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
@@ -31,7 +31,7 @@ class Sliding(NamedTuple):
     def coordinates(self, axis: int) -> Tensor:
         """Of each tap at each place, along one axis. It broadcasts to the shape `(*window.size, *grid)`."""
         rank, (size, stride, padding, dilation) = len(self.grid), (each[axis] for each in self.window)
-        taps, starts = places(size, 2 * rank - 1 - axis), places(self.grid[axis], rank - 1 - axis)
+        taps, starts = iota(size, 2 * rank - 1 - axis), iota(self.grid[axis], rank - 1 - axis)
         return taps * dilation + starts * stride - padding
 
 

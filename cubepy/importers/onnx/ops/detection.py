@@ -11,7 +11,7 @@ from cubepy.dsl.intrinsics import index
 from cubepy.dsl.types import F32, I32
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx.ops.indexing import true_positions
-from cubepy.importers.onnx.ops.registry import Call, one_of, op, scalar
+from cubepy.importers.onnx.registry import Call, one_of, op, scalar
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, gathering, joining, sorting

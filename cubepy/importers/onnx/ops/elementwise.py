@@ -11,7 +11,7 @@ import numpy as np
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import F32, I64, U64, convert, widened
 from cubepy.importers.onnx import integers
-from cubepy.importers.onnx.ops.registry import Call, one_of, op
+from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.importers.onnx.values import DTYPES, HOST_DTYPES, Value, Wide, dtype_of
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import arithmetic, composite, overflow
@@ -19,21 +19,17 @@ from cubepy.tensors.ops.bounds import bounds
 from cubepy.tensors.ops.creation import zeros_like
 
 _MATH = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Round Sin Sinh Sqrt Tan Tanh"
-_OTHERS: dict[tuple[str, ...], Any] = {
-    ("Equal",): operator.eq,
-    ("Less",): operator.lt,
-    ("LessOrEqual",): operator.le,
-    ("Greater",): operator.gt,
-    ("GreaterOrEqual",): operator.ge,
-    ("And", "BitwiseAnd"): operator.and_,
-    ("Or", "BitwiseOr"): operator.or_,
-    ("Xor", "BitwiseXor"): operator.xor,
-    ("Not",): operator.invert,
-}
 for _name in _MATH.split():
     op(_name)(getattr(m, _name.lower()))
-for _names, _function in _OTHERS.items():
-    op(*_names)(_function)
+op("Equal")(operator.eq)
+op("Less")(operator.lt)
+op("LessOrEqual")(operator.le)
+op("Greater")(operator.gt)
+op("GreaterOrEqual")(operator.ge)
+op("And", "BitwiseAnd")(operator.and_)
+op("Or", "BitwiseOr")(operator.or_)
+op("Xor", "BitwiseXor")(operator.xor)
+op("Not")(operator.invert)
 op("Where")(m.where)
 op("Sign")(composite.sign)
 op("Reciprocal")(composite.reciprocal)

@@ -12,7 +12,7 @@ from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import I32
 from cubepy.errors import ShapeError
-from cubepy.importers.onnx.ops.registry import Call, op, scalar
+from cubepy.importers.onnx.registry import Call, op, scalar
 from cubepy.importers.onnx.values import Value, require_eager
 from cubepy.runtime.device import queue_of
 from cubepy.tensors import Tensor
@@ -21,7 +21,7 @@ from cubepy.tensors.ops.axes import expand_dims, moveaxis
 from cubepy.tensors.ops.cumulative import cumulative_sum
 
 
-def places(length: int, trailing: int = 0) -> Tensor:
+def iota(length: int, trailing: int = 0) -> Tensor:
     """0, 1, ... along an axis that is followed by so many of length 1."""
     return creation.flat_index(queue_of(None), (length, *[1] * trailing))
 
@@ -61,7 +61,7 @@ def gather_elements(x: Tensor, indices: Value, *, axis: int) -> Tensor:
 def gather_tuples(x: Tensor, indices: Value, *, batch_dims: int = 0) -> Tensor:
     if indices.shape[:batch_dims] != x.shape[:batch_dims]:
         raise ShapeError(f"shapes {x.shape} and {indices.shape} must share their first {batch_dims} axes")
-    coordinates = [places(x.shape[k], indices.ndim - 2 - k) for k in range(batch_dims)]
+    coordinates = [iota(x.shape[k], indices.ndim - 2 - k) for k in range(batch_dims)]
     coordinates += tuple_positions(indices, x.shape[batch_dims:])
     indexed, rest = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
     positions = views.broadcast_to(flat_positions(coordinates, indexed), indices.shape[:-1])
@@ -72,13 +72,13 @@ def gather_tuples(x: Tensor, indices: Value, *, batch_dims: int = 0) -> Tensor:
 def one_hot(indices: Tensor, depth: Const[Any], values: Tensor, *, axis: int) -> Tensor:
     count, labels = int(scalar(depth)), expand_dims(indices, axis)
     labels = gathering.saturated(labels) if labels.dtype.is_integer else labels.astype(I32)
-    is_hot = where(labels < 0, labels + count, labels) == places(count, labels.ndim - 1 - axis % labels.ndim)
+    is_hot = where(labels < 0, labels + count, labels) == iota(count, labels.ndim - 1 - axis % labels.ndim)
     return where(is_hot, values[1], values[0])
 
 
 @op("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
-    steps = places(x.shape[time_axis], x.ndim - 1 - time_axis)
+    steps = iota(x.shape[time_axis], x.ndim - 1 - time_axis)
     lengths = gathering.saturated(lengths).reshape(views.with_length((1,) * x.ndim, batch_axis, lengths.size))
     return gathering.take_along_axis(x, where(steps < lengths, lengths - 1 - steps, steps), time_axis)
 
@@ -108,7 +108,7 @@ def compress(x: Tensor, condition: Value, *, axis: int | None = None) -> Tensor:
 def unique(x: Tensor, *, sorted: int, axis: int | None = None, call: Call) -> tuple[Tensor, ...]:
     x, axis = (x.flatten(), 0) if axis is None else (x, checks.as_axis(axis, x.shape))
     count = x.shape[axis]
-    rows, order = moveaxis(x, axis, 0).reshape(count, x.size // max(count, 1)).detach(), places(count)
+    rows, order = moveaxis(x, axis, 0).reshape(count, x.size // max(count, 1)).detach(), iota(count)
     for column in reversed(range(rows.shape[1])):  # stable sorts, from the least significant
         order = gathering.rows_at(order, sorting.argsort(gathering.rows_at(rows[:, column], order, 0)), 0)
     rows = gathering.rows_at(rows, order, 0)

@@ -9,8 +9,8 @@ from cubepy.dsl.types import F32, ScalarType
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx import integers
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.indexing import places
-from cubepy.importers.onnx.ops.registry import Call, op
+from cubepy.importers.onnx.ops.indexing import iota
+from cubepy.importers.onnx.registry import Call, op
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import contractions, creation, gathering, linalg, views
 
@@ -61,7 +61,7 @@ def determinant(x: Tensor) -> Tensor:
     for size in range(x.shape[-1], 0, -1):
         chosen = abs(rest[..., :1]).argmax(-2, keepdims=True)
         row = gathering.take_along_axis(rest, chosen, -2)
-        pivot, others = row[..., :1], where(places(size, 1) == chosen, rest[..., :1, :], rest)[..., 1:, :]
+        pivot, others = row[..., :1], where(iota(size, 1) == chosen, rest[..., :1, :], rest)[..., 1:, :]
         result = result * where(chosen == 0, pivot, -pivot)
         rest = others[..., 1:] - others[..., :1] / where(pivot == 0, 1, pivot) * row[..., 1:]
     return result.reshape(x.shape[:-2]).astype(x.dtype)

@@ -10,7 +10,7 @@ from cubepy.errors import UnsupportedOnnxError
 from cubepy.importers.onnx.ops.convolution import per_channel, sliding
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.pooling import window_sums
-from cubepy.importers.onnx.ops.registry import Call, op
+from cubepy.importers.onnx.registry import Call, op
 from cubepy.nn.layers import channel_norms, normalization
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, joining, statistics, views

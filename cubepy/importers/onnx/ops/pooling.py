@@ -10,9 +10,9 @@ from cubepy.dsl.annotations import Const
 from cubepy.errors import ShapeError, UnsupportedOnnxError
 from cubepy.importers.onnx.ops.convolution import Sliding, sliding
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.indexing import places
-from cubepy.importers.onnx.ops.registry import Call, op
+from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.ops.scattering import scattered
+from cubepy.importers.onnx.registry import Call, op
 from cubepy.importers.onnx.values import Value
 from cubepy.kernels.convolution import Geometry
 from cubepy.nn.layers import pooling
@@ -56,7 +56,7 @@ def max_pool(x: Tensor, *, storage_order: int = 0, ceil_mode: int = 0, call: Cal
     if storage_order:  # the first spatial axis is the fastest
         along = [within // math.prod(size[k + 1 :]) % length for k, length in enumerate(size)]
         within = sum((along[k] * math.prod(size[:k]) for k in range(1, len(size))), along[0])
-    images = places(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(size))
+    images = iota(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(size))
     return values, call.as_indices(images * math.prod(size) + within)
 
 

@@ -8,7 +8,7 @@ from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import F32, I32, U8, ScalarType
 from cubepy.importers.onnx.ops.convolution import biased, convolution
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.registry import Call, op
+from cubepy.importers.onnx.registry import Call, op
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, joining, views
 

@@ -9,7 +9,7 @@ from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
 from cubepy.errors import UnsupportedOnnxError
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.registry import Call, op, scalar
+from cubepy.importers.onnx.registry import Call, op, scalar
 from cubepy.importers.onnx.values import CODES, Value, read_back
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, cumulative, distributions, statistics

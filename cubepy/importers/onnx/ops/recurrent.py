@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from cubepy.dsl.mathematics import tanh, where
 from cubepy.errors import OnnxError
 from cubepy.importers.onnx.ops import activations as own
-from cubepy.importers.onnx.ops.indexing import places
-from cubepy.importers.onnx.ops.registry import one_of, op
+from cubepy.importers.onnx.ops.indexing import iota
+from cubepy.importers.onnx.registry import one_of, op
 from cubepy.nn.layers import activation
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite, creation, joining
@@ -83,7 +83,7 @@ def _unrolled(
     starts = [blank if given is None else given.swapaxes(0, 1) if layout else given for given in first_states]
     starts = [start.astype(x.dtype) for start in starts]
     biases = creation.zeros((len(backwards), 2 * weights.shape[1]), x.dtype) if biases is None else biases
-    is_live = None if lengths is None else places(len(x), 2) < lengths[:, None]
+    is_live = None if lengths is None else iota(len(x), 2) < lengths[:, None]
     sequences, ends = [], []
     for number, is_backward in enumerate(backwards):
         input_bias, bias = _gates(biases[number], 2)

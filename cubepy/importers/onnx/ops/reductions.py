@@ -11,7 +11,7 @@ from cubepy.dsl.mathematics import log
 from cubepy.errors import RangeError
 from cubepy.importers.onnx import integers
 from cubepy.importers.onnx.ops.elementwise import divide, wide
-from cubepy.importers.onnx.ops.registry import Call, op, scalar
+from cubepy.importers.onnx.registry import Call, op, scalar
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, cumulative, reductions, sorting, statistics, views
 from cubepy.tensors.ops.axes import flip, squeeze

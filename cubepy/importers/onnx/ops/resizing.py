@@ -12,7 +12,7 @@ from cubepy.dsl import mathematics as m
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.types import F32, I32, widened
 from cubepy.errors import OnnxError, ShapeError
-from cubepy.importers.onnx.ops.registry import Call, one_of, op
+from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.runtime.arrays import require_indexable
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, gathering, joining, views

@@ -15,8 +15,8 @@ from cubepy.errors import ShapeError
 from cubepy.importers.onnx.ops.convolution import biased, sliding
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import flat_positions
-from cubepy.importers.onnx.ops.registry import one_of, op
 from cubepy.importers.onnx.ops.resizing import cubic_weight
+from cubepy.importers.onnx.registry import one_of, op
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite, gathering
 from cubepy.tensors.tensor import apply

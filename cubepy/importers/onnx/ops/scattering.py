@@ -12,8 +12,8 @@ from cubepy.dsl.mathematics import maximum, minimum, where
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx import integers
-from cubepy.importers.onnx.ops.indexing import flat_positions, places, tuple_positions
-from cubepy.importers.onnx.ops.registry import Call, one_of, op
+from cubepy.importers.onnx.ops.indexing import flat_positions, iota, tuple_positions
+from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.importers.onnx.values import Value
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, gathering, joining, sorting, views
@@ -60,7 +60,7 @@ def scatter_elements(
     axis = checks.as_axis(axis, x.shape)
     if indices.ndim != x.ndim or any(indices.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
         raise ShapeError(f"indices of shape {indices.shape} reach beyond shape {x.shape}")
-    coordinates = [places(size, x.ndim - 1 - k) for k, size in enumerate(indices.shape)]
+    coordinates = [iota(size, x.ndim - 1 - k) for k, size in enumerate(indices.shape)]
     coordinates[axis] = gathering.as_positions(x._node.queue, indices, x.shape[axis])
     return scattered(x, x.ndim, flat_positions(coordinates, x.shape), updates, reduction, call)
 
@@ -75,7 +75,7 @@ def scatter_tuples(x: Tensor, indices: Value, updates: Tensor, *, reduction: str
 @op("TensorScatter")
 def update_cache(cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str) -> Tensor:
     axis = checks.as_axis(axis, cache.shape)
-    length, steps = cache.shape[axis], places(update.shape[axis], cache.ndim - 1 - axis)
+    length, steps = cache.shape[axis], iota(update.shape[axis], cache.ndim - 1 - axis)
     first = creation.zeros(1, I32) if starts is None else starts
     first = first.reshape(first.size, *[1] * (cache.ndim - 1))
     is_circular = one_of("mode", mode, "linear", "circular") == "circular"

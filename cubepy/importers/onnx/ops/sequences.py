@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.types import HostArray
 from cubepy.errors import BoundsError, OnnxError
-from cubepy.importers.onnx.ops.registry import op, scalar
 from cubepy.importers.onnx.ops.shapes import pieces
+from cubepy.importers.onnx.registry import op, scalar
+from cubepy.importers.onnx.running import Subgraph
 from cubepy.importers.onnx.values import Value
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import joining
 from cubepy.tensors.ops.axes import unstack
-
-if TYPE_CHECKING:
-    from cubepy.importers.onnx.running import Subgraph
 
 
 def _position(given: Any, items: list[Value], last: int) -> int:

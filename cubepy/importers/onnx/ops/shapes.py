@@ -12,7 +12,7 @@ import numpy as np
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ShapeError
-from cubepy.importers.onnx.ops.registry import Call, one_of, op, scalar
+from cubepy.importers.onnx.registry import Call, one_of, op, scalar
 from cubepy.importers.onnx.values import Value, dtype_of, read_back
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import arithmetic, checks, creation, grids, joining, views

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with their basis. That suits the short frames of audio."""
+"""Fourier transforms, as matmuls with their basis. That suits the short frames of audio."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import ShapeError, UnsupportedOnnxError
-from cubepy.importers.onnx.ops.indexing import places
-from cubepy.importers.onnx.ops.registry import Call, op, scalar
+from cubepy.importers.onnx.ops.indexing import iota
+from cubepy.importers.onnx.registry import Call, op, scalar
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, gathering, joining
 from cubepy.tensors.ops.axes import moveaxis
@@ -27,7 +27,7 @@ def _transformed(x: Tensor, length: int, count: int, sign: int, dtype: ScalarTyp
     if length < 1 or x.shape[-1] not in (1, 2):
         raise ShapeError(f"a signal of shape {x.shape} has no transform of {length} points")
     x = x[..., :length, :].astype(dtype)
-    turns = places(x.shape[-2], 1) * places(count) % length
+    turns = iota(x.shape[-2], 1) * iota(count) % length
     angles = sign * 2 * math.pi * np.arange(length) / length
     cos, sin = (
         gathering.rows_at(creation.tensor(wave(angles).round(15), dtype), turns, 0) for wave in (np.cos, np.sin)
@@ -45,7 +45,7 @@ def dft(
     length = scalar(dft_length) or (2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis])
     if inverse and onesided:  # each frequency also stands for its mirror image, if that is another
         signal = signal[..., : length // 2 + 1, :].astype(dtype)
-        mirrored = signal * where(2 * places(signal.shape[-2], 1) % length == 0, 1, 2)
+        mirrored = signal * where(2 * iota(signal.shape[-2], 1) % length == 0, 1, 2)
         parts = [_transformed(mirrored, length, length, 1, dtype)[0]]
     else:
         parts = [*_transformed(signal, length, length // 2 + 1 if onesided else length, 1 if inverse else -1, dtype)]
@@ -67,7 +67,7 @@ def stft(
     length, step = scalar(frame_length) or (x.shape[1] if window is None else window.size), scalar(frame_step)
     if step < 1 or length > x.shape[1]:
         raise ShapeError(f"a signal of shape {x.shape} has no frames of {length} samples, {step} apart")
-    frames = gathering.rows_at(x, places(1 + (x.shape[1] - length) // step, 1) * step + places(length), 1)
+    frames = gathering.rows_at(x, iota(1 + (x.shape[1] - length) // step, 1) * step + iota(length), 1)
     frames = frames if window is None else frames * window[:, None]
     parts = _transformed(frames, length, length // 2 + 1 if onesided else length, -1, call.place.widest_float)
     return joining.stack(parts, -1).astype(x.dtype)
@@ -89,7 +89,7 @@ def mel_filters(
         math.log1p(scalar(lowest) / 700), math.log1p(scalar(highest) / 700), scalar(bands) + 2, endpoint=False
     )
     corners = creation.tensor(((scalar(dft_length) + 1) * 700 * np.expm1(mels) // scalar(sample_rate)).astype(int))
-    left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], places(scalar(dft_length) // 2 + 1, 1)
+    left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], iota(scalar(dft_length) // 2 + 1, 1)
     slopes = where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
     weights = where(bins == peak, 1, where((left < bins) & (bins < right), slopes, 0))
     return weights.astype(call.place.dtype(output_datatype))
