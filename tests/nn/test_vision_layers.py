@@ -1,5 +1,7 @@
 """Convolutions, pools, resampling and norms agree with PyTorch's in float64: outputs, gradients and buffers."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -161,6 +163,13 @@ def test_dropout_of_whole_channels(cpu, rank):
     assert np.unique(channels, axis=0).tolist() == [[0] * 2**rank, [1.25] * 2**rank]
     assert channels.mean() == pytest.approx(1, abs=0.04)
     assert layer.eval()(x).min().item() == 1
+
+
+@pytest.mark.parametrize("name", ["conv2d", "max_pool3d", "dropout1d", "lstm_cell"])
+def test_a_variant_is_a_function_like_any_other(name):
+    function = getattr(functional, name)
+    assert function.__name__ == name
+    assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_output_size_picks_the_output_padding(cpu):

@@ -89,9 +89,9 @@ def _own_folders(model: Path) -> list[Path]:
 
 
 def _data_file(model: Path, location: str) -> Path:
-    spelling = PureWindowsPath(location)  # which knows the separators and roots of every system
-    if location and "\0" not in location and not spelling.anchor and ".." not in spelling.parts:
-        found = Path(os.path.realpath(model.parent.joinpath(*spelling.parts)))
+    relative = PureWindowsPath(location)  # which knows the separators and roots of every system
+    if location and "\0" not in location and not relative.anchor and ".." not in relative.parts:
+        found = Path(os.path.realpath(model.parent.joinpath(*relative.parts)))
         if any(map(found.is_relative_to, _own_folders(model))) or found.parent == model.resolve().parent:
             return found
     raise OnnxError(f"the external data {location!r} is not within the model's folder, so it will not be read")

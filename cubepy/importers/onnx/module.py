@@ -33,12 +33,12 @@ def _user_ops(ops: Any) -> dict[str, Op]:
     return {name: Op.of_user(function) for name, function in ops.items()}
 
 
-def _note_declared(translator: Translator, declared: onnx.TypeProto, is_input: bool) -> None:
+def _check_declared(translator: Translator, declared: onnx.TypeProto, is_input: bool) -> None:
     kind = innermost(declared).WhichOneof("value")
     if kind not in ("tensor_type", None):
         translator.unsupported[f"the type {kind.removesuffix('_type').replace('_', ' ')}"] += 1
     elif (code := innermost(declared).tensor_type.elem_type) or is_input:
-        translator.note_type(code)
+        translator.check_type(code)
 
 
 def _described(
@@ -85,9 +85,9 @@ class OnnxModule(Module):
         stored = {slot: each for slot, each in translator.stored.items() if slot in graph.captures}
         codes = {slot: weights.element_type(each, uses[slot]) for slot, each in stored.items()}
         for code in codes.values():
-            translator.note_type(code)
+            translator.check_type(code)
         for each in (*declared, *model.graph.output):
-            _note_declared(translator, each.type, is_input=each in declared)
+            _check_declared(translator, each.type, is_input=each in declared)
         translator.require_support()
 
         self._ops = tuple(ops.values())

@@ -145,7 +145,7 @@ class Translator:
                 + '\nTo supply an op yourself, pass load_onnx(..., ops={"its name": function}).'
             )
 
-    def note_type(self, code: int) -> None:
+    def check_type(self, code: int) -> None:
         if code not in DTYPES:
             self.unsupported[type_name(code)] += 1
 
@@ -232,7 +232,7 @@ class Translator:
             return None
         for key in _TYPE_ATTRIBUTES:
             if key in attributes and attributes[key].i:
-                self.note_type(attributes[key].i)
+                self.check_type(attributes[key].i)
         oldest = _schema(schema.domain, schema.name, OLDEST_OPSET) if not schema.domain else None
         if (
             name in OPS
@@ -274,15 +274,11 @@ class Expansion:
             node.attribute.append(attribute)
             node.attribute[-1].name = name
         self._node, self._opset, self._user_ops = node, opset, user_ops
-        self._programs: dict[Any, Program] = {}
+        self._cached_program = functools.lru_cache(_MAX_EXPANSIONS)(self._program)
 
     def __call__(self, *inputs: Value, call: Call, **attributes: Any) -> Any:
         kinds = tuple(None if each is None else (CODES[dtype_of(each)], each.shape) for each in inputs)
-        if (program := self._programs.get(kinds)) is None:
-            if len(self._programs) >= _MAX_EXPANSIONS:
-                self._programs.clear()
-            program = self._programs[kinds] = self._program(kinds)
-        return tuple(run_program(program, {}, inputs, call.place))
+        return tuple(run_program(self._cached_program(kinds), {}, inputs, call.place))
 
     def _body(self, kinds: _Kinds) -> onnx.FunctionProto:
         schema: Any = _schema(self._node.domain, self._node.op_type, self._opset)

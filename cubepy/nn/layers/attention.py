@@ -28,10 +28,6 @@ def _broadcast(*shapes: Shape) -> Shape | None:
         return None
 
 
-def _scoring(query: Tensor, scale: float | None, is_causal: bool) -> Scoring:
-    return Scoring(max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal))
-
-
 def attention(
     query: Tensor,
     key: Tensor,
@@ -44,17 +40,18 @@ def attention(
     need_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The result and the weights. These take memory only if they are needed, or dropped out."""
-    scoring = _scoring(query, scale, is_causal)
+    scoring = Scoring(max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal))
     if not need_weights and dropout_p == 0:
         return attend(query, key, value, masks, scoring), None
     weights = dropout(wide_weights(query, key, masks, scoring).astype(query.dtype), dropout_p)
     return weights @ value, weights
 
 
-def _for_each_head(name: str, x: Tensor, query: Tensor) -> Tensor:
+def for_each_head(name: str, x: Tensor, query: Tensor) -> Tensor:
+    """The heads of a key or a value, repeated for the groups of the query's heads that share them."""
     if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
-        raise ShapeError(f"enable_gqa needs the {name}'s heads to divide the query's, in {x.shape} and {query.shape}")
-    return repeat(x, query.shape[-3] // x.shape[-3], axis=-3)
+        raise ShapeError(f"attention needs the {name}'s heads to divide the query's, in {x.shape} and {query.shape}")
+    return x if x.shape[-3] == query.shape[-3] else repeat(x, query.shape[-3] // x.shape[-3], axis=-3)
 
 
 def scaled_dot_product_attention(
@@ -84,7 +81,7 @@ def scaled_dot_product_attention(
     if key.shape[-2] != value.shape[-2]:
         raise ShapeError(f"attention's key and value must have equal lengths, not shapes {key.shape}, {value.shape}")
     if enable_gqa:
-        key, value = _for_each_head("key", key, query), _for_each_head("value", value, query)
+        key, value = for_each_head("key", key, query), for_each_head("value", value, query)
     if _broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2]) is None:
         raise ShapeError(
             f"attention cannot broadcast the leading axes of shapes {query.shape}, {key.shape} and {value.shape}. "

@@ -10,7 +10,8 @@ from cubepy.dsl.mathematics import rsqrt
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import require_floats
-from cubepy.nn.layers.spatial import image_size
+from cubepy.nn.layers.normalization import moments
+from cubepy.nn.layers.spatial import image_size, per_channel
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
@@ -19,11 +20,11 @@ from cubepy.tensors.ops.checks import as_integer, require_tensor
 from cubepy.tensors.ops.creation import Where, ones, zeros
 
 
-def _widened(name: str, input: Tensor, **per_channel: Tensor | None) -> Tensor:
+def _widened(name: str, input: Tensor, **of_channels: Tensor | None) -> Tensor:
     require_floats(name, input)
     if input.ndim < 2:
         raise ShapeError(f"{name} takes shape (batch, channels, ...), not {input.shape}")
-    for what, given in per_channel.items():
+    for what, given in of_channels.items():
         if given is not None:
             require_tensor(f"{name}'s {what}", given)
             if given.shape != input.shape[1:2]:
@@ -33,20 +34,15 @@ def _widened(name: str, input: Tensor, **per_channel: Tensor | None) -> Tensor:
     return input.astype(widened(input.dtype))
 
 
-def _beside(x: Tensor, per_channel: Tensor) -> Tensor:
-    return per_channel.astype(x.dtype).reshape(per_channel.size, *[1] * (x.ndim - 2))
-
-
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: DType) -> Tensor:
-    x = x if weight is None else x * _beside(x, weight)
-    return (x if bias is None else x + _beside(x, bias)).astype(dtype)
+    x = x if weight is None else x * per_channel(weight.astype(x.dtype), x)
+    return (x if bias is None else x + per_channel(bias.astype(x.dtype), x)).astype(dtype)
 
 
-def _centred(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and variance, which is taken after centring so that a large mean does not cancel it."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    return centred, mean, (centred * centred).mean(axes, keepdims=True)
+def standardized(centred: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """`centred / sqrt(variance + eps) * weight + bias`. With one scale, the backward pass needs only `centred`."""
+    scale = _affine(rsqrt(variance + eps), weight, None, centred.dtype)
+    return _affine(centred * scale, None, bias, centred.dtype)
 
 
 def _running_norm(
@@ -73,7 +69,7 @@ def _running_norm(
     if count == 1:
         advice = " Drop a last batch of one, or call .eval()." * over_batch
         raise ShapeError(f"{name} cannot take a variance of one value for each channel, in shape {x.shape}.{advice}")
-    x, mean, variance = _centred(x, axes)
+    x, mean, variance = moments(x, axes)
     gate = None
     with no_grad():
         for running, measured in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
@@ -82,8 +78,7 @@ def _running_norm(
                 latest = (measured if over_batch else measured.mean(0)).flatten()
                 blended = running.astype(x.dtype) * (1 - momentum) + latest * momentum
                 running._assign(gate(blended.astype(running.dtype), running))
-    # With one scale, the backward pass needs only the centred input.
-    return _affine(x * _affine(rsqrt(variance + eps), weight, None, x.dtype), None, bias, input.dtype)
+    return standardized(x, variance, weight, bias, eps).astype(input.dtype)
 
 
 def batch_norm(
@@ -128,7 +123,7 @@ def group_norm(
     x = _widened("group_norm", input, weight=weight, bias=bias)
     _require_groups(num_groups, x.shape[1])
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    centred, _, variance = _centred(groups, (2,))
+    centred, _, variance = moments(groups, (2,))
     return _affine((centred * rsqrt(variance + eps)).reshape(x.shape).copy(), weight, bias, input.dtype)
 
 

@@ -14,7 +14,8 @@ from cubepy.kernels.windows import Window
 from cubepy.nn import init
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.padding import MODES
-from cubepy.nn.layers.spatial import Sizes, as_window, extents, grid_of, image_size, per_axis
+from cubepy.nn.layers.spatial import Sizes, as_window, biased, extents, grid_of, image_size, least_size, per_axis
+from cubepy.nn.layers.variants import for_each_rank
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.arithmetic import common_dtype
@@ -60,149 +61,64 @@ def _operands(
     return (input if input.ndim == rank + 2 else input[None]).astype(dtype), weight.astype(dtype)
 
 
-def _finished(name: str, batch: Tensor, bias: Tensor | None, ndim: int) -> Tensor:
+def _result(name: str, batch: Tensor, bias: Tensor | None, ndim: int) -> Tensor:
+    """With the bias, and without the batch axis if the input had none."""
     if bias is not None:
         require_tensor(f"{name}'s bias", bias)
         if bias.shape != batch.shape[1:2]:
             raise ShapeError(f"{name}'s bias must have shape {batch.shape[1:2]}, not {bias.shape}")
-        batch = batch + bias.reshape(bias.size, *[1] * (batch.ndim - 2))
+    batch = biased(batch, bias)
     return batch if batch.ndim == ndim else batch.reshape(batch.shape[1:]).copy()
 
 
-def _convolution(
+def _conv(
     rank: int,
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
-    padding_mode: str = "zeros",
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
 ) -> Tensor:
+    """Cross-correlate `{shape}` with a weight of `(out, C / groups, *kernel_size)`."""
     name = f"conv{rank}d"
     batch, weight = _operands(name, rank, input, weight, groups, is_transposed=False)
     window, after = _padded_window(rank, weight.shape[2:], stride, padding, dilation)
     grid = grid_of(name, batch.shape[2:], window, after)
-    if padding_mode != "zeros":
-        batch = pad(batch, [(0, 0), (0, 0), *zip(window.padding, after, strict=True)], _PAD_MODES[padding_mode])
-        window = window._replace(padding=(0,) * rank)
-    return _finished(
-        name, convolve(batch, weight, Geometry(window, int(groups), batch.shape[2:], grid)), bias, input.ndim
-    )
+    result = convolve(batch, weight, Geometry(window, int(groups), batch.shape[2:], grid))
+    return _result(name, result, bias, input.ndim)
 
 
-def _least_size(grid: Shape, window: Window) -> Shape:
-    """That of the smallest image in which the window has these places."""
-    axes = zip(grid, window.stride, extents(window), window.padding, strict=True)
-    return tuple((places - 1) * stride + extent - 2 * padding for places, stride, extent, padding in axes)
-
-
-def _transposed(
+def _conv_transpose(
     rank: int,
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    output_padding: Sizes,
-    groups: int,
-    dilation: Sizes,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
 ) -> Tensor:
+    """The gradient of `conv{rank}d` for its input. The weight is `(C, out / groups, *kernel_size)`."""
     name = f"conv_transpose{rank}d"
     batch, weight = _operands(name, rank, input, weight, groups, is_transposed=True)
     window, grid = as_window(rank, weight.shape[2:], stride, padding, dilation), batch.shape[2:]
     extra = per_axis("output_padding", output_padding, rank, lowest=0)
     if any(more >= max(steps) for more, *steps in zip(extra, window.stride, window.dilation, strict=True)):
         raise ArgumentError(f"output_padding must be less than the stride or the dilation, not {output_padding}")
-    size = tuple(least + more for least, more in zip(_least_size(grid, window), extra, strict=True))
+    size = tuple(least + more for least, more in zip(least_size(grid, window), extra, strict=True))
     if min(size) < 1:
         raise ShapeError(
             f"{name}'s padding, {padding}, leaves nothing of the result for an input of shape {input.shape}"
         )
     result = convolve_transposed(batch, weight, Geometry(window, int(groups), size, grid))
-    return _finished(name, result, bias, input.ndim)
+    return _result(name, result, bias, input.ndim)
 
 
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate `(N, C, L)` with a weight of `(out, C / groups, *kernel_size)`."""
-    return _convolution(1, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate `(N, C, H, W)` with a weight of `(out, C / groups, *kernel_size)`."""
-    return _convolution(2, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate `(N, C, D, H, W)` with a weight of `(out, C / groups, *kernel_size)`."""
-    return _convolution(3, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """The gradient of `conv1d` for its input. The weight is `(C, out / groups, *kernel_size)`."""
-    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """The gradient of `conv2d` for its input. The weight is `(C, out / groups, *kernel_size)`."""
-    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """The gradient of `conv3d` for its input. The weight is `(C, out / groups, *kernel_size)`."""
-    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+conv1d, conv2d, conv3d = for_each_rank(_conv, "conv")
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(_conv_transpose, "conv_transpose")
 
 
 class _Filters(Module):
@@ -254,8 +170,13 @@ class _Filters(Module):
 
 class _Conv(_Filters):
     def forward(self, input: Tensor) -> Tensor:
-        options = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
-        return _convolution(self._rank, input, self.weight, self.bias, *options)
+        rank, padding = self._rank, self.padding
+        if self.padding_mode != "zeros":
+            image_size(type(self).__name__, input, rank)
+            window, after = _padded_window(rank, self.weight.shape[2:], self.stride, padding, self.dilation)
+            widths = [(0, 0)] * (input.ndim - rank) + list(zip(window.padding, after, strict=True))
+            input, padding = pad(input, widths, _PAD_MODES[self.padding_mode]), "valid"
+        return _conv(rank, input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Filters):
@@ -285,11 +206,11 @@ class _ConvTranspose(_Filters):
         """`output_size` picks among the sizes that a stride allows, in place of `output_padding`."""
         extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
         options = self.stride, self.padding, extra, self.groups, self.dilation
-        return _transposed(self._rank, input, self.weight, self.bias, *options)
+        return _conv_transpose(self._rank, input, self.weight, self.bias, *options)
 
     def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> Shape:
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
-        least = _least_size(image_size(type(self).__name__, input, self._rank), window)
+        least = least_size(image_size(type(self).__name__, input, self._rank), window)
         wanted = per_axis("output_size", output_size[-self._rank :], self._rank)
         extra = tuple(size - low for size, low in zip(wanted, least, strict=True))
         if not all(0 <= more < stride for more, stride in zip(extra, self.stride, strict=True)):

@@ -8,6 +8,7 @@ from cubepy.errors import ShapeError
 from cubepy.nn.arguments import as_probability
 from cubepy.nn.layers.activation import written_back
 from cubepy.nn.layers.spatial import image_size
+from cubepy.nn.layers.variants import for_each_rank
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import require_tensor
@@ -20,36 +21,30 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return _dropped(input, input.shape, p, training, inplace)
 
 
+def masked(input: Tensor, is_kept: Tensor, scale: float | Tensor) -> Tensor:
+    """`input * scale` where it is kept, and 0 elsewhere."""
+    # Rounded to a half, the scale would be off in the same direction for every element.
+    dtype = input.dtype if input.dtype.is_float else F32
+    result: Tensor = where(is_kept, (input.astype(widened(dtype)) * scale).astype(dtype), 0)
+    return result
+
+
 def _dropped(input: Tensor, draws: tuple[int, ...], p: float, training: bool, inplace: bool) -> Tensor:
     if as_probability(p) == 0 or not training:
         return input
-    kept = uniform(input._node.queue, draws) >= p
-    # Rounded to a half, the scale would be off in the same direction for every element.
-    dtype = input.dtype if input.dtype.is_float else F32
-    scaled = input.astype(widened(dtype)) * (1 / (1 - p) if p < 1 else 0.0)
-    return written_back(input, where(kept, scaled.astype(dtype), 0), inplace)
+    is_kept = uniform(input._node.queue, draws) >= p
+    return written_back(input, masked(input, is_kept, 1 / (1 - p) if p < 1 else 0.0), inplace)
 
 
-def _dropped_channels(rank: int, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+def _channel_dropout(rank: int, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `{shape}`."""
     image_size(f"dropout{rank}d", input, rank)
     if rank == 2 and input.ndim == 3:  # PyTorch takes these axes for a batch of sequences, and may stop doing so
         raise ShapeError(f"dropout2d takes a batch of images, not shape {input.shape}. For sequences, use dropout1d.")
     return _dropped(input, input.shape[:-rank] + (1,) * rank, p, training, inplace)
 
 
-def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of `(N, C, L)`."""
-    return _dropped_channels(1, input, p, training, inplace)
-
-
-def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of `(N, C, H, W)`."""
-    return _dropped_channels(2, input, p, training, inplace)
-
-
-def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of `(N, C, D, H, W)`."""
-    return _dropped_channels(3, input, p, training, inplace)
+dropout1d, dropout2d, dropout3d = for_each_rank(_channel_dropout, "dropout")
 
 
 class Dropout(Module):

@@ -30,6 +30,13 @@ def _rows(
     return input.astype(widened(input.dtype)), tuple(range(-len(shape), 0))
 
 
+def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` centred, its mean, and its variance, which is taken after centring so that a large mean cannot cancel it."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return centred, mean, (centred * centred).mean(axes, keepdims=True)
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -39,8 +46,8 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes, which have `normalized_shape`."""
     x, axes = _rows("layer_norm", input, normalized_shape, weight, bias)
-    centred = x - x.mean(axes, keepdims=True)
-    result: Tensor = centred * rsqrt((centred * centred).mean(axes, keepdims=True) + eps)
+    centred, _, variance = moments(x, axes)
+    result: Tensor = centred * rsqrt(variance + eps)
     result = result if weight is None else result * weight.astype(x.dtype)
     return (result if bias is None else result + bias.astype(x.dtype)).astype(input.dtype)
 

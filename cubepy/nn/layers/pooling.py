@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cubepy.dsl.mathematics import maximum, minimum
 from cubepy.dsl.types import widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.convolution import Geometry
@@ -16,11 +15,13 @@ from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.resampling import adaptive_means
-from cubepy.nn.layers.spatial import Sizes, as_window, grid_of, image_size, per_axis
-from cubepy.nn.module import Module
+from cubepy.nn.layers.shaping import Stateless
+from cubepy.nn.layers.spatial import Sizes, as_window, extents, grid_of, image_size, per_axis
+from cubepy.nn.layers.variants import for_each_rank
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation
 from cubepy.tensors.ops.checks import as_integer
+from cubepy.tensors.ops.composite import clip
 from cubepy.tensors.ops.convolution import convolve
 from cubepy.tensors.ops.pooling import adaptive_bounds, tap_coordinates, window_maxima
 
@@ -34,112 +35,93 @@ def _pool_window(rank: int, kernel_size: Sizes, stride: Sizes | None, padding: S
     return window
 
 
-def _maxima(input: Tensor, window: Window, grid: Shape, is_adaptive: bool, return_indices: bool) -> Any:
+def _maxima(input: Tensor, window: Window, grid: Shape, is_adaptive: bool) -> tuple[Tensor, Tensor]:
     if input.dtype.is_bool:
         raise DTypeError("a max pool takes numbers, not bool. Convert with .astype().")
-    values, indices = window_maxima(input, window, grid, is_adaptive)
-    return (values, indices) if return_indices else values
+    return window_maxima(input, window, grid, is_adaptive)
 
 
-def _max_pool(input: Tensor, window: Window, ceil_mode: bool, return_indices: bool) -> Any:
-    name = f"max_pool{len(window.size)}d"
-    size = image_size(name, input, len(window.size))
-    grid = grid_of(name, size, window, window.padding, ceil_mode)
+def sliding_maxima(input: Tensor, window: Window, after: Shape, grid: Shape) -> tuple[Tensor, Tensor]:
+    """The greatest element of each window, and its flat position. `after` is the padding at the end of each axis."""
+    size = input.shape[-len(grid) :]
     for axis, length in enumerate(size):
-        if window.dilation[axis] > length:
+        if window.dilation[axis] > length or max(window.padding[axis], after[axis]) >= window.size[axis]:
             taps = tap_coordinates(window, axis, grid[axis])
             if ((taps < 0) | (taps >= length)).all(axis=1).any():
                 raise ShapeError(
-                    f"{name}'s dilation, {window.dilation}, steps over the whole of an image of size {size}"
+                    f"a max pool's window misses or steps over the whole of an image of size {size}, with padding "
+                    f"{window.padding} before it, {after} after it, and dilation {window.dilation}"
                 )
-    return _maxima(input, window, grid, False, return_indices)
+    return _maxima(input, window, grid, is_adaptive=False)
 
 
-def _avg_pool(
-    input: Tensor, window: Window, ceil_mode: bool, count_include_pad: bool, divisor_override: int | None
+def sliding_sums(input: Tensor, window: Window, grid: Shape) -> Tensor:
+    """A convolution of each channel with ones."""
+    leading, size = input.shape[: -len(grid)], input.shape[-len(grid) :]
+    groups = max(1, leading[-1])
+    images = input.reshape(math.prod(leading) // groups, groups, *size)
+    ones = creation.constant(input._node.queue, (groups, 1, *window.size), input.dtype, 1)
+    return convolve(images, ones, Geometry(window, groups, size, grid)).reshape(*leading, *grid)
+
+
+def _taps_within(input: Tensor, window: Window, grid: Shape, axis: int, low: int, high: int) -> Any:
+    """For each place along a spatial axis, how many of the window's taps lie from `low` up to `high`."""
+    taps, stride, padding, dilation = (each[axis] for each in window)
+    if low <= -padding and (grid[axis] - 1) * stride - padding + extents(window)[axis] <= high:
+        return taps
+    starts = creation.flat_index(input._node.queue, (grid[axis], *[1] * (len(grid) - 1 - axis))) * stride - padding
+    below_low, below_high = (clip((end - starts + dilation - 1) // dilation, 0, taps) for end in (low, high))
+    return below_high - below_low
+
+
+def sliding_means(
+    input: Tensor, window: Window, after: Shape, grid: Shape, count_include_pad: bool, divisor: Any = None
 ) -> Tensor:
-    """A convolution of each channel with ones, divided by each window's count."""
-    rank = len(window.size)
-    name = f"avg_pool{rank}d"
-    require_floats(name, input)
-    size, queue, dtype = image_size(name, input, rank), input._node.queue, widened(input.dtype)
-    grid = grid_of(name, size, window, window.padding, ceil_mode)
-    divisor: Any = 1
-    if divisor_override is None:
-        for axis, (length, taps, stride, padding) in enumerate(zip(size, *window[:3], strict=True)):
-            starts = creation.flat_index(queue, (grid[axis], *[1] * (rank - 1 - axis))) * stride - padding
-            margin = padding if count_include_pad else 0
-            is_whole = margin == padding and not ceil_mode
-            divisor = divisor * (
-                taps if is_whole else minimum(starts + taps, length + margin) - maximum(starts, -margin)
-            )
-    elif not (divisor := as_integer("divisor_override", divisor_override)):
-        raise ArgumentError("divisor_override cannot be 0")
-    groups = max(1, input.shape[-rank - 1])
-    images = input.astype(dtype).reshape(math.prod(input.shape[:-rank]) // groups, groups, *size)
-    ones = creation.constant(queue, (groups, 1, *window.size), dtype, 1)
-    sums = convolve(images, ones, Geometry(window, groups, size, grid))
-    means: Tensor = sums.reshape(*input.shape[:-rank], *grid) / divisor
+    """Each window's sum, over `divisor` or else its count. What overhangs the padding never counts."""
+    if divisor is None:
+        divisor = 1
+        for axis, length in enumerate(input.shape[-len(grid) :]):
+            low, high = (-window.padding[axis], length + after[axis]) if count_include_pad else (0, length)
+            divisor = divisor * _taps_within(input, window, grid, axis, low, high)
+    means: Tensor = sliding_sums(input.astype(widened(input.dtype)), window, grid) / divisor
     return means.astype(input.dtype)
 
 
-def _adaptive_grid(name: str, input: Tensor, rank: int, output_size: OutputSize) -> Shape:
-    size = image_size(name, input, rank)
-    wanted: Any = output_size
-    if isinstance(wanted, tuple | list) and len(wanted) == rank:
-        wanted = [length if given is None else given for given, length in zip(wanted, size, strict=True)]
-    return per_axis("output_size", wanted, rank)
+def _max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The greatest element of each window of `{shape}`."""
+    name, window = f"max_pool{rank}d", _pool_window(rank, kernel_size, stride, padding, dilation)
+    grid = grid_of(name, image_size(name, input, rank), window, window.padding, ceil_mode)
+    values, indices = sliding_maxima(input, window, window.padding, grid)
+    return (values, indices) if return_indices else values
 
 
-def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
-    grid = _adaptive_grid(f"adaptive_max_pool{rank}d", input, rank, output_size)
-    longest = [int(np.max(ends - starts)) for starts, ends in map(adaptive_bounds, input.shape[-rank:], grid)]
-    return _maxima(input, as_window(rank, longest, 1, 0, 1), grid, True, return_indices)
-
-
-def _adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
-    name = f"adaptive_avg_pool{rank}d"
+def _avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of `{shape}`."""
+    name, window = f"avg_pool{rank}d", _pool_window(rank, kernel_size, stride, padding)
     require_floats(name, input)
-    return adaptive_means(input, _adaptive_grid(name, input, rank, output_size))
-
-
-def max_pool1d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The greatest element of each window of `(N, C, L)`."""
-    return _max_pool(input, _pool_window(1, kernel_size, stride, padding, dilation), ceil_mode, return_indices)
-
-
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The greatest element of each window of `(N, C, H, W)`."""
-    return _max_pool(input, _pool_window(2, kernel_size, stride, padding, dilation), ceil_mode, return_indices)
-
-
-def max_pool3d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The greatest element of each window of `(N, C, D, H, W)`."""
-    return _max_pool(input, _pool_window(3, kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+    grid = grid_of(name, image_size(name, input, rank), window, window.padding, ceil_mode)
+    divisor = None if divisor_override is None else as_integer("divisor_override", divisor_override)
+    if divisor == 0:
+        raise ArgumentError("divisor_override cannot be 0")
+    return sliding_means(input, window, window.padding, grid, count_include_pad, divisor)
 
 
 def avg_pool1d(
@@ -151,74 +133,40 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window of `(N, C, L)`."""
-    return _avg_pool(input, _pool_window(1, kernel_size, stride, padding), ceil_mode, count_include_pad, None)
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """The mean of each window of `(N, C, H, W)`."""
-    return _avg_pool(
-        input, _pool_window(2, kernel_size, stride, padding), ceil_mode, count_include_pad, divisor_override
-    )
+def _adaptive_grid(name: str, input: Tensor, rank: int, output_size: OutputSize) -> Shape:
+    size = image_size(name, input, rank)
+    wanted: Any = output_size
+    if isinstance(wanted, tuple | list) and len(wanted) == rank:
+        wanted = [length if given is None else given for given, length in zip(wanted, size, strict=True)]
+    return per_axis("output_size", wanted, rank)
 
 
-def avg_pool3d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """The mean of each window of `(N, C, D, H, W)`."""
-    return _avg_pool(
-        input, _pool_window(3, kernel_size, stride, padding), ceil_mode, count_include_pad, divisor_override
-    )
+def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`max_pool{rank}d` with the windows that give `output_size`."""
+    grid = _adaptive_grid(f"adaptive_max_pool{rank}d", input, rank, output_size)
+    longest = [int(np.max(ends - starts)) for starts, ends in map(adaptive_bounds, input.shape[-rank:], grid)]
+    values, indices = _maxima(input, as_window(rank, longest, 1, 0, 1), grid, is_adaptive=True)
+    return (values, indices) if return_indices else values
 
 
-def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool1d` with the windows that give `output_size`."""
-    return _adaptive_max_pool(1, input, output_size, return_indices)
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    """`avg_pool{rank}d` with the windows that give `output_size`."""
+    name = f"adaptive_avg_pool{rank}d"
+    require_floats(name, input)
+    return adaptive_means(input, _adaptive_grid(name, input, rank, output_size))
 
 
-def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool2d` with the windows that give `output_size`."""
-    return _adaptive_max_pool(2, input, output_size, return_indices)
+max_pool1d, max_pool2d, max_pool3d = for_each_rank(_max_pool, "max_pool")
+_, avg_pool2d, avg_pool3d = for_each_rank(_avg_pool, "avg_pool")  # as in PyTorch, only these take a divisor
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_adaptive_max_pool, "adaptive_max_pool")
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool, "adaptive_avg_pool")
 
 
-def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool3d` with the windows that give `output_size`."""
-    return _adaptive_max_pool(3, input, output_size, return_indices)
-
-
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool1d` with the windows that give `output_size`."""
-    return _adaptive_avg_pool(1, input, output_size)
-
-
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool2d` with the windows that give `output_size`."""
-    return _adaptive_avg_pool(2, input, output_size)
-
-
-def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool3d` with the windows that give `output_size`."""
-    return _adaptive_avg_pool(3, input, output_size)
-
-
-class _Pool(Module):
+class _Pool(Stateless):
     _rank: ClassVar[int]
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in vars(self).items() if not name.startswith("_"))
 
 
 class _MaxPool(_Pool):
@@ -236,8 +184,8 @@ class _MaxPool(_Pool):
         self.return_indices, self.ceil_mode = return_indices, ceil_mode
 
     def forward(self, input: Tensor) -> Any:
-        window = _pool_window(self._rank, self.kernel_size, self.stride, self.padding, self.dilation)
-        return _max_pool(input, window, self.ceil_mode, self.return_indices)
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return _max_pool(self._rank, input, *window, self.ceil_mode, self.return_indices)
 
 
 class _AvgPool(_Pool):
@@ -254,8 +202,8 @@ class _AvgPool(_Pool):
         self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
 
     def forward(self, input: Tensor) -> Tensor:
-        window = _pool_window(self._rank, self.kernel_size, self.stride, self.padding)
-        return _avg_pool(input, window, self.ceil_mode, self.count_include_pad, self.divisor_override)
+        window = self.kernel_size, self.stride, self.padding
+        return _avg_pool(self._rank, input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
 
 
 class _AdaptiveMaxPool(_Pool):

@@ -1,10 +1,8 @@
-"""Recurrent layers and their cells.
-
-A *state* is a tuple of `(batch, features)` tensors: the hidden state, and for an LSTM the cell state after it.
-"""
+"""Recurrent layers and their cells: the weights and checks around `recurrent_steps`."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -12,55 +10,22 @@ from cubepy.dsl.annotations import DType
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.nn.arguments import as_probability
-from cubepy.nn.layers.activation import relu, sigmoid, tanh
+from cubepy.nn.layers.activation import relu, tanh
 from cubepy.nn.layers.dropout import dropout
 from cubepy.nn.layers.linear import linear
+from cubepy.nn.layers.recurrent_steps import State, gru_step, lstm_step, rnn_step, unrolled
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff.custom import custom_op
-from cubepy.tensors.ops.axes import unstack
 from cubepy.tensors.ops.checks import as_integer, require_tensor
 from cubepy.tensors.ops.creation import Where, zeros
 from cubepy.tensors.ops.distributions import uniform
 from cubepy.tensors.ops.joining import concat, stack
 
-State = tuple[Tensor, ...]
-
-
-@custom_op
-def _time_steps(sequence: Tensor) -> tuple[Tensor, ...]:
-    """`unstack` with one gradient for all steps. One for each slice would cost the square of the length."""
-    return unstack(sequence)
-
-
-@_time_steps.backward
-def _(grads: tuple[Tensor, ...], steps: tuple[Tensor, ...], sequence: Tensor) -> Tensor:
-    return stack(grads)
-
-
-def _gates(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    return unstack(x.reshape(len(x), count, x.shape[1] // count), axis=1)
-
-
-def _rnn_step(from_input: Tensor, from_hidden: Tensor, nonlinearity: str) -> State:
-    return (relu(from_input + from_hidden) if nonlinearity == "relu" else tanh(from_input + from_hidden),)
-
-
-def _gru_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> State:
-    input_reset, input_update, input_new = _gates(from_input, 3)
-    hidden_reset, hidden_update, hidden_new = _gates(from_hidden, 3)
-    new = tanh(input_new + sigmoid(input_reset + hidden_reset) * hidden_new)
-    return (new + sigmoid(input_update + hidden_update) * (hidden - new),)
-
-
-def _lstm_step(from_input: Tensor, from_hidden: Tensor, cell: Tensor) -> State:
-    admit, keep, candidate, reveal = _gates(from_input + from_hidden, 4)
-    cell = sigmoid(keep) * cell + sigmoid(admit) * tanh(candidate)
-    return sigmoid(reveal) * tanh(cell), cell
+_NONLINEARITIES = {"tanh": tanh, "relu": relu}
 
 
 def _as_nonlinearity(name: str) -> str:
-    if name not in ("tanh", "relu"):
+    if not isinstance(name, str) or name not in _NONLINEARITIES:
         raise ArgumentError(f'the nonlinearity must be "tanh" or "relu", not {name!r}')
     return name
 
@@ -74,7 +39,7 @@ class _Recurrent(Module):
     _given: Iterator[Tensor] | None = None
 
     @classmethod
-    def _around(cls, name: str, weights: Sequence[Tensor], **options: Any) -> Self:
+    def _with_weights(cls, name: str, weights: Sequence[Tensor], **options: Any) -> Self:
         """One that has these weights, in the order of `parameters()`, in place of new ones."""
         if len(weights) < 2:
             raise ArgumentError(f"{name} takes a list of weights, in the order of the layer's `parameters()`")
@@ -115,17 +80,17 @@ class _Recurrent(Module):
     def _state_sizes(self) -> tuple[int, ...]:
         return (self.proj_size or self.hidden_size, self.hidden_size) if self._gate_count == 4 else (self.hidden_size,)
 
-    def _affine(self, x: Tensor, name: str) -> Tensor:
-        return linear(x, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))
+    def _weights(self, name: str) -> tuple[Tensor, Tensor | None]:
+        return getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None)
 
-    def _step(self, from_input: Tensor, state: State, suffix: str) -> State:
-        from_hidden = self._affine(state[0], f"hh{suffix}")
+    def _step(self, from_input: Tensor, state: State, suffix: str = "") -> State:
+        weight, bias = self._weights(f"hh{suffix}")
         if self._gate_count == 1:
-            return _rnn_step(from_input, from_hidden, self.nonlinearity)
+            return rnn_step(from_input, state, weight, bias, _NONLINEARITIES[self.nonlinearity])
         if self._gate_count == 3:
-            return _gru_step(from_input, from_hidden, state[0])
-        hidden, cell = _lstm_step(from_input, from_hidden, state[1])
-        return self._affine(hidden, f"hr{suffix}") if self.proj_size else hidden, cell
+            return gru_step(from_input, state, weight, bias)
+        hidden, cell = lstm_step(from_input, state, weight, bias)
+        return linear(hidden, *self._weights(f"hr{suffix}")) if self.proj_size else hidden, cell
 
     def _require_input(self, input: Tensor, *forms: tuple[str, ...]) -> None:
         name = type(self).__name__
@@ -164,11 +129,7 @@ class _Cell(_Recurrent):
         """The next state, for an input of shape `(batch, input_size)` or `(input_size,)`."""
         self._require_input(input, ("batch",), ())
         state = self._first_state(hx, input.shape[:-1], input)
-        if input.ndim == 2:
-            state = self._step(self._affine(input, "ih"), state, "")
-        else:
-            state = self._step(self._affine(input[None], "ih"), tuple(part[None] for part in state), "")
-            state = tuple(part[0] for part in state)
+        state = self._step(linear(input, *self._weights("ih")), state)
         return state if len(state) == 2 else state[0]
 
 
@@ -228,13 +189,11 @@ class _Layers(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
         """The last layer's output at each step, and the last state of shape `(layers * directions, batch, size)`."""
         self._require_input(input, ("batch", "length") if self.batch_first else ("length", "batch"), ("length",))
-        is_batched = input.ndim == 3
-        x = input[:, None] if not is_batched else input.swapaxes(0, 1) if self.batch_first else input
+        x = input.swapaxes(0, -2) if self.batch_first else input
         if not len(x):
             raise ShapeError(f"{type(self).__name__} needs at least one step, and shape {input.shape} has none")
         runs = self.num_layers * len(self._suffixes(0))
-        first = self._first_state(hx, (runs, x.shape[1]) if is_batched else (runs,), input)
-        first = first if is_batched else tuple(part[:, None] for part in first)
+        first = self._first_state(hx, (runs, *x.shape[1:-1]), input)
 
         ends: list[State] = []
         for layer in range(self.num_layers):
@@ -246,18 +205,14 @@ class _Layers(_Recurrent):
                 ends.append(end)
             x = concat(outputs, axis=-1) if self.bidirectional else outputs[0]
 
-        last = tuple(stack(parts) if is_batched else concat(parts) for parts in zip(*ends, strict=True))
-        x = x[:, 0] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x
+        last = tuple(stack(parts) for parts in zip(*ends, strict=True))
+        x = x.swapaxes(0, -2) if self.batch_first else x
         return x.copy(), last if len(last) == 2 else last[0]
 
     def _run(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
-        """One layer in one direction. The input's share of all steps is a single product."""
-        order = -1 if suffix.endswith("_reverse") else 1
-        outputs = []
-        for from_input in _time_steps(self._affine(x, f"ih{suffix}"))[::order]:
-            state = self._step(from_input, state, suffix)
-            outputs.append(state[0])
-        return stack(outputs[::order]), state
+        """One layer in one direction."""
+        step = functools.partial(self._step, suffix=suffix)
+        return unrolled(step, linear(x, *self._weights(f"ih{suffix}")), state, suffix.endswith("_reverse"))
 
     def extra_repr(self) -> str:
         names = ("num_layers", "batch_first", "dropout", "bidirectional", "proj_size")

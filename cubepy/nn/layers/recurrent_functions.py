@@ -10,36 +10,38 @@ from typing import Any
 
 from cubepy.errors import ArgumentError
 from cubepy.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from cubepy.nn.layers.variants import variant
 from cubepy.tensors import Tensor
 
-Pair = tuple[Tensor, Tensor]
+# By name: the cell, the layer, and their options.
+_KINDS: dict[str, tuple[Any, Any, dict[str, str]]] = {
+    "rnn_tanh": (RNNCell, RNN, {}),
+    "rnn_relu": (RNNCell, RNN, {"nonlinearity": "relu"}),
+    "gru": (GRUCell, GRU, {}),
+    "lstm": (LSTMCell, LSTM, {}),
+}
 
 
-def _step(kind: Any, name: str, input: Tensor, hx: Any, *weights: Tensor | None, **options: Any) -> Any:
-    w_ih, w_hh, b_ih, b_hh = weights
+def _cell(
+    kind: str,
+    input: Tensor,
+    hx: Any,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Any:
+    cell, _, options = _KINDS[kind]
     if (b_ih is None) != (b_hh is None):
-        raise ArgumentError(f"{name} takes both biases or neither")
-    return kind._around(name, (w_ih, w_hh) if b_ih is None else weights, bias=b_ih is not None, **options)(input, hx)
+        raise ArgumentError(f"{kind}_cell takes both biases or neither")
+    weights = [w_ih, w_hh] if b_ih is None else [w_ih, w_hh, b_ih, b_hh]
+    return cell._with_weights(f"{kind}_cell", weights, bias=b_ih is not None, **options)(input, hx)
 
 
-def _sequence(kind: Any, name: str, input: Tensor, hx: Any, params: Iterable[Tensor], *given: Any, **more: Any) -> Any:
-    names = ("bias", "num_layers", "dropout", "train", "bidirectional", "batch_first")
-    options = dict(zip(names, given, strict=True))
-    is_training = options.pop("train")
-    return kind._around(name, list(params), **options, **more).train(is_training)(input, hx)
-
-
-def rnn_tanh_cell(
-    input: Tensor, hx: Tensor | None, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
-) -> Tensor:
-    """One step of an `RNN`."""
-    state: Tensor = _step(RNNCell, "rnn_tanh_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
-    return state
-
-
-def rnn_tanh(
+def _layers(
+    kind: str,
     input: Tensor,
-    hx: Tensor | None,
+    hx: Any,
     params: Iterable[Tensor],
     has_biases: bool = True,
     num_layers: int = 1,
@@ -47,83 +49,20 @@ def rnn_tanh(
     train: bool = False,
     bidirectional: bool = False,
     batch_first: bool = False,
-) -> Pair:
-    """The outputs of an `RNN`, and its last state."""
-    options = has_biases, num_layers, dropout, train, bidirectional, batch_first
-    output, hidden = _sequence(RNN, "rnn_tanh", input, hx, params, *options)
-    return output, hidden
+) -> tuple[Tensor, ...]:
+    _, layer, options = _KINDS[kind]
+    sizes = {"num_layers": num_layers, "bidirectional": bidirectional, "bias": has_biases}
+    module = layer._with_weights(kind, list(params), dropout=dropout, batch_first=batch_first, **sizes, **options)
+    output, state = module.train(train)(input, hx)
+    return (output, *state) if layer is LSTM else (output, state)
 
 
-def rnn_relu_cell(
-    input: Tensor, hx: Tensor | None, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
-) -> Tensor:
-    """One step of an `RNN` with "relu"."""
-    state: Tensor = _step(RNNCell, "rnn_relu_cell", input, hx, w_ih, w_hh, b_ih, b_hh, nonlinearity="relu")
-    return state
+rnn_tanh_cell = variant(_cell, "rnn_tanh", "rnn_tanh_cell", "One step of an `RNN`.")
+rnn_relu_cell = variant(_cell, "rnn_relu", "rnn_relu_cell", 'One step of an `RNN` with "relu".')
+gru_cell = variant(_cell, "gru", "gru_cell", "One step of a `GRU`.")
+lstm_cell = variant(_cell, "lstm", "lstm_cell", "One step of an `LSTM`.")
 
-
-def rnn_relu(
-    input: Tensor,
-    hx: Tensor | None,
-    params: Iterable[Tensor],
-    has_biases: bool = True,
-    num_layers: int = 1,
-    dropout: float = 0.0,
-    train: bool = False,
-    bidirectional: bool = False,
-    batch_first: bool = False,
-) -> Pair:
-    """The outputs of an `RNN` with "relu", and its last state."""
-    options = has_biases, num_layers, dropout, train, bidirectional, batch_first
-    output, hidden = _sequence(RNN, "rnn_relu", input, hx, params, *options, nonlinearity="relu")
-    return output, hidden
-
-
-def gru_cell(
-    input: Tensor, hx: Tensor | None, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
-) -> Tensor:
-    """One step of a `GRU`."""
-    state: Tensor = _step(GRUCell, "gru_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
-    return state
-
-
-def gru(
-    input: Tensor,
-    hx: Tensor | None,
-    params: Iterable[Tensor],
-    has_biases: bool = True,
-    num_layers: int = 1,
-    dropout: float = 0.0,
-    train: bool = False,
-    bidirectional: bool = False,
-    batch_first: bool = False,
-) -> Pair:
-    """The outputs of a `GRU`, and its last state."""
-    options = has_biases, num_layers, dropout, train, bidirectional, batch_first
-    output, hidden = _sequence(GRU, "gru", input, hx, params, *options)
-    return output, hidden
-
-
-def lstm_cell(
-    input: Tensor, hx: Pair | None, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
-) -> Pair:
-    """One step of an `LSTM`."""
-    state: Pair = _step(LSTMCell, "lstm_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
-    return state
-
-
-def lstm(
-    input: Tensor,
-    hx: Pair | None,
-    params: Iterable[Tensor],
-    has_biases: bool = True,
-    num_layers: int = 1,
-    dropout: float = 0.0,
-    train: bool = False,
-    bidirectional: bool = False,
-    batch_first: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs of an `LSTM`, and its last hidden and cell states."""
-    options = has_biases, num_layers, dropout, train, bidirectional, batch_first
-    output, (hidden, cell) = _sequence(LSTM, "lstm", input, hx, params, *options)
-    return output, hidden, cell
+rnn_tanh = variant(_layers, "rnn_tanh", "rnn_tanh", "The outputs of an `RNN`, and its last state.")
+rnn_relu = variant(_layers, "rnn_relu", "rnn_relu", 'The outputs of an `RNN` with "relu", and its last state.')
+gru = variant(_layers, "gru", "gru", "The outputs of a `GRU`, and its last state.")
+lstm = variant(_layers, "lstm", "lstm", "The outputs of an `LSTM`, and its last hidden and cell states.")

@@ -9,31 +9,62 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F64, I32, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.nn.arguments import require_floats
+from cubepy.nn.layers.shaping import Stateless
 from cubepy.nn.layers.spatial import Sizes, per_axis
-from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import checks, views
+from cubepy.tensors.ops import checks
 from cubepy.tensors.ops.creation import tensor
 from cubepy.tensors.ops.gathering import rows_at
+from cubepy.tensors.ops.joining import repeat
 from cubepy.tensors.ops.pooling import adaptive_bounds
 
 Factors = float | Sequence[float]
 
 _SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _MODES = ("nearest", "nearest-exact", "area", *_SMOOTH_RANKS)
-_CUBIC = -0.75  # the slope of the cubic filter at a distance of 1
+CUBIC_SLOPE = -0.75  # that of PyTorch's cubic filter at a distance of 1
 
 
-def _blended(x: Tensor, axis: int, positions: Any, weights: Any) -> Tensor:
-    """Sums along an axis. `positions` has a row of taps for each result, in which -1 is none."""
-    taken = rows_at(x, tensor(positions.T.ravel(), I32, device=x.device), axis)
-    taps = taken.reshape(*x.shape[:axis], *positions.T.shape, *x.shape[axis + 1 :])
-    factors = tensor(weights.T.reshape(weights.T.shape + (1,) * (x.ndim - axis - 1)), x.dtype, device=x.device)
-    return (taps * factors).sum(axis)
+def _weighted_sum(x: Tensor, axis: int, taps: Any, weights: Any) -> Tensor:
+    """Along an axis. `taps` has a column of positions for each result, in which -1 is none."""
+    taken = rows_at(x, tensor(taps, I32, device=x.device), axis)
+    factors = tensor(weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1)), x.dtype, device=x.device)
+    return (taken * factors).sum(axis)
+
+
+def resample_nearest(x: Tensor, axis: int, positions: Any) -> Tensor:
+    """The elements at an array of positions along an axis."""
+    repeats, rest = divmod(len(positions), x.shape[axis])
+    if not rest and np.array_equal(positions, np.arange(len(positions)) // repeats):
+        return repeat(x, repeats, axis=axis)  # whose gradient needs no atomics
+    return rows_at(x, tensor(positions, I32, device=x.device), axis)
+
+
+def cubic_weight(distance: Any, slope: float) -> Any:
+    """Keys' filter, for arrays or tensors of distances from 0 to 2."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    far = slope * (((distance - 5) * distance + 8) * distance - 4)
+    return (where if isinstance(distance, Tensor) else np.where)(distance <= 1, near, far)
+
+
+def resample_filtered(
+    x: Tensor, axis: int, sources: Any, slope: float | None, shrink: float = 1, exclude_outside: bool = False
+) -> Tensor:
+    """At an array of coordinates along an axis: a linear filter, or a cubic with `slope`, widened by `1 / shrink`."""
+    radius, length = 1 if slope is None else 2, x.shape[axis]
+    reach = math.ceil(radius / shrink)
+    taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = np.minimum(np.abs(taps - sources) * shrink, radius)
+    weights = 1 - distance if slope is None else cubic_weight(distance, slope)
+    if exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < length))
+    totals = weights.sum(0)
+    return _weighted_sum(x, axis, taps.clip(0, length - 1), weights / np.where(totals == 0, 1, totals))
 
 
 def adaptive_means(input: Tensor, grid: Shape) -> Tensor:
@@ -46,7 +77,7 @@ def adaptive_means(input: Tensor, grid: Shape) -> Tensor:
     for axis, (length, places) in enumerate(axes, first):
         starts, ends = adaptive_bounds(length, places)
         taps = starts + np.arange((ends - starts).max())
-        x = _blended(x, axis, np.where(taps < ends, taps, -1), 1 / (ends - starts))
+        x = _weighted_sum(x, axis, np.where(taps < ends, taps, -1).T, 1 / (ends - starts).T)
     return x.astype(input.dtype)
 
 
@@ -59,24 +90,13 @@ def _nearest(x: Tensor, axis: int, grid: Shape, step: float, is_exact: bool) -> 
     length, places = x.shape[axis], grid[axis - 2]
     real: Any = np.float64 if x.dtype is F64 and not _is_small_image(grid) else np.float32  # as PyTorch rounds
     sources = (np.arange(places, dtype=real) + 0.5 * is_exact) * real(step)
-    positions = np.minimum(sources.astype(np.float32).astype(np.int32), length - 1)
-    if places % length or not np.array_equal(positions, np.arange(places) // (places // length)):
-        return rows_at(x, tensor(positions, device=x.device), axis)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]  # plain repeats, whose gradient needs no atomics
-    repeats = views.broadcast_to(x.reshape(*before, length, 1, *after), (*before, length, places // length, *after))
-    return repeats.reshape(*before, places, *after)
+    return resample_nearest(x, axis, np.minimum(sources.astype(np.float32).astype(np.int32), length - 1))
 
 
 def _smooth(x: Tensor, axis: int, places: int, step: float, is_cubic: bool, align_corners: bool) -> Tensor:
-    length, place = x.shape[axis], np.arange(places)[:, None]
-    source = place * ((length - 1) / max(places - 1, 1)) if align_corners else (place + 0.5) * step - 0.5
-    taps = np.floor(source).astype(int) + (np.arange(-1, 3) if is_cubic else np.arange(2))
-    distance = np.abs(taps - source)
-    weights = 1 - distance
-    if is_cubic:
-        near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
-        weights = np.where(distance <= 1, near, _CUBIC * (((distance - 5) * distance + 8) * distance - 4))
-    return _blended(x, axis, taps.clip(0, length - 1), weights)
+    length, place = x.shape[axis], np.arange(places)
+    sources = place * ((length - 1) / max(places - 1, 1)) if align_corners else (place + 0.5) * step - 0.5
+    return resample_filtered(x, axis, sources, CUBIC_SLOPE if is_cubic else None)
 
 
 def _ignores_factor(mode: str, length: int, places: int, grid: Shape) -> bool:
@@ -163,7 +183,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return blocks.reshape(*leading, channels * r**2, height // r, width // r).copy()
 
 
-class Upsample(Module):
+class Upsample(Stateless):
     """`interpolate` as a layer."""
 
     def __init__(
@@ -182,11 +202,8 @@ class Upsample(Module):
             input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
         )
 
-    def extra_repr(self) -> str:
-        return f"size={self.size}, scale_factor={self.scale_factor}, mode={self.mode!r}"
 
-
-class PixelShuffle(Module):
+class PixelShuffle(Stateless):
     """`pixel_shuffle` as a layer."""
 
     def __init__(self, upscale_factor: int) -> None:
@@ -195,11 +212,8 @@ class PixelShuffle(Module):
     def forward(self, input: Tensor) -> Tensor:
         return pixel_shuffle(input, self.upscale_factor)
 
-    def extra_repr(self) -> str:
-        return f"upscale_factor={self.upscale_factor}"
 
-
-class PixelUnshuffle(Module):
+class PixelUnshuffle(Stateless):
     """`pixel_unshuffle` as a layer."""
 
     def __init__(self, downscale_factor: int) -> None:
@@ -207,6 +221,3 @@ class PixelUnshuffle(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return pixel_unshuffle(input, self.downscale_factor)
-
-    def extra_repr(self) -> str:
-        return f"downscale_factor={self.downscale_factor}"

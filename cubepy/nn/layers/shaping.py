@@ -1,4 +1,4 @@
-"""Layers that only rearrange their input."""
+"""Layers that only rearrange their input, and the base of those that have no weights."""
 
 from __future__ import annotations
 
@@ -11,6 +11,13 @@ from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_axis, require_tensor
 from cubepy.tensors.ops.views import resolved
+
+
+class Stateless(Module):
+    """A layer that holds only its options, which its `repr` shows."""
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
 
 
 class Identity(Module):
@@ -33,7 +40,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return input.reshape(*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
 
 
-class Flatten(Module):
+class Flatten(Stateless):
     """`flatten`, which by default keeps the batch axis."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
@@ -42,11 +49,8 @@ class Flatten(Module):
     def forward(self, input: Tensor) -> Tensor:
         return flatten(input, self.start_dim, self.end_dim)
 
-    def extra_repr(self) -> str:
-        return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
 
-
-class Unflatten(Module):
+class Unflatten(Stateless):
     """The axis `dim` as several, of these sizes. One of them may be -1."""
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
@@ -59,6 +63,3 @@ class Unflatten(Module):
         axis = as_axis(self.dim, input.shape)
         sizes = resolved(input.shape[axis : axis + 1], self.unflattened_size)
         return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
-
-    def extra_repr(self) -> str:
-        return f"dim={self.dim}, unflattened_size={self.unflattened_size}"

@@ -1,4 +1,4 @@
-"""The arguments that layers over images share. Their *rank* is the number of spatial axes."""
+"""What layers over images share: their arguments, sizes and channels. Their *rank* is the number of spatial axes."""
 
 from __future__ import annotations
 
@@ -56,3 +56,17 @@ def grid_of(name: str, size: Shape, window: Window, after: Shape, ceil_mode: boo
             f"{name}'s window spans {extents(window)}, more than an image of size {size} with padding {window.padding}"
         )
     return tuple(grid)
+
+
+def least_size(grid: Shape, window: Window) -> Shape:
+    """That of the smallest image in which the window has these places."""
+    axes = zip(grid, window.stride, extents(window), window.padding, strict=True)
+    return tuple((places - 1) * stride + extent - 2 * padding for places, stride, extent, padding in axes)
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(like.shape[1], *[1] * (like.ndim - 2))
+
+
+def biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + per_channel(bias, y)

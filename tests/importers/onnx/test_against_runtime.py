@@ -60,6 +60,12 @@ CASES = [
     case("y, z = MaxPool <kernel_shape=[2,2], dilations=[2,1], storage_order=1> (x)", outputs="y, z"),
     case("y = AveragePool <kernel_shape=[2,3], strides=[2,2], ceil_mode=1, count_include_pad=1> (x)"),
     case("y = AveragePool <kernel_shape=[3,3], strides=[2,3], pads=[1,0,0,1], ceil_mode=1, count_include_pad=1> (x)"),
+    *(
+        case(f"y = AveragePool <kernel_shape=[3,2], dilations=[2,3], strides=[1,2], {more}> (x)", opset=19)
+        for more in ("pads=[2,0,1,1]", "pads=[2,0,1,1], count_include_pad=1", "pads=[0,1,2,0], ceil_mode=1")
+    ),
+    case("y = LpPool <kernel_shape=[3,2], pads=[1,0,0,1], p=3> (x)"),
+    case("y = LpNormalization <axis=1, p=1> (x)", IMAGES * (floats(7, 6) > 0)),
     case("y = LRN <size=3, alpha=0.5> (x)"),
     case("y = GroupNormalization <num_groups=2> (x, s, b)", opset=21, s=floats(4), b=floats(4, seed=1)),
     case("y = LayerNormalization <axis=2> (x, s, b)", s=floats(6), b=floats(7, 1)),
@@ -93,6 +99,8 @@ CASES = [
         outputs="y, z, c",
         **recurrent(4, 2),
     ),
+    case('y, z = RNN <hidden_size=3, clip=0.5> (x, w, r, "", n)', STEPS, outputs="y, z", **recurrent(1, 1)),
+    case("y = GRU <hidden_size=3, clip=0.5> (x, w, r)", STEPS, **recurrent(3, 1)),
     case("y = LSTM <hidden_size=3, input_forget=1> (x, w, r, b)", STEPS, **recurrent(4, 1)),
     case(
         'y, z = GRU <hidden_size=3, direction="reverse"> (x, w, r, b, n, h)', STEPS, outputs="y, z", **recurrent(3, 1)

@@ -60,7 +60,7 @@ def assert_near(found, expected, share=2e-3, dtype=cb.f16):
 
 @on_two_devices
 @pytest.mark.parametrize("nodes", FORMULAS.values(), ids=FORMULAS)
-def test_what_lies_between_products_is_f32(nodes, device):
+def test_what_lies_between_matmuls_is_f32(nodes, device):
     full = formula(nodes, np.float32)
     (expected,) = runtime_results(full, [X])
     assert_near(load_onnx(formula(nodes, np.float16))(X), expected)

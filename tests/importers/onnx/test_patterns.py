@@ -1,4 +1,4 @@
-"""Attention and layer norm, as exporters spell them, reach the kernels that `nn`'s layers do."""
+"""Attention and layer norm, as exporters decompose them, reach the kernels that `nn`'s layers do."""
 
 import numpy as np
 import pytest

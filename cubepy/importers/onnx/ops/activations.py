@@ -11,11 +11,11 @@ from cubepy.dsl.mathematics import exp, expm1, log, log1p, minimum, where
 from cubepy.importers.onnx import integers
 from cubepy.importers.onnx.graph import Op
 from cubepy.importers.onnx.ops.elementwise import wide
+from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.registry import Call, op
 from cubepy.nn.layers import activation
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, composite, reductions, statistics
-from cubepy.tensors.ops.creation import flat_index
 
 op("Relu")(activation.relu)
 op("Sigmoid")(activation.sigmoid)
@@ -55,8 +55,7 @@ def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    places = flat_index(x._node.queue, (x.shape[axis], *[1] * (x.ndim - 1 - axis)))
-    return (reductions.argmax(x, axis, keepdims=True) == places).astype(x.dtype)
+    return (reductions.argmax(x, axis, keepdims=True) == iota(x.shape[axis], x.ndim - 1 - axis)).astype(x.dtype)
 
 
 def _log_softmax(x: Tensor, axes: Any) -> Tensor:

@@ -14,7 +14,7 @@ from cubepy.errors import OnnxError, ShapeError
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.registry import Call, op
-from cubepy.nn.layers.attention import scaled_dot_product_attention
+from cubepy.nn.layers.attention import for_each_head, scaled_dot_product_attention
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import gathering, joining, statistics
 from cubepy.tensors.ops.arithmetic import promoted
@@ -28,14 +28,9 @@ def _in_heads(x: Tensor, heads: int) -> Tensor:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    if query.shape[1] % x.shape[1]:
-        raise ShapeError(f"{query.shape[1]} query heads cannot share {x.shape[1]} heads of keys and values")
-    return x if x.shape[1] == query.shape[1] else joining.repeat(x, query.shape[1] // x.shape[1], axis=1)
-
-
 def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    return wide(query) @ wide(_for_each_head(key, query)).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return wide(query) @ wide(for_each_head("key", key, query)).mT * scale
 
 
 def _merged(mask: Tensor | None, limits: list[Tensor], keys: int) -> Tensor | None:
@@ -106,7 +101,7 @@ def attention(
         is_all_masked = (masked == -math.inf).all(-1, keepdims=True)
         weights = where(is_all_masked, 0, statistics.softmax(where(is_all_masked, 0, masked)))
         stages = [each.astype(query.dtype) for each in (raw, capped, masked, weights)]
-        y = (weights @ wide(_for_each_head(value, query))).astype(query.dtype)
+        y = (weights @ wide(for_each_head("value", value, query))).astype(query.dtype)
     if is_packed:
         y = y.swapaxes(1, 2).reshape(len(y), queries, y.shape[1] * y.shape[3])
     return y, key, value, stages[qk_matmul_output_mode]
@@ -128,4 +123,4 @@ def flex_attention(
     scores = scores.astype(call.place.dtype(softmax_precision)) if softmax_precision else scores
     weights = statistics.softmax(call.place.tensor(score_mod(scores)[0]) if score_mod else scores)
     weights = call.place.tensor(prob_mod(weights)[0]) if prob_mod else weights
-    return (weights @ _for_each_head(value, query).astype(weights.dtype)).astype(query.dtype)
+    return (weights @ for_each_head("value", value, query).astype(weights.dtype)).astype(query.dtype)

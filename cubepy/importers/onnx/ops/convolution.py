@@ -14,7 +14,7 @@ from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.kernels.convolution import Geometry
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
-from cubepy.nn.layers.spatial import as_window, extents, grid_of, per_axis
+from cubepy.nn.layers.spatial import as_window, biased, extents, grid_of, least_size, per_axis
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import gathering
 from cubepy.tensors.ops.convolution import convolve, convolve_transposed
@@ -23,7 +23,7 @@ Integers = Sequence[int]
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-class Sliding(NamedTuple):
+class SlidingWindow(NamedTuple):
     window: Window
     after: Shape  # the padding at the end of each axis
     grid: Shape
@@ -35,7 +35,7 @@ class Sliding(NamedTuple):
         return taps * dilation + starts * stride - padding
 
 
-def _halves(totals: Integers, auto_pad: str) -> list[int]:
+def _split_padding(totals: Integers, auto_pad: str) -> list[int]:
     """Padding as ONNX lists it: before each axis, and then after each."""
     before = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
     return [*before, *(total - first for total, first in zip(totals, before, strict=True))]
@@ -61,14 +61,14 @@ def sliding(
     pads: Integers | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-) -> Sliding:
+) -> SlidingWindow:
     window = _window(size, kernel_shape, strides, dilations)
     if one_of("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS) != "NOTSET":
         axes = zip(size, window.stride, extents(window), strict=True)
         totals = [max((length - 1) // stride * stride + extent - length, 0) for length, stride, extent in axes]
-        pads, ceil_mode = None if auto_pad == "VALID" else _halves(totals, auto_pad), 0
+        pads, ceil_mode = None if auto_pad == "VALID" else _split_padding(totals, auto_pad), 0
     window, after = _padded(window, pads)
-    return Sliding(window, after, grid_of("the node", size, window, after, bool(ceil_mode)))
+    return SlidingWindow(window, after, grid_of("the node", size, window, after, bool(ceil_mode)))
 
 
 def _require_filters(x: Tensor, weight: Tensor, channels: int, group: int, kernel_shape: Integers | None) -> None:
@@ -76,14 +76,6 @@ def _require_filters(x: Tensor, weight: Tensor, channels: int, group: int, kerne
         raise ShapeError(f"a weight of shape {weight.shape} in {group} groups does not fit an input of shape {x.shape}")
     if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
         raise ShapeError(f"kernel_shape is {kernel_shape}, and the weight has shape {weight.shape}")
-
-
-def per_channel(values: Tensor, like: Tensor) -> Tensor:
-    return values.reshape(like.shape[1], *[1] * (like.ndim - 2))
-
-
-def biased(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + per_channel(bias, y)
 
 
 @op("Conv")
@@ -123,12 +115,12 @@ def transposed_convolution(
     grid, rank = x.shape[2:], x.ndim - 2
     window = _window(grid, weight.shape[2:], strides, dilations)
     extra = per_axis("output_padding", output_padding or 0, rank, lowest=0)
-    whole = [(grid[k] - 1) * window.stride[k] + extents(window)[k] + extra[k] for k in range(rank)]
+    whole = [least + more for least, more in zip(least_size(grid, window), extra, strict=True)]
     if one_of("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS).startswith("SAME") and not output_shape:
         output_shape = [grid[k] * window.stride[k] for k in range(rank)]
     if output_shape:
         size = tuple(output_shape[-rank:])
-        window, _ = _padded(window, _halves([max(whole[k] - size[k], 0) for k in range(rank)], auto_pad))
+        window, _ = _padded(window, _split_padding([max(whole[k] - size[k], 0) for k in range(rank)], auto_pad))
     else:
         window, after = _padded(window, None if auto_pad == "VALID" else pads)
         size = tuple(whole[k] - window.padding[k] - after[k] for k in range(rank))

@@ -7,11 +7,12 @@ from typing import Any
 
 from cubepy.dsl.mathematics import isfinite, rsqrt, where
 from cubepy.errors import UnsupportedOnnxError
-from cubepy.importers.onnx.ops.convolution import per_channel, sliding
+from cubepy.importers.onnx.ops.convolution import sliding
 from cubepy.importers.onnx.ops.elementwise import wide
-from cubepy.importers.onnx.ops.pooling import window_sums
 from cubepy.importers.onnx.registry import Call, op
 from cubepy.nn.layers import channel_norms, normalization
+from cubepy.nn.layers.pooling import sliding_sums
+from cubepy.nn.layers.similarity import normalize
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, joining, statistics, views
 
@@ -35,11 +36,11 @@ def batch_norm(
     images = x.reshape(x.size, 1) if x.ndim == 1 else x
     if not training_mode:
         return channel_norms.batch_norm(images, mean, variance, scale, bias, eps=epsilon).reshape(x.shape)
-    axes, values = (0, *range(2, images.ndim)), wide(images)
-    measured = values.mean(axes), values.var(axes)
-    y = (values - per_channel(measured[0], images)) * per_channel(rsqrt(measured[1] + epsilon) * scale, images)
-    running = (old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), measured, strict=True))
-    return (y + per_channel(bias, images)).astype(x.dtype).reshape(x.shape), *(r.astype(mean.dtype) for r in running)
+    centred, batch_mean, batch_variance = normalization.moments(wide(images), (0, *range(2, images.ndim)))
+    y = channel_norms.standardized(centred, batch_variance, scale, bias, epsilon)
+    pairs = (mean, batch_mean.flatten()), (variance, batch_variance.flatten())
+    running = (old * momentum + new * (1 - momentum) for old, new in pairs)
+    return y.astype(x.dtype).reshape(x.shape), *(each.astype(mean.dtype) for each in running)
 
 
 @op("InstanceNormalization")
@@ -69,8 +70,8 @@ def layer_norm(
         y = (y if bias is None else y + views.broadcast_to(bias, x.shape)).astype(x.dtype)
     if not call.wants(1) and not call.wants(2):
         return y
-    axes, dtype = tuple(range(axis, x.ndim)), call.place.dtype(stash_type)
-    mean, variance = wide(x).mean(axes, keepdims=True), wide(x).var(axes, keepdims=True)
+    _, mean, variance = normalization.moments(wide(x), tuple(range(axis, x.ndim)))
+    dtype = call.place.dtype(stash_type)
     return y, mean.astype(dtype), rsqrt(variance + epsilon).astype(dtype)
 
 
@@ -96,12 +97,11 @@ def unit_vectors(x: Tensor, *, axis: int, p: int) -> Tensor:
         return x
     peak = abs(wide(x).detach()).max(axis, keepdims=True)
     scaled = wide(x) / where((peak > 0) & isfinite(peak), peak, 1)  # so that no power overflows
-    norm = statistics.vector_norm(scaled, axis, ord=p, keepdims=True)
-    return (scaled / where(norm == 0, 1, norm)).astype(x.dtype)
+    return normalize(scaled, p, axis, eps=0.5).astype(x.dtype)  # a norm is now 0, or at least 1
 
 
 @op("LRN")
 def local_response_norm(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
     squares = views.folded(wide(x) ** 2, 1)[:, None]
-    channels = sliding(squares.shape[2:], (size, 1), pads=((size - 1) // 2, 0, size // 2, 0))
-    return (x / (bias + alpha / size * window_sums(squares, channels).reshape(x.shape)) ** beta).astype(x.dtype)
+    window, _, grid = sliding(squares.shape[2:], (size, 1), pads=((size - 1) // 2, 0, size // 2, 0))
+    return (x / (bias + alpha / size * sliding_sums(squares, window, grid).reshape(x.shape)) ** beta).astype(x.dtype)

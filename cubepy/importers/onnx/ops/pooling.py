@@ -1,4 +1,4 @@
-"""Pools. Those that PyTorch's arguments can express go through `nn`'s."""
+"""Pools, as `nn`'s over ONNX's windows."""
 
 from __future__ import annotations
 
@@ -7,52 +7,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from cubepy.dsl.annotations import Const
-from cubepy.errors import ShapeError, UnsupportedOnnxError
-from cubepy.importers.onnx.ops.convolution import Sliding, sliding
+from cubepy.errors import UnsupportedOnnxError
+from cubepy.importers.onnx.ops.convolution import sliding
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.ops.scattering import scattered
 from cubepy.importers.onnx.registry import Call, op
 from cubepy.importers.onnx.values import Value
-from cubepy.kernels.convolution import Geometry
-from cubepy.nn.layers import pooling
+from cubepy.nn.arguments import require_floats
+from cubepy.nn.layers.pooling import sliding_maxima, sliding_means, sliding_sums
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, gathering, statistics
-from cubepy.tensors.ops.convolution import convolve
-from cubepy.tensors.ops.pooling import tap_coordinates, window_maxima
+from cubepy.tensors.ops.pooling import tap_coordinates
 
 Integers = Sequence[int]
 
 
-def _is_ordinary(pool: Sliding) -> bool:
-    size, _, padding, dilation = pool.window
-    is_narrow = all(2 * width <= taps for width, taps in zip(padding, size, strict=True))
-    return len(size) <= 3 and padding == pool.after and is_narrow and max(dilation) == 1
-
-
-def _taps_within(pool: Sliding, axis: int, first: int, end: int) -> Any:
-    """How many of each place's."""
-    taps = tap_coordinates(pool.window, axis, pool.grid[axis])
-    return ((first <= taps) & (taps < end)).sum(1)
-
-
-def window_sums(x: Tensor, pool: Sliding) -> Tensor:
-    size = x.shape[2:]
-    ones = creation.ones((1, 1, *pool.window.size), x.dtype)
-    sums = convolve(x.reshape(math.prod(x.shape[:2]), 1, *size), ones, Geometry(pool.window, 1, size, pool.grid))
-    return sums.reshape(*x.shape[:2], *pool.grid)
-
-
 @op("MaxPool")
-def max_pool(x: Tensor, *, storage_order: int = 0, ceil_mode: int = 0, call: Call, **attributes: Any) -> Any:
+def max_pool(x: Tensor, *, storage_order: int = 0, call: Call, **attributes: Any) -> Any:
     size = x.shape[2:]
-    pool = sliding(size, ceil_mode=ceil_mode, **attributes)
-    if _is_ordinary(pool) and not call.wants(1):
-        rounds_up = bool(ceil_mode) and attributes["auto_pad"] in ("NOTSET", "")
-        return getattr(pooling, f"max_pool{len(size)}d")(x, *pool.window, rounds_up)
-    if not all(_taps_within(pool, axis, 0, length).all() for axis, length in enumerate(size)):
-        raise ShapeError(f"a window holds nothing but padding, in an image of size {size}")
-    values, within = window_maxima(x, pool.window, pool.grid)
+    values, within = sliding_maxima(x, *sliding(size, **attributes))
+    if not call.wants(1):
+        return values
     if storage_order:  # the first spatial axis is the fastest
         along = [within // math.prod(size[k + 1 :]) % length for k, length in enumerate(size)]
         within = sum((along[k] * math.prod(size[:k]) for k in range(1, len(size))), along[0])
@@ -61,29 +37,23 @@ def max_pool(x: Tensor, *, storage_order: int = 0, ceil_mode: int = 0, call: Cal
 
 
 @op("AveragePool")
-def average_pool(x: Tensor, *, count_include_pad: int, ceil_mode: int = 0, **attributes: Any) -> Tensor:
-    size = x.shape[2:]
-    pool = sliding(size, ceil_mode=ceil_mode, **attributes)
-    if _is_ordinary(pool):
-        rounds_up = bool(ceil_mode) and attributes["auto_pad"] in ("NOTSET", "")
-        return getattr(pooling, f"avg_pool{len(size)}d")(x, *pool.window[:3], rounds_up, bool(count_include_pad))
-    means = window_sums(wide(x), pool)
-    for axis, length in enumerate(size):
-        before, after = (pool.window.padding[axis], pool.after[axis]) if count_include_pad else (0, 0)
-        counts = _taps_within(pool, axis, -before, length + after)
-        if count_include_pad and max(pool.window.dilation) > 1 and counts.min() < pool.window.size[axis]:
-            # Without dilations, PyTorch settles it: what overhangs the padding does not count.
-            raise UnsupportedOnnxError(
-                "`count_include_pad` with `dilations` is not supported where `ceil_mode` lets a window overhang the "
-                "padding, since ONNX's reference and ONNX Runtime divide by different counts there"
-            )
-        means = means / creation.tensor(counts.reshape(-1, *[1] * (len(size) - 1 - axis)), means.dtype)
-    return means.astype(x.dtype)
+def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Tensor:
+    require_floats("an average pool", x)
+    window, after, grid = sliding(x.shape[2:], **attributes)
+    overhangs = (tap_coordinates(window, k, grid[k]).max() >= n + after[k] for k, n in enumerate(x.shape[2:]))
+    if count_include_pad and max(window.dilation) > 1 and any(overhangs):
+        # Without dilations, PyTorch settles it: what overhangs the padding does not count.
+        raise UnsupportedOnnxError(
+            "`count_include_pad` with `dilations` is not supported where `ceil_mode` lets a window overhang the "
+            "padding, since ONNX's reference and ONNX Runtime divide by different counts there"
+        )
+    return sliding_means(x, window, after, grid, bool(count_include_pad))
 
 
 @op("LpPool")
 def norm_pool(x: Tensor, *, p: int, **attributes: Any) -> Tensor:
-    return (window_sums(abs(wide(x)) ** p, sliding(x.shape[2:], **attributes)) ** (1 / p)).astype(x.dtype)
+    window, _, grid = sliding(x.shape[2:], **attributes)
+    return (sliding_sums(abs(wide(x)) ** p, window, grid) ** (1 / p)).astype(x.dtype)
 
 
 @op("GlobalAveragePool")

@@ -1,4 +1,4 @@
-"""Linear quantization. Products of quantized values are exact, in i32."""
+"""Linear quantization. Matmuls and convolutions of quantized values are exact, in i32."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from typing import Any
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import F32, I32, U8, ScalarType
-from cubepy.importers.onnx.ops.convolution import biased, convolution
+from cubepy.importers.onnx.ops.convolution import convolution
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.registry import Call, op
+from cubepy.nn.layers.spatial import biased
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, joining, views
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cubepy.dsl.annotations import Const
-from cubepy.dsl.mathematics import where
 from cubepy.errors import UnsupportedOnnxError
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.registry import Call, op, scalar
 from cubepy.importers.onnx.values import CODES, Value, read_back
+from cubepy.nn.layers.dropout import masked
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, cumulative, distributions, statistics
 
@@ -60,6 +60,6 @@ def dropout(
         raise UnsupportedOnnxError(
             "training with the attribute `seed` is not supported. Remove it, and call cb.seed()."
         )
-    share = 0.5 if ratio is None else wide(call.place.tensor(ratio)).reshape(())
+    share = 0.5 if ratio is None else call.place.tensor(ratio).astype(wide(x).dtype).reshape(())
     is_kept = distributions.uniform(x.shape) >= share
-    return where(is_kept, x / (1 - share), 0).astype(x.dtype), is_kept
+    return masked(x, is_kept, 1 / (1 - share)), is_kept

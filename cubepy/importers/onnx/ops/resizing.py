@@ -10,12 +10,13 @@ import numpy as np
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.annotations import Const
-from cubepy.dsl.types import F32, I32, widened
+from cubepy.dsl.types import F32, widened
 from cubepy.errors import OnnxError, ShapeError
 from cubepy.importers.onnx.registry import Call, one_of, op
+from cubepy.nn.layers.resampling import resample_filtered, resample_nearest
 from cubepy.runtime.arrays import require_indexable
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import checks, creation, gathering, joining, views
+from cubepy.tensors.ops import checks, creation, views
 
 Numbers = Sequence[float]
 
@@ -51,35 +52,6 @@ class Axis(NamedTuple):
             "tf_crop_and_resize": cropped if places > 1 else place + 0.5 * (start + end) * last,
         }
         return found[one_of("coordinate_transformation_mode", transformation, *found)].astype(real).astype(np.float64)
-
-
-def cubic_weight(distance: Any, slope: float) -> Any:
-    """Keys' filter, for arrays or tensors of distances from 0 to 2."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    far = slope * (((distance - 5) * distance + 8) * distance - 4)
-    return (m.where if isinstance(distance, Tensor) else np.where)(distance <= 1, near, far)
-
-
-def _nearest(x: Tensor, axis: int, positions: Any) -> Tensor:
-    repeats, rest = divmod(len(positions), x.shape[axis])
-    if not rest and np.array_equal(positions, np.arange(len(positions)) // repeats):
-        return joining.repeat(x, repeats, axis=axis)
-    return gathering.rows_at(x, creation.tensor(positions, I32), axis)
-
-
-def _blended(x: Tensor, axis: int, sources: Any, slope: float | None, shrink: float, exclude_outside: int) -> Tensor:
-    """A linear filter, or a cubic one with `slope`, widened by `1 / shrink`."""
-    radius, length = 1 if slope is None else 2, x.shape[axis]
-    reach = math.ceil(radius / shrink)
-    taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.minimum(np.abs(taps - sources) * shrink, radius)
-    weights = 1 - distance if slope is None else cubic_weight(distance, slope)
-    if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps < length))
-    totals = weights.sum(0)
-    weights = (weights / np.where(totals == 0, 1, totals)).reshape(*taps.shape, *[1] * (x.ndim - 1 - axis))
-    taken = gathering.rows_at(x, creation.tensor(taps.clip(0, length - 1), I32), axis)
-    return (taken * creation.tensor(weights, x.dtype)).sum(axis)
 
 
 def _axes(lengths: Sequence[int], roi: Any, scales: Any, sizes: Any, policy: str) -> list[Axis]:
@@ -121,31 +93,32 @@ def resize(
         roi, scales = None, roi
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     chosen = checks.as_axes(tuple(axes or range(x.ndim)), x.shape)
-    plans = _axes([x.shape[k] for k in chosen], roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    changes = _axes([x.shape[k] for k in chosen], roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     is_nearest = one_of("mode", mode, "nearest", "linear", "cubic") == "nearest"
-    if not crops and all(plan.places == plan.length for plan in plans):
+    if not crops and all(change.places == change.length for change in changes):
         return x  # as in ONNX Runtime and PyTorch, even for a scale of 1.1
     y = x if is_nearest else x.astype(widened(x.dtype) if x.dtype.is_float else F32)
-    for axis, plan in zip(chosen, plans, strict=True):
-        if plan == (plan.length, plan.length, 1, (0, 1)):
+    for axis, change in zip(chosen, changes, strict=True):
+        if change == (change.length, change.length, 1, (0, 1)):
             continue
-        if not plan.places:
+        if not change.places:
             y = views.along(y, axis, slice(0))
             continue
-        if not plan.length:
+        if not change.length:
             raise ShapeError(f"axis {axis} of shape {x.shape} has nothing to resize")
         # A source on the border between two pixels falls on the side to which ONNX Runtime rounds it, in f32.
-        sources = plan.sources(coordinate_transformation_mode, np.float32 if is_nearest or crops else np.float64)
+        sources = change.sources(coordinate_transformation_mode, np.float32 if is_nearest or crops else np.float64)
         if is_nearest:
             rounded = _ROUNDINGS[one_of("nearest_mode", nearest_mode, *_ROUNDINGS)]
-            if call.version < 11 and plan.scale < 1:
+            if call.version < 11 and change.scale < 1:
                 rounded = np.ceil
-            y = _nearest(y, axis, rounded(sources).clip(0, plan.length - 1))
+            y = resample_nearest(y, axis, rounded(sources).clip(0, change.length - 1))
         else:
-            shrink = min(plan.scale, 1) if antialias else 1
-            y = _blended(y, axis, sources, cubic_coeff_a if mode == "cubic" else None, shrink, exclude_outside)
+            shrink = min(change.scale, 1) if antialias else 1
+            slope = cubic_coeff_a if mode == "cubic" else None
+            y = resample_filtered(y, axis, sources, slope, shrink, bool(exclude_outside))
         if crops:
-            is_outside = ((sources < 0) | (sources > plan.length - 1)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            is_outside = ((sources < 0) | (sources > change.length - 1)).reshape(-1, *[1] * (x.ndim - 1 - axis))
             y = m.where(creation.tensor(is_outside), creation.full((), extrapolation_value, y.dtype), y)
     return (m.round(y) if y.dtype.is_float and not x.dtype.is_float else y).astype(x.dtype)
 

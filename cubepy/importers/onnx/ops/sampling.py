@@ -12,16 +12,15 @@ from typing import Any
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import F32, I32
 from cubepy.errors import ShapeError
-from cubepy.importers.onnx.ops.convolution import biased, sliding
+from cubepy.importers.onnx.ops.convolution import sliding
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import flat_positions
-from cubepy.importers.onnx.ops.resizing import cubic_weight
 from cubepy.importers.onnx.registry import one_of, op
+from cubepy.nn.layers.resampling import CUBIC_SLOPE, cubic_weight
+from cubepy.nn.layers.spatial import biased
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite, gathering
 from cubepy.tensors.tensor import apply
-
-_CUBIC_SLOPE = -0.75
 
 
 def _padded(at: Tensor, length: int, padding: str, align_corners: int) -> Tensor:
@@ -37,8 +36,7 @@ def _taps(at: Tensor, length: int, mode: str, padding: str, align_corners: int) 
     if mode == "cubic":
         nodes = [m.floor(at.detach()) + k for k in range(-1, 3)]
         taps = [
-            (_padded(node, length, padding, align_corners), cubic_weight(abs(at - node), _CUBIC_SLOPE))
-            for node in nodes
+            (_padded(node, length, padding, align_corners), cubic_weight(abs(at - node), CUBIC_SLOPE)) for node in nodes
         ]
     else:
         at = _padded(at, length, padding, align_corners)

@@ -14,6 +14,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx.registry import Call, one_of, op, scalar
 from cubepy.importers.onnx.values import Value, dtype_of, read_back
+from cubepy.nn.layers.resampling import pixel_shuffle, pixel_unshuffle
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import arithmetic, checks, creation, grids, joining, views
 from cubepy.tensors.ops import axes as moving
@@ -148,19 +149,19 @@ def pad(
 
 @op("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if one_of("mode", mode, "DCR", "CRD") == "CRD":
+        return pixel_shuffle(x, blocksize)
     (count, channels, height, width), side = x.shape, blocksize
-    if one_of("mode", mode, "DCR", "CRD") == "DCR":
-        blocks = x.reshape(count, side, side, channels // side**2, height, width).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = x.reshape(count, channels // side**2, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
+    blocks = x.reshape(count, side, side, channels // side**2, height, width).transpose(0, 3, 4, 1, 5, 2)
     return blocks.reshape(count, channels // side**2, height * side, width * side)
 
 
 @op("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if one_of("mode", mode, "DCR", "CRD") == "CRD":
+        return pixel_unshuffle(x, blocksize)
     (count, channels, height, width), side = x.shape, blocksize
-    order = (0, 3, 5, 1, 2, 4) if one_of("mode", mode, "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
-    blocks = x.reshape(count, channels, height // side, side, width // side, side).transpose(order)
+    blocks = x.reshape(count, channels, height // side, side, width // side, side).transpose(0, 3, 5, 1, 2, 4)
     return blocks.reshape(count, channels * side**2, height // side, width // side)
 
 
