@@ -35,11 +35,11 @@ def bundle(tmp_path_factory):
 
 @contextlib.contextmanager
 def started(*arguments):
-    """Gives the process and its address."""
+    """Gives the process, which leads a group of its own, and its address."""
     command = [sys.executable, "-m", "cubepy", "serve", "--port=0", *map(str, arguments)]
     environment = {name: text for name, text in os.environ.items() if name != "CUBEPY_SERVE_TOKEN"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=rigs.ROOT, env=environment, **pipes) as process:
+    with subprocess.Popen(command, cwd=rigs.ROOT, env=environment, start_new_session=True, **pipes) as process:
         try:
             found = re.match(r"serving http://(127\.0\.0\.1:\d+)/v2/models/\w+ ", process.stdout.readline())
             assert found, process.communicate(timeout=PATIENCE)
@@ -81,7 +81,7 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def busy(bundle):
-    """A process, its address, and the future of a request that waits there for company."""
+    """A process, its address, and the future of a request that waits there for more rows."""
     with (
         ThreadPoolExecutor() as pool,
         started(bundle, "--device=cpu", f"--batch-timeout-ms={FOR_EVER}") as (process, address),
@@ -112,6 +112,30 @@ def test_a_second_ctrl_c_does_not_wait(busy):
     process.send_signal(signal.SIGINT)
     assert waiting.result()[:2] == (503, {"error": "the server stopped before this was answered"})
     assert "stopped before every request" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_large_json_is_still_converted_after_a_signal_to_every_process(bundle, number):
+    body = json.dumps(ONE_ROW).encode().ljust(1 << 20)
+    with (
+        started(bundle, "--device=cpu") as (process, address),
+        contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as late,
+    ):
+        assert exchange(address, INFER, body)[0] == 200
+        late.request("POST", INFER, None, {"Content-Length": len(body), "Expect": "100-continue"})
+        assert late.sock.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 100"
+        os.killpg(process.pid, number)
+        until(lambda: not is_listening(address))
+        late.send(body)
+        assert json.load(late.getresponse())["outputs"][0]["data"] == [3, 5, 7]
+        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+
+
+def test_no_converting_process_outlives_a_killed_server(bundle):
+    with started(bundle, "--device=cpu") as (process, address):
+        assert exchange(address, INFER, json.dumps(ONE_ROW).encode().ljust(1 << 20))[0] == 200
+        process.kill()
+        assert process.communicate(timeout=PATIENCE)[0] == ""  # any that were left would hold its output open
 
 
 def test_mistakes_end_it_with_their_cause(bundle, tmp_path, capfd, monkeypatch):
