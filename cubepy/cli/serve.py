@@ -55,7 +55,7 @@ def add_to(commands: Any) -> None:
     add("--token-file", type=Path, metavar="FILE", help=f"require this bearer token; or set {TOKEN_VARIABLE}")
     add("--device", action="append", help="such as vulkan:1. Repeat it for a worker on each.")
     add("--batch-size", type=_count, metavar="ROWS", help="(default: the largest that the file allows, or 32)")
-    add("--batch-timeout-ms", type=_milliseconds, default=2.0, metavar="MS", help="the wait for company" + default)
+    add("--batch-timeout-ms", type=_milliseconds, default=2.0, metavar="MS", help="the wait for more rows" + default)
     add("--max-queue", type=_count, default=1024, metavar="REQUESTS", help="that may wait" + default)
     add("--max-rows", type=_count, default=limits.rows, metavar="ROWS", help="in one request" + default)
     add("--max-body-mib", type=_count, default=limits.body_bytes >> 20, metavar="MIB", help="of one request" + default)

@@ -14,8 +14,8 @@ from cubepy.nn.data import as_rows
 from cubepy.tensors import trees
 
 # The names of the inputs given by keyword, which come last, and each input's trailing shape and dtype.
-# Requests of one kind can share a batch.
-Kind = tuple[tuple[str, ...], tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]]
+# Requests with one key can share a batch.
+BatchKey = tuple[tuple[str, ...], tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]]
 
 
 def _as_input(name: str, value: Any) -> HostArray:
@@ -27,7 +27,7 @@ def _as_input(name: str, value: Any) -> HostArray:
     return np.asarray(as_rows(name, value))
 
 
-def as_inputs(positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Kind, list[HostArray]]:
+def as_inputs(positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[BatchKey, list[HostArray]]:
     names = tuple(sorted(named)) if named else ()
     arrays = [*positional, *[named[name] for name in names]] if names else [*positional]
     if not arrays:

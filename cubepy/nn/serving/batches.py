@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubepy.dsl.types import HostArray
-from cubepy.nn.serving.arrays import Kind
+from cubepy.nn.serving.arrays import BatchKey
 from cubepy.nn.serving.requests import Request
 
 # A request, its rows' start and stop in the batch, and the first one's place in the request.
-Piece = tuple[Request, int, int, int]
+Segment = tuple[Request, int, int, int]
 
 _NUMPY_KEEPS_GIL = 500  # elements in a copy
 _BRIEF_BYTES = 1 << 17
@@ -32,26 +32,26 @@ def powers_of_two(batch_size: int) -> tuple[int, ...]:
 class Batch:
     """Each caller copies its own rows in, so the next batch is gathered while the worker is busy with this one."""
 
-    def __init__(self, kind: Kind, capacity: int, due: float = 0.0) -> None:
-        self.kind = kind
-        self.arrays = [np.empty((capacity, *shape), dtype) for shape, dtype in kind[1]]
-        self.due = due  # when it stops waiting for company
-        self.pieces: list[Piece] = []
+    def __init__(self, key: BatchKey, capacity: int, due: float = 0.0) -> None:
+        self.key = key
+        self.arrays = [np.empty((capacity, *shape), dtype) for shape, dtype in key[1]]
+        self.due = due  # when it stops waiting for more rows
+        self.segments: list[Segment] = []
         self.rows = 0
-        self.withdrawn = 0  # pieces that nobody waits for any more
+        self.withdrawn = 0  # segments that nobody waits for any more
 
     def add(self, request: Request, inputs: Sequence[HostArray], first: int = 0) -> None:
         start = self.rows
         stop = start + len(inputs[0])
         for k, array in enumerate(self.arrays):
             _copy(inputs[k], array[start:stop])
-        self.pieces.append((request, start, stop, first))
+        self.segments.append((request, start, stop, first))
         self.rows = stop
 
-    def of(self, pieces: Sequence[Piece]) -> Batch:
+    def of(self, segments: Sequence[Segment]) -> Batch:
         """A batch of only these."""
-        batch = Batch(self.kind, len(self.arrays[0]))
-        for request, start, stop, first in pieces:
+        batch = Batch(self.key, len(self.arrays[0]))
+        for request, start, stop, first in segments:
             batch.add(request, [array[start:stop] for array in self.arrays], first)
         return batch
 

@@ -11,7 +11,7 @@ from cubepy.errors import DeadlineError
 from cubepy.nn.serving.queue import BatchQueue, Outcome
 from cubepy.nn.serving.requests import Request
 
-_FEW = 256
+_SWEEP_MINIMUM = 256
 
 
 class Deadlines:
@@ -20,7 +20,7 @@ class Deadlines:
         self._changed = threading.Condition()
         self._heap: list[tuple[float, int, Request]] = []
         self._order = itertools.count()
-        self._sweep_at = _FEW
+        self._sweep_at = _SWEEP_MINIMUM
         self._is_stopped = False
         self._thread: threading.Thread | None = None
 
@@ -30,7 +30,7 @@ class Deadlines:
                 return
             if len(self._heap) >= self._sweep_at:  # or distant deadlines would pile up
                 self._heap = sorted(entry for entry in self._heap if not entry[2].is_settled)
-                self._sweep_at = _FEW + 2 * len(self._heap)
+                self._sweep_at = _SWEEP_MINIMUM + 2 * len(self._heap)
             heapq.heappush(self._heap, (request.arrived + timeout, next(self._order), request))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="cubepy deadlines", daemon=True)

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ClosedError, OverloadError
-from cubepy.nn.serving.arrays import Kind, Outputs
+from cubepy.nn.serving.arrays import BatchKey, Outputs
 from cubepy.nn.serving.batches import Batch
 from cubepy.nn.serving.requests import Request, wake_callers
-from cubepy.nn.serving.statistics import Ledger, Statistics, percentiles
+from cubepy.nn.serving.statistics import LATENCY_WINDOW, Statistics, percentiles
 
-_MOST_EARLY = 2e-3  # seconds by which a wait is cut short to make up for a coarse timer
+_MAX_TIMER_SLACK = 2e-3  # seconds by which a wait is cut short to make up for a coarse timer
 
 Outcome = tuple[Request, Any, BaseException | None]  # with its value, or else its error
 
 
 class BatchQueue:
-    def __init__(self, batch_size: int, patience: float, limit: int) -> None:
-        self._batch_size, self._patience, self._limit = batch_size, patience, limit
+    def __init__(self, batch_size: int, batch_timeout: float, limit: int) -> None:
+        self._batch_size, self._batch_timeout, self._limit = batch_size, batch_timeout, limit
         self._lock = threading.RLock()  # the garbage collector may call `close` in a thread that holds it
         self._changed = threading.Condition(self._lock)
         self._batches: OrderedDict[Batch, None] = OrderedDict()  # oldest first
-        self._open: dict[Kind, Batch] = {}  # those that take more rows
-        self._depth = 0
-        self._oversleep = 0.0
-        self._ledger = Ledger()
+        self._open: dict[BatchKey, Batch] = {}  # those that take more rows
+        self._waiting: dict[Request, list[Batch]] = {}  # all of its batches, until a worker has taken the last
+        self._timer_slack = 0.0
+        self._counts = dict.fromkeys(("accepted", "answered", "failed", "expired", "cancelled", "refused"), 0)
+        self._batch_sizes, self._latencies = Counter[int](), deque[float](maxlen=LATENCY_WINDOW)
         self._closed: str | None = None
 
     def _require_open(self) -> None:
@@ -41,35 +41,33 @@ class BatchQueue:
 
     def _require_room(self) -> None:
         self._require_open()
-        if self._depth >= self._limit:
-            self._ledger.refused += 1
+        if len(self._waiting) >= self._limit:
+            self._counts["refused"] += 1
             raise OverloadError(f"the queue is full, with {self._limit:,} requests waiting. Try again later.")
 
-    def put(self, request: Request, kind: Kind, inputs: list[HostArray], timeout: float | None) -> None:
+    def put(self, request: Request, key: BatchKey, inputs: list[HostArray], timeout: float | None) -> None:
         rows = request.rows = len(inputs[0])
         # Half of a short deadline is left for the model.
-        due = request.arrived + (self._patience if timeout is None else min(self._patience, timeout / 2))
+        due = request.arrived + (self._batch_timeout if timeout is None else min(self._batch_timeout, timeout / 2))
         whole: list[Batch] = []
         first = 0
         if rows > self._batch_size:
-            whole = self._split(request, kind, inputs)
+            whole = self._split(request, key, inputs)
             first = len(whole) * self._batch_size
             inputs, rows = [array[first:] for array in inputs], rows - first
         with self._lock:
-            if self._closed is not None or self._depth >= self._limit:
-                self._require_room()
-            batch = earlier = self._open.get(kind)
+            self._require_room()
+            batch = earlier = self._open.get(key)
             if batch is None or batch.rows + rows > self._batch_size:
-                batch = Batch(kind, self._batch_size, due)
+                batch = Batch(key, self._batch_size, due)
             batch.add(request, inputs, first)
-            request.waits_in = [*whole, batch]
-            self._depth += 1
-            self._ledger.accepted += 1
+            batches = self._waiting[request] = [*whole, batch]
+            self._counts["accepted"] += 1
             if batch is not earlier:
                 if earlier is not None:
                     earlier.due = 0.0
-                self._batches.update(dict.fromkeys(request.waits_in))
-                self._open[kind] = batch
+                self._batches.update(dict.fromkeys(batches))
+                self._open[key] = batch
             elif whole:
                 self._batches.update(dict.fromkeys(whole))
                 self._batches.move_to_end(batch)  # a request's last rows are taken last
@@ -79,22 +77,22 @@ class BatchQueue:
                 batch.due = min(due, batch.due)
                 self._changed.notify_all()
 
-    def _split(self, request: Request, kind: Kind, inputs: list[HostArray]) -> list[Batch]:
+    def _split(self, request: Request, key: BatchKey, inputs: list[HostArray]) -> list[Batch]:
         """Full batches of all but the last rows. They are copied outside the lock."""
         with self._lock:
             self._require_room()
         request.parts, batches = {}, []
         for first in range(0, request.rows - self._batch_size, self._batch_size):
-            batches.append(Batch(kind, self._batch_size))
+            batches.append(Batch(key, self._batch_size))
             batches[-1].add(request, [array[first : first + self._batch_size] for array in inputs], first)
         return batches
 
-    def take(self, errands: Sized, wait: bool) -> Batch | None:
-        """The oldest batch that is due. Waiting for one ends when there are errands, or all is done."""
+    def take(self, warm_ups: Sized, wait: bool) -> Batch | None:
+        """The oldest batch that is due. Waiting for one ends when there are warm-ups, or all is done."""
         with self._lock:
-            while not errands:
+            while not warm_ups:
                 now, soonest = time.perf_counter(), math.inf
-                early = min(self._oversleep, self._patience / 2)
+                early = min(self._timer_slack, self._batch_timeout / 2)
                 for batch in self._batches:
                     if batch.due - early <= now or self._closed is not None:
                         return self._start(batch)
@@ -102,27 +100,26 @@ class BatchQueue:
                 if not wait or self._closed is not None:
                     break
                 if not self._changed.wait(min(soonest - now, threading.TIMEOUT_MAX) if self._batches else None):
-                    late = min(time.perf_counter() - soonest, _MOST_EARLY)
-                    self._oversleep += (late - self._oversleep) / 4
+                    late = min(time.perf_counter() - soonest, _MAX_TIMER_SLACK)
+                    self._timer_slack += (late - self._timer_slack) / 4
             return None
 
     def _start(self, batch: Batch) -> Batch:
         self._remove(batch)
         rows = 0
-        for request, start, stop, _ in batch.pieces:
+        for request, start, stop, _ in batch.segments:
             if not request.is_settled:
                 rows += stop - start
                 request.has_started = True
-                if request.waits_in and request.waits_in[-1] is batch:
-                    request.waits_in = ()
-                    self._depth -= 1
-        self._ledger.batch_sizes[rows] += 1
+                if request in self._waiting and self._waiting[request][-1] is batch:
+                    del self._waiting[request]
+        self._batch_sizes[rows] += 1
         return batch
 
     def _remove(self, batch: Batch) -> None:
         del self._batches[batch]
-        if self._open.get(batch.kind) is batch:
-            del self._open[batch.kind]
+        if self._open.get(batch.key) is batch:
+            del self._open[batch.key]
 
     def add_part(self, request: Request, first: int, part: Outputs) -> list[Outputs] | None:
         """All of a split request's parts in order, once this is the last."""
@@ -136,14 +133,11 @@ class BatchQueue:
 
     def _settle(self, request: Request, outcome: str) -> None:
         request.is_settled, request.parts = True, None
-        self._ledger.outcomes[outcome] += 1
-        if request.waits_in:
-            self._depth -= 1
-            for batch in request.waits_in:
-                batch.withdrawn += 1
-                if batch.withdrawn == len(batch.pieces) and batch in self._batches:
-                    self._remove(batch)
-            request.waits_in = ()
+        self._counts[outcome] += 1
+        for batch in self._waiting.pop(request, ()):
+            batch.withdrawn += 1
+            if batch.withdrawn == len(batch.segments) and batch in self._batches:
+                self._remove(batch)
 
     def answer(self, outcomes: Sequence[Outcome], failure: str = "failed") -> None:
         """Those that were settled meanwhile stay as they are."""
@@ -155,7 +149,7 @@ class BatchQueue:
                     self._settle(request, "answered" if error is None else failure)
                     request.value, request.error = value, error
                     settled.append(request)
-            self._ledger.latencies.extend([now - request.arrived for request in settled if request.error is None])
+            self._latencies.extend([now - request.arrived for request in settled if request.error is None])
         wake_callers(settled)
 
     def withdraw(self, request: Request) -> bool:
@@ -168,7 +162,7 @@ class BatchQueue:
 
     @contextlib.contextmanager
     def while_open(self) -> Iterator[None]:
-        """For giving workers errands, which they then cannot miss."""
+        """For giving workers warm-ups, which they then cannot miss."""
         with self._lock:
             self._require_open()
             yield
@@ -186,5 +180,6 @@ class BatchQueue:
 
     def statistics(self) -> Statistics:
         with self._lock:
-            counts, latencies = self._ledger.counts(self._depth), list(self._ledger.latencies)
-        return dataclasses.replace(counts, latency_ms=percentiles(latencies))
+            counts = {**self._counts, "queue_depth": len(self._waiting)}
+            batch_sizes, latencies = dict(sorted(self._batch_sizes.items())), list(self._latencies)
+        return Statistics(**counts, batch_sizes=batch_sizes, latency_ms=percentiles(latencies))

@@ -10,10 +10,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it is slow to import
     import asyncio
-
-    from cubepy.nn.serving.batches import Batch
 
 
 class Request:
@@ -22,7 +20,6 @@ class Request:
     # Defaults on the class keep a request cheap to make.
     loop: asyncio.AbstractEventLoop | None = None
     is_settled = has_started = False
-    waits_in: list[Batch] | tuple[()] = ()  # all its batches, until a worker has taken the last
     parts: dict[int, Any] | None = None  # if it was split: the outputs so far, by first row
     rows = 0
     value: Any = None
@@ -45,19 +42,19 @@ class Request:
             self.error = None
 
 
-class Blocking(Request):
+class BlockingRequest(Request):
     """A bare lock, which costs a fraction of a future."""
 
     def __init__(self) -> None:
         self.arrived = time.perf_counter()
-        self.gate = threading.Lock()
-        self.gate.acquire()
+        self.lock = threading.Lock()
+        self.lock.acquire()
 
     def wake(self) -> None:
-        self.gate.release()
+        self.lock.release()
 
 
-class Promised(Request, Future[Any]):
+class FutureRequest(Request, Future[Any]):
     def __init__(self, withdraw: Callable[[Request], bool]) -> None:
         Request.__init__(self)
         Future.__init__(self)
@@ -79,7 +76,7 @@ class Promised(Request, Future[Any]):
             logging.getLogger("cubepy.serving").exception("a future's callback failed")
 
 
-class Awaited(Request):
+class AsyncRequest(Request):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.arrived = time.perf_counter()
         self.loop = loop

@@ -12,7 +12,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import DTypeError
 from cubepy.nn.module import Module, local_modes
 from cubepy.nn.replaying import Replayed
-from cubepy.nn.serving.arrays import Kind, call
+from cubepy.nn.serving.arrays import BatchKey, call
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults.taints import current_request
@@ -22,7 +22,7 @@ from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.jit.guards import edits
 from cubepy.tensors.ops.creation import tensor
 
-MAX_KINDS = 16  # of request, for which a module keeps its plans
+MAX_KEYS = 16  # of batches, for which a module keeps its plans
 
 
 class Runner:
@@ -33,12 +33,12 @@ class Runner:
     def __init__(self, model: Any, device: Device) -> None:
         self.model, self.device = model, device
 
-    def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
+    def start(self, key: BatchKey, inputs: list[HostArray]) -> Any:
         """The model's result, whose tensors the device may still be computing."""
         # Copies, since a model that writes to its inputs and then raises would spoil the second try.
-        return call(self.model, kind[0], [array.copy() for array in inputs])
+        return call(self.model, key[0], [array.copy() for array in inputs])
 
-    def starts_at_once(self, kind: Kind, size: int) -> bool:
+    def starts_at_once(self, key: BatchKey, size: int) -> bool:
         """Whether `start` will only hand work to a GPU."""
         return False
 
@@ -49,9 +49,9 @@ class ModuleRunner(Runner):
     def __init__(self, module: Module, device: Device, replays: bool) -> None:
         super().__init__(_on(device, module), device)
         self._context, self._edited_at = contextvars.Context(), object()
-        # A `jit` for each kind, since the sizes of a few kinds would push each other's plans out of one.
-        self._plans: Callable[[Kind], tuple[Replayed, set[int]]] = functools.lru_cache(MAX_KINDS)(
-            lambda kind, module=self.model: (Replayed(module, replays, "nn.Serving"), set())
+        # A `jit` for each key, since the sizes of a few keys would push each other's plans out of one.
+        self._plans: Callable[[BatchKey], tuple[Replayed, set[int]]] = functools.lru_cache(MAX_KEYS)(
+            lambda key, module=self.model: (Replayed(module, replays, "nn.Serving"), set())
         )
 
     def _for_inference(self) -> contextvars.Context:
@@ -59,23 +59,23 @@ class ModuleRunner(Runner):
             self.model.eval()
             return contextvars.copy_context()
 
-    def start(self, kind: Kind, inputs: list[HostArray]) -> Any:
+    def start(self, key: BatchKey, inputs: list[HostArray]) -> Any:
         if self._edited_at is not edits.mark:  # a new layer would be in train mode
             self._edited_at, self._context = edits.mark, untraced(self._for_inference)
             self._uploaded = self._context.run(self.model._input_converter)
         self._context.run(current_request.set, current_request.get())
-        return self._context.run(self._start, kind, inputs)
+        return self._context.run(self._start, key, inputs)
 
-    def _start(self, kind: Kind, inputs: list[HostArray]) -> Any:
-        keys = (*range(len(inputs) - len(kind[0])), *kind[0])
-        tensors = list(map(self._uploaded, keys, inputs))
-        replayed, planned = self._plans(kind)
-        result = call(replayed, kind[0], tensors)
+    def _start(self, key: BatchKey, inputs: list[HostArray]) -> Any:
+        labels = (*range(len(inputs) - len(key[0])), *key[0])
+        tensors = list(map(self._uploaded, labels, inputs))
+        replayed, planned = self._plans(key)
+        result = call(replayed, key[0], tensors)
         planned.add(len(inputs[0]))
         return result
 
-    def starts_at_once(self, kind: Kind, size: int) -> bool:
-        replayed, planned = self._plans(kind)
+    def starts_at_once(self, key: BatchKey, size: int) -> bool:
+        replayed, planned = self._plans(key)
         return replayed.replays and not self.device._queue.driver.is_host and size in planned
 
 
@@ -84,11 +84,11 @@ def _on(device: Device, module: Module) -> Module:
     if all(item.device is device for item in (*module.parameters(), *module.buffers())):
         return module
     copies: dict[int, Any] = {}
-    twin = copy.deepcopy(module, copies)
+    duplicate = copy.deepcopy(module, copies)
     for item in copies.values():  # also the tensors that are neither parameters nor buffers
         if isinstance(item, Tensor):
             item._bind(tensor(item, device=device)._node)
-    return twin
+    return duplicate
 
 
 def runner_for(model: Any, device: Device, replays: bool) -> Runner:

@@ -12,14 +12,14 @@ from typing import Any, Self
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, ServingError
 from cubepy.nn.arguments import as_count, as_seconds
-from cubepy.nn.serving.arrays import Kind, as_arguments, as_inputs
+from cubepy.nn.serving.arrays import BatchKey, as_arguments, as_inputs
 from cubepy.nn.serving.batches import powers_of_two
 from cubepy.nn.serving.queue import BatchQueue
-from cubepy.nn.serving.requests import Awaited, Blocking, Promised, Request
+from cubepy.nn.serving.requests import AsyncRequest, BlockingRequest, FutureRequest, Request
 from cubepy.nn.serving.runners import runner_for
 from cubepy.nn.serving.statistics import Statistics
 from cubepy.nn.serving.worker import Worker
-from cubepy.nn.serving.worker_pool import Crew
+from cubepy.nn.serving.worker_pool import WorkerPool
 from cubepy.runtime.device import Device, device
 
 DEFAULT_BATCH_SIZE = 32
@@ -46,9 +46,9 @@ class Serving:
     """Joins many callers' rows into batches for `model`, and gives each caller its own rows of the result.
 
     `model` is a compiled model, a module, a loaded bundle, or any callable on NumPy batches. A request waits at most
-    `batch_timeout_ms` for company, and is refused if `max_queue` are waiting. Batches have up to `batch_size` rows, by
-    default 32, and are padded to a power of two or to one of `pad_to`. Each of `devices` gets a worker. `before` turns
-    a request's arguments into the model's, and `after` turns its rows of the result into its answer.
+    `batch_timeout_ms` for more rows, and is refused if `max_queue` are waiting. Batches have up to `batch_size` rows,
+    by default 32, and are padded to a power of two or to one of `pad_to`. Each of `devices` gets a worker. `before`
+    turns a request's arguments into the model's, and `after` turns its rows of the result into its answer.
     """
 
     def __init__(
@@ -64,8 +64,8 @@ class Serving:
         after: Callable[[Any], Any] | None = None,
         jit: bool = True,
     ) -> None:
-        patience, limit = as_seconds("batch_timeout_ms", batch_timeout_ms), as_count("max_queue", max_queue)
-        if math.isinf(patience):
+        batch_timeout, limit = as_seconds("batch_timeout_ms", batch_timeout_ms), as_count("max_queue", max_queue)
+        if math.isinf(batch_timeout):
             raise ArgumentError("batch_timeout_ms must be finite, or a lone request would wait for ever")
         for name, hook in (("before", before), ("after", after)):
             if hook is not None and not callable(hook):
@@ -76,8 +76,8 @@ class Serving:
         runners = [runner_for(model, each, bool(jit)) for each in self._devices]
         self._sizes = _sizes(batch_size, pad_to, runners[0].sizes)
         self._before = before
-        self._queue = BatchQueue(self._sizes[-1], patience, limit)
-        self._crew = Crew(self._queue, [Worker(self._queue, runner, self._sizes, after) for runner in runners])
+        self._queue = BatchQueue(self._sizes[-1], batch_timeout, limit)
+        self._pool = WorkerPool(self._queue, [Worker(self._queue, runner, self._sizes, after) for runner in runners])
         weakref.finalize(self, self._queue.close)
 
     @property
@@ -85,29 +85,29 @@ class Serving:
         """The most rows in a batch."""
         return self._sizes[-1]
 
-    def _inputs(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Kind, list[HostArray]]:
+    def _inputs(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[BatchKey, list[HostArray]]:
         if self._before is not None:
             positional, named = as_arguments(self._before(*positional, **named))
         return as_inputs(positional, named)
 
     def _put(self, request: Request, inputs: Sequence[Any], named: Mapping[str, Any], timeout_ms: float | None) -> None:
         timeout = None if timeout_ms is None else as_seconds("timeout_ms", timeout_ms)
-        kind, arrays = self._inputs(inputs, named)
-        self._queue.put(request, kind, arrays, timeout)
+        key, arrays = self._inputs(inputs, named)
+        self._queue.put(request, key, arrays, timeout)
         if timeout is not None:
-            self._crew.deadlines.watch(request, timeout)
+            self._pool.deadlines.watch(request, timeout)
 
-    def _require_outsider(self) -> None:
-        if threading.get_ident() in self._crew.idents:
+    def _require_other_thread(self) -> None:
+        if threading.get_ident() in self._pool.idents:
             raise ServingError("a model, hook or callback would wait for ever on its own Serving. Use submit().")
 
     def run(self, /, *inputs: Any, timeout_ms: float | None = None, **named: Any) -> Any:
         """The model's result for these rows. After `timeout_ms` it raises `DeadlineError`."""
-        self._require_outsider()
-        request = Blocking()
+        self._require_other_thread()
+        request = BlockingRequest()
         self._put(request, inputs, named, timeout_ms)
         try:
-            request.gate.acquire()
+            request.lock.acquire()
         except BaseException:
             self._queue.withdraw(request)
             raise
@@ -115,7 +115,7 @@ class Serving:
 
     def submit(self, /, *inputs: Any, timeout_ms: float | None = None, **named: Any) -> Future[Any]:
         """Like `run`, without waiting. The inputs are copied. The future can be cancelled until its batch starts."""
-        request = Promised(self._queue.withdraw)
+        request = FutureRequest(self._queue.withdraw)
         self._put(request, inputs, named, timeout_ms)
         return request
 
@@ -123,7 +123,7 @@ class Serving:
         """Like `run`, for asyncio. Cancelling the task withdraws the request."""
         import asyncio  # here, since it is slow to import
 
-        request = Awaited(asyncio.get_running_loop())
+        request = AsyncRequest(asyncio.get_running_loop())
         self._put(request, inputs, named, timeout_ms)
         try:
             await request.settled
@@ -134,8 +134,8 @@ class Serving:
 
     def warm_up(self, /, *inputs: Any, **named: Any) -> None:
         """Run an example request at every batch size on every device, so that callers do not wait for compilers."""
-        self._require_outsider()
-        self._crew.warm_up(*self._inputs(inputs, named))
+        self._require_other_thread()
+        self._pool.warm_up(*self._inputs(inputs, named))
 
     def statistics(self) -> Statistics:
         """The counts of requests and batches so far, and the latest latencies."""
@@ -148,7 +148,7 @@ class Serving:
 
     def close(self) -> None:
         """Refuse new requests, and wait until those that were accepted are answered."""
-        self._crew.close()
+        self._pool.close()
 
     def __enter__(self) -> Self:
         return self

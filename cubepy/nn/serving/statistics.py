@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,27 +24,6 @@ class Statistics:
     queue_depth: int
     batch_sizes: dict[int, int]  # how many batches had each number of rows, before padding
     latency_ms: dict[int, float]  # by percentile, of the latest answers
-
-
-class Ledger:
-    """The running counts. The queue's lock guards them."""
-
-    def __init__(self) -> None:
-        self.accepted = self.refused = 0
-        self.outcomes = dict.fromkeys(("answered", "failed", "expired", "cancelled"), 0)
-        self.batch_sizes = Counter[int]()
-        self.latencies = deque[float](maxlen=LATENCY_WINDOW)
-
-    def counts(self, queue_depth: int) -> Statistics:
-        """Without latencies, which take too long to rank under a lock."""
-        return Statistics(
-            accepted=self.accepted,
-            **self.outcomes,
-            refused=self.refused,
-            queue_depth=queue_depth,
-            batch_sizes=dict(sorted(self.batch_sizes.items())),
-            latency_ms={},
-        )
 
 
 def percentiles(seconds: Sequence[float]) -> dict[int, float]:

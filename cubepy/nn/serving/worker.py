@@ -12,7 +12,7 @@ import numpy as np
 
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ServingError
-from cubepy.nn.serving.arrays import Kind, Outputs, joined, read_outputs
+from cubepy.nn.serving.arrays import BatchKey, Outputs, joined, read_outputs
 from cubepy.nn.serving.batches import Batch
 from cubepy.nn.serving.queue import BatchQueue, Outcome
 from cubepy.nn.serving.runners import Runner
@@ -33,7 +33,7 @@ class Worker:
         self, queue: BatchQueue, runner: Runner, sizes: tuple[int, ...], after: Callable[[Any], Any] | None
     ) -> None:
         self._queue, self._runner, self._sizes, self._after = queue, runner, sizes, after
-        self.warm_ups: deque[tuple[Kind, list[HostArray], Future[None]]] = deque()
+        self.warm_ups: deque[tuple[BatchKey, list[HostArray], Future[None]]] = deque()
 
     def serve(self) -> None:
         """Until the queue is closed and empty."""
@@ -46,11 +46,11 @@ class Worker:
                 else:
                     return
 
-    def _warm_up(self, kind: Kind, inputs: list[HostArray], done: Future[None]) -> None:
+    def _warm_up(self, key: BatchKey, inputs: list[HostArray], done: Future[None]) -> None:
         try:
             with own_faults():
                 for size in self._sizes:
-                    read_outputs(self._runner.start(kind, [np.repeat(x[:1], size, axis=0) for x in inputs]), size)
+                    read_outputs(self._runner.start(key, [np.repeat(x[:1], size, axis=0) for x in inputs]), size)
         except BaseException as error:
             done.set_exception(_for_caller(error))
         else:
@@ -63,7 +63,7 @@ class Worker:
         """Batch after batch, while some are due. Callers are woken once the next has started, to keep a GPU busy."""
         held: list[tuple[Batch, Outputs]] = []
         while batch is not None:
-            if not self._runner.starts_at_once(batch.kind, self._size_for(batch)):
+            if not self._runner.starts_at_once(batch.key, self._size_for(batch)):
                 self._release(held)
             self._run(batch, held)
             batch = self._queue.take(self.warm_ups, wait=False)
@@ -71,22 +71,22 @@ class Worker:
 
     def _run(self, batch: Batch, held: list[tuple[Batch, Outputs]]) -> None:
         """Leaves the outputs in `held`. A batch that fails is halved until the requests at fault are alone."""
-        pieces = [piece for piece in batch.pieces if not piece[0].is_settled]
-        if not pieces:
+        segments = [segment for segment in batch.segments if not segment[0].is_settled]
+        if not segments:
             return
         try:
-            held.append(self._attempt(batch if len(pieces) == len(batch.pieces) else batch.of(pieces), held))
+            held.append(self._attempt(batch if len(segments) == len(batch.segments) else batch.of(segments), held))
             return
         except BaseException as error:
             self._release(held)
-            if len(pieces) == 1:
-                self._queue.answer([(pieces[0][0], None, _for_caller(error))])
+            if len(segments) == 1:
+                self._queue.answer([(segments[0][0], None, _for_caller(error))])
                 return
-        for half in (pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]):
+        for half in (segments[: len(segments) // 2], segments[len(segments) // 2 :]):
             try:
                 smaller = batch.of(half)
             except MemoryError as error:
-                self._queue.answer([(piece[0], None, error) for piece in half])
+                self._queue.answer([(segment[0], None, error) for segment in half])
             else:
                 self._run(smaller, held)
                 self._release(held)
@@ -94,7 +94,7 @@ class Worker:
     def _attempt(self, batch: Batch, held: list[tuple[Batch, Outputs]]) -> tuple[Batch, Outputs]:
         size = self._size_for(batch)
         with own_faults():
-            result = self._runner.start(batch.kind, batch.padded(size))
+            result = self._runner.start(batch.key, batch.padded(size))
             self._release(held)
             outputs, queue = read_outputs(result, size), self._runner.device._queue
             if queue.reports.awaits_caller():  # a function may launch a kernel after its last read
@@ -111,7 +111,7 @@ class Worker:
             return
         batch, outputs = held.pop()
         outcomes: list[Outcome] = []
-        for request, start, stop, first in batch.pieces:
+        for request, start, stop, first in batch.segments:
             if request.is_settled:
                 continue
             try:

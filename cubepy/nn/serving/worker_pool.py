@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from cubepy.dsl.types import HostArray
-from cubepy.nn.serving.arrays import Kind
+from cubepy.nn.serving.arrays import BatchKey
 from cubepy.nn.serving.deadlines import Deadlines
 from cubepy.nn.serving.queue import BatchQueue
 from cubepy.nn.serving.worker import Worker
 from cubepy.runtime.replay.capture import untraced
 
-_at_work: set[Crew] = set()
+_running: set[WorkerPool] = set()
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, queue: BatchQueue, workers: Sequence[Worker]) -> None:
         self._queue, self._workers = queue, workers
         self.deadlines = Deadlines(queue)
@@ -28,7 +28,7 @@ class Crew:
             threading.Thread(target=self._work, args=(worker,), name=f"cubepy serving {k}", daemon=True)
             for k, worker in enumerate(workers)
         ]
-        _at_work.add(self)
+        _running.add(self)
         for thread in self._threads:
             thread.start()
 
@@ -41,19 +41,19 @@ class Crew:
             self._left.remove(worker)
             if not self._left:
                 self.deadlines.stop()
-                _at_work.discard(self)
+                _running.discard(self)
 
-    def warm_up(self, kind: Kind, inputs: list[HostArray]) -> None:
+    def warm_up(self, key: BatchKey, inputs: list[HostArray]) -> None:
         futures = [Future[None]() for _ in self._workers]
         with self._queue.while_open():
             for worker, future in zip(self._workers, futures, strict=True):
-                worker.warm_ups.append((kind, inputs, future))
+                worker.warm_ups.append((key, inputs, future))
         for future in futures:
             future.result()
 
     def close(self) -> None:
         self._queue.close()
-        if threading.get_ident() not in self.idents and self in _at_work:  # a worker cannot wait for itself
+        if threading.get_ident() not in self.idents and self in _running:  # a worker cannot wait for itself
             for thread in self._threads:
                 thread.join()
             self.deadlines.join()
@@ -62,13 +62,13 @@ class Crew:
 @atexit.register
 def _close_all() -> None:
     """A driver crashes if a thread still uses it while Python shuts down."""
-    for crew in list(_at_work):
-        crew.close()
+    for pool in list(_running):
+        pool.close()
 
 
 def _after_fork() -> None:
-    while _at_work:
-        _at_work.pop()._queue.after_fork()
+    while _running:
+        _running.pop()._queue.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

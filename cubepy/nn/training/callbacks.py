@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cubepy.errors import ArgumentError
 from cubepy.nn.arguments import in_range
+from cubepy.nn.training.run import TrainingRun
 from cubepy.tensors.ops.checks import as_integer
-
-if TYPE_CHECKING:
-    from cubepy.nn.training.run import Run
 
 
 class Callback:
     """Override any of these. Each gets the run, with its `model`, `history`, `epoch`, `step` and `stop()`."""
 
-    def on_train_begin(self, run: Run) -> None:
+    def on_train_begin(self, run: TrainingRun) -> None:
         """Before a checkpoint is loaded."""
 
-    def on_step_end(self, run: Run) -> None:
+    def on_step_end(self, run: TrainingRun) -> None:
         """After each update of the weights."""
 
-    def on_epoch_end(self, run: Run) -> None:
+    def on_epoch_end(self, run: TrainingRun) -> None:
         """After validation, when the history has the epoch's figures."""
 
-    def on_train_end(self, run: Run) -> None:
+    def on_train_end(self, run: TrainingRun) -> None:
         """After the last epoch, or `run.stop()`. Not after an error or Ctrl-C."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,13 +57,13 @@ class EarlyStopping(Callback):
         self.patience, self.min_delta = as_integer("patience", patience, 0), in_range("min_delta", min_delta)
         self._state: dict[str, Any] = {}
 
-    def on_train_begin(self, run: Run) -> None:
+    def on_train_begin(self, run: TrainingRun) -> None:
         if self.monitor not in run.history:
             hint = " Give fit some validation_data." * (self.monitor.removeprefix("val_") in run.history)
             raise ArgumentError(f"EarlyStopping watches {self.monitor!r}, but there is only {list(run.history)}.{hint}")
         self._state = {"lowest": math.inf, "waited": 0, "weights": None}
 
-    def on_epoch_end(self, run: Run) -> None:
+    def on_epoch_end(self, run: TrainingRun) -> None:
         badness = run.history[self.monitor][-1] * (1 if self.mode == "min" else -1)
         if badness < self._state["lowest"] - self.min_delta:
             weights = run.model.module.state_dict() if self.restore_best_weights else None
@@ -75,7 +73,7 @@ class EarlyStopping(Callback):
             if self._state["waited"] >= self.patience:
                 run.stop()
 
-    def on_train_end(self, run: Run) -> None:
+    def on_train_end(self, run: TrainingRun) -> None:
         if self._state["weights"] is not None:
             run.model.module.load_state_dict(self._state["weights"])
 

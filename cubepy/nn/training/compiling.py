@@ -17,7 +17,8 @@ from cubepy.nn.optim import GradScaler, Optimizer
 from cubepy.nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from cubepy.nn.precision import require_half
 from cubepy.nn.training.metrics import Metrics, as_measures
-from cubepy.nn.training.model import Loss, Model
+from cubepy.nn.training.model import Model
+from cubepy.nn.training.settings import Loss
 
 _LOSSES: dict[str, Callable[[], Loss]] = {
     "cross_entropy": CrossEntropyLoss,

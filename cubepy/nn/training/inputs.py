@@ -16,14 +16,14 @@ from cubepy.nn.data import DataLoader, TensorDataset, as_rows
 from cubepy.nn.layers.loss import CrossEntropyLoss
 from cubepy.nn.layers.pointwise_loss import BCELoss, BCEWithLogitsLoss
 from cubepy.nn.module import Module, local_modes
-from cubepy.nn.training.metrics import OF_CLASSES, OF_DISTANCES, one_tensor
+from cubepy.nn.training.metrics import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, one_tensor
 from cubepy.nn.training.steps import Batch
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 
 _ARRAYS = (Tensor, *HOST_ARRAYS)
-_BINARY = (BCELoss, BCEWithLogitsLoss)
+_BINARY_LOSSES = (BCELoss, BCEWithLogitsLoss)
 
 
 def are_arrays(items: Any) -> bool:
@@ -70,22 +70,23 @@ def as_loader(
 
 def _checked_targets(module: Module, loss: object, inputs: list[HostArray], y: HostArray) -> HostArray:
     """Targets in the shape that the loss needs, with bad labels found before any weight changes."""
-    if not isinstance(loss, OF_CLASSES + OF_DISTANCES + _BINARY):
+    if not isinstance(loss, CLASSIFICATION_LOSSES + REGRESSION_LOSSES + _BINARY_LOSSES):
         return y
     with local_modes(), no_grad():
         module.eval()
         # Nothing is computed for a shape.
-        shape = one_tensor("the module", module(*mover(module)([x[:1] for x in inputs]))).shape[1:]
+        shape = one_tensor("the module", module(*input_uploader(module)([x[:1] for x in inputs]))).shape[1:]
     if isinstance(loss, CrossEntropyLoss) and shape[:1] == (1,):
         raise ShapeError(
             "the module has one output, for which cross_entropy is always 0 and nothing is learnt. "
             "Give it one output for each class, or use another loss."
         )
-    are_labels = isinstance(loss, OF_CLASSES) and shape and not (y.shape[1:] == shape and y.dtype.kind == "f")
+    are_probabilities = y.shape[1:] == shape and y.dtype.kind == "f"
+    are_labels = isinstance(loss, CLASSIFICATION_LOSSES) and shape and not are_probabilities
     wanted = shape[1:] if are_labels else shape
     if (y.shape[1:], wanted) in (((1,), ()), ((), (1,))):  # one number per row, with or without its axis
         y = y.reshape(len(y), *wanted)
-    if are_labels and isinstance(loss, OF_CLASSES) and y.shape[1:] == wanted and y.dtype.kind in "biuf":
+    if are_labels and isinstance(loss, CLASSIFICATION_LOSSES) and y.shape[1:] == wanted and y.dtype.kind in "biuf":
         is_class = (y >= 0) & (y < shape[0]) & (y == np.floor(y))
         if (bad := np.argwhere(~is_class & (y != loss.ignore_index))).size:
             label = y[tuple(bad[0])]
@@ -93,7 +94,7 @@ def _checked_targets(module: Module, loss: object, inputs: list[HostArray], y: H
                 f"row {bad[0][0]} of y has label {label}, but the model's classes are 0 to {shape[0] - 1}"
             )
         return y.astype(np.int32)
-    if isinstance(loss, _BINARY) and y.dtype.kind in "iuf" and (bad := np.argwhere((y < 0) | (y > 1))).size:
+    if isinstance(loss, _BINARY_LOSSES) and y.dtype.kind in "iuf" and (bad := np.argwhere((y < 0) | (y > 1))).size:
         raise BoundsError(f"row {bad[0][0]} of y has label {y[tuple(bad[0])]}, but a binary loss takes 0 to 1")
     return y
 
@@ -106,25 +107,25 @@ def _as_field(data: Any) -> Tensor | HostArray:
     return data if isinstance(data, Tensor) else as_rows("each field of a batch", data)
 
 
-def mover(module: Module, half: ScalarType | None = None) -> Callable[[Sequence[Any]], list[Tensor]]:
+def input_uploader(module: Module, half: ScalarType | None = None) -> Callable[[Sequence[Any]], list[Tensor]]:
     """Puts the module's inputs beside its parameters. Floats must fit in `half`, to which the device rounds them."""
     convert, half = module._input_converter(), None if module._rounds_inputs else half
 
-    def move(position: int, data: Any) -> Tensor:
+    def upload(position: int, data: Any) -> Tensor:
         field = _as_field(data)
         if half and isinstance(field, np.ndarray) and field.dtype.kind == "f":
             field = fitted(field, half, input_name(position))
         return convert(position, field)
 
-    return lambda inputs: [move(position, data) for position, data in enumerate(inputs)]
+    return lambda inputs: [upload(position, data) for position, data in enumerate(inputs)]
 
 
-def placer(module: Module, half: ScalarType | None = None) -> Callable[[Any], Batch]:
-    move, convert = mover(module, half), beside(list(module.parameters()))
+def batch_uploader(module: Module, half: ScalarType | None = None) -> Callable[[Any], Batch]:
+    upload_inputs, convert = input_uploader(module, half), beside(list(module.parameters()))
 
-    def place(batch: Any) -> Batch:
+    def upload(batch: Any) -> Batch:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise DTypeError("each example must be a tuple of the module's inputs and then the target")
-        return [*move(batch[:-1]), convert("y", _as_field(batch[-1]))]
+        return [*upload_inputs(batch[:-1]), convert("y", _as_field(batch[-1]))]
 
-    return place
+    return upload

@@ -26,7 +26,8 @@ Metric = Callable[[Tensor, Tensor], Tensor]
 Metrics = Iterable[str | Metric] | Mapping[str, str | Metric]
 Measure = Callable[[Tensor, Tensor], tuple[Any, Any]]  # gives a sum, and how many things it is over
 
-OF_CLASSES, OF_DISTANCES = (CrossEntropyLoss, NLLLoss), (MSELoss, L1Loss, HuberLoss, SmoothL1Loss)
+CLASSIFICATION_LOSSES = (CrossEntropyLoss, NLLLoss)
+REGRESSION_LOSSES = (MSELoss, L1Loss, HuberLoss, SmoothL1Loss)
 _LAYERS: dict[Any, Any] = {
     functional.cross_entropy: CrossEntropyLoss,
     functional.nll_loss: NLLLoss,
@@ -54,7 +55,7 @@ def _as_layer(loss: Any) -> Any:
 def loss_and_count(loss: Any, output: Any, target: Tensor) -> tuple[Tensor, Any]:
     """A batch's loss, and what it is a mean over: rows, or the weights of the labels that are not ignored."""
     layer = _as_layer(loss)
-    is_of_labels = type(layer) in OF_CLASSES and layer.reduction == "mean" and target.dtype.is_integer
+    is_of_labels = type(layer) in CLASSIFICATION_LOSSES and layer.reduction == "mean" and target.dtype.is_integer
     if not (is_of_labels and isinstance(output, Tensor) and output.dtype.is_float):
         return one_tensor("the loss", loss(output, target)), len(target)
     summing, scores = copy.copy(layer), output.astype(widened(output.dtype))
@@ -69,12 +70,12 @@ def loss_and_count(loss: Any, output: Any, target: Tensor) -> tuple[Tensor, Any]
 
 def _accuracy(loss: Any, output: Tensor, target: Tensor) -> tuple[Any, Any]:
     has_classes = output.ndim > 1 and output.shape[1] > 1
-    is_one_of_many = hasattr(loss, "ignore_index") or isinstance(loss, (KLDivLoss, *OF_DISTANCES))
+    is_one_of_many = hasattr(loss, "ignore_index") or isinstance(loss, (KLDivLoss, *REGRESSION_LOSSES))
     if has_classes and output.shape == target.shape and is_one_of_many:  # probabilities
         target = target.argmax(1)
     if output.shape == target.shape:
         threshold: Any = 0.5 if isinstance(loss, BCELoss) else 0
-        if isinstance(loss, OF_DISTANCES):  # the outputs approach the targets, which are 0 and 1, or -1 and 1
+        if isinstance(loss, REGRESSION_LOSSES):  # the outputs approach the targets, which are 0 and 1, or -1 and 1
             threshold = where((target < 0).any(), 0.0, 0.5)
         return ((output > threshold) == (target > 0.5)).sum(), target.size
     if not has_classes or target.shape != output.shape[:1] + output.shape[2:]:
@@ -109,24 +110,24 @@ def as_measures(metrics: Metrics, loss: Any) -> dict[str, Measure]:
     return measures
 
 
-class Tally:
+class RunningSums:
     """A sum and a count for each name. `drain` moves them to the host's float64, before f32 would round them."""
 
     def __init__(self, names: Iterable[str], device: Device | None) -> None:
         self._names = list(names)
-        self._recent = [zeros((), device=device) for _ in range(2 * len(self._names))]
-        self.drained = np.zeros(len(self._recent))
+        self._on_device = [zeros((), device=device) for _ in range(2 * len(self._names))]
+        self.on_host = np.zeros(len(self._on_device))
 
     def add(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        for total, number in zip(self._recent, (number for pair in pairs for number in pair), strict=True):
+        for total, number in zip(self._on_device, (number for pair in pairs for number in pair), strict=True):
             total += number
-        realize(*self._recent)
+        realize(*self._on_device)
 
     def drain(self) -> None:
-        self.drained = self.drained + stack(self._recent).numpy()
-        for total in self._recent:
+        self.on_host = self.on_host + stack(self._on_device).numpy()
+        for total in self._on_device:
             total._assign(zeros((), device=total.device))
 
     def means(self) -> dict[str, float]:
-        pairs = (self.drained + stack(self._recent).numpy()).reshape(-1, 2).tolist()
+        pairs = (self.on_host + stack(self._on_device).numpy()).reshape(-1, 2).tolist()
         return {name: a / b if b else math.nan for name, (a, b) in zip(self._names, pairs, strict=True)}

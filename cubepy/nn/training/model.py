@@ -9,46 +9,30 @@ from typing import Any, Self
 import numpy as np
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import HostArray, ScalarType
+from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from cubepy.nn import records
 from cubepy.nn.arguments import as_count
 from cubepy.nn.data import DataLoader
 from cubepy.nn.files import PathName
-from cubepy.nn.module import Module, local_modes
-from cubepy.nn.optim import GradScaler, Optimizer
-from cubepy.nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from cubepy.nn.module import local_modes
 from cubepy.nn.replaying import Replayed
 from cubepy.nn.training.callbacks import Callback
-from cubepy.nn.training.feeding import are_arrays, as_inputs, as_loader, device_of, mover, placer
 from cubepy.nn.training.history import History
-from cubepy.nn.training.metrics import Tally, as_measures, one_tensor
-from cubepy.nn.training.run import Run
-from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Batch, measured
+from cubepy.nn.training.inputs import are_arrays, as_inputs, as_loader, batch_uploader, device_of, input_uploader
+from cubepy.nn.training.metrics import RunningSums, one_tensor
+from cubepy.nn.training.run import TrainingRun
+from cubepy.nn.training.settings import Settings
+from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Batch, batch_loss
 from cubepy.runtime.faults.taints import own_faults
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-
-_FEWEST_REPLAYS = 4  # that make up for planning
+_MIN_REPLAYS = 4  # that make up for planning
 
 
-class Model:
+class Model(Settings):
     """What `nn.compile` returns. It works on the device where the module's parameters are."""
-
-    _guarded = ("_measures", "optimizer", "scaler")
-
-    def __init__(self, module: Module, loss: Loss, optimizer: Optimizer | None) -> None:
-        self.module, self.loss, self.optimizer = module, loss, optimizer
-        self.scheduler: LRScheduler | ReduceLROnPlateau | None = None
-        self.scaler: GradScaler | None = None
-        self.history = History()
-        self._measures = as_measures((), loss)
-        self._named_optimizer: Optimizer | None = None
-        self._half: ScalarType | None = None
-        self._clip_grad_norm: float | None = None
-        self._schedule_every, self._accumulate, self._jit = "epoch", 1, True
 
     def fit(
         self,
@@ -91,7 +75,7 @@ class Model:
             known = {id(parameter) for parameter, _ in self.optimizer._members}
             if added := [parameter for parameter in self.module.parameters() if id(parameter) not in known]:
                 self.optimizer.add_param_group({"params": added, "lr": self.optimizer.lr})
-        run = Run(self, self.optimizer, loader, validate, callbacks, checkpoint, checkpoint_every)
+        run = TrainingRun(self, self.optimizer, loader, validate, callbacks, checkpoint, checkpoint_every)
         self.history = run.history
         with self._mode(training=True):
             run._train(epochs, verbose)
@@ -102,35 +86,35 @@ class Model:
         return self._evaluator(as_loader(self.module, self.loss, x, y, batch_size, None, is_training=False))()
 
     def _evaluator(self, loader: DataLoader) -> Callable[[], dict[str, float]]:
-        tally, place = Tally(["loss", *self._measures], device_of(self.module)), placer(self.module)
+        sums, upload = RunningSums(["loss", *self._measures], device_of(self.module)), batch_uploader(self.module)
 
         def measure(batch: Batch) -> None:
-            measured(self, batch, tally)
+            batch_loss(self, batch, sums)
 
         step = Replayed(measure, self._jit, "nn.compile")
 
         def evaluate() -> dict[str, float]:
-            tally.drained[:] = 0
+            sums.on_host[:] = 0
             with self._mode(training=False), no_grad():
                 for count, batch in enumerate(loader, 1):
-                    step(place(batch))
+                    step(upload(batch))
                     if not count % STEPS_BETWEEN_READS:
-                        tally.drain()
-            tally.drain()
-            return tally.means()
+                        sums.drain()
+            sums.drain()
+            return sums.means()
 
         return evaluate
 
     def predict(self, x: Any, batch_size: int = 256) -> HostArray:
         """The module's outputs for rows `x`, in eval mode."""
-        inputs, batch_size, load = as_inputs(x), as_count("batch_size", batch_size), mover(self.module)
+        inputs, batch_size, load = as_inputs(x), as_count("batch_size", batch_size), input_uploader(self.module)
 
         module, rows = self.module, len(inputs[0])
 
         def forward(batch: Batch) -> Tensor:
             return one_tensor("the module", module(*batch))
 
-        whole = Replayed(forward, self._jit and rows >= _FEWEST_REPLAYS * batch_size, "nn.compile")
+        whole = Replayed(forward, self._jit and rows >= _MIN_REPLAYS * batch_size, "nn.compile")
         with self._mode(training=False), no_grad(), own_faults():
             batches = (load([x[at : at + batch_size] for x in inputs]) for at in range(0, max(1, rows), batch_size))
             outputs = [(whole if len(batch[0]) == batch_size else forward)(batch).numpy() for batch in batches]

@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,17 +21,14 @@ from cubepy.nn.files import PathName, remove_drafts
 from cubepy.nn.optim import Optimizer
 from cubepy.nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from cubepy.nn.replaying import Replayed
-from cubepy.nn.training.callbacks import Callback
-from cubepy.nn.training.feeding import device_of, placer
 from cubepy.nn.training.history import History
-from cubepy.nn.training.metrics import Tally
+from cubepy.nn.training.inputs import batch_uploader, device_of
+from cubepy.nn.training.metrics import RunningSums
 from cubepy.nn.training.progress import described, epoch_bar
-from cubepy.nn.training.steps import STEPS_BETWEEN_READS, Stepper
+from cubepy.nn.training.settings import Settings
+from cubepy.nn.training.steps import STEPS_BETWEEN_READS, TrainingStep
 from cubepy.tensors.ops import reductions
 from cubepy.tensors.ops.joining import stack
-
-if TYPE_CHECKING:
-    from cubepy.nn.training.model import Model
 
 _BAD_GRADIENT = (
     "Unless it started so, a gradient overflowed or did not exist, as with sqrt at 0. "
@@ -39,16 +36,16 @@ _BAD_GRADIENT = (
 )
 
 
-class Run:
-    """What callbacks get. `epoch` and `step` count the finished epochs and updates."""
+class TrainingRun:
+    """What callbacks get. `model` is the `nn.Model`, and `epoch` and `step` count the finished epochs and updates."""
 
     def __init__(
         self,
-        model: Model,
+        model: Settings,
         optimizer: Optimizer,
         loader: DataLoader,
         validate: Callable[[], dict[str, float]] | None,
-        callbacks: Sequence[Callback],
+        callbacks: Sequence[object],
         checkpoint: PathName | None,
         checkpoint_every: int | None,
     ) -> None:
@@ -59,9 +56,10 @@ class Run:
         self.history.update({"lr": []} if model.scheduler else {})
         self._optimizer, self._loader, self._validate, self._callbacks = optimizer, loader, validate, callbacks
         self._checkpoint, self._checkpoint_every, self._is_stopped = checkpoint, checkpoint_every, False
-        self._tally, self._place = Tally(names, device_of(model.module)), placer(model.module, model._half)
-        self._stepper = Stepper(model, optimizer, self._tally, device_of(model.module))
-        self._update = Replayed(self._stepper, model._jit, "nn.compile")
+        self._sums = RunningSums(names, device_of(model.module))
+        self._upload = batch_uploader(model.module, model._half)
+        self._training_step = TrainingStep(model, optimizer, self._sums, device_of(model.module))
+        self._update = Replayed(self._training_step, model._jit, "nn.compile")
         self._unchecked: list[range] = []  # the batches of each step since the last look for a NaN
 
     def stop(self) -> None:
@@ -78,7 +76,7 @@ class Run:
             while self.epoch < epochs and not self._is_stopped:
                 started, title = time.monotonic(), f"epoch {self.epoch + 1:>{len(str(epochs))}}/{epochs}"
                 quiet = contextlib.nullcontext(lambda done: None)
-                with epoch_bar(title, len(self._loader), self._tally.means) if verbose else quiet as advance:
+                with epoch_bar(title, len(self._loader), self._sums.means) if verbose else quiet as advance:
                     self._steps(advance)
                 figures = self._close_epoch()
                 if verbose:
@@ -97,7 +95,7 @@ class Run:
         model = self.model
         with contextlib.closing(iter(self._loader)) as batches:
             while not self._is_stopped and (some := list(itertools.islice(batches, model._accumulate))):
-                self._update([self._place(batch) for batch in some])
+                self._update([self._upload(batch) for batch in some])
                 if self._loader._position is None:  # a short last step ran into the end, but the epoch is still open
                     self._loader._position = len(self._loader)
                 done = self._loader._position
@@ -119,8 +117,8 @@ class Run:
         self._loader._position = None
 
     def _close_epoch(self) -> dict[str, float]:
-        figures, scheduler = self._tally.means(), self.model.scheduler
-        self._tally.drained[:] = 0
+        figures, scheduler = self._sums.means(), self.model.scheduler
+        self._sums.on_host[:] = 0
         if self._validate:
             figures |= {f"val_{name}": value for name, value in self._validate().items()}
         if scheduler:
@@ -135,15 +133,15 @@ class Run:
         return figures
 
     def _check(self) -> None:
-        self._tally.drain()
+        self._sums.drain()
         steps, self._unchecked = self._unchecked, []
-        if (good := int(self._stepper.healthy_steps)) < len(steps):
-            what = "NaN" if math.isnan(self._tally.drained[0]) else "infinite"
+        if (good := int(self._training_step.finite_steps)) < len(steps):
+            what = "NaN" if math.isnan(self._sums.on_host[0]) else "infinite"
             raise DivergenceError(
                 f"the loss became {what} in epoch {self.epoch + 1}, at batch {steps[good][0] + 1} of "
                 f"{len(self._loader)}: {self._cause(steps[good])}. The model has the weights from before that batch."
             )
-        self._stepper.healthy_steps *= 0
+        self._training_step.finite_steps *= 0
 
     def _check_weights(self) -> None:
         """A NaN gradient of a finite loss would otherwise show only in the next step's loss."""
@@ -158,7 +156,7 @@ class Run:
         size = self._loader.batch_size
         rows = self._loader._order()[batches.start * size : batches.stop * size]
         for start in range(0, len(rows), size):
-            fields = self._place(self._loader._batch(rows[start : start + size]))
+            fields = self._upload(self._loader._batch(rows[start : start + size]))
             for k, field in enumerate(fields):
                 if (bad := np.argwhere(~np.isfinite(values := field.numpy()))).size:
                     name, row = "y" if k == len(fields) - 1 else "x", rows[min(start + bad[0][0], len(rows) - 1)]
@@ -177,7 +175,7 @@ class Run:
         model = self.model
         parts: dict[str, Any] = {"model": model.module, "optimizer": self._optimizer, "scheduler": model.scheduler}
         parts |= {"scaler": model.scaler, **{f"callback_{k}": item for k, item in enumerate(self._callbacks)}}
-        parts |= {"loader": self._loader, "run": _Progress(self)}
+        parts |= {"loader": self._loader, "run": _RunState(self)}
         return {name: part for name, part in parts.items() if part is not None}
 
     def _save(self) -> None:
@@ -196,21 +194,21 @@ class Run:
             print(f"resuming from {os.fspath(path)}, after {self.epoch} epochs and {self.step} steps", flush=True)
 
 
-class _Progress:
+class _RunState:
     """A run's own part of a checkpoint."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         self._run = run
 
     def state_dict(self) -> dict[str, Any]:
         run = self._run
         counts = {"epoch": run.epoch, "step": run.step, "is_stopped": run._is_stopped}
-        return {**counts, "history": dict(run.history), "sums": run._tally.drained.tolist()}
+        return {**counts, "history": dict(run.history), "sums": run._sums.on_host.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         run = self._run
-        if not run.history.keys() <= state["history"].keys() or len(state["sums"]) != len(run._tally.drained):
+        if not run.history.keys() <= state["history"].keys() or len(state["sums"]) != len(run._sums.on_host):
             raise RecordError(f"it measured {list(state['history'])}, and this one measures {list(run.history)}")
         run.epoch, run.step, run._is_stopped = state["epoch"], state["step"], state["is_stopped"]
         run.history.update(state["history"])
-        run._tally.drained[:] = state["sums"]
+        run._sums.on_host[:] = state["sums"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cubepy.dsl.mathematics import isfinite, where
 from cubepy.dsl.types import F32
@@ -12,15 +12,13 @@ from cubepy.errors import ShapeError
 from cubepy.nn import optim
 from cubepy.nn.optim.gradients import add_grads
 from cubepy.nn.precision import mixed_precision
-from cubepy.nn.training.metrics import Tally, loss_and_count
+from cubepy.nn.training.metrics import RunningSums, loss_and_count
+from cubepy.nn.training.settings import Settings
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.gates import Gate
 from cubepy.tensors.ops.creation import full, zeros_like
 from cubepy.tensors.tensor import realize
-
-if TYPE_CHECKING:
-    from cubepy.nn.training.model import Model
 
 Batch = Sequence[Tensor]  # the module's inputs, and then the target
 
@@ -28,8 +26,8 @@ Batch = Sequence[Tensor]  # the module's inputs, and then the target
 STEPS_BETWEEN_READS = 64
 
 
-def measured(model: Model, batch: Batch, tally: Tally, half: Any = None) -> Tensor:
-    """The batch's loss, which is added to the tally with the metrics."""
+def batch_loss(model: Settings, batch: Batch, sums: RunningSums, half: Any = None) -> Tensor:
+    """The batch's loss, which is added to the sums with the metrics."""
     *inputs, target = batch
     if half and not model.module._rounds_inputs:
         inputs = [x.astype(half) if x.dtype is F32 else x for x in inputs]
@@ -43,42 +41,42 @@ def measured(model: Model, batch: Batch, tally: Tally, half: Any = None) -> Tens
     loss = loss.reshape(())
     with no_grad():
         metrics = [measure(output, target) for measure in model._measures.values()]
-        tally.add([(loss.astype(F32) * count, count), *metrics])
+        sums.add([(loss.astype(F32) * count, count), *metrics])
     return loss
 
 
-class Stepper:
+class TrainingStep:
     """One update from some batches. From the first loss that is not finite, the device leaves the model as it is."""
 
     _guarded = ("_model",)
 
-    def __init__(self, model: Model, optimizer: optim.Optimizer, tally: Tally, device: Any) -> None:
-        self._model, self._optimizer, self._tally = model, optimizer, tally
-        self.is_healthy = full((), True, device=device)
-        self.healthy_steps = full((), 0, device=device)
+    def __init__(self, model: Settings, optimizer: optim.Optimizer, sums: RunningSums, device: Any) -> None:
+        self._model, self._optimizer, self._sums = model, optimizer, sums
+        self.is_finite = full((), True, device=device)
+        self.finite_steps = full((), 0, device=device)
 
     def __call__(self, batches: Sequence[Batch]) -> None:
         model, rows = self._model, sum(len(batch[-1]) for batch in batches)
         buffers = [(buffer, buffer.detach()) for buffer in model.module.buffers()]
         grads: Any = None
-        is_healthy: Any = self.is_healthy
+        is_finite: Any = self.is_finite
         for batch in batches:
-            loss = measured(model, batch, self._tally, model._half)
-            is_healthy = is_healthy & isfinite(loss.detach())
+            loss = batch_loss(model, batch, self._sums, model._half)
+            is_finite = is_finite & isfinite(loss.detach())
             share = loss * (len(batch[-1]) / rows) if len(batches) > 1 else loss
             found = model.scaler.backward(share) if model.scaler else share.backward()
             grads = add_grads(grads, found) if len(batches) > 1 else found
         written = [(new, old) for new, old in buffers if new._node is not old._node and new.shape == old.shape]
-        gate = Gate([is_healthy, *(buffer for buffer, _ in written)])
-        is_healthy = gate(is_healthy, zeros_like(is_healthy))
-        self.is_healthy._assign(is_healthy)
-        self.healthy_steps += is_healthy
-        realize(self.is_healthy, self.healthy_steps)
+        gate = Gate([is_finite, *(buffer for buffer, _ in written)])
+        is_finite = gate(is_finite, zeros_like(is_finite))
+        self.is_finite._assign(is_finite)
+        self.finite_steps += is_finite
+        realize(self.is_finite, self.finite_steps)
         if model._clip_grad_norm is not None:
             grads = optim.clip_grad_norm(grads, model._clip_grad_norm)
         if model.scaler:
-            model.scaler._step(self._optimizer, grads, is_healthy)
+            model.scaler._step(self._optimizer, grads, is_finite)
         else:
-            self._optimizer._step(grads, is_healthy)
+            self._optimizer._step(grads, is_finite)
         for buffer, before in written:
-            buffer._bind(gate(where(is_healthy, buffer.detach(), before), before)._node)
+            buffer._bind(gate(where(is_finite, buffer.detach(), before), before)._node)
