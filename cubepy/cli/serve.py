@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +21,19 @@ TOKEN_VARIABLE = "CUBEPY_SERVE_TOKEN"
 _MAX_TOKEN = 4096
 
 
-def _port(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"a port is from 0 to 65535, not {text}")
-    return int(text)
+def _number(convert: Callable[[str], float], lowest: int, below: float, expected: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if lowest <= (number := convert(text)) < below:
+                return number
+        raise argparse.ArgumentTypeError(f"{expected}, not {text}")
+
+    return parse
 
 
-def _count(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"it takes an integer from 1 up, not {text}")
-    return int(text)
-
-
-def _milliseconds(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"it takes a number from 0 up, not {text}")
+_port = _number(int, 0, 1 << 16, "a port is from 0 to 65535")
+_count = _number(int, 1, math.inf, "it takes an integer from 1 up")
+_milliseconds = _number(float, 0, math.inf, "it takes a number from 0 up")
 
 
 def add_to(commands: Any) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy.dsl.mathematics import sqrt
-from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Group, Optimizer, Params, State
 from cubepy.tensors import Tensor
 
 
 class Adagrad(Optimizer):
     """`p -= lr / (1 + earlier steps * lr_decay) * grad / (sqrt(sum of every grad²) + eps)`."""
+
+    _numbers = ("lr_decay", "initial_accumulator_value", "eps")
 
     def __init__(
         self,
@@ -34,10 +35,6 @@ class Adagrad(Optimizer):
             maximize=maximize,
         )
 
-    def _check(self, group: Group) -> None:
-        for name in ("lr_decay", "weight_decay", "initial_accumulator_value", "eps"):
-            group[name] = in_range(name, group[name])
-
     def _initial(self, group: Group) -> dict[str, float]:
         return {"sum": group["initial_accumulator_value"]}
 
@@ -45,8 +42,6 @@ class Adagrad(Optimizer):
         return (lr / (1 + (step - 1) * group["lr_decay"]),)
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
-        if group["weight_decay"]:
-            grad = grad + group["weight_decay"] * value
         total = state["sum"] = state["sum"] + grad * grad
         change: Tensor = grad / (sqrt(total) + group["eps"])
         return value - rates[0] * change

@@ -15,7 +15,7 @@ from cubepy.tensors import Tensor
 class Adam(Optimizer):
     """`p -= lr * m / (sqrt(v) + eps)`, where `m` and `v` are unbiased running means of `grad` and `grad²`."""
 
-    _decouples_decay = False
+    _numbers = ("eps",)
 
     def __init__(
         self,
@@ -33,8 +33,7 @@ class Adam(Optimizer):
         )
 
     def _check(self, group: Group) -> None:
-        for name in ("eps", "weight_decay"):
-            group[name] = in_range(name, group[name])
+        super()._check(group)
         try:
             first, second = group["betas"]
         except (TypeError, ValueError):
@@ -53,8 +52,6 @@ class Adam(Optimizer):
         (first, second), (step_size, correction, shrinkage) = group["betas"], rates
         if group["weight_decay"] and self._decouples_decay:
             value = value * shrinkage
-        elif group["weight_decay"]:
-            grad = grad + group["weight_decay"] * value
         mean = state["exp_avg"] = first * state["exp_avg"] + (1 - first) * grad
         square = state["exp_avg_sq"] = second * state["exp_avg_sq"] + (1 - second) * grad * grad
         if group["amsgrad"]:
@@ -79,6 +76,4 @@ class AdamW(Adam):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
-        )
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)

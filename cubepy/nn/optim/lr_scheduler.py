@@ -31,20 +31,8 @@ __all__ = [
 ]
 
 
-def _require_optimizer(optimizer: Optimizer) -> Optimizer:
-    if not isinstance(optimizer, Optimizer):
-        raise DTypeError(f"a schedule takes an optimizer from nn.optim, not {optimizer!r}")
-    return optimizer
-
-
 def _rates_of(optimizer: Optimizer) -> list[float]:
     return [group["lr"] for group in optimizer.param_groups]
-
-
-def _present_rates(optimizer: Optimizer) -> list[float]:
-    """Read so that `cb.jit` plans again when they change."""
-    first, rates = optimizer.lr, read_setting((id(optimizer), "rates"), lambda: _rates_of(optimizer))
-    return list(rates) if first == rates[0] else [first] * len(rates)  # the planned function has assigned `lr`
 
 
 class _LaterRate:
@@ -57,16 +45,30 @@ class _LaterRate:
         )
 
 
-def _step_in_each_run(optimizer: Optimizer, step: Callable[[], None]) -> None:
-    effect(step)
-    write_setting((id(optimizer), "lr"), lambda _: None, _LaterRate())
+class _RateSetter:
+    """What every schedule does with its optimizer."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(f"a schedule takes an optimizer from nn.optim, not {optimizer!r}")
+        self.optimizer = optimizer
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's present rate."""
+        optimizer = self.optimizer  # read so that `cb.jit` plans again when the rates change
+        first, rates = optimizer.lr, read_setting((id(optimizer), "rates"), lambda: _rates_of(optimizer))
+        return list(rates) if first == rates[0] else [first] * len(rates)  # the planned function has assigned `lr`
+
+    def _step_in_each_run(self, step: Callable[[], None]) -> None:
+        effect(step)
+        write_setting((id(self.optimizer), "lr"), lambda _: None, _LaterRate())
 
 
-class LRScheduler(abc.ABC):
+class LRScheduler(_RateSetter, abc.ABC):
     """Makes each group's next rate from its present one, whatever set that. `last_epoch` counts the calls of `step`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = _require_optimizer(optimizer)
+        super().__init__(optimizer)
         self._step_to(0)
 
     @abc.abstractmethod
@@ -90,11 +92,7 @@ class LRScheduler(abc.ABC):
 
     def step(self) -> None:
         """Go on to the next rate. It may be called within `cb.jit`."""
-        _step_in_each_run(self.optimizer, lambda: self._step_to(self.last_epoch + 1))
-
-    def get_last_lr(self) -> list[float]:
-        """Each group's present rate."""
-        return _present_rates(self.optimizer)
+        self._step_in_each_run(lambda: self._step_to(self.last_epoch + 1))
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch, "rates": _rates_of(self.optimizer)}
@@ -271,7 +269,7 @@ class ChainedScheduler(LRScheduler):
         return rate
 
 
-class ReduceLROnPlateau:
+class ReduceLROnPlateau(_RateSetter):
     """Times `factor` when the number given to `step` has not improved for more than `patience` steps."""
 
     _STATE = ("best", "num_bad_epochs", "cooldown_counter")
@@ -292,7 +290,8 @@ class ReduceLROnPlateau:
             raise ArgumentError(f'mode must be "min" or "max", not {mode!r}')
         if threshold_mode not in ("rel", "abs"):
             raise ArgumentError(f'threshold_mode must be "rel" or "abs", not {threshold_mode!r}')
-        self.optimizer, self.mode, self.threshold_mode = _require_optimizer(optimizer), mode, threshold_mode
+        super().__init__(optimizer)
+        self.mode, self.threshold_mode = mode, threshold_mode
         self.factor, self.threshold = in_range("factor", factor, below=1), in_range("threshold", threshold)
         self.patience, self.cooldown = as_integer("patience", patience, 0), as_integer("cooldown", cooldown, 0)
         self.min_lr, self.eps = in_range("min_lr", min_lr), in_range("eps", eps)
@@ -306,7 +305,7 @@ class ReduceLROnPlateau:
 
     def step(self, metrics: float) -> None:
         """Take the latest value of the number that it watches."""
-        _step_in_each_run(self.optimizer, functools.partial(self._watch, float(metrics)))
+        self._step_in_each_run(functools.partial(self._watch, float(metrics)))
 
     def _watch(self, value: float) -> None:
         if self._is_better(value):
@@ -320,10 +319,6 @@ class ReduceLROnPlateau:
                 if group["lr"] - (lower := max(group["lr"] * self.factor, self.min_lr)) > self.eps:
                     group["lr"] = lower
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-
-    def get_last_lr(self) -> list[float]:
-        """Each group's present rate."""
-        return _present_rates(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._STATE}

@@ -6,7 +6,6 @@ import math
 
 from cubepy.dsl.mathematics import maximum, sqrt
 from cubepy.errors import ArgumentError, ShapeError
-from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Group, Optimizer, Params, State
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer
@@ -27,6 +26,9 @@ def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:
 
 class Muon(Optimizer):
     """Momentum whose update is orthogonalized, for matrices only. PyTorch iterates in bf16, and this in f32."""
+
+    _numbers = ("momentum", "eps")
+    _decouples_decay = True
 
     def __init__(
         self,
@@ -53,8 +55,7 @@ class Muon(Optimizer):
         )
 
     def _check(self, group: Group) -> None:
-        for name in ("weight_decay", "momentum", "eps"):
-            group[name] = in_range(name, group[name])
+        super()._check(group)
         group["ns_steps"] = as_integer("ns_steps", group["ns_steps"], 0)
         try:
             a, b, c = map(float, group["ns_coefficients"])

@@ -57,6 +57,9 @@ class Optimizer(abc.ABC):
     `param_groups` is a list of dicts, each with its "params" and its options, which may be changed between steps.
     """
 
+    _numbers: tuple[str, ...] = ()  # the options, besides the rate and the decay, that are numbers from 0 up
+    _decouples_decay = False  # whether weight decay bypasses the gradient
+
     def __init__(self, params: Params, **defaults: Any) -> None:
         self.defaults = defaults
         self.param_groups: list[Group] = []
@@ -109,9 +112,10 @@ class Optimizer(abc.ABC):
         for group in self.param_groups:
             group["lr"] = rate
 
-    @abc.abstractmethod
     def _check(self, group: Group) -> None:
         """Refuse bad options, and make the numbers among them Python's."""
+        for name in ("weight_decay", *self._numbers):
+            group[name] = in_range(name, group[name])
 
     @abc.abstractmethod
     def _initial(self, group: Group) -> dict[str, float]:
@@ -175,7 +179,10 @@ class Optimizer(abc.ABC):
                 for rate in rates[dtype]
             ]
             grad = -grad.astype(dtype) if group.get("maximize") else grad.astype(dtype)
-            value = self._updated(group, parameter.astype(dtype), grad, state, *own).astype(parameter.dtype)
+            value = parameter.astype(dtype)
+            if group.get("weight_decay") and not self._decouples_decay:
+                grad = grad + group["weight_decay"] * value
+            value = self._updated(group, value, grad, state, *own).astype(parameter.dtype)
             updates += [(parameter, value), *((handle, state[name]) for name, handle in self._states[k].items())]
         return [(old, gate(new if only_if is None else where(only_if, new, old), old)) for old, new in updates]
 

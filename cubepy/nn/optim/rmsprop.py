@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from cubepy.dsl.mathematics import maximum, sqrt
-from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Group, Optimizer, Params, State
 from cubepy.tensors import Tensor
 
 
 class RMSprop(Optimizer):
     """`p -= lr * grad / (sqrt(v) + eps)`, where `v` is a running mean of `grad²`, or if `centered` its variance."""
+
+    _numbers = ("alpha", "eps", "momentum")
 
     def __init__(
         self,
@@ -34,22 +35,16 @@ class RMSprop(Optimizer):
             maximize=maximize,
         )
 
-    def _check(self, group: Group) -> None:
-        for name in ("alpha", "eps", "weight_decay", "momentum"):
-            group[name] = in_range(name, group[name])
-
     def _initial(self, group: Group) -> dict[str, float]:
         wanted = {"square_avg": True, "grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
         return {name: 0.0 for name, is_wanted in wanted.items() if is_wanted}
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         alpha = group["alpha"]
-        if group["weight_decay"]:
-            grad = grad + group["weight_decay"] * value
         square = state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * grad * grad
         if group["centered"]:
             mean = state["grad_avg"] = alpha * state["grad_avg"] + (1 - alpha) * grad
-            square = maximum(square - mean * mean, 0)  # rounding can take a steady gradient's below 0
+            square = maximum(square - mean * mean, 0)  # rounding can take a constant gradient's below 0
         change: Tensor = grad / (sqrt(square) + group["eps"])
         if group["momentum"]:
             change = state["momentum_buffer"] = group["momentum"] * state["momentum_buffer"] + change

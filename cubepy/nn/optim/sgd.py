@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy.errors import ArgumentError
-from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Group, Optimizer, Params, State
 from cubepy.tensors import Tensor
 
 
 class SGD(Optimizer):
     """`p -= lr * v`, where `v = momentum * v + (1 - dampening) * grad` and starts as `grad`."""
+
+    _numbers = ("momentum", "dampening")
 
     def __init__(
         self,
@@ -35,8 +36,7 @@ class SGD(Optimizer):
         )
 
     def _check(self, group: Group) -> None:
-        for name in ("momentum", "dampening", "weight_decay"):
-            group[name] = in_range(name, group[name])
+        super()._check(group)
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ArgumentError("nesterov needs a momentum, and no dampening")
 
@@ -48,8 +48,6 @@ class SGD(Optimizer):
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         lr, share = rates
-        if group["weight_decay"]:
-            grad = grad + group["weight_decay"] * value
         if momentum := group["momentum"]:
             velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + share * grad
             grad = grad + momentum * velocity if group["nesterov"] else velocity

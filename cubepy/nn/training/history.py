@@ -11,11 +11,7 @@ class History(dict[str, list[float]]):
 
     def plot(self) -> Any:
         """A matplotlib figure with a panel for each quantity, in which training and validation are two lines."""
-        try:
-            pyplot = importlib.import_module("matplotlib.pyplot")
-        except ImportError as error:
-            error.add_note("History.plot needs matplotlib: pip install matplotlib")
-            raise
+        pyplot = importlib.import_module("matplotlib.pyplot")
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self))
         figure, panels = pyplot.subplots(1, len(names), figsize=(4 * len(names), 3), squeeze=False, layout="tight")
         for name, panel in zip(names, panels[0], strict=True):
