@@ -53,19 +53,12 @@ def _is_fixed(module_name: object) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] in _FIXED_PACKAGES
 
 
-class _CellView:
-    """Lets a closure cell be watched like a namespace."""
-
-    __slots__ = ("cell",)
-
-    def __init__(self, cell: CellType) -> None:
-        self.cell = cell
-
-    def get(self, name: str, default: Any) -> Any:
-        try:
-            return self.cell.cell_contents
-        except ValueError:
-            return default
+def _read_cell(cell: CellType, name: str, default: Any) -> Any:
+    """As `dict.get`, so that a closure cell is watched like a namespace."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
 
 
 class Captures:
@@ -114,7 +107,7 @@ class Captures:
                         continue
                     found[name] = member
                     if not _is_fixed(base.__module__):
-                        self._watch(vars(base), name)
+                        self._watch(vars(base).get, name)
             self._members[cls] = {n: m for n, m in found.items() if n not in field_names(cls)}
         return self._members[cls]
 
@@ -208,9 +201,9 @@ class Captures:
     def _outer_name(self, function: Function, name: str) -> Any:
         if name in function._code.co_freevars:
             cells = function._python.__closure__ or ()
-            return self._watch(_CellView(cells[function._code.co_freevars.index(name)]), name)
+            return self._watch(MethodType(_read_cell, cells[function._code.co_freevars.index(name)]), name)
         space = function._python.__globals__
-        value = space.get(name, MISSING) if function._is_library else self._watch(space, name)
+        value = space.get(name, MISSING) if function._is_library else self._watch(space.get, name)
         return getattr(builtins, name, MISSING) if value is MISSING else value
 
     def _attribute(self, owner: ModuleType | type, name: str) -> Any:
@@ -220,10 +213,10 @@ class Captures:
             value = MISSING
         if not _is_fixed(owner.__module__ if isinstance(owner, type) else owner.__name__):
             for holder in owner.__mro__[:-1] if isinstance(owner, type) else (owner,):
-                self._watch(vars(holder), name)
+                self._watch(vars(holder).get, name)
         return value
 
-    def _watch(self, namespace: Any, name: str) -> Any:
-        value = namespace.get(name, MISSING)
-        self.watched.append((namespace.get, name, value))
+    def _watch(self, get: Any, name: str) -> Any:
+        value = get(name, MISSING)
+        self.watched.append((get, name, value))
         return value

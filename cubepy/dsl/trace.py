@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator
-from typing import Any
 
-from cubepy.dsl.ir import Block, Constant, If, Instruction, Loop, Memory, Op, Space, Value, blocks_of, walk
+from cubepy.dsl.ir import Block, Constant, Instruction, Loop, Memory, Op, Space, Value, instructions, walk
 from cubepy.dsl.ir.nodes import ONE_UNIT, Module
+from cubepy.dsl.ir.printer import format_module
 from cubepy.dsl.passes.dead_code import remove_dead_code
 from cubepy.dsl.types import ScalarType
 
@@ -22,7 +21,8 @@ class Trace:
         self.result = result
         self.dtype: ScalarType = result.type
         keep = Instruction(Op.STORE, None, (result,), place=Memory("result", Space.BUFFER, self.dtype))
-        self.body = remove_dead_code(Module(name, ONE_UNIT, [*body, keep])).body[:-1]
+        self._module = remove_dead_code(Module("trace", ONE_UNIT, [*body, keep]))
+        self.body = self._module.body[:-1]
 
     def __repr__(self) -> str:
         return f"<trace of {self.name}>"
@@ -40,22 +40,9 @@ class Trace:
     @functools.cached_property
     def digest(self) -> str:
         """Differs whenever two traces could compile differently, in any process."""
-        numbers: dict[Any, int] = {}
-
-        def refer(thing: Any) -> Any:
-            return thing if type(thing) is Constant else numbers.setdefault(thing, len(numbers))
-
-        def facts() -> Iterator[Any]:
-            for s in walk(self.body):
-                yield type(s).__name__, [len(block) for block in blocks_of(s)]
-                if type(s) is not Instruction:
-                    yield refer(s.condition if type(s) is If else getattr(s, "label", None))
-                    continue
-                yield refer(s), s.op, s.type, [*map(refer, s.args)], s.detail, s.place, refer(s.place), s.name
-                if s.op is Op.LOCATE and s.location is not None:  # a bounds error quotes the line
-                    yield s.location.explain("")
-
-        text = repr((self.operands, len(self.body), [*facts()], refer(self.result)))
+        used = instructions(self.body)
+        quoted = [i.location.explain("") for i in used if i.op is Op.LOCATE and i.location]  # by bounds errors
+        text = repr((self.operands, format_module(self._module), quoted))
         return hashlib.sha256(text.encode()).hexdigest()
 
 

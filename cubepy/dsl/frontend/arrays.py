@@ -26,9 +26,9 @@ from cubepy.dsl.frontend.values import (
     is_scalar,
     items_of,
 )
-from cubepy.dsl.ir import Break, Memory, Op, Space, Value, Variable
+from cubepy.dsl.ir import Memory, Op, Space, Value, Variable
 from cubepy.dsl.ir.nodes import Check
-from cubepy.dsl.types import I32, U32, FragmentType, ScalarType, Type, VectorType, find_dtype
+from cubepy.dsl.types import I32, FragmentType, ScalarType, Type, VectorType, find_dtype
 
 MAX_LOCAL_ELEMENTS = 4096
 MAX_SHARED_ELEMENTS = 1 << 20
@@ -206,8 +206,7 @@ def _local(context: Context, dtype: Any, shape: Any) -> ArrayView:
     build.set(cursor, 0)
     with build.loop() as label:
         at = build.get(cursor)
-        with build.when(build.apply(Op.EQ, at, memory.length)):
-            build.block.append(Break(label, build.location))
+        build.break_if(build.apply(Op.EQ, at, memory.length), label)
         build.store(memory, at, zero)
         build.set(cursor, build.add(at, 1))
     return array
@@ -217,9 +216,3 @@ def _local(context: Context, dtype: Any, shape: Any) -> ArrayView:
 def _sync_cube(context: Context) -> None:
     require_cubes(context, "a barrier")
     context.build.emit(Op.BARRIER, None, detail=True)
-
-
-def is_below(context: Context, value: Value, limit: Value) -> Value:
-    """`0 <= value < limit`, in one comparison."""
-    build = context.build
-    return build.apply(Op.LT, build.convert(value, U32), build.convert(limit, U32))

@@ -127,7 +127,7 @@ def _usage(name: object, parameters: Iterable[inspect.Parameter]) -> str:
 
 def _run_body(context: Context, arguments: dict[str, Any]) -> Any:
     frame = context.frame
-    context.build.location = frame.function._locate(frame.function._tree, frame.caller)
+    context.point_at(frame.function._tree)
     names.bind_generics(context, arguments)
     for name, value in arguments.items():
         names.assign(context, name, value)

@@ -30,7 +30,7 @@ def condition(context: Context, node: ast.expr) -> bool | Value:
     if isinstance(node, ast.BoolOp):
         return truth(context, fold_lazily(context, node, lambda operand: as_bool(condition(context, operand))))
     value, outer = context.evaluate(node), context.build.location
-    context.build.location = context.frame.function._locate(node, context.frame.caller)
+    context.point_at(node)
     result = truth(context, value)
     context.build.location = outer
     return result

@@ -114,6 +114,11 @@ class Context(abc.ABC):
         assert self.build.location is not None
         return self.build.location
 
+    def point_at(self, node: ast.AST) -> None:
+        """Make it the place that errors and new instructions name."""
+        frame = self.frames[-1]
+        self.build.location = frame.function._locate(node, frame.caller)
+
     def spend(self, statements: int = 1, expressions: int = 0) -> None:
         self._statements += statements
         self._expressions += expressions

@@ -122,7 +122,7 @@ def _binary(node: ast.BinOp, context: Context) -> Any:
     value = context.evaluate(chain[-1].left)
     for link in reversed(chain):
         right = context.evaluate(link.right)
-        context.build.location = context.frame.function._locate(link, context.frame.caller)
+        context.point_at(link)
         value = operators.binary(context, type(link.op), value, right)
     return value
 

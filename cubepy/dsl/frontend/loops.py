@@ -22,7 +22,7 @@ _MAX_ATTEMPTS = 64
 
 def compile_for(context: Context, node: ast.For, bind: Callable[[Any], None]) -> None:
     source = context.evaluate(node.iter)
-    context.build.location = context.frame.function._locate(node.iter, context.frame.caller)
+    context.point_at(node.iter)
     items = iterable(context, source)
     if isinstance(items, Series) and known(items.count) != 0:
         _counted(context, node, items, bind)
@@ -62,39 +62,21 @@ def _counted(context: Context, node: ast.For, items: Series, bind: Callable[[Any
         build.set(counter, build.add(step, 1))
         bind(items.item(Dynamic(step, Strength.WEAK)))
 
-    _repeated(context, node, [node.target], advance, runs_once=is_number(known(items.count)))
+    with flow.region(context) as past_else:
+        _loop(context, node, advance, past_else, runs_once=is_number(known(items.count)))
 
 
 def compile_while(context: Context, node: ast.While) -> None:
-    _repeated(context, node, [node.test], lambda done: leave_unless(context, node.test, True, done), runs_once=False)
-
-
-def _repeated(
-    context: Context,
-    node: ast.For | ast.While,
-    header: list[ast.expr],
-    advance: Callable[[Exit], None],
-    runs_once: bool,
-) -> None:
-    if not node.orelse:
-        _loop(context, node, header, advance, runs_once, None)
-        return
     with flow.region(context) as past_else:
-        _loop(context, node, header, advance, runs_once, past_else)
-        context.execute(node.orelse)
+        _loop(context, node, lambda done: leave_unless(context, node.test, True, done), past_else, runs_once=False)
 
 
 def _loop(
-    context: Context,
-    node: ast.For | ast.While,
-    header: list[ast.expr],
-    advance: Callable[[Exit], None],
-    runs_once: bool,
-    past_else: Exit | None,
+    context: Context, node: ast.For | ast.While, advance: Callable[[Exit], None], past_else: Exit, runs_once: bool
 ) -> None:
     """Guess the types of the loop's variables from their first values, and retry until they hold."""
     frame, build = context.frame, context.build
-    carried = sorted(assigned_names([*header, *node.body]))
+    carried = sorted(assigned_names([node.target if isinstance(node, ast.For) else node.test, *node.body]))
     before = {name: frame.binding(name) for name in carried}
     # Starting from what an earlier attempt at an outer loop learned keeps nested retries linear.
     shapes = context.loop_shapes.setdefault((*context.path, id(node)), {})
@@ -110,7 +92,7 @@ def _loop(
         done, again = Exit(context, loop.label), Exit(context, loop.label, Continue)
         with flow.nested(context, loop.body):
             advance(done)
-            _body(context, node, past_else or done, again)
+            _body(context, node, past_else if node.orelse else done, again)
             if context.reachable:
                 again.take(falling=True)
         needed = {name: _shape_after(context, name, again.edges) for name in carried}
@@ -126,11 +108,12 @@ def _loop(
         raise Refusal(
             "the types in this loop never settle", "Give its variables their types before it, as in `cb.f32(0)`."
         )
-    if not done.edges and frame.returns_seen == returns and not (past_else and past_else.edges):
+    if not done.edges and frame.returns_seen == returns and not past_else.edges:
         raise Refusal("this loop can never end", "Add a `break` or a `return`.")
     _carry(context, carried, again.edges, done.edges[0] if runs_once else None)
     build.block += [*entry, loop]
     flow.join(context, done.edges[1:] if runs_once and not again.edges else done.edges)
+    context.execute(node.orelse)
 
 
 def _shape_after(context: Context, name: str, edges: list[Edge]) -> Any:

@@ -14,7 +14,7 @@ from cubepy.dsl.frontend.promotion import coerce, materialise
 from cubepy.dsl.frontend.values import Dynamic, Refusal, Struct, Text, describe, is_number, is_scalar
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.ir.nodes import Field, Site
-from cubepy.dsl.types import I32, U32, U64, ScalarType, VectorType
+from cubepy.dsl.types import I32, ScalarType, VectorType
 
 MAX_FAULT_VALUES = 4
 MAX_PRINT_VALUES = 64
@@ -111,9 +111,7 @@ def fail_unless(context: Context, condition: Value, kind: str, pieces: Pieces) -
 def _check_index(context: Context, value: Any, length: Any, what: str) -> None:
     index, limit = Dynamic(materialise(context, value)), Dynamic(coerce(context, length, I32))
     message = [f"{what} ", (index, None), " is out of range for length ", (limit, None)]
-    bits = U64 if index.value.type.size == 8 else U32  # unsigned, so that one comparison does
-    is_below = context.build.apply(Op.LT, *(context.build.convert(each.value, bits) for each in (index, limit)))
-    fail_unless(context, is_below, "bounds", message)
+    fail_unless(context, context.build.is_below(index.value, limit.value), "bounds", message)
 
 
 @lowers(intrinsics.check_range)

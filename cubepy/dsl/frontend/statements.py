@@ -72,12 +72,8 @@ def _expression(node: ast.Expr, context: Context) -> None:
         raise Refusal("this names a function without calling it", "Add `()`.")
 
 
-def _at(context: Context, node: ast.AST) -> None:
-    context.build.location = context.frame.function._locate(node, context.frame.caller)
-
-
 def _store(context: Context, target: ast.expr, value: Any, afresh: bool = False) -> None:
-    _at(context, target)
+    context.point_at(target)
     if isinstance(target, ast.Name):
         names.assign(context, target.id, value, afresh)
     else:
@@ -132,7 +128,7 @@ def _annotated(node: ast.AnnAssign, context: Context) -> None:
 
 def _known_type(context: Context, annotation: ast.expr) -> Any:
     if isinstance(declared := _declared_type(context, annotation), Unresolved):
-        _at(context, annotation)  # ignoring it could cost precision without a word
+        context.point_at(annotation)  # ignoring it could cost precision without a word
         text = declared.text
         raise Refusal(f"the annotation `{text}` is not defined", f"Import it, or write `{text}(...)` instead.")
     return declared
@@ -163,12 +159,12 @@ def _declared_type(context: Context, annotation: ast.expr) -> Any:
 def _augmented(node: ast.AugAssign, context: Context) -> None:
     def updated(current: Any) -> Any:
         operand = context.evaluate(node.value)
-        _at(context, node)
+        context.point_at(node)
         result = operators.binary(context, type(node.op), current, operand, in_place=True)
-        _at(context, node.target)
+        context.point_at(node.target)
         return result
 
-    _at(context, node.target)
+    context.point_at(node.target)
     if isinstance(node.target, ast.Name):
         name, current = node.target.id, names.read(context, node.target.id)
         if type(current) is Dynamic and current.array is not None:
@@ -193,7 +189,7 @@ def _first_that_holds(context: Context, arms: list[ast.If], otherwise: list[ast.
         context.execute(otherwise)
     elif len(arms) <= _NESTED_ARMS:
         arm, *rest = arms
-        _at(context, arm.test)
+        context.point_at(arm.test)
         branch_on(
             context, arm.test, lambda: context.execute(arm.body), lambda: _first_that_holds(context, rest, otherwise)
         )
@@ -201,7 +197,7 @@ def _first_that_holds(context: Context, arms: list[ast.If], otherwise: list[ast.
         with flow.region(context) as end:
             for arm in arms:
                 if context.reachable:
-                    _at(context, arm.test)
+                    context.point_at(arm.test)
                     branch_on(
                         context, arm.test, functools.partial(_run_and_leave, context, arm.body, end), lambda: None
                     )
@@ -219,7 +215,7 @@ def _if(node: ast.If, context: Context) -> None:
 
 
 def _matches(context: Context, pattern: ast.pattern, subject: Any) -> Any:
-    _at(context, pattern)
+    context.point_at(pattern)
     match pattern:
         case ast.MatchValue():
             return compare(context, ast.Eq, subject, context.evaluate(pattern.value))

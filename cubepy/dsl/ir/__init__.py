@@ -1,5 +1,7 @@
 """The typed, structured IR that stands between Python and every target."""
 
+# ruff: noqa: F401 - what is imported here is the package's interface
+
 from cubepy.dsl.ir.builder import Builder
 from cubepy.dsl.ir.nodes import (
     Block,
@@ -25,29 +27,3 @@ from cubepy.dsl.ir.nodes import (
 )
 from cubepy.dsl.ir.opcodes import Op
 from cubepy.dsl.ir.rewriter import Rewriter
-
-__all__ = [
-    "Block",
-    "Break",
-    "Builder",
-    "Constant",
-    "Continue",
-    "If",
-    "Instruction",
-    "Jump",
-    "Label",
-    "Loop",
-    "Memory",
-    "Module",
-    "Op",
-    "Return",
-    "Rewriter",
-    "Scope",
-    "Space",
-    "Statement",
-    "Value",
-    "Variable",
-    "blocks_of",
-    "instructions",
-    "walk",
-]

@@ -10,6 +10,7 @@ import numpy as np
 
 from cubepy.dsl.ir.nodes import (
     Block,
+    Break,
     Constant,
     If,
     Instruction,
@@ -23,7 +24,7 @@ from cubepy.dsl.ir.nodes import (
 from cubepy.dsl.ir.opcodes import ARITHMETIC, COMPARISONS, PURE, Op
 from cubepy.dsl.ir.semantics import meaning
 from cubepy.dsl.location import Location
-from cubepy.dsl.types import BOOL, Number, ScalarType, Type, VectorType, convert
+from cubepy.dsl.types import BOOL, U32, U64, Number, ScalarType, Type, VectorType, convert
 
 Operand: TypeAlias = Value | Number
 
@@ -102,6 +103,11 @@ class Builder:
         for condition in dict.fromkeys(conditions):
             result = self.apply(Op.AND, result, condition)
         return result
+
+    def is_below(self, index: Value, length: Value) -> Value:
+        """`0 <= index < length`, in one unsigned comparison."""
+        unsigned = U64 if index.type.size == 8 else U32
+        return self.apply(Op.LT, self.convert(index, unsigned), self.convert(length, unsigned))
 
     def select(self, condition: Value, if_true: Value, if_false: Operand) -> Value:
         return self.emit(Op.SELECT, if_true.type, (condition, if_true, self._typed(if_false, if_true.type)))
@@ -188,6 +194,9 @@ class Builder:
         with self.inside([]) as then:
             yield
         self.branch(condition, then, [])
+
+    def break_if(self, condition: Value, label: Label) -> None:
+        self.branch(condition, [Break(label, self.location)], [])
 
     @contextmanager
     def loop(self) -> Iterator[Label]:

@@ -1,4 +1,4 @@
-"""The IR as text, for people."""
+"""The IR as text: for people, and for the digest that identifies a trace."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from cubepy.dsl.ir import Block, Constant, Instruction, Module, Op, Rewriter, Va
 from cubepy.dsl.ir.nodes import Field, Site, ends_in_jump
 from cubepy.dsl.ir.opcodes import PURE
 from cubepy.dsl.passes.signs import is_nonnegative
-from cubepy.dsl.types import I32, U32, U64, widened
+from cubepy.dsl.types import I32, widened
 
 _MAX_GROUP = 32
 _MAY_PASS_LOADS = PURE | {Op.GET, Op.LOCATE}
@@ -78,7 +78,7 @@ class _Bounds(Rewriter):
         axes = [(build.convert(index, widened(index.type)), length) for index, length in axes]
         position = self.flatten(axes)
         if old.detail.checked:
-            plain = build.all_of([self.is_below(*axis) for axis in axes])
+            plain = build.all_of([build.is_below(*axis) for axis in axes])
             if not (isinstance(plain, Constant) and plain.value):
                 self.guards[old] = _Guard(old, axes, position, plain)
         elif any(isinstance(i, Constant) and isinstance(n, Constant) and not 0 <= i.value < n.value for i, n in axes):
@@ -90,10 +90,6 @@ class _Bounds(Rewriter):
         for index, length in axes:
             position = self.build.add(self.build.mul(position, length), self.build.convert(index, I32))
         return position
-
-    def is_below(self, index: Value, length: Value) -> Value:
-        unsigned = U64 if index.type.size == 8 else U32
-        return self.build.apply(Op.LT, self.build.convert(index, unsigned), self.build.convert(length, unsigned))
 
     def load_together(self, loads: list[Instruction]) -> None:
         build = self.build
@@ -121,7 +117,7 @@ class _Bounds(Rewriter):
             (self.from_end(index, length) if guard.locate.detail.wraps else index, length)
             for index, length in guard.axes
         ]
-        in_range = [self.is_below(*axis) for axis in axes]
+        in_range = [build.is_below(*axis) for axis in axes]
         with build.inside([]) as access:
             operands = [self.flatten(axes), *map(self.value, old.args[1:])]
             value = build.emit(old.op, old.type, operands, old.detail, old.place)

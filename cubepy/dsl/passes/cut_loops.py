@@ -6,7 +6,7 @@ after one turn. So one short loop at the end of the kernel tells whether all the
 
 from __future__ import annotations
 
-from cubepy.dsl.ir import Break, Builder, Op, Value, Variable
+from cubepy.dsl.ir import Builder, Op, Value, Variable
 from cubepy.dsl.ir.nodes import Site
 from cubepy.dsl.types import U32
 
@@ -17,8 +17,7 @@ def loops_were_cut(build: Builder, token: Value) -> Value:
     turns = Variable("turns", U32)
     build.set(turns, 0)
     with build.loop() as label:
-        with build.when(build.apply(Op.GE, build.get(turns), wanted)):
-            build.block.append(Break(label))
+        build.break_if(build.apply(Op.GE, build.get(turns), wanted), label)
         build.set(turns, build.add(build.get(turns), 1))
     return build.apply(Op.NE, build.get(turns), wanted)
 

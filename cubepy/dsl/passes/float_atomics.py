@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cubepy.dsl.ir import Break, Instruction, Memory, Module, Op, Rewriter, Space, Value, Variable, instructions
+from cubepy.dsl.ir import Instruction, Memory, Module, Op, Rewriter, Space, Value, Variable, instructions
 from cubepy.dsl.target import Target
 from cubepy.dsl.types import F32, U32, ScalarType, lanes_of, with_lanes
 
@@ -50,11 +50,9 @@ class _FloatAtomics(Rewriter):
             if name == "add":
                 wanted = build.add(current, operand)
             else:
-                with build.when(build.invert(build.apply(Op.LT if name == "min" else Op.GT, operand, current))):
-                    build.block.append(Break(label))
+                build.break_if(build.invert(build.apply(Op.LT if name == "min" else Op.GT, operand, current)), label)
                 wanted = operand
             found = build.atomic("compare_exchange", memory, index, expected, build.bitcast(wanted, U32))
-            with build.when(build.apply(Op.EQ, found, expected)):
-                build.block.append(Break(label))
+            build.break_if(build.apply(Op.EQ, found, expected), label)
             build.set(seen, found)
         return build.bitcast(build.get(seen), F32)

@@ -51,7 +51,6 @@ class _Exits(Rewriter):
         build = self.build
         with build.inside([]) as body:
             total = build.emit(Op.PARAMETER, U32, detail=TOTAL_PARAMETER)
-            with build.when(build.apply(Op.GT, total, I32.highest)):
-                build.block.append(Break(statement.label))
+            build.break_if(build.apply(Op.GT, total, I32.highest), statement.label)
             self.block(statement.body)
         build.block.append(Loop(statement.label, body))

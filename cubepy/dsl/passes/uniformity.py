@@ -6,6 +6,7 @@ unit's own position, through values, variables and control flow.
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 from cubepy.dsl.ir import (
@@ -38,6 +39,7 @@ class Spread(NamedTuple):
 
 
 UNIFORM = Spread()
+_LEVEL = operator.attrgetter("level")
 State = dict[Any, Spread]
 
 
@@ -47,11 +49,7 @@ def check_uniformity(module: Module) -> None:
 
 
 def _widest(*spreads: Spread) -> Spread:
-    widest = spreads[0] if spreads else UNIFORM
-    for spread in spreads:
-        if spread.level > widest.level:
-            widest = spread
-    return widest
+    return max(spreads, key=_LEVEL, default=UNIFORM)
 
 
 def _merge(into: State | None, other: State | None) -> State | None:
