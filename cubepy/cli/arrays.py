@@ -19,7 +19,7 @@ _TYPE = re.compile(r"(\w+)\[([0-9,\s]*)\]")
 _MAX_ELEMENTS = 1 << 29
 
 
-def made_up(dtype: ScalarType, shape: tuple[int, ...]) -> HostArray:
+def dummy(dtype: ScalarType, shape: tuple[int, ...]) -> HostArray:
     """Normal floats; and integers that are all 1, which is a valid index and an open mask."""
     if len(shape) > 32 or math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
         raise ArgumentError(f"an input of shape {shape} is too large for a bundle")
@@ -43,7 +43,7 @@ def _value(text: str) -> HostArray | dict[str, HostArray]:
         return _read(text)
     if match[1] not in SCALAR_TYPES:
         raise ArgumentError(f"there is no dtype {match[1]!r}. Use one of {', '.join(SCALAR_TYPES)}.")
-    return made_up(SCALAR_TYPES[match[1]], tuple(map(int, match[2].replace(",", " ").split())))
+    return dummy(SCALAR_TYPES[match[1]], tuple(map(int, match[2].replace(",", " ").split())))
 
 
 def parse(words: Iterable[str]) -> tuple[list[HostArray], dict[str, HostArray]]:

@@ -107,7 +107,7 @@ def _bench(options: argparse.Namespace) -> None:
     start = time.perf_counter()
     bundle = load(options.bundle, device)
     loaded = time.perf_counter() - start
-    unnamed = unnamed if options.inputs else [arrays.made_up(spec.dtype, spec.shape) for spec in bundle.inputs]
+    unnamed = unnamed if options.inputs else [arrays.dummy(spec.dtype, spec.shape) for spec in bundle.inputs]
 
     def milliseconds() -> float:
         start = time.perf_counter()

@@ -79,7 +79,7 @@ def _declared(name: str, shape: Any, dtype: Any, batch_size: int) -> HostArray:
         raise ArgumentError(
             f"the sizes of `{name}` may vary ({axes}). Give it as {name}=FILE.npy or {name}={dtype}[...]."
         )
-    return arrays.made_up(dtype, tuple(size if isinstance(size, int) else batch_size for size in shape))
+    return arrays.dummy(dtype, tuple(size if isinstance(size, int) else batch_size for size in shape))
 
 
 def _example(model: Any, words: Iterable[str]) -> Any:

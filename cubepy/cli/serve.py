@@ -14,7 +14,7 @@ from typing import Any
 
 from cubepy.errors import ArgumentError
 from cubepy.extras import require_extra
-from cubepy.serve.refusal import Limits
+from cubepy.serve.limits import Limits
 from cubepy.serve.signature import model_name
 
 TOKEN_VARIABLE = "CUBEPY_SERVE_TOKEN"
@@ -77,7 +77,7 @@ def run(options: argparse.Namespace) -> None:
     from cubepy.runtime.device import device
     from cubepy.serve import server
     from cubepy.serve.endpoint import Endpoint
-    from cubepy.serve.files import serve_file
+    from cubepy.serve.loading import serve_file
 
     name, token = model_name(options.name, options.model), _token(options.token_file)
     connections = max(Limits().connections, 2 * options.max_queue)

@@ -11,8 +11,8 @@ from cubepy.dsl.types import ScalarType, VectorType
 
 class Checks(enum.Enum):
     NONE = "none"
-    AUDIT = "audit"  # an unchecked kernel's meaning, with every stray access reported
-    PYTHON = "python"  # negative indices count from the end, and strays are reported
+    AUDIT = "audit"  # an unchecked kernel's meaning, with every access out of bounds reported
+    PYTHON = "python"  # negative indices count from the end, and those out of bounds are reported
 
 
 class ScalarArgument(NamedTuple):

@@ -30,7 +30,7 @@ class Trace:
     @functools.cached_property
     def reports(self) -> bool:
         """Whether it can print, or fail an assertion or a bounds check."""
-        return any(type(s) is Instruction and (s.op is Op.REPORT or _may_stray(s)) for s in walk(self.body))
+        return any(type(s) is Instruction and (s.op is Op.REPORT or _may_be_outside(s)) for s in walk(self.body))
 
     @functools.cached_property
     def is_total(self) -> bool:
@@ -46,7 +46,7 @@ class Trace:
         return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _may_stray(instruction: Instruction) -> bool:
+def _may_be_outside(instruction: Instruction) -> bool:
     if instruction.op is not Op.LOCATE:
         return False
     axes = zip(instruction.args[::2], instruction.args[1::2], strict=True)

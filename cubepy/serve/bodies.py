@@ -10,13 +10,13 @@ from http import HTTPStatus
 
 from starlette.requests import Request
 
-from cubepy.serve.refusal import Limits, RefusalError, shown
+from cubepy.serve.limits import HTTPError, Limits, quoted
 
 RETRY_SOON = {"Retry-After": "1"}
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 
 
-class Bodies:
+class BodyReader:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._held = 0
@@ -24,10 +24,10 @@ class Bodies:
     def _require_room(self, size: int, more: int) -> None:
         if size > self._limits.body_bytes:
             message = f"the body is larger than the limit of {self._limits.body_bytes:,} bytes"
-            raise RefusalError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            raise HTTPError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         if self._held + more > self._limits.held_bodies * self._limits.body_bytes:
             message = "the server holds too much data of other requests. Try again later."
-            raise RefusalError(message, HTTPStatus.TOO_MANY_REQUESTS, RETRY_SOON)
+            raise HTTPError(message, HTTPStatus.TOO_MANY_REQUESTS, RETRY_SOON)
 
     @contextlib.asynccontextmanager
     async def received(self, request: Request) -> AsyncIterator[bytes]:
@@ -47,7 +47,7 @@ class Bodies:
                         size, self._held = size + len(chunk), self._held + len(chunk)
             except TimeoutError:
                 message = f"the body did not arrive within {self._limits.body_seconds:g} seconds"
-                raise RefusalError(message, HTTPStatus.REQUEST_TIMEOUT, {"Connection": "close"}) from None
+                raise HTTPError(message, HTTPStatus.REQUEST_TIMEOUT, {"Connection": "close"}) from None
             body = b"".join(chunks)
             chunks.clear()
             yield body
@@ -57,8 +57,8 @@ class Bodies:
     async def _plain(self, request: Request) -> AsyncGenerator[bytes, None]:
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
-            message = f"Content-Encoding must be gzip or deflate, not {shown(encoding)}"
-            raise RefusalError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+            message = f"Content-Encoding must be gzip or deflate, not {quoted(encoding)}"
+            raise HTTPError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         inflater, size = None if encoding == "identity" else zlib.decompressobj(_ZLIB_OR_GZIP), 0
         async for chunk in request.stream():
             self._require_room(size := size + len(chunk), 0)
@@ -68,8 +68,8 @@ class Bodies:
                 else:  # a small chunk may inflate to the limit, and zlib lets other threads run
                     yield await asyncio.to_thread(inflater.decompress, chunk, self._limits.body_bytes + 1)
             except zlib.error as error:
-                raise RefusalError(f"the body is not valid {encoding}: {error}") from None
+                raise HTTPError(f"the body is not valid {encoding}: {error}") from None
             if inflater is not None and inflater.unused_data:
-                raise RefusalError(f"the body goes on after the end of its {encoding} data")
+                raise HTTPError(f"the body goes on after the end of its {encoding} data")
         if inflater is not None and not inflater.eof:
-            raise RefusalError(f"the body's {encoding} data is cut short")
+            raise HTTPError(f"the body's {encoding} data is cut short")

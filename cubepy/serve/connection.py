@@ -9,7 +9,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from cubepy.serve.refusal import Limits
+from cubepy.serve.limits import Limits
 
 HEADER_BYTES = 64 << 10
 _LINGER_SECONDS = 1  # to close at once, with a request unread, could reset the connection before the refusal is read

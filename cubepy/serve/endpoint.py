@@ -21,9 +21,9 @@ from starlette.types import Receive, Scope, Send
 from cubepy import errors
 from cubepy.nn.serving.serving import Serving
 from cubepy.serve import metrics, protocol
-from cubepy.serve.bodies import RETRY_SOON, Bodies
+from cubepy.serve.bodies import RETRY_SOON, BodyReader
+from cubepy.serve.limits import HTTPError, Limits, quoted
 from cubepy.serve.offload import offloaded
-from cubepy.serve.refusal import Limits, RefusalError, shown
 from cubepy.serve.signature import Signature
 from cubepy.tensors import trees
 
@@ -52,7 +52,7 @@ def _json(content: Any, status: int = HTTPStatus.OK, headers: Mapping[str, str] 
 
 
 def _failure(error: Exception) -> Response:
-    if isinstance(error, RefusalError):
+    if isinstance(error, HTTPError):
         return _json({"error": str(error)}, error.status, error.headers)
     if isinstance(error, ClientDisconnect):
         return _json({"error": "the client left"}, _CLIENT_LEFT)
@@ -70,7 +70,7 @@ async def _converted(is_large: bool, convert: Callable[..., T], *args: Any) -> T
 def _require_method(request: Request, *methods: str) -> None:
     if request.method not in methods:
         message = f"this route takes {methods[0]}, not {request.method}"
-        raise RefusalError(message, HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": ", ".join(methods)})
+        raise HTTPError(message, HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": ", ".join(methods)})
 
 
 class Endpoint:
@@ -79,7 +79,7 @@ class Endpoint:
     ) -> None:
         self._name, self._serving, self._signature, self.limits = name, serving, signature, limits
         self._token = None if token is None else token.encode()
-        self._bodies, self._metrics = Bodies(limits), metrics.Metrics(name, serving)
+        self._bodies, self._metrics = BodyReader(limits), metrics.Metrics(name, serving)
         self.has_abandoned = False
         self._about = {
             "name": "cubepy",
@@ -116,13 +116,13 @@ class Endpoint:
                 _json(self._about) if path == "/v2" else Response(self._metrics.text(), 200, None, metrics.CONTENT_TYPE)
             )
         if (route := _MODEL_ROUTE.fullmatch(path)) is None:
-            message = f"there is no route {shown(path)}. The model is at /v2/models/{self._name}."
-            raise RefusalError(message, HTTPStatus.NOT_FOUND)
+            message = f"there is no route {quoted(path)}. The model is at /v2/models/{self._name}."
+            raise HTTPError(message, HTTPStatus.NOT_FOUND)
         name, version, action = route.groups()
         if name != self._name:
-            raise RefusalError(f"there is no model {shown(name)}, only {shown(self._name)}", HTTPStatus.NOT_FOUND)
+            raise HTTPError(f"there is no model {quoted(name)}, only {quoted(self._name)}", HTTPStatus.NOT_FOUND)
         if version not in (None, VERSION):
-            raise RefusalError(f"there is no version {shown(version)}, only {shown(VERSION)}", HTTPStatus.NOT_FOUND)
+            raise HTTPError(f"there is no version {quoted(version)}, only {quoted(VERSION)}", HTTPStatus.NOT_FOUND)
         if action == "/infer":
             _require_method(request, "POST")
             return await self._infer(request)
@@ -135,20 +135,20 @@ class Endpoint:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             message = 'a token is needed: send the header "Authorization: Bearer TOKEN"'
-            raise RefusalError(message, HTTPStatus.UNAUTHORIZED, {"WWW-Authenticate": "Bearer"})
+            raise HTTPError(message, HTTPStatus.UNAUTHORIZED, {"WWW-Authenticate": "Bearer"})
         if not hmac.compare_digest(given.strip().encode("latin-1"), self._token):
             challenge = {"WWW-Authenticate": 'Bearer error="invalid_token"'}
-            raise RefusalError("the bearer token is wrong", HTTPStatus.UNAUTHORIZED, challenge)
+            raise HTTPError("the bearer token is wrong", HTTPStatus.UNAUTHORIZED, challenge)
 
     def _health(self, question: str, **more: str) -> Response:
-        if (trouble := self._serving._trouble()) is None:
+        if (failure := self._serving._device_failure()) is None:
             return _json({**more, question: True})
-        return _json({**more, question: False, "error": trouble}, HTTPStatus.SERVICE_UNAVAILABLE)
+        return _json({**more, question: False, "error": failure}, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _metadata(self) -> Response:
         platform, inputs, outputs = self._signature
-        ports = {"inputs": [port.metadata() for port in inputs], "outputs": [port.metadata() for port in outputs]}
-        return _json({"name": self._name, "versions": [VERSION], "platform": platform, **ports})
+        specs = {"inputs": [spec.metadata() for spec in inputs], "outputs": [spec.metadata() for spec in outputs]}
+        return _json({"name": self._name, "versions": [VERSION], "platform": platform, **specs})
 
     async def _infer(self, request: Request) -> Response:
         async with self._bodies.received(request) as body:
@@ -157,29 +157,29 @@ class Endpoint:
             result = await self._run(request, inference)
         trees.flatten(result, arrays := list[Any](), also=np.ndarray)
         heading, inference = {"model_name": self._name, "model_version": VERSION}, inference._replace(inputs=[])
-        ports = zip(self._signature.outputs, arrays, strict=True)
+        specs = zip(self._signature.outputs, arrays, strict=True)
         is_large = (
-            sum(array.size for port, array in ports if inference.outputs.get(port.name) is False) > _INLINE_NUMBERS
+            sum(array.size for spec, array in specs if inference.outputs.get(spec.name) is False) > _INLINE_NUMBERS
         )
         body, length = await _converted(is_large, protocol.encode, heading, inference, self._signature, arrays)
         if length is None:
             return Response(body, media_type="application/json")
         return Response(body, headers={protocol.JSON_LENGTH_HEADER: str(length)}, media_type="application/octet-stream")
 
-    async def _run(self, request: Request, inference: protocol.Inference) -> Any:
+    async def _run(self, request: Request, inference: protocol.InferenceRequest) -> Any:
         """A client that leaves gives up its place in the queue."""
         answer = asyncio.create_task(self._serving.run_async(*inference.inputs, timeout_ms=inference.timeout_ms))
-        departure = asyncio.create_task(self._departure(request))
+        disconnection = asyncio.create_task(self._disconnection(request))
         try:
-            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, disconnection], return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():
                 raise ClientDisconnect
             return answer.result()
         finally:
             answer.cancel()
-            departure.cancel()
+            disconnection.cancel()
 
     @staticmethod
-    async def _departure(request: Request) -> None:
+    async def _disconnection(request: Request) -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass

@@ -12,7 +12,7 @@ import numpy as np
 
 from cubepy.errors import ArgumentError, DeviceError, DTypeError
 from cubepy.extras import require_extra
-from cubepy.serve.refusal import Limits
+from cubepy.serve.limits import Limits
 from cubepy.serve.signature import Signature, model_name
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _start(
     model: Path | Callable[[], Any], device: str | None, batch_size: int | None, batch_timeout_ms: float
 ) -> tuple[Serving, Signature | None]:
     from cubepy.nn.serving.serving import Serving
-    from cubepy.serve.files import serve_file
+    from cubepy.serve.loading import serve_file
 
     with _device(device) as chosen:
         if isinstance(model, Path):
@@ -82,8 +82,8 @@ class _Replica:
 
     def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        if (trouble := self._serving._trouble()) is not None:
-            raise DeviceError(trouble)
+        if (failure := self._serving._device_failure()) is not None:
+            raise DeviceError(failure)
 
 
 def ray_deployment(
@@ -141,8 +141,8 @@ class RayPredictor:
         self._inputs, self._outputs = _column_names("inputs", inputs), _column_names("outputs", outputs)
         self._serving, signature = _start(_checked(model), device, batch_size, 0)
         if signature is not None:
-            self._inputs = self._inputs or [port.name for port in signature.inputs]
-            self._outputs = self._outputs or [port.name for port in signature.outputs]
+            self._inputs = self._inputs or [spec.name for spec in signature.inputs]
+            self._outputs = self._outputs or [spec.name for spec in signature.outputs]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, Mapping):

@@ -12,8 +12,8 @@ import numpy as np
 
 from cubepy.dsl.types import HostArray
 from cubepy.serve import tensor_data
-from cubepy.serve.refusal import Limits, RefusalError, Spelt, shown
-from cubepy.serve.signature import DATATYPES, Port, Signature
+from cubepy.serve.limits import HTTPError, Limits, NonFinite, quoted
+from cubepy.serve.signature import DATATYPES, Signature, TensorSpec
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _MAX_RANK = 32
@@ -27,7 +27,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _SCANNED_AT_ONCE = 1 << 16
 
 
-class Inference(NamedTuple):
+class InferenceRequest(NamedTuple):
     id: str | None
     inputs: list[HostArray]  # in the signature's order
     outputs: dict[str, bool]  # by name, whether each is wanted as bytes
@@ -41,34 +41,34 @@ def _require_shallow(text: bytes, limit: int) -> None:
     for start in range(0, len(steps), _SCANNED_AT_ONCE):
         depths = depth + np.cumsum(steps[start : start + _SCANNED_AT_ONCE])
         if depths.max() > limit:
-            raise RefusalError(f"the JSON is nested more than {limit} deep")
+            raise HTTPError(f"the JSON is nested more than {limit} deep")
         depth = depths[-1]
 
 
 def _parse(body: bytes, end: int, limits: Limits) -> Any:
     _require_shallow(text := body[:end], limits.nesting)
     try:
-        return json.loads(text.decode("utf-8-sig"), parse_constant=Spelt)
+        return json.loads(text.decode("utf-8-sig"), parse_constant=NonFinite)
     except UnicodeDecodeError as error:
-        raise RefusalError(
+        raise HTTPError(
             f"the JSON is not UTF-8 at byte {error.start}. If binary data follows it, send {JSON_LENGTH_HEADER}."
         ) from None
     except ValueError as error:
         part = "the body" if end == len(body) else f"what {JSON_LENGTH_HEADER} marks off, {end} bytes,"
-        raise RefusalError(f"{part} is not valid JSON: {str(error).partition(';')[0]}") from None
+        raise HTTPError(f"{part} is not valid JSON: {str(error).partition(';')[0]}") from None
 
 
 def _optional(holder: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:
     if (value := holder.get(key)) is None:
         return default
     if type(value) is not kind:
-        raise RefusalError(f"{key} must be {_KINDS[kind]}, not {shown(value)}")
+        raise HTTPError(f"{key} must be {_KINDS[kind]}, not {quoted(value)}")
     return value
 
 
 def _required(holder: Mapping[str, Any], key: str, kind: type) -> Any:
     if (value := _optional(holder, key, kind)) is None:
-        raise RefusalError(f"{key} is missing")
+        raise HTTPError(f"{key} is missing")
     return value
 
 
@@ -76,100 +76,102 @@ def _parameters(holder: Mapping[str, Any]) -> dict[str, Any]:
     parameters: dict[str, Any] = _optional(holder, "parameters", dict, {})
     for name in _UNSUPPORTED:
         if parameters.get(name):
-            raise RefusalError(f"the parameter {name} belongs to an extension that this server lacks")
+            raise HTTPError(f"the parameter {name} belongs to an extension that this server lacks")
     return parameters
 
 
-def _matched(entries: list[Any], ports: Sequence[Port], role: str) -> Iterator[tuple[Port, dict[str, Any]]]:
-    by_name, seen = {port.name: port for port in ports}, set()
+def _matched(entries: list[Any], specs: Sequence[TensorSpec], role: str) -> Iterator[tuple[TensorSpec, dict[str, Any]]]:
+    by_name, seen = {spec.name: spec for spec in specs}, set()
     for entry in entries:
         if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str):
-            raise RefusalError(f"each of {role}s must be an object with a name")
+            raise HTTPError(f"each of {role}s must be an object with a name")
         if name not in by_name:
-            raise RefusalError(f"the model has no {role} {shown(name)}. It has {', '.join(map(shown, by_name))}.")
+            raise HTTPError(f"the model has no {role} {quoted(name)}. It has {', '.join(map(quoted, by_name))}.")
         if name in seen:
-            raise RefusalError(f"{role} {shown(name)} is listed twice")
+            raise HTTPError(f"{role} {quoted(name)} is listed twice")
         seen.add(name)
         yield by_name[name], entry
 
 
-def _shape(entry: Mapping[str, Any], port: Port, limits: Limits) -> list[int]:
+def _shape(entry: Mapping[str, Any], spec: TensorSpec, limits: Limits) -> list[int]:
     shape: list[int] = _required(entry, "shape", list)
     if len(shape) > _MAX_RANK or not all(type(size) is int and 0 < size < 2**64 for size in shape):
-        raise RefusalError(f"shape must be up to {_MAX_RANK} integers from 1 up, not {shown(shape)}")
-    if not port.fits(shape):
-        raise RefusalError(f"shape must be {port.metadata()['shape']}, where -1 is any size, not {shape}")
+        raise HTTPError(f"shape must be up to {_MAX_RANK} integers from 1 up, not {quoted(shape)}")
+    if not spec.fits(shape):
+        raise HTTPError(f"shape must be {spec.metadata()['shape']}, where -1 is any size, not {shape}")
     if shape[0] > limits.rows:
         message = f"it has {shape[0]:,} rows, and a request may have {limits.rows:,}"
-        raise RefusalError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        raise HTTPError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
     return shape
 
 
-def _tensor(entry: Mapping[str, Any], port: Port, binary: memoryview, limits: Limits) -> tuple[HostArray, memoryview]:
+def _tensor(
+    entry: Mapping[str, Any], spec: TensorSpec, binary: memoryview, limits: Limits
+) -> tuple[HostArray, memoryview]:
     """With the binary data that is left."""
-    if (datatype := _required(entry, "datatype", str)) != port.datatype:
-        raise RefusalError(f"datatype must be {port.datatype}, not {shown(datatype)}")
-    shape, size = _shape(entry, port, limits), _optional(_parameters(entry), "binary_data_size", int)
+    if (datatype := _required(entry, "datatype", str)) != spec.datatype:
+        raise HTTPError(f"datatype must be {spec.datatype}, not {quoted(datatype)}")
+    shape, size = _shape(entry, spec, limits), _optional(_parameters(entry), "binary_data_size", int)
     if size is None:
         return tensor_data.from_json(_required(entry, "data", list), datatype, shape), binary
     if entry.get("data") is not None:
-        raise RefusalError("it has both data and binary_data_size")
+        raise HTTPError("it has both data and binary_data_size")
     if not 0 <= size <= len(binary):
-        raise RefusalError(f"binary_data_size is {shown(size)}, but {len(binary)} bytes are left after the JSON")
+        raise HTTPError(f"binary_data_size is {quoted(size)}, but {len(binary)} bytes are left after the JSON")
     return tensor_data.from_bytes(binary[:size], datatype, shape), binary[size:]
 
 
-def _inputs(entries: list[Any], ports: Sequence[Port], binary: memoryview, limits: Limits) -> list[HostArray]:
+def _inputs(entries: list[Any], specs: Sequence[TensorSpec], binary: memoryview, limits: Limits) -> list[HostArray]:
     arrays = {}
-    for port, entry in _matched(entries, ports, "input"):
+    for spec, entry in _matched(entries, specs, "input"):
         try:
-            arrays[port.name], binary = _tensor(entry, port, binary, limits)
-        except RefusalError as error:
-            raise RefusalError(f"input {shown(port.name)}: {error}", error.status) from None
-    if missing := [port.name for port in ports if port.name not in arrays]:
-        raise RefusalError(f"input {shown(missing[0])} is missing")
+            arrays[spec.name], binary = _tensor(entry, spec, binary, limits)
+        except HTTPError as error:
+            raise HTTPError(f"input {quoted(spec.name)}: {error}", error.status) from None
+    if missing := [spec.name for spec in specs if spec.name not in arrays]:
+        raise HTTPError(f"input {quoted(missing[0])} is missing")
     if len(binary):
-        raise RefusalError(f"{len(binary)} bytes follow the last input's binary data")
-    return [arrays[port.name] for port in ports]
+        raise HTTPError(f"{len(binary)} bytes follow the last input's binary data")
+    return [arrays[spec.name] for spec in specs]
 
 
 def json_end(body: bytes, json_length: str | None) -> int:
     """`json_length` is the header that says where binary data starts."""
     if json_length is not None and not (re.fullmatch("[0-9]{1,19}", json_length) and int(json_length) <= len(body)):
-        raise RefusalError(f"{JSON_LENGTH_HEADER} must be from 0 to the body's {len(body)}, not {shown(json_length)}")
+        raise HTTPError(f"{JSON_LENGTH_HEADER} must be from 0 to the body's {len(body)}, not {quoted(json_length)}")
     return len(body) if json_length is None else int(json_length)
 
 
-def decode(body: bytes, end: int, signature: Signature, limits: Limits) -> Inference:
+def decode(body: bytes, end: int, signature: Signature, limits: Limits) -> InferenceRequest:
     """The JSON stops at `end`."""
     if not isinstance(request := _parse(body, end, limits), dict):
-        raise RefusalError(f'the body must be a JSON object with "inputs", not {shown(request)}')
+        raise HTTPError(f'the body must be a JSON object with "inputs", not {quoted(request)}')
     parameters = _parameters(request)
     as_bytes = _optional(parameters, "binary_data_output", bool, False)
     outputs = {
-        port.name: _optional(_parameters(entry), "binary_data", bool, as_bytes)
-        for port, entry in _matched(_optional(request, "outputs", list, []), signature.outputs, "output")
+        spec.name: _optional(_parameters(entry), "binary_data", bool, as_bytes)
+        for spec, entry in _matched(_optional(request, "outputs", list, []), signature.outputs, "output")
     }
     if not 0 <= (microseconds := _optional(parameters, "timeout", int, 0)) < 2**63:
-        raise RefusalError(f"timeout must be a number of microseconds from 0 up, not {shown(microseconds)}")
-    return Inference(
+        raise HTTPError(f"timeout must be a number of microseconds from 0 up, not {quoted(microseconds)}")
+    return InferenceRequest(
         _optional(request, "id", str),
         _inputs(_required(request, "inputs", list), signature.inputs, memoryview(body)[end:], limits),
-        outputs or {port.name: as_bytes for port in signature.outputs},
+        outputs or {spec.name: as_bytes for spec in signature.outputs},
         microseconds / 1e3 or None,
     )
 
 
 def encode(
-    heading: Mapping[str, Any], inference: Inference, signature: Signature, arrays: Sequence[HostArray]
+    heading: Mapping[str, Any], inference: InferenceRequest, signature: Signature, arrays: Sequence[HostArray]
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary data follows that."""
-    results = {port.name: (port, array) for port, array in zip(signature.outputs, arrays, strict=True)}
+    results = {spec.name: (spec, array) for spec, array in zip(signature.outputs, arrays, strict=True)}
     entries, binary = [], []
     for name, as_bytes in inference.outputs.items():
-        port, array = results[name]
-        array = array.astype(DATATYPES[port.datatype], copy=False)  # a device may have held it in 32 bits
-        entry: dict[str, Any] = {"name": name, "datatype": port.datatype, "shape": array.shape}
+        spec, array = results[name]
+        array = array.astype(DATATYPES[spec.datatype], copy=False)  # a device may have held it in 32 bits
+        entry: dict[str, Any] = {"name": name, "datatype": spec.datatype, "shape": array.shape}
         if as_bytes:
             binary.append(array.tobytes())
             entries.append(entry | {"parameters": {"binary_data_size": array.nbytes}})

@@ -36,7 +36,7 @@ def model_name(given: str | None, file: Path) -> str:
     return name
 
 
-class Port(NamedTuple):
+class TensorSpec(NamedTuple):
     """An input or an output. Axis 0 is its rows."""
 
     name: str
@@ -56,5 +56,5 @@ class Port(NamedTuple):
 
 class Signature(NamedTuple):
     platform: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]

@@ -25,18 +25,18 @@ from cubepy import nn
 from cubepy.errors import ServingError
 from cubepy.serve import connection, offload, protocol, server
 from cubepy.serve.endpoint import Endpoint
-from cubepy.serve.refusal import Limits
-from cubepy.serve.signature import DATATYPES, Port, Signature
+from cubepy.serve.limits import Limits
+from cubepy.serve.signature import DATATYPES, Signature, TensorSpec
 from tests.nn.serving.stand_ins import PATIENCE, Watched, expected, rows
 from tests.serve.clients import as_input, exchange, until
 
 same = np.testing.assert_array_equal
 LIMITS = Limits(body_bytes=1 << 20, rows=50, held_bodies=2)
-PLAIN = Signature("test", (Port("x", "FP32", (-1, 3)),), (Port("y", "FP32", (-1, 3)),))
+PLAIN = Signature("test", (TensorSpec("x", "FP32", (-1, 3)),), (TensorSpec("y", "FP32", (-1, 3)),))
 PAIRED = Signature(
     "test",
-    (*PLAIN.inputs, Port("n", "INT8", (-1,))),
-    (*PLAIN.outputs, Port("odd", "BOOL", (-1,))),
+    (*PLAIN.inputs, TensorSpec("n", "INT8", (-1,))),
+    (*PLAIN.outputs, TensorSpec("odd", "BOOL", (-1,))),
 )
 INFER = "/v2/models/m/infer"
 SPLIT = "Inference-Header-Content-Length"
@@ -138,7 +138,7 @@ def test_concurrent_callers_get_their_own_rows(client):
 
 
 def test_every_datatype_keeps_its_extremes():
-    ports = tuple(Port(name, name, (-1, -1)) for name in DATATYPES)
+    ports = tuple(TensorSpec(name, name, (-1, -1)) for name in DATATYPES)
     arrays = {}
     for name in DATATYPES:
         dtype = np.dtype(triton_to_np_dtype(name))
@@ -372,7 +372,7 @@ def test_headers_without_end_are_refused(address):
 
 
 def test_no_client_holds_a_connection_by_stalling():
-    wide = Signature("test", PLAIN.inputs, (Port("y", "FP32", (-1, -1)),))
+    wide = Signature("test", PLAIN.inputs, (TensorSpec("y", "FP32", (-1, -1)),))
     text = json.dumps(PLAIN_REQUEST | {"parameters": {"binary_data_output": True}})
     asking = f"POST {INFER} HTTP/1.1\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
     with (
@@ -413,7 +413,7 @@ def test_the_limit_on_connections_fits_the_one_on_files(limit, raised, room, mon
 
 
 def test_large_json_is_converted_in_another_process(monkeypatch, rng):
-    wide = Signature("test", (Port("x", "FP32", (-1, -1)),), (Port("y", "FP32", (-1, -1)),))
+    wide = Signature("test", (TensorSpec("x", "FP32", (-1, -1)),), (TensorSpec("y", "FP32", (-1, -1)),))
     x = rng.standard_normal((1, 20_000), np.float32)
     sent = {"inputs": [{"name": "x", "datatype": "FP32", "shape": x.shape, "data": x.tolist()}]}
     monkeypatch.setattr(protocol, "json", None)  # so this one cannot

@@ -1,6 +1,6 @@
 """The derivative of each float operation, in the kernel language.
 
-An operation has one slope for each operand: a function of all the operands and then the result `y`, or None
+An operation has one rule for each operand: a function of all the operands and then the result `y`, or None
 where the result is flat.
 """
 
@@ -79,7 +79,7 @@ OF_TWO_VALUES: dict[Any, tuple[Any, ...]] = {
 _REMAINDER = (lambda a, b, y: 1, lambda a, b, y: m.round((y - a) / b))
 
 _FORMULAS: dict[Op | str, tuple[Any, ...]] = {
-    **{name: (slope,) for name, slope in OF_ONE_VALUE.items()},
+    **{name: (rule,) for name, rule in OF_ONE_VALUE.items()},
     **OF_TWO_VALUES,
     Op.ADD: (lambda a, b, y: 1,) * 2,
     Op.SUB: (lambda a, b, y: 1, lambda a, b, y: -1),
@@ -104,4 +104,4 @@ _FORMULAS: dict[Op | str, tuple[Any, ...]] = {
     "ldexp": (lambda x, exponent, y: math.ldexp(x.dtype(1), exponent), None),
 }
 
-SLOPES = {key: tuple(slope and func(slope) for slope in slopes) for key, slopes in _FORMULAS.items()}
+SLOPES = {key: tuple(rule and func(rule) for rule in rules) for key, rules in _FORMULAS.items()}

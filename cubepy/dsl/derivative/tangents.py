@@ -1,4 +1,4 @@
-"""Forward mode: each float that moves with the operand gets a tangent, computed beside it on the same path.
+"""Forward mode: each float that depends on the operand gets a tangent, computed beside it on the same path.
 
 So loops need no tape, and a branch that is not taken computes nothing.
 """
@@ -9,7 +9,7 @@ import functools
 from typing import Any, NamedTuple
 
 from cubepy.dsl.collector import collector_paused
-from cubepy.dsl.derivative.dependence import moving_with, slopes_of
+from cubepy.dsl.derivative.activity import active_values, rules_of
 from cubepy.dsl.frontend.tracing import inline_into_trace
 from cubepy.dsl.ir import Constant, Instruction, Memory, Module, Op, Rewriter, Value, Variable
 from cubepy.dsl.ir.nodes import ONE_UNIT
@@ -21,8 +21,8 @@ from cubepy.dsl.types import BOOL, ScalarType, element_of, lanes_of, widened
 class Tangent(NamedTuple):
     """A derivative, in 32 bits or more. It is zero unless `is_live`: unless the operand reached it on this path.
 
-    Only a live one is multiplied by a slope, which may be infinite. Testing `rate != 0` instead would be wrong
-    at the next order, as for `sin(x * x)` at 0.
+    Only a live one is multiplied by a partial derivative, which may be infinite. Testing `rate != 0` instead would
+    be wrong at the next order, as for `sin(x * x)` at 0.
     """
 
     rate: Value
@@ -32,10 +32,10 @@ class Tangent(NamedTuple):
 @collector_paused()
 def pull_back(trace: Trace, operand: int) -> Trace | None:
     """The gradient of one operand, from all the operands and then the result's gradient. None if it is always 0."""
-    moving = moving_with(trace, operand)
-    if trace.result not in moving:
+    active = active_values(trace, operand)
+    if trace.result not in active:
         return None
-    forward = _Forward(trace, moving)
+    forward = _Forward(trace, active)
     forward.block(trace.body)
     build, (tangent,) = forward.build, forward.tangents[trace.result]
     grad = build.emit(Op.PARAMETER, trace.dtype, detail=len(trace.operands))
@@ -45,9 +45,9 @@ def pull_back(trace: Trace, operand: int) -> Trace | None:
 
 
 class _Forward(Rewriter):
-    def __init__(self, trace: Trace, moving: set[Any]) -> None:
+    def __init__(self, trace: Trace, active: set[Any]) -> None:
         super().__init__(Module(trace.name, ONE_UNIT, trace.body))
-        self.moving = moving
+        self.active = active
         # Both have an item for each lane. A shadow is the two places that hold a place's tangent.
         self.tangents: dict[Value, list[Tangent]] = {}
         self.shadows: dict[Any, list[tuple[Any, Any]]] = {}
@@ -56,11 +56,11 @@ class _Forward(Rewriter):
         if old.op is Op.REPORT and old.detail.kind == "print":
             return None
         new = super().instruction(old, args)
-        if old.op in (Op.SET, Op.STORE) and old.place in self.moving:
+        if old.op in (Op.SET, Op.STORE) and old.place in self.active:
             for places, tangent in zip(self.shadow(old.place), self.tangent(old.args[-1]), strict=True):
                 for place, value in zip(places, tangent, strict=True):
                     self.build.emit(old.op, None, (*args[:-1], value), place=place)
-        elif old in self.moving:
+        elif old in self.active:
             assert new is not None
             self.tangents[old] = self.follow(old, args, new)
         return new
@@ -88,15 +88,15 @@ class _Forward(Rewriter):
         return [self.chain(old, args, new)]
 
     def chain(self, old: Instruction, args: list[Value], new: Value) -> Tangent:
-        build, slopes = self.build, slopes_of(old)
-        assert slopes is not None, f"{old.op.value} {old.detail} has no slope"
+        build, rules = self.build, rules_of(old)
+        assert rules is not None, f"{old.op.value} {old.detail} has no derivative rule"
         values = [self.widen(value) for value in (*args, new)]
         terms = []
-        for arg, formula in zip(old.args, slopes, strict=True):
-            if formula is not None and arg in self.moving:
+        for arg, rule in zip(old.args, rules, strict=True):
+            if rule is not None and arg in self.active:
                 (tangent,) = self.tangent(arg)
-                slope = inline_into_trace(build, formula, _rate_type(old.type), *values)
-                terms.append(Tangent(self.scaled(tangent, slope), tangent.is_live))
+                partial = inline_into_trace(build, rule, _rate_type(old.type), *values)
+                terms.append(Tangent(self.scaled(tangent, partial), tangent.is_live))
         return functools.reduce(
             lambda a, b: Tangent(build.add(a.rate, b.rate), build.apply(Op.OR, a.is_live, b.is_live)), terms
         )
@@ -108,7 +108,7 @@ class _Forward(Rewriter):
         return self.build.select(is_live, factor if _is_one(rate) else self.build.mul(rate, factor), 0)
 
     def tangent(self, old: Value) -> list[Tangent]:
-        if old in self.moving:
+        if old in self.active:
             return self.tangents[old]
         return [Tangent(self.build.zero(_rate_type(old.type)), self.build.zero(BOOL))] * lanes_of(old.type)
 

@@ -14,10 +14,10 @@ from cubepy.dsl.frontend.positions import require_cubes
 from cubepy.dsl.frontend.promotion import coerce, materialise, require_integer, typing_of
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    Diagnostic,
     Dynamic,
     Extent,
     Method,
-    Refusal,
     Strength,
     as_array,
     constant_int,
@@ -38,7 +38,7 @@ _CLEARED_UNROLLED = 256
 
 def require_array(value: Any, what: str) -> ArrayView:
     if not isinstance(array := as_array(value), ArrayView):
-        raise Refusal(f"{what} takes an array, not {describe(value)}", "Pass the array and the index separately.")
+        raise Diagnostic(f"{what} takes an array, not {describe(value)}", "Pass the array and the index separately.")
     return array
 
 
@@ -83,7 +83,7 @@ def attribute(context: Context, array: ArrayView, name: str) -> Any:
             return replace(array, flat=True)
         case "vectors":
             return Method(_vectors, array)
-    raise Refusal(
+    raise Diagnostic(
         f"an array in a kernel has no `{name}`",
         "It has shape, size, ndim, dtype, flat and vectors(). Write other operations as loops.",
     )
@@ -93,12 +93,12 @@ def _vectors(context: Context, array: ArrayView, lanes: Any) -> ArrayView:
     count = constant_int(lanes, "the number of lanes")
     element = array.memory.element
     if array.memory.space is Space.LOCAL or not isinstance(element, ScalarType):
-        raise Refusal(
+        raise Diagnostic(
             "a local array has no `vectors`", "Declare it with vector elements: `cb.local(cb.vector_type(...), n)`."
         )
     allowed = [n for n in (1, 2, 4, 8, 16) if n == 1 or 4 <= n * element.size <= max(16, 4 * element.size)]
     if count not in allowed:
-        raise Refusal(f"an array of {element} has no vectors of {count} lanes", f"Use one of {allowed}.")
+        raise Diagnostic(f"an array of {element} has no vectors of {count} lanes", f"Use one of {allowed}.")
     return replace(array, flat=True, lanes=count)
 
 
@@ -112,7 +112,7 @@ def locate(context: Context, array: ArrayView, index: Any) -> Value:
     name = array.memory.name
     if len(indices) != array.rank:
         example = f"{name}[{', '.join('ijklmnop'[: array.rank]) or '()'}]"
-        raise Refusal(
+        raise Diagnostic(
             f"`{name}` has {array.rank} {'axis' if array.rank == 1 else 'axes'}, but is given {len(indices)} "
             f"{'index' if len(indices) == 1 else 'indices'}",
             f"Give one index per axis, as in `{example}`, or use `{name}.flat[i]`.",
@@ -120,7 +120,7 @@ def locate(context: Context, array: ArrayView, index: Any) -> Value:
     operands: list[Value] = []
     for position, length in zip(indices, shape_of(context, array), strict=True):
         if is_scalar(position) and typing_of(position).type.is_bool:
-            raise Refusal(
+            raise Diagnostic(
                 "an array cannot be indexed by a mask", "Test each element with `if`. For 0 or 1, use `int(...)`."
             )
         require_integer(position, "an index")
@@ -168,14 +168,14 @@ def _declare(context: Context, space: Space, dtype: Any, shape: Any, limit: int)
     if space is Space.LOCAL and isinstance(dtype, VectorType | FragmentType):
         element = dtype
     if element is None:
-        raise Refusal(
+        raise Diagnostic(
             f"a {space.value} array cannot hold {describe(dtype)}",
             f"Write the dtype and then the shape, as in `cb.{space.value}(f32, 64)`.",
         )
     sizes = items_of(shape)
     extents = tuple(constant_int(size, f"the size of a {space.value} array") for size in sizes or (shape,))
     if min(extents) < 1 or math.prod(extents) > limit:
-        raise Refusal(
+        raise Diagnostic(
             f"a {space.value} array holds 1 to {limit:,} elements",
             "Use a smaller one, or pass a scratch array as an argument.",
         )
@@ -198,7 +198,7 @@ def _local(context: Context, dtype: Any, shape: Any) -> ArrayView:
     memory = array.memory
     zero = build.zero(memory.element)
     if memory.length <= _CLEARED_UNROLLED:
-        context.spend(memory.length // 8)
+        context.charge_budget(memory.length // 8)
         for position in range(memory.length):
             build.store(memory, build.constant(I32, position), zero)
         return array

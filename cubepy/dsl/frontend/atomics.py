@@ -9,7 +9,7 @@ from cubepy.dsl import intrinsics
 from cubepy.dsl.frontend import arrays
 from cubepy.dsl.frontend.context import LOWERINGS, Context, lowers
 from cubepy.dsl.frontend.promotion import coerce, require_scalar, typing_of
-from cubepy.dsl.frontend.values import Dynamic, Refusal, describe
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, describe
 from cubepy.dsl.ir import Op, Space
 from cubepy.dsl.types import F32, I32, U32
 
@@ -18,14 +18,16 @@ def _atomic(context: Context, name: str, array: Any, index: Any, *operands: Any)
     view = arrays.require_array(array, f"`atomic_{name}`")
     dtype: Any = view.element
     if view.memory.space is Space.LOCAL:
-        raise Refusal("no other unit sees a local array, so it has no atomics", "Assign to the element.")
+        raise Diagnostic("no other unit sees a local array, so it has no atomics", "Assign to the element.")
     allowed = (I32, U32) if name in ("and", "or", "xor") else (I32, U32, F32)
     if dtype not in allowed:
-        raise Refusal(f"`atomic_{name}` does not work on {dtype}", f"Use an array of {' or '.join(map(str, allowed))}.")
+        raise Diagnostic(
+            f"`atomic_{name}` does not work on {dtype}", f"Use an array of {' or '.join(map(str, allowed))}."
+        )
     for operand in operands:
         require_scalar(operand, "the operand of an atomic")
         if typing_of(operand).type.is_float and not dtype.is_float:
-            raise Refusal(
+            raise Diagnostic(
                 f"`{view.memory.name}` holds {dtype}, but the operand is {describe(operand)}",
                 "Convert it with `int(...)`, or use an f32 array.",
             )

@@ -21,12 +21,12 @@ from cubepy.dsl.frontend.promotion import plain_floats
 from cubepy.dsl.frontend.splicing import splice
 from cubepy.dsl.frontend.suggestions import uncallable
 from cubepy.dsl.frontend.values import (
+    Diagnostic,
     Method,
-    Refusal,
     Struct,
     Unusable,
+    checked_tuple,
     describe,
-    held,
 )
 from cubepy.dsl.function import Function
 from cubepy.dsl.trace import Trace
@@ -50,7 +50,7 @@ def call(context: Context, callee: Any, args: list[Any], keywords: dict[str, Any
     except TypeError as error:
         name = getattr(callee, "__name__", callee)
         usage = _usage(name, list(inspect.signature(lowering).parameters.values())[1 + len(leading) :])
-        raise Refusal(f"wrong arguments for `{name}`: {error}", f"In a kernel it is {usage}.") from None
+        raise Diagnostic(f"wrong arguments for `{name}`: {error}", f"In a kernel it is {usage}.") from None
     return lowering(context, *leading, *args, **keywords)
 
 
@@ -76,20 +76,22 @@ def inline(context: Context, function: Function, args: list[Any], keywords: dict
     # A helper that takes helpers may be entered again with others, which is no recursion.
     helpers = [value for value in (*args, *keywords.values()) if callable(value)]
     if any(frame.function is function and frame.helpers == helpers for frame in context.frames):
-        raise Refusal(
+        raise Diagnostic(
             f"`{function._name}` calls itself, and GPUs have no call stack", "Rewrite the recursion as a loop."
         )
     if len(context.frames) > MAX_CALL_DEPTH:
-        raise Refusal(f"helpers are nested more than {MAX_CALL_DEPTH} deep", "Merge some of them.")
+        raise Diagnostic(f"helpers are nested more than {MAX_CALL_DEPTH} deep", "Merge some of them.")
     given, arguments = _bind(function, args, keywords), {}
     for name, parameter in function._signature.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            raise Refusal(f"`{function._name}` takes `**{name}`", "Name each of its parameters.")
+            raise Diagnostic(f"`{function._name}` takes `**{name}`", "Name each of its parameters.")
         if parameter.kind is parameter.VAR_POSITIONAL:
             annotation, what = function._annotations.get(name), f"`{name}` of `{function._name}`"
-            arguments[name] = held(tuple(with_vectors(context, x, annotation, what) for x in given.get(name, ())))
+            arguments[name] = checked_tuple(
+                tuple(with_vectors(context, x, annotation, what) for x in given.get(name, ()))
+            )
         else:
-            value = given[name] if name in given else names.absorb(context, parameter.default, name)
+            value = given[name] if name in given else names.capture(context, parameter.default, name)
             arguments[name] = conform(
                 context, value, function._annotations.get(name), f"`{name}` of `{function._name}`"
             )
@@ -102,7 +104,7 @@ def inline(context: Context, function: Function, args: list[Any], keywords: dict
     context.frames.pop()
     context.build.location, context.path = location, path
     if type(result) is Unusable:
-        raise Refusal(
+        raise Diagnostic(
             f"the result of `{function._name}` {result.problem}", "Return the same kind of value on every path."
         )
     return conform(context, result, function._annotations.get("return"), f"the result of `{function._name}`")
@@ -114,7 +116,7 @@ def _bind(function: Function, args: list[Any], keywords: dict[str, Any]) -> dict
     try:
         return function._signature.bind(*args, **keywords).arguments
     except TypeError as error:
-        raise Refusal(
+        raise Diagnostic(
             f"wrong arguments for `{function._name}`: {error}",
             f"It is {_usage(function._name, function._signature.parameters.values())}.",
         ) from None
@@ -143,27 +145,29 @@ def _construct_struct(context: Context, cls: Any, args: list[Any], keywords: dic
     members = context.captures.members(cls)
     maker, other = ("__new__", "__init__") if is_named_tuple(cls) else ("__init__", "__new__")
     if "__post_init__" in members or other in members or not is_generated(members.get(maker)):
-        raise Refusal(
+        raise Diagnostic(
             f"`{cls.__name__}` runs its own code when it is created", "Build it outside, or in a @cb.func helper."
         )
     try:
         given = signature_of(cls).bind(*args, **keywords).arguments
     except TypeError as error:
-        raise Refusal(
+        raise Diagnostic(
             f"wrong arguments for `{cls.__name__}`: {error}", f"Its fields are {', '.join(fields)}."
         ) from None
     values = []
     for name in fields:
         if name not in given and name not in defaults:
-            raise Refusal(f"the field `{name}` has no constant default", "Give it a value here.")
-        values.append(given[name] if name in given else names.absorb(context, defaults[name], name))
-    return make_struct(context, cls, held(tuple(values)))
+            raise Diagnostic(f"the field `{name}` has no constant default", "Give it a value here.")
+        values.append(given[name] if name in given else names.capture(context, defaults[name], name))
+    return make_struct(context, cls, checked_tuple(tuple(values)))
 
 
 @lowers(dataclasses.replace)
 def _replace(context: Context, struct: Any, /, **changes: Any) -> Struct:
     if not isinstance(struct, Struct):
-        raise Refusal(f"`replace` takes a struct, not {describe(struct)}", "Pass a frozen dataclass or a named tuple.")
+        raise Diagnostic(
+            f"`replace` takes a struct, not {describe(struct)}", "Pass a frozen dataclass or a named tuple."
+        )
     fields = dict(zip(field_names(struct.cls), struct.fields, strict=True))
     settable = signature_of(struct.cls).parameters
     return _construct_struct(context, struct.cls, [], {n: v for n, v in fields.items() if n in settable} | changes)

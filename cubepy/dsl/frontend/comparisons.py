@@ -20,8 +20,8 @@ from cubepy.dsl.frontend.promotion import (
     typing_of,
 )
 from cubepy.dsl.frontend.values import (
+    Diagnostic,
     Dynamic,
-    Refusal,
     Struct,
     describe,
     is_number,
@@ -73,7 +73,7 @@ def _is_same(left: Any, right: Any) -> bool:
     singletons = (type(None), ScalarType, enum.Enum, Function, type)
     if isinstance(left, singletons) or isinstance(right, singletons) or type(left) is type(right) is bool:
         return left is right
-    raise Refusal("`is` compares only with None, dtypes and helpers", "Use `==`.")
+    raise Diagnostic("`is` compares only with None, dtypes and helpers", "Use `==`.")
 
 
 def _equal(context: Context, symbol: str, left: Any, right: Any) -> Any:
@@ -114,7 +114,7 @@ def _contains(context: Context, container: Any, item: Any) -> Any:
         )
     items = items_of(container)
     if items is None:
-        raise Refusal(
+        raise Diagnostic(
             f"`in` cannot search {describe(container)}", "It searches tuples and constant ranges. Write a loop."
         )
     return combine(context, Op.OR, [compare(context, ast.Eq, item, candidate) for candidate in items])

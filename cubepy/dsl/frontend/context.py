@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cubepy.dsl.captures import Captures
-from cubepy.dsl.frontend.values import Refusal, Strength, Unusable
+from cubepy.dsl.frontend.values import Diagnostic, Strength, Unusable
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Builder
 from cubepy.dsl.ir.nodes import Geometry
@@ -40,7 +40,7 @@ def lowers(*callees: Any) -> Callable[[F], F]:
 
 
 @dataclass(frozen=True)
-class Pin:
+class LocalType:
     """The type that a local has taken, and where."""
 
     type: Type
@@ -59,7 +59,7 @@ class Frame:
         self.caller = caller
         self.helpers = helpers  # those among its arguments
         self.bindings: dict[str, Any] = {}
-        self.pins: dict[str, Pin] = {}
+        self.local_types: dict[str, LocalType] = {}
         self.generics: dict[Any, Any] = {}  # the dtype of each `TypeVar`
         self.comprehension: dict[str, Any] = {}
         self.loops: list[Any] = []  # (where `break` goes, where `continue` goes), innermost last
@@ -119,7 +119,7 @@ class Context(abc.ABC):
         frame = self.frames[-1]
         self.build.location = frame.function._locate(node, frame.caller)
 
-    def spend(self, statements: int = 1, expressions: int = 0) -> None:
+    def charge_budget(self, statements: int = 1, expressions: int = 0) -> None:
         self._statements += statements
         self._expressions += expressions
         if self._statements > MAX_EXPANDED_STATEMENTS:
@@ -140,8 +140,8 @@ class Context(abc.ABC):
         """The result of calling a helper, built-in or type."""
 
 
-def _too_much(limit: str) -> Refusal:
-    return Refusal(
+def _too_much(limit: str) -> Diagnostic:
+    return Diagnostic(
         f"unrolling and inlining make more than {limit}",
         "Use a plain `range` loop for the outer level, or call large helpers from fewer places.",
     )

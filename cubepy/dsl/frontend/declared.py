@@ -13,8 +13,8 @@ from cubepy.dsl.frontend.context import Context
 from cubepy.dsl.frontend.promotion import coerce, typing_of
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    Diagnostic,
     Dynamic,
-    Refusal,
     Strength,
     Struct,
     Unusable,
@@ -42,12 +42,12 @@ def conform(context: Context, value: Any, annotation: Any, what: str) -> Any:
         value, wanted = as_array(value), next(map(find_dtype, typing.get_args(annotation)), None)
         if not isinstance(value, ArrayView) or (wanted is not None and value.element is not wanted):
             found = f"an array of {value.element}" if isinstance(value, ArrayView) else describe(value)
-            raise Refusal(
+            raise Diagnostic(
                 f"{what} must be an array{f' of {wanted}' * bool(wanted)}, not {found}", "Check the argument."
             )
         return value
     if isinstance(annotation, ConstOf) and not _is_constant(context, value):
-        raise Refusal(f"{what} is `Const`, but is given {describe(value)}", "Pass a compile-time value.")
+        raise Diagnostic(f"{what} is `Const`, but is given {describe(value)}", "Pass a compile-time value.")
     return with_vectors(context, value, annotation, what)
 
 
@@ -64,7 +64,7 @@ def _as_scalar(context: Context, value: Any, wanted: ScalarType, what: str) -> D
         if (adapts and not wanted.is_bool) or promote(dtype, wanted) is wanted:
             return Dynamic(coerce(context, value, wanted))
     advice = f"Convert it with `cb.{wanted}(...)`, or drop the annotation to take any type."
-    raise Refusal(f"{what} is annotated {wanted}, but is {describe(value)}", advice)
+    raise Diagnostic(f"{what} is annotated {wanted}, but is {describe(value)}", advice)
 
 
 def make_struct(context: Context, declared: Any, fields: tuple[Any, ...]) -> Struct:
@@ -86,7 +86,7 @@ def with_vectors(context: Context, value: Any, annotation: Any, what: str) -> An
     if isinstance(annotation, VectorType):
         return _as_vector(context, value, annotation, what)
     if isinstance(annotation, Unresolved) and _may_hold_vector(value):
-        raise Refusal(
+        raise Diagnostic(
             f"the annotation `{annotation.text}` of {what} cannot be evaluated, so its tuple may be meant as a vector",
             "Define or import what it names at the top of the file, and not only under TYPE_CHECKING.",
         )
@@ -128,7 +128,7 @@ def _as_vector(context: Context, value: Any, wanted: VectorType, what: str) -> D
     else:
         lanes = (value,) * wanted.lanes if is_number(value) else items_of(value)
     if lanes is None or len(lanes) != wanted.lanes:
-        raise Refusal(
+        raise Diagnostic(
             f"{what} is annotated {wanted}, but is {describe(value)}",
             f"Give it a vector, or a tuple of {wanted.lanes} numbers.",
         )

@@ -1,4 +1,4 @@
-"""The front end's two doors: a whole kernel, and a helper inlined by a pass."""
+"""The front end's two entry points: a whole kernel, and a helper inlined by a pass."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cubepy.dsl.frontend.context import Context, Frame
 from cubepy.dsl.frontend.declared import make_struct, with_vectors
 from cubepy.dsl.frontend.messages import Pieces, fail_unless
 from cubepy.dsl.frontend.promotion import coerce, plain_floats
-from cubepy.dsl.frontend.values import ArrayView, Dynamic, Extent, Refusal, Unusable
+from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, Unusable
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import ONE_UNIT, Geometry
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _EVALUATORS, _EXECUTORS = dict(expressions.evaluate.registry), dict(statements.execute.registry)
 
 
-class _MetDouble(Exception):
+class _FoundDouble(Exception):
     """The user's code has an f64, so its plain floats must be f64 too."""
 
 
@@ -40,7 +40,7 @@ def with_fitting_floats(attempt: Callable[[ScalarType], T]) -> T:
     try:
         with plain_floats(F32):
             return attempt(F32)
-    except _MetDouble:
+    except _FoundDouble:
         pass
     with plain_floats(F64):
         return attempt(F64)
@@ -53,16 +53,16 @@ def _is_double(value: Any) -> bool:
 
 
 class Compiler(Context):
-    """A refusal unwinds without restoring `build.location`, which so names the innermost node."""
+    """A diagnostic unwinds without restoring `build.location`, which so names the innermost node."""
 
     def evaluate(self, node: ast.expr) -> Any:
         frame, outer = self.frames[-1], self.build.location
         self.build.location = frame.function._locate(node, frame.caller)
         if self.path:
-            self.spend(0, expressions=1)
+            self.charge_budget(0, expressions=1)
         value = _EVALUATORS.get(type(node), expressions.evaluate)(node, self)
         if not frame.in_library and self.plain_float is F32 and _is_double(value):
-            raise _MetDouble
+            raise _FoundDouble
         self.build.location = outer
         return value
 
@@ -73,7 +73,7 @@ class Compiler(Context):
                 break
             self.build.location = frame.function._locate(node, frame.caller)
             if self.path:
-                self.spend()
+                self.charge_budget()
             _EXECUTORS.get(type(node), statements.execute)(node, self)
         self.build.location = outer
 
@@ -92,7 +92,7 @@ class _Inputs:
     def value(self, name: str, argument: Argument) -> Any:
         build = self.context.build
         if isinstance(argument, ConstArgument):
-            return names.absorb_lazily(self.context, argument.value, name)
+            return names.capture_lazily(self.context, argument.value, name)
         if isinstance(argument, ScalarArgument):
             parameter: Any = build.emit(Op.PARAMETER, widened(argument.dtype), detail=self.scalars)
             parameter.name = name
@@ -147,11 +147,13 @@ def _converted_in_range(context: Context, name: str, given: Dynamic, dtype: Scal
 
 
 @contextmanager
-def located_refusals(context: Context, fallback: Location | None = None) -> Iterator[None]:
+def located_diagnostics(context: Context, fallback: Location | None = None) -> Iterator[None]:
     try:
         yield
-    except Refusal as refusal:
-        raise (context.build.location or fallback or context.location).error(refusal.problem, refusal.advice) from None
+    except Diagnostic as diagnostic:
+        raise (context.build.location or fallback or context.location).error(
+            diagnostic.problem, diagnostic.advice
+        ) from None
     except RecursionError:
         raise context.location.error(
             "this is nested too deeply to compile", "Split it into several statements."
@@ -167,7 +169,7 @@ def compile_kernel(
         context.plain_float = plain_float
         context.frames.append(Frame(function, captures.names(function), None, []))
         inputs = _Inputs(context)
-        with located_refusals(context):
+        with located_diagnostics(context):
             for name, argument in zip(function._signature.parameters, arguments, strict=True):
                 context.build.location = function._locate_parameter(name)
                 value = inputs.value(name, argument)
@@ -185,5 +187,5 @@ def inline_helper(build: Builder, helper: Any, result: Type, *args: Any) -> Valu
     operands = [Dynamic(arg) if isinstance(arg, Value) else arg for arg in args]
     try:
         return coerce(context, calls.inline(context, helper, operands, {}), result)
-    except Refusal as refusal:
-        raise context.location.error(refusal.problem, refusal.advice) from None
+    except Diagnostic as diagnostic:
+        raise context.location.error(diagnostic.problem, diagnostic.advice) from None

@@ -23,21 +23,21 @@ from cubepy.dsl.frontend.flow import choose, fetch_chosen
 from cubepy.dsl.frontend.messages import f_string
 from cubepy.dsl.frontend.operators import as_bool
 from cubepy.dsl.frontend.promotion import require_integer, typing_of
-from cubepy.dsl.frontend.sequences import fixed_items, fixed_series
+from cubepy.dsl.frontend.sequences import fixed_counted, fixed_items
 from cubepy.dsl.frontend.suggestions import no_attribute
 from cubepy.dsl.frontend.tables import look_up
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    CountedItems,
+    Diagnostic,
     Dynamic,
+    IteratorValue,
     Method,
-    OneShot,
-    Refusal,
-    Series,
     Struct,
     as_array,
+    checked_tuple,
     constant_int,
     describe,
-    held,
     is_number,
     is_scalar,
     is_vector,
@@ -66,7 +66,7 @@ _NAMED_TUPLE_REPLACE = vars(collections.namedtuple("Sample", ()))["_replace"].__
 @functools.singledispatch
 def evaluate(node: ast.expr, context: Context) -> Any:
     what, advice = _OUTSIDE_THE_LANGUAGE.get(type(node), ("this expression", "Check the language reference."))
-    raise Refusal(f"a kernel cannot use {what}", advice)
+    raise Diagnostic(f"a kernel cannot use {what}", advice)
 
 
 @evaluate.register
@@ -74,8 +74,8 @@ def _constant(node: ast.Constant, context: Context) -> Any:
     if is_number(node.value) or isinstance(node.value, str | None):
         return node.value
     if isinstance(node.value, complex):
-        raise Refusal("a kernel has no complex numbers", "Keep the real and imaginary parts as two floats.")
-    raise Refusal(f"a kernel cannot use `{node.value!r}`", "Use numbers; index with one integer per axis.")
+        raise Diagnostic("a kernel has no complex numbers", "Keep the real and imaginary parts as two floats.")
+    raise Diagnostic(f"a kernel cannot use `{node.value!r}`", "Use numbers; index with one integer per axis.")
 
 
 @evaluate.register
@@ -93,7 +93,7 @@ def _walrus(node: ast.NamedExpr, context: Context) -> Any:
 def _string(node: ast.JoinedStr, context: Context) -> Any:
     text = f_string(context, node)
     if len(text if isinstance(text, str) else text.pieces) > MAX_UNROLL:  # it could double at each step
-        raise Refusal(f"this string has more than {MAX_UNROLL:,} characters", "Print it in parts.")
+        raise Diagnostic(f"this string has more than {MAX_UNROLL:,} characters", "Print it in parts.")
     return text
 
 
@@ -109,8 +109,8 @@ def _spread(context: Context, nodes: list[ast.expr]) -> list[Any]:
 
 @evaluate.register
 def _tuple(node: ast.Tuple, context: Context) -> Any:
-    items = held(tuple(_spread(context, node.elts)))
-    context.spend(len(items) // 16)
+    items = checked_tuple(tuple(_spread(context, node.elts)))
+    context.charge_budget(len(items) // 16)
     return items
 
 
@@ -166,10 +166,10 @@ def _consume(context: Context, consumer: Any, node: ast.GeneratorExp, source: An
 
     def bind(target: ast.expr, value: Any) -> None:
         if not isinstance(target, ast.Name):
-            raise Refusal("the target of a generator must be a name", "Write a plain `for` loop.")
+            raise Diagnostic("the target of a generator must be a name", "Write a plain `for` loop.")
         frame.comprehension[target.id] = value
 
-    def one(depth: int, items: Series, k: int) -> Any:
+    def one(depth: int, items: CountedItems, k: int) -> Any:
         clause = node.generators[depth]
         unpack(context, clause.target, items.item(k), bind)
         if not all(_constant_filter(context, test) for test in clause.ifs):
@@ -180,28 +180,30 @@ def _consume(context: Context, consumer: Any, node: ast.GeneratorExp, source: An
 
     def each(depth: int, iterable: Any) -> Any:
         outer, path, result = frame.comprehension, context.path, nothing
-        items = fixed_series(context, iterable)
+        items = fixed_counted(context, iterable)
         for k in range(items.count):
-            context.spend()
+            context.charge_budget()
             frame.comprehension, context.path = dict(outer), (*path, k)
             step = functools.partial(one, depth, items, k)
             result = short_circuit(context, consumer is all, result, step) if stops_early else result + step()
         frame.comprehension, context.path = outer, path
         return result
 
-    return (each(0, source),) if stops_early else OneShot(each(0, source))
+    return (each(0, source),) if stops_early else IteratorValue(each(0, source))
 
 
 def _constant_filter(context: Context, test: ast.expr) -> bool:
     passes = condition(context, test)
     if not isinstance(passes, bool):
-        raise Refusal("the `if` of a generator must be known at compile time", "Use `value if test else 0`, or a loop.")
+        raise Diagnostic(
+            "the `if` of a generator must be known at compile time", "Use `value if test else 0`, or a loop."
+        )
     return passes
 
 
 @evaluate.register
 def _generator(node: ast.GeneratorExp, context: Context) -> Any:
-    raise Refusal(
+    raise Diagnostic(
         "a generator must be the one argument of a function that uses it up",
         "Wrap it in `tuple`, `sum`, `min`, `max`, `any` or `all`.",
     )
@@ -213,15 +215,17 @@ def unpack(context: Context, target: ast.expr, value: Any, bind: Callable[[Any, 
         bind(target, value)
         return
     if is_scalar(value):
-        raise Refusal(
+        raise Diagnostic(
             f"{describe(value)} cannot be unpacked into {len(target.elts)} names",
             "Is the launch missing an axis? `cb.index()` has one number per argument of `forall`.",
         )
     items, targets = list(fixed_items(context, value)), target.elts
     if any(isinstance(each, ast.Starred) for each in targets):
-        raise Refusal("a starred target makes a list", "Slice the tuple instead: `rest = t[1:]`.")
+        raise Diagnostic("a starred target makes a list", "Slice the tuple instead: `rest = t[1:]`.")
     if len(items) != len(targets):
-        raise Refusal(f"{len(items)} values cannot be unpacked into {len(targets)} names", "Give one name per value.")
+        raise Diagnostic(
+            f"{len(items)} values cannot be unpacked into {len(targets)} names", "Give one name per value."
+        )
     for each, item in zip(targets, items, strict=True):
         unpack(context, each, item, bind)
 
@@ -234,7 +238,7 @@ def _call(node: ast.Call, context: Context) -> Any:
     # A generator's first iterable is evaluated in its place, and the rest of it only when the call runs.
     args = _spread(context, [first.generators[0].iter, *node.args[1:]] if is_consumed else node.args)
     if any(keyword.arg is None for keyword in node.keywords):
-        raise Refusal("a kernel cannot use `**` in a call", "Name each argument.")
+        raise Diagnostic("a kernel cannot use `**` in a call", "Name each argument.")
     keywords = {str(keyword.arg): context.evaluate(keyword.value) for keyword in node.keywords}
     if is_consumed:
         args[0] = _consume(context, callee, first, args[0])
@@ -249,7 +253,7 @@ def _attribute(node: ast.Attribute, context: Context) -> Any:
         found = context.frame.names[dotted]
         if found is MISSING:
             raise no_attribute(holder := ".".join(path[:-1]), node.attr, dir(context.frame.names[holder]))
-        return names.absorb(context, found, dotted)
+        return names.capture(context, found, dotted)
     owner = as_array(context.evaluate(node.value))
     if isinstance(owner, ArrayView):
         return arrays.attribute(context, owner, node.attr)
@@ -262,20 +266,22 @@ def _attribute(node: ast.Attribute, context: Context) -> Any:
     if isinstance(owner, ScalarType) and node.attr in ("size", "bits", "is_float", "is_integer", "is_signed"):
         return getattr(owner, node.attr)
     if isinstance(owner, enum.Enum) and node.attr in ("name", "value"):
-        return names.absorb(context, getattr(owner, node.attr), node.attr)
+        return names.capture(context, getattr(owner, node.attr), node.attr)
     if is_struct_class(owner) and node.attr in context.captures.members(owner):
-        return names.absorb(context, getattr(owner, node.attr), node.attr)
+        return names.capture(context, getattr(owner, node.attr), node.attr)
     if isinstance(owner, ModuleType | type):
-        raise Refusal(f"{describe(owner)} must be named directly here", f"Write `{owner.__name__}.{node.attr}`.")
+        raise Diagnostic(f"{describe(owner)} must be named directly here", f"Write `{owner.__name__}.{node.attr}`.")
     advice = "Numbers have no methods in a kernel: use casts such as `cb.f32(x)`, and `math`." * is_scalar(owner)
     advice += "Write an f-string." * isinstance(owner, str)
-    raise Refusal(f"{describe(owner)} has no `{node.attr}` in a kernel", advice or "Check the language reference.")
+    raise Diagnostic(f"{describe(owner)} has no `{node.attr}` in a kernel", advice or "Check the language reference.")
 
 
 def _member(context: Context, struct: Struct, name: str) -> Any:
     fields = field_names(struct.cls)
     if intercepts_fields(struct.cls):
-        raise Refusal(f"`{struct.cls.__name__}` runs its own code when a field is read", "Give that code another name.")
+        raise Diagnostic(
+            f"`{struct.cls.__name__}` runs its own code when a field is read", "Give that code another name."
+        )
     if name in fields:
         return struct.fields[fields.index(name)]
     members = context.captures.members(struct.cls)
@@ -286,13 +292,13 @@ def _member(context: Context, struct: Struct, name: str) -> Any:
         return Method(dataclasses.replace, struct)
     if isinstance(member, property):
         if not isinstance(member.fget, FunctionType | Function):
-            raise Refusal(f"the property `{name}` has no Python source", "Write its getter with `def`.")
+            raise Diagnostic(f"the property `{name}` has no Python source", "Write its getter with `def`.")
         return context.call(context.captures.getter(member), [struct], {})
     if isinstance(member, staticmethod):
         return member.__func__
     if isinstance(member, classmethod):
         return Method(member.__func__, struct.cls)
-    value = names.absorb(context, member, name)
+    value = names.capture(context, member, name)
     return Method(value, struct) if isinstance(value, Function) else value
 
 
@@ -303,7 +309,7 @@ def _subscript(node: ast.Subscript, context: Context) -> Any:
         bounds = [b and context.evaluate(b) for b in (node.slice.lower, node.slice.upper, node.slice.step)]
         start, stop, step = (None if b is None else constant_int(b, "a slice's bound") for b in bounds)
         if step == 0:
-            raise Refusal("the step of a slice is zero", "Leave it out.")
+            raise Diagnostic("the step of a slice is zero", "Leave it out.")
         items = fixed_items(context, owner)[start:stop:step]
         # A vector's slice is a vector, so that `+` goes on meaning the same.
         return context.call(intrinsics.vector, list(items), {}) if is_vector(owner) else items
@@ -318,12 +324,12 @@ def subscript(context: Context, owner: Any, index: Any) -> Any:
         advice = "Only arrays, tuples and vectors have items. To pass an array, annotate its parameter `Array`."
         if getattr(getattr(owner, "value", None), "op", None) is Op.POSITION:
             advice = "Use it as it is: only a `forall` over several axes has a tuple for its index."
-        raise Refusal(f"{describe(owner)} cannot be indexed", advice)
+        raise Diagnostic(f"{describe(owner)} cannot be indexed", advice)
     if is_scalar(index) and typing_of(index).type is BOOL:
         index = context.call(int, [index], {})
     require_integer(index, "an index")
     if is_number(known(index)) and not -len(items) <= known(index) < len(items):
-        raise Refusal(
+        raise Diagnostic(
             f"{describe(known(index))} is out of range for {describe(items)}",
             "Indices start at 0. For a shape, check the number of axes of the argument.",
         )

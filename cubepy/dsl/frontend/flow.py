@@ -12,14 +12,14 @@ from cubepy.dsl.frontend.promotion import any_of, choices_of, coerce, common_typ
 from cubepy.dsl.frontend.values import (
     ArrayView,
     Choices,
+    CountedItems,
+    Diagnostic,
     Dynamic,
+    FormatString,
+    IteratorValue,
     Method,
-    OneShot,
-    Refusal,
-    Series,
     Strength,
     Struct,
-    Text,
     Unusable,
     describe,
     is_number,
@@ -91,8 +91,8 @@ def unify(values: list[Any], keep_constants: bool = True) -> Any:
             return first
         try:
             typing = common_typing(values)
-        except Refusal as refusal:
-            return Unusable(f"has a different type on each path: {refusal.problem}", refusal.advice)
+        except Diagnostic as diagnostic:
+            return Unusable(f"has a different type on each path: {diagnostic.problem}", diagnostic.advice)
         choices = any_of(values) if keep_constants else _settled(values)
         return Stored(*typing, choices if typing == (I32, Strength.LITERAL) else None)
     layouts = {(getattr(v, "cls", tuple), len(parts)) if (parts := parts_of(v)) is not None else None for v in values}
@@ -101,7 +101,7 @@ def unify(values: list[Any], keep_constants: bool = True) -> Any:
         parts = tuple(unify(list(column), keep_constants) for column in columns)
         return next((part for part in parts if type(part) is Unusable), rebuild(first, list(parts)))
     # These hold IR values that would be out of view after the join.
-    transient = isinstance(first, Series | OneShot | Text | Method)
+    transient = isinstance(first, CountedItems | IteratorValue | FormatString | Method)
     other = next((v for v in values if transient or type(v) is not type(first) or v != first), first)
     if other is first and not transient:
         return first
@@ -126,9 +126,9 @@ def _advice(first: Any, other: Any) -> str:
     )
 
 
-def fits(shape: Any, home: Any) -> bool:
-    """Whether `home`, which took part in `unify`, is already the `shape` that came out."""
-    return type(home) is Unusable or bool(shape == home)
+def fits(shape: Any, storage: Any) -> bool:
+    """Whether `storage`, which took part in `unify`, is already the `shape` that came out."""
+    return type(storage) is Unusable or bool(shape == storage)
 
 
 def _same_number(left: Any, right: Any) -> bool:
@@ -151,26 +151,26 @@ def allocate(name: str, shape: Any, values: list[Any]) -> Any:
     return rebuild(shape, [allocate(name, p, list(c)) for p, c in zip(parts, columns, strict=True)])
 
 
-def deposit(context: Context, home: Any, value: Any) -> None:
-    """Put `value` in the variables of `home`."""
-    if type(home) is Stored:
-        assert home.variable is not None
-        if type(value) is not Stored or value.variable is not home.variable:
-            context.build.set(home.variable, coerce(context, fetch(context, value), home.type))
-    elif (parts := parts_of(home)) is not None:
+def store_into(context: Context, storage: Any, value: Any) -> None:
+    """Put `value` in the variables of `storage`."""
+    if type(storage) is Stored:
+        assert storage.variable is not None
+        if type(value) is not Stored or value.variable is not storage.variable:
+            context.build.set(storage.variable, coerce(context, fetch(context, value), storage.type))
+    elif (parts := parts_of(storage)) is not None:
         for part, item in zip(parts, parts_of(value) or (), strict=True):
-            deposit(context, part, item)
+            store_into(context, part, item)
 
 
-def gather(context: Context, name: str, edges: list[Edge], home: Any = UNSET) -> Any:
-    """Bring what `name` holds on each edge to one home, made to fit unless it is given."""
+def gather(context: Context, name: str, edges: list[Edge], storage: Any = UNSET) -> Any:
+    """Bring what `name` holds on each edge to one storage, made to fit unless it is given."""
     values = [edge.changes.get(name, context.frame.binding(name)) for edge in edges]
-    if home is UNSET:
-        home = allocate(name, unify(values), values)
+    if storage is UNSET:
+        storage = allocate(name, unify(values), values)
     for edge, value in zip(edges, values, strict=True):
         with context.build.elsewhere(edge.block):
-            deposit(context, home, value)
-    return home
+            store_into(context, storage, value)
+    return storage
 
 
 def close(edges: list[Edge]) -> None:
@@ -231,7 +231,7 @@ def region(context: Context) -> Iterator[Exit]:
 def nested(context: Context, block: Block) -> Iterator[None]:
     """Compile into a block under run-time control, then put the bindings back."""
     if context.nesting >= MAX_NESTING:
-        raise Refusal(
+        raise Diagnostic(
             f"branches and loops are nested more than {MAX_NESTING} deep",
             "Flatten them with `elif`, `and`, `continue` or an early `return`.",
         )
@@ -280,12 +280,12 @@ def choose(context: Context, condition: bool | Value, then: Callable[[], Any], o
         if_true, if_false = (coerce(context, value, dtype) for value in values)
         return Dynamic(build.select(condition, if_true, if_false), strength, any_of(values))
     build.branch(condition, first.block, second.block)
-    home = gather(context, name, [Edge(e.block, {name: v}) for e, v in zip((first, second), values, strict=True)])
+    storage = gather(context, name, [Edge(e.block, {name: v}) for e, v in zip((first, second), values, strict=True)])
     join(context, [first, second])
-    return fetch_chosen(context, home)
+    return fetch_chosen(context, storage)
 
 
-def fetch_chosen(context: Context, home: Any) -> Any:
-    if type(home) is Unusable:
-        raise Refusal(f"this expression {home.problem}", home.advice)
-    return fetch(context, home)
+def fetch_chosen(context: Context, storage: Any) -> Any:
+    if type(storage) is Unusable:
+        raise Diagnostic(f"this expression {storage.problem}", storage.advice)
+    return fetch(context, storage)

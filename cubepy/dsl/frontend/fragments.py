@@ -10,7 +10,7 @@ from cubepy.dsl.frontend.context import Context, lowers
 from cubepy.dsl.frontend.messages import fail, located
 from cubepy.dsl.frontend.positions import require_cubes
 from cubepy.dsl.frontend.promotion import coerce, require_integer
-from cubepy.dsl.frontend.values import ArrayView, Dynamic, Refusal, constant_int, describe, known
+from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, constant_int, describe, known
 from cubepy.dsl.ir import Op, Space, Value, Variable
 from cubepy.dsl.types import I32, FragmentType, find_dtype
 from cubepy.errors import ArgumentError
@@ -21,16 +21,18 @@ ALIGNMENT = 16  # bytes, for a fragment's first element and its stride
 @lowers(intrinsics.fragment_type)
 def _fragment_type(context: Context, role: Any, dtype: Any, rows: Any, columns: Any) -> Any:
     if find_dtype(dtype) is None or not isinstance(role, str):
-        raise Refusal("a fragment type starts with a role and a dtype", 'Write `cb.fragment_type("a", f16, 16, 16)`.')
+        raise Diagnostic(
+            "a fragment type starts with a role and a dtype", 'Write `cb.fragment_type("a", f16, 16, 16)`.'
+        )
     try:
         return intrinsics.fragment_type(role, dtype, *(constant_int(n, "a fragment's size") for n in (rows, columns)))
     except ArgumentError as error:
-        raise Refusal(str(error), "`device.limits.fragments` lists the products that a device has.") from None
+        raise Diagnostic(str(error), "`device.limits.fragments` lists the products that a device has.") from None
 
 
 def _fragment(value: Any) -> Any:
     if type(value) is not Dynamic or not isinstance(value.type, FragmentType):
-        raise Refusal(f"expected a fragment, not {describe(value)}", "Get one from `cb.load_fragment`.")
+        raise Diagnostic(f"expected a fragment, not {describe(value)}", "Get one from `cb.load_fragment`.")
     return value.value
 
 
@@ -40,7 +42,7 @@ def construct_fragment(context: Context, kind: FragmentType, source: Any) -> Dyn
     if type(source) is not Dynamic or not isinstance(source.type, FragmentType):
         return Dynamic(build.emit(Op.FRAGMENT_FILL, kind, [coerce(context, source, kind.element)]))
     if source.type != FragmentType(kind.role, source.type.element, kind.rows, kind.columns):
-        raise Refusal(f"{source.type} cannot become {kind}", "A conversion changes only the dtype.")
+        raise Diagnostic(f"{source.type} cannot become {kind}", "A conversion changes only the dtype.")
     return source if source.type == kind else Dynamic(build.emit(Op.FRAGMENT_CONVERT, kind, [source.value]))
 
 
@@ -49,11 +51,13 @@ def _placement(
 ) -> tuple[ArrayView, list[Value], bool]:
     view = arrays.require_array(array, "a fragment access")
     if view.memory.space is Space.LOCAL or view.element is not kind.element:
-        raise Refusal(f"{kind} does not fit {describe(view)}", f"Use a shared array or an argument of {kind.element}.")
+        raise Diagnostic(
+            f"{kind} does not fit {describe(view)}", f"Use a shared array or an argument of {kind.element}."
+        )
     for number in (offset, stride):
         require_integer(number, "a fragment's offset and stride")
         if type(known(number)) is int and known(number) * kind.element.size % ALIGNMENT:
-            raise Refusal(
+            raise Diagnostic(
                 f"a fragment's offset and stride must be multiples of {ALIGNMENT // kind.element.size} elements",
                 "Pad the rows, or copy the tile to shared memory first.",
             )
@@ -88,7 +92,7 @@ def _fits(context: Context, kind: FragmentType, view: ArrayView, numbers: list[V
 def _load(context: Context, kind: Any, array: Any, offset: Any, stride: Any, transposed: Any = False) -> Dynamic:
     build = context.build
     if not isinstance(kind, FragmentType):
-        raise Refusal(f"expected a fragment type, not {describe(kind)}", "Make one with `cb.fragment_type`.")
+        raise Diagnostic(f"expected a fragment type, not {describe(kind)}", "Make one with `cb.fragment_type`.")
     require_cubes(context, "a fragment")
     view, numbers, by_columns = _placement(context, kind, array, offset, stride, transposed)
     if not context.checked:
@@ -118,7 +122,7 @@ def _mma(context: Context, a: Any, b: Any, total: Any) -> Dynamic:
         right.rows,
         result.columns,
     ):
-        raise Refusal(
+        raise Diagnostic(
             f"{left} times {right} cannot be added to {result}",
             'Give an "a" of M by K, a "b" of K by N and a "sum" of M by N.',
         )

@@ -12,7 +12,7 @@ from cubepy.dsl.frontend.context import UNSET, Context
 from cubepy.dsl.frontend.flow import Edge, Exit
 from cubepy.dsl.frontend.promotion import materialise
 from cubepy.dsl.frontend.sequences import iterable
-from cubepy.dsl.frontend.values import Dynamic, Refusal, Series, Strength, Unusable, is_number, known
+from cubepy.dsl.frontend.values import CountedItems, Diagnostic, Dynamic, Strength, Unusable, is_number, known
 from cubepy.dsl.function import assigned_names
 from cubepy.dsl.ir import Block, Continue, Label, Loop, Op, Variable
 
@@ -24,7 +24,7 @@ def compile_for(context: Context, node: ast.For, bind: Callable[[Any], None]) ->
     source = context.evaluate(node.iter)
     context.point_at(node.iter)
     items = iterable(context, source)
-    if isinstance(items, Series) and known(items.count) != 0:
+    if isinstance(items, CountedItems) and known(items.count) != 0:
         _counted(context, node, items, bind)
     else:
         _unrolled(context, node, items if isinstance(items, tuple) else (), bind)
@@ -50,7 +50,7 @@ def _unrolled(context: Context, node: ast.For, items: tuple[Any, ...], bind: Cal
         context.execute(node.orelse)
 
 
-def _counted(context: Context, node: ast.For, items: Series, bind: Callable[[Any], None]) -> None:
+def _counted(context: Context, node: ast.For, items: CountedItems, bind: Callable[[Any], None]) -> None:
     build = context.build
     count = materialise(context, items.count)
     counter = Variable("step", count.type)
@@ -81,14 +81,14 @@ def _loop(
     # Starting from what an earlier attempt at an outer loop learned keeps nested retries linear.
     shapes = context.loop_shapes.setdefault((*context.path, id(node)), {})
     outer_exits = [exit for exit in (past_else, frame.returns) if exit is not None]
-    pins, mark, returns = frame.pins, frame.mark(), frame.returns_seen
+    local_types, mark, returns = frame.local_types, frame.mark(), frame.returns_seen
     edge_counts = [len(exit.edges) for exit in outer_exits]
     for _ in range(_MAX_ATTEMPTS):
         entry: Block = []
         for name, value in before.items():
             shape = flow.MAYBE_UNSET if value is UNSET else flow.unify([value, shapes.get(name, value)], False)
             frame.bind(name, flow.gather(context, name, [Edge(entry, {})], flow.allocate(name, shape, [value])))
-        loop, frame.pins = Loop(Label(), []), dict(pins)
+        loop, frame.local_types = Loop(Label(), []), dict(local_types)
         done, again = Exit(context, loop.label), Exit(context, loop.label, Continue)
         with flow.nested(context, loop.body):
             advance(done)
@@ -99,17 +99,17 @@ def _loop(
         if all(flow.fits(shape, frame.binding(name)) for name, shape in needed.items()):
             break
         shapes.update(needed)
-        context.spend(len(node.body))
+        context.charge_budget(len(node.body))
         frame.rollback(mark)
         for exit, count in zip(outer_exits, edge_counts, strict=True):
             del exit.edges[count:]
         context.reachable = True
     else:
-        raise Refusal(
+        raise Diagnostic(
             "the types in this loop never settle", "Give its variables their types before it, as in `cb.f32(0)`."
         )
     if not done.edges and frame.returns_seen == returns and not past_else.edges:
-        raise Refusal("this loop can never end", "Add a `break` or a `return`.")
+        raise Diagnostic("this loop can never end", "Add a `break` or a `return`.")
     _carry(context, carried, again.edges, done.edges[0] if runs_once else None)
     build.block += [*entry, loop]
     flow.join(context, done.edges[1:] if runs_once and not again.edges else done.edges)
@@ -124,9 +124,9 @@ def _shape_after(context: Context, name: str, edges: list[Edge]) -> Any:
 def _carry(context: Context, carried: list[str], edges: list[Edge], exhausted: Edge | None) -> None:
     """Store each variable for the next iteration, and for the exit of a loop that surely ran."""
     for name in carried:
-        home = context.frame.binding(name)
-        if type(home) is not Unusable:
-            flow.gather(context, name, edges, home)
+        storage = context.frame.binding(name)
+        if type(storage) is not Unusable:
+            flow.gather(context, name, edges, storage)
         elif exhausted is not None and edges:
             exhausted.changes[name] = flow.gather(context, name, edges)
     flow.close(edges)

@@ -11,7 +11,7 @@ from cubepy.dsl.classes import field_names
 from cubepy.dsl.frontend.context import Context, lowers
 from cubepy.dsl.frontend.operators import lane_of
 from cubepy.dsl.frontend.promotion import coerce, materialise
-from cubepy.dsl.frontend.values import Dynamic, Refusal, Struct, Text, describe, is_number, is_scalar
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, FormatString, Struct, describe, is_number, is_scalar
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.ir.nodes import Field, Site
 from cubepy.dsl.types import I32, ScalarType, VectorType
@@ -24,10 +24,10 @@ Pieces = list[Any]
 
 def pieces_of(context: Context, value: Any, quoted: bool = False) -> Pieces:
     """What `str(value)` would show, or `repr(value)` if `quoted`."""
-    if isinstance(value, Text) and not quoted:
+    if isinstance(value, FormatString) and not quoted:
         return list(value.pieces)
     if type(value) is int and abs(value) >> 4096:
-        raise Refusal(f"{describe(value)} is too long to print", "Print something shorter.")
+        raise Diagnostic(f"{describe(value)} is too long to print", "Print something shorter.")
     if is_number(value) or isinstance(value, str | range | ScalarType | enum.Enum | None):
         return [repr(value) if quoted else str(value)]
     if is_scalar(value):
@@ -44,7 +44,7 @@ def pieces_of(context: Context, value: Any, quoted: bool = False) -> Pieces:
     elif isinstance(value, tuple):
         opening, labels, items, closing = "(", [""] * len(value), value, ",)" if len(value) == 1 else ")"
     else:
-        raise Refusal(
+        raise Diagnostic(
             f"{describe(value)} cannot be printed", "Print numbers, strings and tuples; index an array first."
         )
     pieces: Pieces = [opening]
@@ -53,7 +53,7 @@ def pieces_of(context: Context, value: Any, quoted: bool = False) -> Pieces:
     return [*pieces, closing]
 
 
-def f_string(context: Context, node: ast.JoinedStr) -> str | Text:
+def f_string(context: Context, node: ast.JoinedStr) -> str | FormatString:
     pieces: Pieces = []
     for part in node.values:
         if not isinstance(part, ast.FormattedValue):
@@ -62,14 +62,14 @@ def f_string(context: Context, node: ast.JoinedStr) -> str | Text:
         value = context.evaluate(part.value)
         spec = context.evaluate(part.format_spec) if part.format_spec else ""
         if not isinstance(spec, str):
-            raise Refusal("a format must be known at compile time", "Write the width and precision as constants.")
+            raise Diagnostic("a format must be known at compile time", "Write the width and precision as constants.")
         if not spec:
             pieces += pieces_of(context, value, quoted=part.conversion in (ord("r"), ord("a")))
         elif part.conversion != -1 or not (is_scalar(value) or isinstance(value, str)):
-            raise Refusal("only a plain number or string takes a format here", "Format each number by itself.")
+            raise Diagnostic("only a plain number or string takes a format here", "Format each number by itself.")
         else:
             pieces.append(_formatted(value, spec))
-    return "".join(pieces) if all(isinstance(piece, str) for piece in pieces) else Text(tuple(pieces))
+    return "".join(pieces) if all(isinstance(piece, str) for piece in pieces) else FormatString(tuple(pieces))
 
 
 def _formatted(value: Any, spec: str) -> Any:
@@ -79,7 +79,7 @@ def _formatted(value: Any, spec: str) -> Any:
             raise ValueError("it is too wide")
         sample = format(value.type(0).item() if type(value) is Dynamic else value, spec)
     except (ValueError, OverflowError) as error:
-        raise Refusal(
+        raise Diagnostic(
             f"the format `{spec}` does not suit {describe(value)}: {error}", "Use one that Python takes."
         ) from None
     return (value, spec) if type(value) is Dynamic else sample
@@ -88,7 +88,7 @@ def _formatted(value: Any, spec: str) -> Any:
 def _report(context: Context, kind: str, pieces: Pieces, limit: int) -> None:
     values = [piece[0].value for piece in pieces if not isinstance(piece, str)]
     if len(values) > limit:
-        raise Refusal(f"this message has {len(values)} run-time values, and the limit is {limit}", "Show fewer.")
+        raise Diagnostic(f"this message has {len(values)} run-time values, and the limit is {limit}", "Show fewer.")
     template = tuple(p if isinstance(p, str) else Field(p[0].type.name, p[1]) for p in pieces)
     context.build.emit(Op.REPORT, None, values, Site(kind, template))
 
@@ -122,7 +122,7 @@ def _check_range(context: Context, fits: Any, message: str) -> None:
 @lowers(print)
 def _print(context: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: Any = False) -> None:
     if not isinstance(sep, str | None) or not isinstance(end, str | None):
-        raise Refusal("`sep` and `end` must be constant strings", "Put run-time values in an f-string.")
+        raise Diagnostic("`sep` and `end` must be constant strings", "Put run-time values in an f-string.")
     pieces: Pieces = []
     for k, value in enumerate(values):
         pieces += [(" " if sep is None else sep) * bool(k), *pieces_of(context, value)]

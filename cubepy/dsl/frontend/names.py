@@ -13,7 +13,7 @@ from cubepy.dsl.annotations import Array
 from cubepy.dsl.captures import MISSING
 from cubepy.dsl.classes import field_names, is_struct_class, redefined_operator
 from cubepy.dsl.frontend import arrays
-from cubepy.dsl.frontend.context import Context, Pin
+from cubepy.dsl.frontend.context import Context, LocalType
 from cubepy.dsl.frontend.declared import make_struct
 from cubepy.dsl.frontend.flow import fetch
 from cubepy.dsl.frontend.positions import position
@@ -21,10 +21,10 @@ from cubepy.dsl.frontend.promotion import Typing, coerce, may_outgrow, meet, typ
 from cubepy.dsl.frontend.suggestions import undefined
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    Diagnostic,
     Dynamic,
+    IteratorValue,
     Method,
-    OneShot,
-    Refusal,
     Strength,
     Unusable,
     describe,
@@ -37,21 +37,21 @@ from cubepy.dsl.trace import Trace
 from cubepy.dsl.types import BOOL, FROM_NUMPY, FragmentType, ScalarType, VectorType, element_of, find_dtype
 
 # The commonest, and two frozen dataclasses that are no structs.
-_AS_THEY_ARE = frozenset({bool, int, float, type, FunctionType, Function, ScalarType, VectorType, FragmentType})
+_CAPTURED_UNCHANGED = frozenset({bool, int, float, type, FunctionType, Function, ScalarType, VectorType, FragmentType})
 _IMMUTABLE = (str, type(None), range, ScalarType, enum.Enum, Function, Trace)
 _CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, np.ufunc)
 
 
-def absorb(context: Context, value: Any, name: str) -> Any:
+def capture(context: Context, value: Any, name: str) -> Any:
     """A Python object from outside the kernel as a compile-time value."""
-    if type(value) in _AS_THEY_ARE:
+    if type(value) in _CAPTURED_UNCHANGED:
         return value
     if value is MISSING:
         function = context.frame.function
         raise undefined(name, [*function._locals, *function._python.__globals__])
     if isinstance(value, TypeVar):
         if value not in context.frame.generics:
-            raise Refusal(
+            raise Diagnostic(
                 f"`{name}` stands for no dtype here",
                 f"Annotate a parameter of this function `Array[{name}]`, or use the `.dtype` of a value.",
             )
@@ -64,24 +64,24 @@ def absorb(context: Context, value: Any, name: str) -> Any:
         return Dynamic(context.build.constant(FROM_NUMPY[value.dtype], value.item()))
     if operator := redefined_operator(value):
         advice = "Use its `.value`." if isinstance(value, enum.Enum) else "Use a plain value, or a frozen dataclass."
-        raise Refusal(f"`{name}` is of the class {type(value).__name__}, which has its own `{operator}`", advice)
+        raise Diagnostic(f"`{name}` is of the class {type(value).__name__}, which has its own `{operator}`", advice)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, np.dtype) and (dtype := find_dtype(value)):
         return dtype
     if is_struct_class(type(value)):
-        fields = (absorb(context, getattr(value, f, MISSING), f"{name}.{f}") for f in field_names(type(value)))
+        fields = (capture(context, getattr(value, f, MISSING), f"{name}.{f}") for f in field_names(type(value)))
         return make_struct(context, type(value), tuple(fields))
     if isinstance(value, tuple):
-        return tuple(absorb(context, item, f"{name}[{k}]") for k, item in enumerate(value))
+        return tuple(capture(context, item, f"{name}[{k}]") for k, item in enumerate(value))
     if isinstance(value, MethodType) and isinstance(value.__func__, Function):
-        return Method(value.__func__, absorb_lazily(context, value.__self__, "self"))
+        return Method(value.__func__, capture_lazily(context, value.__self__, "self"))
     if isinstance(value, _IMMUTABLE + _CODE + (MethodType,)) or (
         type(value).__module__.startswith("numpy") and callable(value)
     ):
         return value
     if hasattr(value, "forall"):
-        raise Refusal(f"`{name}` is a kernel, which another kernel cannot use", "Decorate helpers with @cb.func.")
+        raise Diagnostic(f"`{name}` is a kernel, which another kernel cannot use", "Decorate helpers with @cb.func.")
     if hasattr(value, "shape"):
         advice = "Pass it to the kernel as an argument annotated `Array`."
     elif isinstance(value, list | set):
@@ -90,15 +90,15 @@ def absorb(context: Context, value: Any, name: str) -> Any:
         advice = "Declare its class with `@dataclass(frozen=True)`."
     else:
         advice = "Constants are numbers, strings, dtypes, tuples, frozen dataclasses and @cb.func helpers."
-    raise Refusal(f"`{name}` is {describe(value)}, which could change after the kernel is compiled", advice)
+    raise Diagnostic(f"`{name}` is {describe(value)}, which could change after the kernel is compiled", advice)
 
 
-def absorb_lazily(context: Context, value: Any, name: str) -> Any:
-    """Like `absorb`, but an unfit value is an error only if it is used."""
+def capture_lazily(context: Context, value: Any, name: str) -> Any:
+    """Like `capture`, but an unfit value is an error only if it is used."""
     try:
-        return absorb(context, value, name)
-    except Refusal as refusal:
-        return Unusable(refusal.problem.removeprefix(f"`{name}` "), refusal.advice)
+        return capture(context, value, name)
+    except Diagnostic as diagnostic:
+        return Unusable(diagnostic.problem.removeprefix(f"`{name}` "), diagnostic.advice)
 
 
 def is_local(context: Context, name: str) -> bool:
@@ -112,11 +112,11 @@ def read(context: Context, name: str) -> Any:
     if name in frame.function._locals:
         value = frame.binding(name)
         if type(value) is Unusable:
-            raise Refusal(f"`{name}` {value.problem}", value.advice)
+            raise Diagnostic(f"`{name}` {value.problem}", value.advice)
         if type(value) is Dynamic and value.array is not None:  # which may have been written since
             return arrays.as_number(context, value.array)
         return fetch(context, value)
-    return absorb(context, frame.names[name], name)
+    return capture(context, frame.names[name], name)
 
 
 def bind_generics(context: Context, arguments: dict[str, Any]) -> None:
@@ -133,48 +133,52 @@ def bind_generics(context: Context, arguments: dict[str, Any]) -> None:
 
 def declare(context: Context, name: str, dtype: ScalarType | VectorType) -> None:
     """`name: dtype`, which fixes the type of what is assigned later."""
-    context.frame.pins.setdefault(name, Pin(dtype, Strength.STRONG, False, context.location.line))
+    context.frame.local_types.setdefault(name, LocalType(dtype, Strength.STRONG, False, context.location.line))
 
 
 def assign(context: Context, name: str, value: Any, afresh: bool = False) -> None:
     """Bind a local. A loop's own variable starts `afresh`, whatever type the name had before."""
     frame = context.frame
-    if isinstance(value, OneShot):
-        raise Refusal("an iterator cannot be kept in a variable", "Loop over it directly, or make it a `tuple(...)`.")
-    pin = None if afresh else frame.pins.get(name)
+    if isinstance(value, IteratorValue):
+        raise Diagnostic(
+            "an iterator cannot be kept in a variable", "Loop over it directly, or make it a `tuple(...)`."
+        )
+    earlier = None if afresh else frame.local_types.get(name)
     if is_numeric(value):
-        if pin is None:
+        if earlier is None:
             typing = typing_of(value)
-            frame.pins[name] = Pin(*typing, typing.strength is Strength.LITERAL, context.location.line)
+            frame.local_types[name] = LocalType(*typing, typing.strength is Strength.LITERAL, context.location.line)
         else:
-            value = _admit(context, name, pin, value)
+            value = _with_local_type(context, name, earlier, value)
         if type(value) is Dynamic and isinstance(value.value, Instruction) and not value.value.name:
             value.value.name = name
-    elif pin is None or pin.strength is Strength.LITERAL:
-        frame.pins.pop(name, None)
+    elif earlier is None or earlier.strength is Strength.LITERAL:
+        frame.local_types.pop(name, None)
     elif name != "_":
-        raise _changed_type(name, pin, describe(value))
+        raise _changed_type(name, earlier, describe(value))
     frame.bind(name, value)
 
 
-def _admit(context: Context, name: str, pin: Pin, value: Any) -> Any:
+def _with_local_type(context: Context, name: str, earlier: LocalType, value: Any) -> Any:
     typing = typing_of(value)
-    same = typing.type == pin.type
-    adapts = same or (_gives_way(typing, Typing(pin.type, pin.strength)) and not may_outgrow(value, pin.type))
-    if typing.strength < pin.strength and adapts:
-        return Dynamic(coerce(context, value, pin.type), pin.strength)
-    becomes_float = pin.from_literal and element_of(pin.type).is_integer and element_of(typing.type).is_float
-    free = pin.strength is Strength.LITERAL or name == "_" or becomes_float
-    if not (same or free or _gives_way(Typing(pin.type, pin.strength), typing)):
-        raise _changed_type(name, pin, str(typing.type))
-    if not same or typing.strength > pin.strength:
-        context.frame.pins[name] = dataclasses.replace(
-            pin, type=typing.type, strength=typing.strength, line=context.location.line
+    same = typing.type == earlier.type
+    adapts = same or (
+        _adapts_to(typing, Typing(earlier.type, earlier.strength)) and not may_outgrow(value, earlier.type)
+    )
+    if typing.strength < earlier.strength and adapts:
+        return Dynamic(coerce(context, value, earlier.type), earlier.strength)
+    becomes_float = earlier.from_literal and element_of(earlier.type).is_integer and element_of(typing.type).is_float
+    free = earlier.strength is Strength.LITERAL or name == "_" or becomes_float
+    if not (same or free or _adapts_to(Typing(earlier.type, earlier.strength), typing)):
+        raise _changed_type(name, earlier, str(typing.type))
+    if not same or typing.strength > earlier.strength:
+        context.frame.local_types[name] = dataclasses.replace(
+            earlier, type=typing.type, strength=typing.strength, line=context.location.line
         )
     return value
 
 
-def _gives_way(weaker: Typing, firmer: Typing) -> bool:
+def _adapts_to(weaker: Typing, firmer: Typing) -> bool:
     """Whether a literal or plain Python number takes the other type without changing its kind."""
     if weaker.strength >= firmer.strength or isinstance(firmer.type, FragmentType) or firmer.type is BOOL:
         return False
@@ -182,11 +186,11 @@ def _gives_way(weaker: Typing, firmer: Typing) -> bool:
     return (same_kind or weaker.strength is Strength.LITERAL) and meet(weaker, firmer).type == firmer.type
 
 
-def _changed_type(name: str, pin: Pin, new: str) -> Refusal:
-    cast = f", or convert the value with `cb.{pin.type}(...)`" if isinstance(pin.type, ScalarType) else ""
-    became_float = element_of(pin.type).is_integer and new in ("f32", "f64")
+def _changed_type(name: str, earlier: LocalType, new: str) -> Diagnostic:
+    cast = f", or convert the value with `cb.{earlier.type}(...)`" if isinstance(earlier.type, ScalarType) else ""
+    became_float = element_of(earlier.type).is_integer and new in ("f32", "f64")
     division = " Note that `/` gives a float; `//` does not." * became_float
-    return Refusal(
-        f"`{name}` has been {pin.type} since line {pin.line}, and cannot become {new}",
+    return Diagnostic(
+        f"`{name}` has been {earlier.type} since line {earlier.line}, and cannot become {new}",
         f"A variable keeps one type. Use a new name{cast}.{division}",
     )

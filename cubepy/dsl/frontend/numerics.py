@@ -27,7 +27,7 @@ from cubepy.dsl.frontend.promotion import (
     typing_of,
     wrapping,
 )
-from cubepy.dsl.frontend.values import Dynamic, Refusal, Strength, describe, is_number, is_numeric, known
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength, describe, is_number, is_numeric, known
 from cubepy.dsl.ir import Op, semantics
 from cubepy.dsl.types import BOOL, F32, F64, I32, I64, U32, ScalarType, find_dtype, promote
 
@@ -86,7 +86,7 @@ def _converts_exactly(value: Any, dtype: ScalarType) -> bool:
     return is_number(value) or promote(value.type, dtype) is dtype
 
 
-def _able_to_win(value: Any, kind: type, dtype: ScalarType) -> Any:
+def _clamped_choices(value: Any, kind: type, dtype: ScalarType) -> Any:
     """A choice that loses to every value of `dtype` is never the result, and so need not fit."""
     if not (dtype.is_integer and type(value) is Dynamic and value.choices):
         return value
@@ -102,7 +102,7 @@ def extreme(context: Context, kind: type, best: Any, other: Any, keeps_nan: bool
             op, on_host = (Op.MIN, min) if kind is ast.Lt else (Op.MAX, max)
             result = context.build.apply(op, coerce(context, best, dtype), coerce(context, other, dtype))
             return Dynamic(result, strength, outcomes(on_host, best, other))
-        best, other = (_able_to_win(side, kind, dtype) for side in (best, other))
+        best, other = (_clamped_choices(side, kind, dtype) for side in (best, other))
     wins = compare(context, kind, other, best)
     if keeps_nan and typing_of(other).type.is_float:
         wins = combine(context, Op.OR, [wins, math_function(context, "isnan", other)])
@@ -128,7 +128,7 @@ _COMPOSED: dict[str, tuple[int, Callable[..., Any]]] = {
 def by_name(name: str, context: Context, /, *operands: Any) -> Any:
     count = _COMPOSED[name][0] if name in _COMPOSED else 1 + (name in semantics.BINARY_MATH)
     if len(operands) != count:
-        raise Refusal(f"`{name}` takes {count} argument{'s' * (count > 1)}, not {len(operands)}", "Check the call.")
+        raise Diagnostic(f"`{name}` takes {count} argument{'s' * (count > 1)}, not {len(operands)}", "Check the call.")
     _require_numeric(f"`{name}`", *operands)
     if name in _COMPOSED:
         return lanewise(context, lambda *lanes: _COMPOSED[name][1](context, *lanes), *operands)
@@ -160,7 +160,7 @@ def to_float(context: Context, x: Any = 0.0, /) -> Any:
         try:
             return float(x)
         except ValueError:
-            raise Refusal(f"{x!r} is not a number", 'Write a literal, "inf" or "nan".') from None
+            raise Diagnostic(f"{x!r} is not a number", 'Write a literal, "inf" or "nan".') from None
     require_scalar(x, "the operand of `float`")
     if is_number(x):
         return known(cast(context, F64, x))
@@ -183,7 +183,7 @@ def _bitcast(context: Context, value: Any, dtype: Any) -> Any:
         is_plain_single = own is F64 and strength < Strength.STRONG and target is not None and target.size == 4
         source = coerce(context, lane, F32 if is_plain_single else own)
         if target is None or target.size != source.type.size or target is BOOL:
-            raise Refusal(
+            raise Diagnostic(
                 f"the bits of {source.type} cannot be read as {describe(dtype)}", "Use a dtype of the same size."
             )
         if target.size >= 4:

@@ -23,12 +23,12 @@ from cubepy.dsl.frontend.promotion import (
 )
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    Diagnostic,
     Dynamic,
-    Refusal,
     Strength,
     Struct,
+    checked_tuple,
     describe,
-    held,
     is_number,
     is_numeric,
     is_scalar,
@@ -72,14 +72,14 @@ def lanewise(context: Context, function: Callable[..., Any], *operands: Any) -> 
     """`function` of scalars, applied to each lane if any operand is a vector."""
     for operand in operands:
         if type(operand) is Dynamic and isinstance(operand.type, FragmentType):
-            raise Refusal(
+            raise Diagnostic(
                 "fragments have no arithmetic", "Use `cb.mma`, or store the fragment and work on its elements."
             )
     widths = {lanes_of(operand.type) for operand in operands if type(operand) is Dynamic} - {1}
     if not widths:
         return function(*operands)
     if len(widths) > 1:
-        raise Refusal(
+        raise Diagnostic(
             f"vectors of {' and '.join(map(str, sorted(widths)))} lanes do not combine", "Give them one length."
         )
     results = [function(*(lane_of(context, operand, k) for operand in operands)) for k in range(widths.pop())]
@@ -93,17 +93,19 @@ def lane_of(context: Context, value: Any, lane: int) -> Any:
 def make_vector(context: Context, lanes: list[Any]) -> Dynamic:
     dtype = common_typing(lanes).type
     if len(lanes) > 4 and len(lanes) * dtype.size > 16:
-        raise Refusal(f"a vector of {len(lanes)} {dtype} is too wide", "Work on its lanes one by one, or use 4 lanes.")
+        raise Diagnostic(
+            f"a vector of {len(lanes)} {dtype} is too wide", "Work on its lanes one by one, or use 4 lanes."
+        )
     return Dynamic(context.build.construct([coerce(context, lane, dtype) for lane in lanes]))
 
 
-def unfit(symbol: str, *operands: Any) -> Refusal:
+def unfit(symbol: str, *operands: Any) -> Diagnostic:
     advice = "Operators work on numbers and vectors."
     if any(isinstance(operand, ArrayView) for operand in operands):
         advice = "A kernel works on one element at a time: index the array, as in `x[i]`."
     elif any(isinstance(operand, str) for operand in operands):
         advice = "To put a number in a string, write an f-string."
-    return Refusal(f"`{symbol}` cannot take {' and '.join(map(describe, operands))}", advice)
+    return Diagnostic(f"`{symbol}` cannot take {' and '.join(map(describe, operands))}", advice)
 
 
 def _overload(context: Context, value: Any, method: str) -> Any:
@@ -112,7 +114,7 @@ def _overload(context: Context, value: Any, method: str) -> Any:
 
 def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool = False) -> Any:
     if kind is ast.MatMult:
-        raise Refusal("`@` is not available inside a kernel", "Write the loop, or use `cb.mma` on fragments.")
+        raise Diagnostic("`@` is not available inside a kernel", "Write the loop, or use `cb.mma` on fragments.")
     symbol, method, op, on_host = _BINARY[kind]
     if is_numeric(left) and is_numeric(right):
         if is_number(left) and is_number(right):
@@ -135,9 +137,9 @@ def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool =
         joined = op is Op.ADD and type(first) is type(second)
         if joined or (op is Op.MUL and type(second) is int):
             if (len(first) + len(second) if joined else len(first) * second) > MAX_UNROLL:
-                raise Refusal(f"the result has more than {MAX_UNROLL:,} items", "Use `cb.local` for a large array.")
+                raise Diagnostic(f"the result has more than {MAX_UNROLL:,} items", "Use `cb.local` for a large array.")
             result = on_host(first, second if joined else min(max(second, 0), MAX_UNROLL))
-            return held(result) if type(result) is tuple else result
+            return checked_tuple(result) if type(result) is tuple else result
     raise unfit(symbol, left, right)
 
 
@@ -155,14 +157,14 @@ def _as_sequence_or_count(value: Any) -> Any:
 def _constant_binary(symbol: str, op: Op, on_host: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     integers = type(left) is not float and type(right) is not float
     if not integers and op in _BITWISE + _SHIFTS:
-        raise Refusal(f"`{symbol}` takes integers, not floats", _bitwise_advice(op))
+        raise Diagnostic(f"`{symbol}` takes integers, not floats", _bitwise_advice(op))
     if op in _SHIFTS and right < 0:
-        raise Refusal("the shift count is negative", "Shift the other way.")
+        raise Diagnostic("the shift count is negative", "Shift the other way.")
     if integers:
         bits = left.bit_length()
         grown = {Op.POW: bits * right if abs(left) > 1 else 0, Op.SHL: bits + right, Op.MUL: bits + right.bit_length()}
         if grown.get(op, 0) > _MAX_CONSTANT_BITS:
-            raise Refusal(f"this constant has more than {_MAX_CONSTANT_BITS} bits", "Use a float.")
+            raise Diagnostic(f"this constant has more than {_MAX_CONSTANT_BITS} bits", "Use a float.")
         if right == 0 and op in (Op.FLOOR_DIV, Op.MOD):
             return 0
     try:
@@ -172,7 +174,7 @@ def _constant_binary(symbol: str, op: Op, on_host: Callable[[Any, Any], Any], le
     if is_number(result):
         return result
     if any(type(side) is int and abs(side) >> 1023 for side in (left, right)):
-        raise Refusal("this constant is too large for a float", "Use `math.inf`.")
+        raise Diagnostic("this constant is too large for a float", "Use `math.inf`.")
     with np.errstate(all="ignore"):  # where Python raises or turns complex, floats follow NumPy
         return float(on_host(np.float64(left), np.float64(right)))
 
@@ -188,7 +190,7 @@ def _bitwise_advice(op: Op) -> str:
 def _scalar_binary(context: Context, symbol: str, op: Op, left: Any, right: Any) -> Any:
     build = context.build
     if op in _BITWISE + _SHIFTS and any(typing_of(side).type.is_float for side in (left, right)):
-        raise Refusal(f"`{symbol}` takes integers, not floats", _bitwise_advice(op))
+        raise Diagnostic(f"`{symbol}` takes integers, not floats", _bitwise_advice(op))
     if op in _SHIFTS:
         # The count has no say in the type, except that a literal being shifted takes it.
         typing = as_number(
@@ -232,9 +234,11 @@ def unary(context: Context, kind: type[ast.unaryop], operand: Any) -> Any:
     def scalar(value: Any) -> Any:
         typing = typing_of(value)
         if kind is ast.Invert and typing.type is BOOL:
-            raise Refusal("`~` on a bool means one thing in Python and another in NumPy", "Write `not`, or `^ True`.")
+            raise Diagnostic(
+                "`~` on a bool means one thing in Python and another in NumPy", "Write `not`, or `^ True`."
+            )
         if kind is ast.Invert and typing.type.is_float:
-            raise Refusal("`~` takes an integer, not a float", _bitwise_advice(Op.NOT))
+            raise Diagnostic("`~` takes an integer, not a float", _bitwise_advice(Op.NOT))
         if is_number(value):
             return getattr(operator, method)(value)
         dtype, strength = as_number(typing)
@@ -254,9 +258,9 @@ def truth(context: Context, value: Any) -> bool | Value:
     if isinstance(known(value), bool | int | float | str | tuple | range | ScalarType | Function | None):
         return bool(known(value))
     if isinstance(value, Dynamic) and isinstance(value.type, VectorType):
-        raise Refusal("a vector is neither true nor false", "Use `any(...)`, `all(...)` or `cb.where`.")
+        raise Diagnostic("a vector is neither true nor false", "Use `any(...)`, `all(...)` or `cb.where`.")
     advice = "Test one of its elements, or its `len`." if isinstance(value, ArrayView) else "Compare it with something."
-    raise Refusal(f"{describe(value)} is neither true nor false", advice)
+    raise Diagnostic(f"{describe(value)} is neither true nor false", advice)
 
 
 def as_bool(condition: bool | Value) -> Any:

@@ -11,7 +11,7 @@ from cubepy.dsl.frontend.context import LOWERINGS, Context, lowers
 from cubepy.dsl.frontend.operators import as_bool, lanewise, truth
 from cubepy.dsl.frontend.positions import position, require_cubes
 from cubepy.dsl.frontend.promotion import as_number, coerce, materialise, require_integer, require_scalar, typing_of
-from cubepy.dsl.frontend.values import Dynamic, Refusal, is_numeric
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, is_numeric
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import BOOL, U32, U64, VectorType, widened
 
@@ -29,7 +29,7 @@ def _across(context: Context, value: Any, operation: Callable[[Value], Value], c
         if dtype.size <= 4:
             return Dynamic(context.build.convert(operation(coerce(context, lane, widened(dtype))), dtype), strength)
         if counts:
-            raise Refusal(
+            raise Diagnostic(
                 f"a plane reduction or scan does not work on {dtype}",
                 "Use a type of at most 32 bits, or build it from `cb.plane_shuffle_xor`.",
             )

@@ -6,14 +6,14 @@ from typing import Any
 
 from cubepy.dsl import intrinsics
 from cubepy.dsl.frontend.context import Context, lowers
-from cubepy.dsl.frontend.values import Dynamic, Refusal, Strength
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength
 from cubepy.dsl.ir import Op
 from cubepy.dsl.types import I32
 
 
 def _require_position(context: Context, what: str) -> None:
     if not context.has_position:
-        raise Refusal(
+        raise Diagnostic(
             f"{what} has no meaning in an elementwise function",
             "It sees only one element of each operand. Pass positions as a tensor, or write a @cb.kernel.",
         )
@@ -22,7 +22,7 @@ def _require_position(context: Context, what: str) -> None:
 def require_cubes(context: Context, what: str) -> None:
     _require_position(context, what)
     if context.geometry.rank:
-        raise Refusal(
+        raise Diagnostic(
             f"{what} has no meaning in a `forall` launch",
             "Launch the kernel as `kernel[cube_count, cube_dim](...)`, or use `cb.index()` alone.",
         )
@@ -41,7 +41,7 @@ def position(context: Context, name: str) -> Any:
 def _index(context: Context) -> Any:
     _require_position(context, "`cb.index()`")
     if not context.geometry.rank:
-        raise Refusal(
+        raise Diagnostic(
             "`cb.index()` has no meaning in a `[count, dim]` launch",
             "Use `cb.ABSOLUTE_POS`, or launch the kernel as `kernel.forall(n)(...)`.",
         )

@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 from cubepy.dsl.frontend.context import Context
-from cubepy.dsl.frontend.values import Choices, Dynamic, Method, Refusal, Strength, describe, is_number, is_scalar
+from cubepy.dsl.frontend.values import Choices, Diagnostic, Dynamic, Method, Strength, describe, is_number, is_scalar
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import (
@@ -76,7 +76,7 @@ def meet(left: Typing, right: Typing) -> Typing:
         return _meet_scalars(left, right)
     lanes = {lanes_of(left.type), lanes_of(right.type)} - {1}
     if len(lanes) != 1 or FragmentType in (type(left.type), type(right.type)):
-        raise Refusal(f"{left.type} and {right.type} do not combine", "Give both the same type.")
+        raise Diagnostic(f"{left.type} and {right.type} do not combine", "Give both the same type.")
     element = meet(*(Typing(element_of(side.type), side.strength) for side in (left, right))).type
     return Typing(with_lanes(element, lanes.pop()), Strength.STRONG)
 
@@ -94,7 +94,7 @@ def _meet_scalars(left: Typing, right: Typing) -> Typing:
             return firmer
     promoted = promote(left.type, right.type)
     if promoted is None:
-        raise Refusal(
+        raise Diagnostic(
             f"{left.type} and {right.type} have no common type",
             f"Say which is meant: convert one side with `cb.{left.type}(...)` or `cb.{right.type}(...)`.",
         )
@@ -160,21 +160,23 @@ def coerce(context: Context, value: Any, type_: Type) -> Value:
         if type(value) is int and type_.is_integer and not type_.holds(value):
             raise _too_large(describe(value), type_)
         if type(value) is int and abs(value) >> 1023:
-            raise Refusal(f"{describe(value)} is too large for a float", "Use `math.inf`.")
+            raise Diagnostic(f"{describe(value)} is too large for a float", "Use `math.inf`.")
         return build.constant(type_, value)
     if isinstance(type_, ScalarType) and is_scalar(value):
-        if type_.is_integer and (strays := [choice for choice in choices_of(value) or () if not type_.holds(choice)]):
-            raise _too_large(f"this may be {min(strays, key=abs)}, which", type_)
+        if type_.is_integer and (
+            too_large := [choice for choice in choices_of(value) or () if not type_.holds(choice)]
+        ):
+            raise _too_large(f"this may be {min(too_large, key=abs)}, which", type_)
         return build.convert(value.value, type_)
     if isinstance(type_, VectorType) and is_scalar(value):
         return build.construct([coerce(context, value, type_.element)] * type_.lanes)
     if isinstance(type_, VectorType) and type(value) is Dynamic and lanes_of(value.type) == type_.lanes:
         return build.construct([build.convert(lane, type_.element) for lane in build.lanes(value.value)])
-    raise Refusal(f"expected a value of type {type_}, not {describe(value)}", _advice_for(value))
+    raise Diagnostic(f"expected a value of type {type_}, not {describe(value)}", _advice_for(value))
 
 
-def _too_large(what: str, dtype: ScalarType) -> Refusal:
-    return Refusal(
+def _too_large(what: str, dtype: ScalarType) -> Diagnostic:
+    return Diagnostic(
         f"{what} does not fit in {dtype}",
         f"{dtype} holds {dtype.lowest} to {dtype.highest}. Convert the other operand to a type "
         f"that holds it, or wrap the number on purpose with `cb.{dtype}(...)`.",
@@ -203,7 +205,7 @@ def materialise(context: Context, value: Any) -> Value:
 
 def require_scalar(value: Any, what: str) -> None:
     if not is_scalar(value):
-        raise Refusal(f"{what} must be a number, not {describe(value)}", _advice_for(value))
+        raise Diagnostic(f"{what} must be a number, not {describe(value)}", _advice_for(value))
 
 
 def require_integer(value: Any, what: str) -> None:
@@ -211,7 +213,7 @@ def require_integer(value: Any, what: str) -> None:
     dtype = typing_of(value).type
     if not dtype.is_integer:
         advice = "Convert it with `int(...)`." + (" Note that `/` gives a float; `//` does not." * dtype.is_float)
-        raise Refusal(f"{what} must be an integer, not {describe(value)}", advice)
+        raise Diagnostic(f"{what} must be an integer, not {describe(value)}", advice)
 
 
 def nonzero(context: Context, value: Value) -> Value:

@@ -15,13 +15,13 @@ from cubepy.dsl.frontend.promotion import coerce, require_integer, typing_of
 from cubepy.dsl.frontend.tables import look_up
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    CountedItems,
+    Diagnostic,
     Dynamic,
-    OneShot,
-    Refusal,
-    Series,
+    IteratorValue,
     Strength,
+    checked_tuple,
     describe,
-    held,
     is_number,
     is_scalar,
     items_of,
@@ -31,60 +31,60 @@ from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import BOOL, I32, I64, VectorType, unsigned_like
 
 
-def iterable(context: Context, value: Any) -> tuple[Any, ...] | Series:
-    if isinstance(value, OneShot):
+def iterable(context: Context, value: Any) -> tuple[Any, ...] | CountedItems:
+    if isinstance(value, IteratorValue):
         return value.items
-    if isinstance(value, Series):
+    if isinstance(value, CountedItems):
         return value
     if isinstance(value, range):
         return _constant_range(context, value)
     if isinstance(value, ArrayView):
         if value.rank != 1:
-            raise Refusal(
+            raise Diagnostic(
                 f"only an array of one axis can be looped over, and `{value.memory.name}` has {value.rank}",
                 f"Loop over `{value.memory.name}.flat`, or over `range` of each axis.",
             )
-        return Series(arrays.shape_of(context, value)[0], lambda k: arrays.load(context, value, k), True)
+        return CountedItems(arrays.shape_of(context, value)[0], lambda k: arrays.load(context, value, k), True)
     if type(value) is Dynamic and isinstance(value.type, VectorType):
         return tuple(lane_of(context, value, k) for k in range(value.type.lanes))
     items = items_of(value)
     if items is None:
-        raise Refusal(f"{describe(value)} has no items", "Loop over `range(n)`, a tuple or an array.")
+        raise Diagnostic(f"{describe(value)} has no items", "Loop over `range(n)`, a tuple or an array.")
     return items
 
 
 def fixed_items(context: Context, value: Any) -> tuple[Any, ...]:
     """All the items, which must be a number known at compile time."""
-    items = fixed_series(context, value)
+    items = fixed_counted(context, value)
     return tuple(items.item(k) for k in range(items.count))
 
 
-def fixed_series(context: Context, value: Any) -> Series:
+def fixed_counted(context: Context, value: Any) -> CountedItems:
     """Like `fixed_items`, but an array's element is not read until it is asked for."""
     items = iterable(context, value)
     if isinstance(items, tuple):
-        return Series(len(items), items.__getitem__)
+        return CountedItems(len(items), items.__getitem__)
     count = known(items.count)
     if not is_number(count) and items.reads_memory:
-        raise Refusal("the length of this array is not known at compile time", "Go through it with a `for` loop.")
+        raise Diagnostic("the length of this array is not known at compile time", "Go through it with a `for` loop.")
     if not is_number(count):
-        raise Refusal(
+        raise Diagnostic(
             "the number of items is not known at compile time",
             "Make the bounds constants, such as `Const` parameters, or write a plain `for` loop.",
         )
     if count > MAX_UNROLL:
-        raise Refusal(
+        raise Diagnostic(
             f"{count:,} items are too many to unroll", f"The limit is {MAX_UNROLL:,}. Write a plain `for` loop."
         )
-    context.spend(count // 4)
-    return Series(count, items.item)
+    context.charge_budget(count // 4)
+    return CountedItems(count, items.item)
 
 
-def _constant_range(context: Context, span: range) -> Series:
+def _constant_range(context: Context, span: range) -> CountedItems:
     count = max(0, -((span.start - span.stop) // span.step))
     dtype = I32 if not count or all(I32.holds(n) for n in (span[0], span[-1], count)) else I64
     if count and not all(I64.holds(n) for n in (span[0], span[-1], count)):
-        raise Refusal("this range does not fit in 64 bits", "Use `while True` for a loop without an end.")
+        raise Diagnostic("this range does not fit in 64 bits", "Use `while True` for a loop without an end.")
 
     def item(k: Any) -> Any:
         if is_number(k):
@@ -92,7 +92,7 @@ def _constant_range(context: Context, span: range) -> Series:
         offset = context.build.mul(coerce(context, k, dtype), span.step)
         return Dynamic(context.build.add(offset, span.start), Strength.WEAK)
 
-    return Series(count, item)
+    return CountedItems(count, item)
 
 
 @lowers(range)
@@ -102,7 +102,7 @@ def _range(context: Context, first: Any, stop: Any = None, step: Any = 1, /) -> 
         if not is_scalar(bound) or typing_of(bound).type is not BOOL:
             require_integer(bound, "a bound of `range`")
     if known(step) == 0:
-        raise Refusal("the step of `range` is zero", "Use a step that moves toward the end.")
+        raise Diagnostic("the step of `range` is zero", "Use a step that moves toward the end.")
     if all(is_number(known(bound)) for bound in bounds):
         return range(*map(known, bounds))
     build = context.build
@@ -113,7 +113,7 @@ def _range(context: Context, first: Any, stop: Any = None, step: Any = 1, /) -> 
     if context.checked:
         fail_unless(context, build.apply(Op.NE, stride, 0), "assert", ["the step of `range` is zero"])
     count = Dynamic(_trip_count(context, start, end, stride, falling), Strength.WEAK)
-    return Series(
+    return CountedItems(
         count, lambda k: Dynamic(build.add(start, build.mul(coerce(context, k, dtype), stride)), Strength.WEAK)
     )
 
@@ -144,57 +144,59 @@ def _trip_count(context: Context, start: Value, stop: Value, step: Value, fallin
 
 
 @lowers(intrinsics.unroll)
-def _unroll(context: Context, items: Any) -> OneShot:
-    series = iterable(context, items)
-    if isinstance(series, Series) and series.reads_memory:
-        raise Refusal("a loop over an array's elements cannot be unrolled", "Unroll `range(n)` and index the array.")
-    return OneShot(fixed_items(context, series))
+def _unroll(context: Context, items: Any) -> IteratorValue:
+    counted = iterable(context, items)
+    if isinstance(counted, CountedItems) and counted.reads_memory:
+        raise Diagnostic("a loop over an array's elements cannot be unrolled", "Unroll `range(n)` and index the array.")
+    return IteratorValue(fixed_items(context, counted))
 
 
 @lowers(enumerate)
-def _enumerate(context: Context, iterable_: Any, /, start: Any = 0) -> OneShot:
+def _enumerate(context: Context, iterable_: Any, /, start: Any = 0) -> IteratorValue:
     require_integer(start, "the start of `enumerate`")
     items = iterable(context, iterable_)
     if isinstance(items, tuple):
-        return OneShot(tuple((binary(context, ast.Add, start, k), item) for k, item in enumerate(items)))
-    return OneShot(replace(items, item=lambda k: (binary(context, ast.Add, start, k), items.item(k))))
+        return IteratorValue(tuple((binary(context, ast.Add, start, k), item) for k, item in enumerate(items)))
+    return IteratorValue(replace(items, item=lambda k: (binary(context, ast.Add, start, k), items.item(k))))
 
 
 @lowers(reversed)
-def _reversed(context: Context, sequence: Any, /) -> OneShot:
-    if isinstance(sequence, OneShot):
-        raise Refusal("an iterator cannot be reversed", "Reverse the range or tuple inside it.")
+def _reversed(context: Context, sequence: Any, /) -> IteratorValue:
+    if isinstance(sequence, IteratorValue):
+        raise Diagnostic("an iterator cannot be reversed", "Reverse the range or tuple inside it.")
     items = iterable(context, sequence)
     if isinstance(items, tuple):
-        return OneShot(items[::-1])
+        return IteratorValue(items[::-1])
     last = binary(context, ast.Sub, items.count, 1)
-    return OneShot(replace(items, item=lambda k: items.item(binary(context, ast.Sub, last, k))))
+    return IteratorValue(replace(items, item=lambda k: items.item(binary(context, ast.Sub, last, k))))
 
 
 @lowers(zip)
-def _zip(context: Context, *iterables: Any, strict: Any = False) -> OneShot:
+def _zip(context: Context, *iterables: Any, strict: Any = False) -> IteratorValue:
     columns = [iterable(context, each) for each in iterables]
     counts = [len(column) if isinstance(column, tuple) else known(column.count) for column in columns]
     if strict is not False and (not all(map(is_number, counts)) or len(set(counts)) > 1):
-        raise Refusal(
+        raise Diagnostic(
             "the lengths in this strict `zip` are not known to be equal", "Drop `strict`, and `assert` instead."
         )
     count = context.call(min, [tuple(counts)], {}) if counts else 0
-    series = [column for column in columns if isinstance(column, Series)]
-    reads_memory = any(column.reads_memory for column in series)
-    if (not series or len(series) < len(columns)) and is_number(known(count)) and not reads_memory:
+    counted = [column for column in columns if isinstance(column, CountedItems)]
+    reads_memory = any(column.reads_memory for column in counted)
+    if (not counted or len(counted) < len(columns)) and is_number(known(count)) and not reads_memory:
         unrolled = (c if isinstance(c, tuple) else fixed_items(context, replace(c, count=count)) for c in columns)
-        return OneShot(tuple(zip(*unrolled, strict=False)))
+        return IteratorValue(tuple(zip(*unrolled, strict=False)))
 
     def row(k: Any) -> tuple[Any, ...]:
-        return tuple(look_up(context, c, k, may_stray=False) if isinstance(c, tuple) else c.item(k) for c in columns)
+        return tuple(
+            look_up(context, c, k, may_be_outside=False) if isinstance(c, tuple) else c.item(k) for c in columns
+        )
 
-    return OneShot(Series(count, row, reads_memory) if () not in columns else ())
+    return IteratorValue(CountedItems(count, row, reads_memory) if () not in columns else ())
 
 
 @lowers(tuple)
 def _tuple(context: Context, items: Any = (), /) -> tuple[Any, ...]:
-    return held(fixed_items(context, items))
+    return checked_tuple(fixed_items(context, items))
 
 
 @lowers(len)
@@ -203,7 +205,7 @@ def _len(context: Context, value: Any, /) -> Any:
         return arrays.shape_of(context, value)[0]
     if isinstance(value, str):
         return len(value)
-    if isinstance(value, OneShot | ArrayView):
-        raise Refusal(f"{describe(value)} has no length", "`len` takes tuples, ranges and arrays with an axis.")
+    if isinstance(value, IteratorValue | ArrayView):
+        raise Diagnostic(f"{describe(value)} has no length", "`len` takes tuples, ranges and arrays with an axis.")
     items = iterable(context, value)
     return len(items) if isinstance(items, tuple) else items.count

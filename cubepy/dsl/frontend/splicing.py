@@ -12,13 +12,13 @@ from cubepy.dsl.ir.copier import Copier
 from cubepy.dsl.polyfills import layout, rounding
 from cubepy.dsl.trace import Trace
 
-# These work on bits, which hides their slopes. So a trace has a named `MATH` for each of their results instead.
-KEPT_WHOLE: dict[Any, tuple[str, ...]] = {
+# These work on bits, which hides their derivatives. So a trace has a named `MATH` for each of their results instead.
+NOT_INLINED: dict[Any, tuple[str, ...]] = {
     layout.frexp: ("frexp_fraction", "frexp_exponent"),
     layout.ldexp: ("ldexp",),
     rounding.modf: ("modf_fraction", "modf_whole"),
 }
-_HELPERS = {name: helper for helper, names in KEPT_WHOLE.items() for name in names}
+_HELPERS = {name: helper for helper, names in NOT_INLINED.items() for name in names}
 
 
 def splice(context: Context, trace: Trace, args: list[Any]) -> Dynamic:
@@ -35,5 +35,5 @@ class _Splicer(Copier):
         if old.op is not Op.MATH or (helper := _HELPERS.get(old.detail)) is None:
             return super().instruction(old, args)
         results = self.context.call(helper, [Dynamic(arg) for arg in args], {})
-        chosen = results[KEPT_WHOLE[helper].index(old.detail)] if isinstance(results, tuple) else results
+        chosen = results[NOT_INLINED[helper].index(old.detail)] if isinstance(results, tuple) else results
         return coerce(self.context, chosen, old.type)

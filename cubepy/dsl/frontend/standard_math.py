@@ -22,7 +22,7 @@ from cubepy.dsl.frontend.promotion import (
     typing_of,
 )
 from cubepy.dsl.frontend.sequences import fixed_items
-from cubepy.dsl.frontend.values import Dynamic, Refusal, Strength, constant_int, is_number
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength, constant_int, is_number
 from cubepy.dsl.ir import Op
 from cubepy.dsl.polyfills import integers, layout, rounding
 from cubepy.dsl.types import I32, widened
@@ -43,7 +43,7 @@ def _round(context: Context, number: Any, ndigits: Any = None) -> Any:
     require_scalar(number, "the operand of `round`")
     digits = constant_int(ndigits, "the number of digits")
     if abs(digits) > 30 or (digits < 0 and not typing_of(number).type.is_float):
-        raise Refusal("`round` takes up to 30 digits, and no negative number of them for an integer", "Use `//`.")
+        raise Diagnostic("`round` takes up to 30 digits, and no negative number of them for an integer", "Use `//`.")
     if is_number(number) or not typing_of(number).type.is_float:
         return round(number, digits) if is_number(number) else number
     scaled = binary(context, ast.Mult, to_float(context, number), 10.0**digits)
@@ -55,7 +55,7 @@ def _round(context: Context, number: Any, ndigits: Any = None) -> Any:
 def _min_or_max(kind: type, context: Context, /, *values: Any) -> Any:
     items = fixed_items(context, values[0]) if len(values) == 1 else values
     if not items:
-        raise Refusal("there is nothing to compare", "Give at least one value.")
+        raise Diagnostic("there is nothing to compare", "Give at least one value.")
     for item in items:
         require_scalar(item, "an operand of `min` or `max`")
     return functools.reduce(lambda best, other: extreme(context, kind, best, other, keeps_nan=False), items)
@@ -128,7 +128,7 @@ def _hypot(context: Context, *coordinates: Any) -> Any:
 def _dist(context: Context, p: Any, q: Any, /) -> Any:
     first, second = fixed_items(context, p), fixed_items(context, q)
     if len(first) != len(second):
-        raise Refusal("the points have different numbers of coordinates", "Give them the same number.")
+        raise Diagnostic("the points have different numbers of coordinates", "Give them the same number.")
     differences = (binary(context, ast.Sub, _floating(context, a), b) for a, b in zip(first, second, strict=True))
     return _hypot(context, *differences)
 
@@ -207,7 +207,7 @@ def _modf(context: Context, x: Any, /) -> Any:
 def _isclose(context: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
     operands = [_floating(context, operand) for operand in (a, b, rel_tol, abs_tol)]
     if any(is_number(tolerance) and tolerance < 0 for tolerance in operands[2:]):
-        raise Refusal("a tolerance of `isclose` is negative", "Give zero or more.")
+        raise Diagnostic("a tolerance of `isclose` is negative", "Give zero or more.")
     if all(map(is_number, operands)):
         return math.isclose(*operands[:2], rel_tol=operands[2], abs_tol=operands[3])
     dtype = widened(common_typing(operands).type)

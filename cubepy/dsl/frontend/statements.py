@@ -19,8 +19,8 @@ from cubepy.dsl.frontend.expressions import subscript, unpack
 from cubepy.dsl.frontend.messages import fail, pieces_of
 from cubepy.dsl.frontend.values import (
     ArrayView,
+    Diagnostic,
     Dynamic,
-    Refusal,
     Struct,
     as_array,
     describe,
@@ -52,7 +52,7 @@ _OUTSIDE_THE_LANGUAGE: dict[str, tuple[str, str]] = {
 @functools.singledispatch
 def execute(node: ast.stmt, context: Context) -> None:
     what, advice = _OUTSIDE_THE_LANGUAGE.get(type(node).__name__, ("this statement", "Check the language reference."))
-    raise Refusal(f"a kernel cannot use {what}", advice)
+    raise Diagnostic(f"a kernel cannot use {what}", advice)
 
 
 @execute.register
@@ -66,10 +66,10 @@ def _expression(node: ast.Expr, context: Context) -> None:
         return
     match node.value:
         case ast.Compare(left=ast.Name() | ast.Subscript(), ops=[ast.Eq()]):
-            raise Refusal("this compares, and drops the result", "To assign, write `=`.")
+            raise Diagnostic("this compares, and drops the result", "To assign, write `=`.")
     value = context.evaluate(node.value)
     if callable(value) and isinstance(node.value, ast.Name | ast.Attribute):
-        raise Refusal("this names a function without calling it", "Add `()`.")
+        raise Diagnostic("this names a function without calling it", "Add `()`.")
 
 
 def _store(context: Context, target: ast.expr, value: Any, afresh: bool = False) -> None:
@@ -85,14 +85,14 @@ def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
     if isinstance(target, ast.Subscript) and isinstance(owner, ArrayView):
         return owner, context.evaluate(target.slice)
     if isinstance(owner, Struct):
-        raise Refusal(
+        raise Diagnostic(
             f"{describe(owner)} cannot be changed", "Build a new one, with `dataclasses.replace` or `_replace`."
         )
     if isinstance(owner, tuple):
-        raise Refusal(f"{describe(owner)} cannot be changed", "Build a new one, or use a `cb.local` array.")
+        raise Diagnostic(f"{describe(owner)} cannot be changed", "Build a new one, or use a `cb.local` array.")
     if is_vector(owner):
-        raise Refusal("a lane of a vector cannot be assigned", "Build a new one with `cb.vector(...)`.")
-    raise Refusal(
+        raise Diagnostic("a lane of a vector cannot be assigned", "Build a new one with `cb.vector(...)`.")
+    raise Diagnostic(
         f"part of {describe(owner)} cannot be assigned", "Assign to a name, or to an element as in `x[i, j]`."
     )
 
@@ -130,7 +130,7 @@ def _known_type(context: Context, annotation: ast.expr) -> Any:
     if isinstance(declared := _declared_type(context, annotation), Unresolved):
         context.point_at(annotation)  # ignoring it could cost precision without a word
         text = declared.text
-        raise Refusal(f"the annotation `{text}` is not defined", f"Import it, or write `{text}(...)` instead.")
+        raise Diagnostic(f"the annotation `{text}` is not defined", f"Import it, or write `{text}(...)` instead.")
     return declared
 
 
@@ -168,7 +168,7 @@ def _augmented(node: ast.AugAssign, context: Context) -> None:
     if isinstance(node.target, ast.Name):
         name, current = node.target.id, names.read(context, node.target.id)
         if type(current) is Dynamic and current.array is not None:
-            raise Refusal(
+            raise Diagnostic(
                 f"`{name}` is given an array with no axes, which this may or may not be meant to write",
                 f"To write it, assign to `{name}[()]`. To use it as a number, annotate the parameter with a dtype.",
             )
@@ -225,7 +225,7 @@ def _matches(context: Context, pattern: ast.pattern, subject: Any) -> Any:
             )
         case ast.MatchAs():
             return pattern.pattern is None or _matches(context, pattern.pattern, subject)
-    raise Refusal("a kernel cannot use this pattern", "Match constants, `a | b`, a name or `_`, with `if` guards.")
+    raise Diagnostic("a kernel cannot use this pattern", "Match constants, `a | b`, a name or `_`, with `if` guards.")
 
 
 @execute.register
@@ -280,7 +280,7 @@ def _return(node: ast.Return, context: Context) -> None:
     if context.frame.returns is not None:
         context.frame.returns.take({RESULT: value})
     elif value is not None:
-        raise Refusal(
+        raise Diagnostic(
             "a kernel cannot return a value", "Write it to an array argument, or make this a @cb.func helper."
         )
     else:
@@ -295,5 +295,7 @@ def _assert(node: ast.Assert, context: Context) -> None:
         fail(context, "assert", ["assertion failed", *details])
 
     if isinstance(node.test, ast.Tuple):
-        raise Refusal("a tuple is always true, so this cannot fail", "Remove the parentheses: `assert test, message`.")
+        raise Diagnostic(
+            "a tuple is always true, so this cannot fail", "Remove the parentheses: `assert test, message`."
+        )
     flow.branch(context, condition(context, node.test), lambda: None, failed)

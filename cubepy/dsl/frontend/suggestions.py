@@ -9,10 +9,10 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from cubepy.dsl import mathematics
-from cubepy.dsl.frontend.values import Refusal, describe
+from cubepy.dsl.frontend.values import Diagnostic, describe
 
 # The words of CUDA, Numba, Warp and Triton.
-_FOREIGN_WORDS = {
+_OTHER_FRAMEWORKS = {
     "threadIdx": "cb.UNIT_POS_X",
     "blockIdx": "cb.CUBE_POS_X",
     "blockDim": "cb.CUBE_DIM_X",
@@ -25,7 +25,7 @@ _FOREIGN_WORDS = {
     "tid": "cb.index()",
     "program_id": "cb.CUBE_POS",
 }
-_NUMPY_TWINS = {"absolute": "abs", "power": "pow", "rint": "cb.round", "clip": "min(max(x, low), high)"}
+_NUMPY_COUNTERPARTS = {"absolute": "abs", "power": "pow", "rint": "cb.round", "clip": "min(max(x, low), high)"}
 _RANDOM = "Use `cb.random_uniform(seed, counter)`."
 
 
@@ -35,47 +35,49 @@ def _meant(name: str, candidates: Iterable[str]) -> str | None:
 
 
 def _translated(name: str) -> str | None:
-    word = _FOREIGN_WORDS.get(name.lstrip("_"))
+    word = _OTHER_FRAMEWORKS.get(name.lstrip("_"))
     return word and f"In cubepy that is `{word}`."
 
 
-def undefined(name: str, candidates: Iterable[str]) -> Refusal:
+def undefined(name: str, candidates: Iterable[str]) -> Diagnostic:
     from_math = f"Import `math`, and write `math.{name}`." if len(name) > 1 and hasattr(math, name) else None
     translated = None if name in ("grid", "tid") else _translated(name)  # bare, those are the user's own
     advice = from_math or translated or _meant(name, candidates)
-    return Refusal(f"`{name}` is not defined", advice or "Define or import it before the launch.")
+    return Diagnostic(f"`{name}` is not defined", advice or "Define or import it before the launch.")
 
 
-def no_attribute(owner: str, name: str, candidates: list[str]) -> Refusal:
+def no_attribute(owner: str, name: str, candidates: list[str]) -> Diagnostic:
     is_cubepy = "sync_cube" in candidates  # under whatever name it was imported
     advice = (is_cubepy and _translated(name)) or _meant(name, candidates)
-    return Refusal(f"`{owner}` has no `{name}`", advice or "Check its spelling.")
+    return Diagnostic(f"`{owner}` has no `{name}`", advice or "Check its spelling.")
 
 
-def uncallable(callee: Any) -> Refusal:
+def uncallable(callee: Any) -> Diagnostic:
     if not callable(callee):
         advice = "Remove the parentheses. To index, use square brackets; to multiply, `*`."
-        return Refusal(f"{describe(callee)} cannot be called", advice)
+        return Diagnostic(f"{describe(callee)} cannot be called", advice)
     name = getattr(callee, "__name__", type(callee).__name__)
     module = getattr(callee, "__module__", None) or type(getattr(callee, "__self__", callee)).__module__
     package = module.partition(".")[0]
     if package == "numpy":
-        return Refusal(f"NumPy's `{name}` cannot run in a kernel", _RANDOM if "random" in module else _for_numpy(name))
+        return Diagnostic(
+            f"NumPy's `{name}` cannot run in a kernel", _RANDOM if "random" in module else _for_numpy(name)
+        )
     if package == "cubepy":
         advice = "Call it before the launch, and pass its result. For scratch space, use `cb.local`."
-        return Refusal(f"`{name}` runs on the host, not in a kernel", advice)
+        return Diagnostic(f"`{name}` runs on the host, not in a kernel", advice)
     if package in ("random", "_random"):
-        return Refusal("Python's `random` cannot run in a kernel", _RANDOM)
+        return Diagnostic("Python's `random` cannot run in a kernel", _RANDOM)
     if isinstance(callee, FunctionType | MethodType):
-        return Refusal(f"`{name}` is a plain Python function", "Decorate it with @cb.func.")
+        return Diagnostic(f"`{name}` is a plain Python function", "Decorate it with @cb.func.")
     if isinstance(callee, type) and package != "builtins":
-        return Refusal(f"`{name}` cannot be created in a kernel", "Make it a frozen dataclass or a named tuple.")
+        return Diagnostic(f"`{name}` cannot be created in a kernel", "Make it a frozen dataclass or a named tuple.")
     advice = "Write it as a @cb.func helper, or call it before the launch and pass its result."
-    return Refusal(f"`{name}` is not available in a kernel", advice)
+    return Diagnostic(f"`{name}` is not available in a kernel", advice)
 
 
 def _for_numpy(name: str) -> str:
     name = name.replace("arc", "a", 1) if name.startswith("arc") else name
-    twin = f"math.{name}" if hasattr(math, name) else f"cb.{name}" if hasattr(mathematics, name) else None
-    twin = _NUMPY_TWINS.get(name, twin)
-    return f"Use `{twin}`." if twin else "Write it as a loop, and get scratch space from `cb.local`."
+    counterpart = f"math.{name}" if hasattr(math, name) else f"cb.{name}" if hasattr(mathematics, name) else None
+    counterpart = _NUMPY_COUNTERPARTS.get(name, counterpart)
+    return f"Use `{counterpart}`." if counterpart else "Write it as a loop, and get scratch space from `cb.local`."

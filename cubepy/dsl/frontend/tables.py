@@ -11,19 +11,19 @@ from cubepy.dsl.frontend.flow import parts_of, rebuild
 from cubepy.dsl.frontend.messages import fail_unless
 from cubepy.dsl.frontend.operators import combine, lanewise
 from cubepy.dsl.frontend.promotion import any_of, coerce, common_typing
-from cubepy.dsl.frontend.values import Dynamic, Refusal, is_number, is_scalar, is_vector, known
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, is_number, is_scalar, is_vector, known
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.types import BOOL
 
 
-def look_up(context: Context, items: tuple[Any, ...], index: Any, may_stray: bool = True) -> Any:
+def look_up(context: Context, items: tuple[Any, ...], index: Any, may_be_outside: bool = True) -> Any:
     """`items[index]`. Out of range, it is all zeros."""
     if is_number(known(index)):
         return items[known(index)]
-    aliases = [(k, k - len(items)) if may_stray else (k,) for k in range(len(items))]
+    aliases = [(k, k - len(items)) if may_be_outside else (k,) for k in range(len(items))]
     hits = [compare(context, ast.In, index, positions) for positions in aliases]
     result = _selected(context, items, [coerce(context, hit, BOOL) for hit in hits])
-    if may_stray and context.checked:
+    if may_be_outside and context.checked:
         place = context.location.in_user_code()
         ending = f" is out of range for {len(items)} items\n{place.excerpt()}"
         found = coerce(context, combine(context, Op.OR, hits), BOOL)
@@ -32,7 +32,7 @@ def look_up(context: Context, items: tuple[Any, ...], index: Any, may_stray: boo
 
 
 def _selected(context: Context, items: tuple[Any, ...], hits: list[Value]) -> Any:
-    context.spend(len(items) // 2)
+    context.charge_budget(len(items) // 2)
     if items and all(map(is_scalar, items)):
         dtype, strength = common_typing(items)
         result = context.build.zero(dtype)
@@ -43,7 +43,7 @@ def _selected(context: Context, items: tuple[Any, ...], hits: list[Value]) -> An
         return lanewise(context, lambda *lanes: _selected(context, lanes, hits), *items)
     rows = [parts_of(item) for item in items]
     if None in rows or len({(getattr(i, "cls", tuple), len(r or ())) for i, r in zip(items, rows, strict=True)}) != 1:
-        raise Refusal(
+        raise Diagnostic(
             "only a tuple of numbers, or of like tuples or structs of them, takes a run-time index",
             "Loop with `cb.unroll`, so that the index is a constant.",
         )

@@ -12,10 +12,10 @@ from cubepy.dsl.classes import is_named_tuple, is_struct_class
 from cubepy.dsl.collector import collector_paused
 from cubepy.dsl.frontend import calls, names
 from cubepy.dsl.frontend.declared import conform, make_struct
-from cubepy.dsl.frontend.entry import Compiler, located_refusals, with_fitting_floats
+from cubepy.dsl.frontend.entry import Compiler, located_diagnostics, with_fitting_floats
 from cubepy.dsl.frontend.promotion import coerce, materialise
-from cubepy.dsl.frontend.splicing import KEPT_WHOLE
-from cubepy.dsl.frontend.values import Dynamic, Refusal, Strength, Struct, Unusable, describe, is_scalar
+from cubepy.dsl.frontend.splicing import NOT_INLINED
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength, Struct, Unusable, describe, is_scalar
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Builder, Constant, Module, Op, Value
 from cubepy.dsl.ir.nodes import ONE_UNIT
@@ -47,7 +47,7 @@ class _Tracer(Compiler):
         self.operands: list[ScalarType] = []
 
     def call(self, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        kept = KEPT_WHOLE.get(callee) if isinstance(callee, Function) else None
+        kept = NOT_INLINED.get(callee) if isinstance(callee, Function) else None
         if kept is None or all(isinstance(arg.value, Constant) for arg in args):
             return super().call(callee, args, keywords)
         values = [arg.value for arg in args]
@@ -59,7 +59,7 @@ class _Tracer(Compiler):
 
     def argument(self, name: str, argument: Any) -> Any:
         if isinstance(argument, ConstArgument):
-            return names.absorb_lazily(self, argument.value, name)
+            return names.capture_lazily(self, argument.value, name)
         if isinstance(argument, StructArgument):
             items = tuple(self.argument(name, item) for item in argument.items)
             whole = make_struct(self, argument.cls, items) if is_struct_class(argument.cls) else items
@@ -75,7 +75,7 @@ class _Tracer(Compiler):
             return Results(value.cls, tuple(self.result(function, item) for item in value.fields))
         if type(value) is tuple and value:
             return Results(tuple, tuple(self.result(function, item) for item in value))
-        raise Refusal(
+        raise Diagnostic(
             f"`{function._name}` returns {describe(value)}, which a tensor cannot hold",
             "Return a number, or a tuple of numbers, on every path.",
         )
@@ -92,7 +92,7 @@ def _trace(function: Function, arguments: Sequence[Any], plain_float: ScalarType
     tracer.plain_float = plain_float
     returns = [node for node in ast.walk(function._tree) if isinstance(node, ast.Return)]
     ending = function._locate(max(returns, key=lambda node: node.lineno) if returns else function._tree)
-    with located_refusals(tracer, ending):
+    with located_diagnostics(tracer, ending):
         for (name, parameter), argument in zip(function._signature.parameters.items(), arguments, strict=True):
             tracer.build.location = function._locate_parameter(name)
             given[name] = tracer.argument(name, argument)

@@ -24,7 +24,7 @@ MAX_TUPLE_VALUES = 16_384
 Choices = frozenset[int] | None
 
 
-class Refusal(Exception):
+class Diagnostic(Exception):
     """A construct outside the language. The nearest statement or expression adds its location."""
 
     def __init__(self, problem: str, advice: str) -> None:
@@ -104,7 +104,7 @@ class Method:
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class CountedItems:
     """A run-time iterable: `item(k)` for `k` from 0 up to `count`."""
 
     count: Any
@@ -113,14 +113,14 @@ class Series:
 
 
 @dataclass(frozen=True, eq=False)
-class OneShot:
+class IteratorValue:
     """What `zip`, `enumerate`, `reversed` or a generator give: items to be consumed at once."""
 
-    items: tuple[Any, ...] | Series
+    items: tuple[Any, ...] | CountedItems
 
 
 @dataclass(frozen=True, eq=False)
-class Text:
+class FormatString:
     """An f-string with run-time parts: strings, and pairs of a value and its format."""
 
     pieces: tuple[str | tuple[Dynamic, str | None], ...]
@@ -166,7 +166,7 @@ def known(value: Any) -> Any:
 def constant_int(value: Any, what: str) -> int:
     number = known(value)
     if type(number) not in (int, bool):
-        raise Refusal(
+        raise Diagnostic(
             f"{what} must be an integer known at compile time, not {describe(value)}",
             "Use a literal, a global, a `Const` parameter or the variable of a `cb.unroll` loop.",
         )
@@ -182,15 +182,17 @@ def items_of(value: Any) -> tuple[Any, ...] | None:
     return value if isinstance(value, tuple) else None
 
 
-def held(items: tuple[Any, ...]) -> tuple[Any, ...]:
+def checked_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:
     """`items`, if a tuple or struct may hold them. Nesting could double their number at each step."""
     pending, count = list(items), 0
     while pending:
         item, count = pending.pop(), count + 1
-        if type(item) is OneShot:
-            raise Refusal("an iterator cannot be kept in a tuple", "Loop over it directly, or make it a `tuple(...)`.")
+        if type(item) is IteratorValue:
+            raise Diagnostic(
+                "an iterator cannot be kept in a tuple", "Loop over it directly, or make it a `tuple(...)`."
+            )
         if count > MAX_TUPLE_VALUES:
-            raise Refusal(f"this holds more than {MAX_TUPLE_VALUES:,} values", "Use `cb.local` for a large array.")
+            raise Diagnostic(f"this holds more than {MAX_TUPLE_VALUES:,} values", "Use `cb.local` for a large array.")
         pending += item if type(item) is tuple else item.fields if type(item) is Struct else ()
     return items
 
@@ -206,11 +208,11 @@ def describe(value: Any) -> str:
             return _with_article(value.cls.__name__)
         case tuple():
             return f"a tuple of {len(value)}"
-        case Series() | range():
+        case CountedItems() | range():
             return "a range"
-        case OneShot():
+        case IteratorValue():
             return "an iterator"
-        case Text() | str():
+        case FormatString() | str():
             return "a string"
         case None:
             return "None"

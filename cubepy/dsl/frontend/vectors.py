@@ -12,7 +12,7 @@ from cubepy.dsl.frontend.promotion import (
     common_typing,
     require_scalar,
 )
-from cubepy.dsl.frontend.values import Dynamic, Refusal, constant_int, describe
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, constant_int, describe
 from cubepy.dsl.types import VectorType, find_dtype
 from cubepy.errors import ArgumentError
 
@@ -20,11 +20,11 @@ from cubepy.errors import ArgumentError
 @lowers(intrinsics.vector_type)
 def _vector_type(context: Context, dtype: Any, lanes: Any) -> Any:
     if find_dtype(dtype) is None:
-        raise Refusal(f"a vector cannot hold {describe(dtype)}", "Give a dtype, such as `f32`.")
+        raise Diagnostic(f"a vector cannot hold {describe(dtype)}", "Give a dtype, such as `f32`.")
     try:
         return intrinsics.vector_type(dtype, constant_int(lanes, "the number of lanes"))
     except ArgumentError as error:
-        raise Refusal(str(error), "Use a tuple for any other length.") from None
+        raise Diagnostic(str(error), "Use a tuple for any other length.") from None
 
 
 @lowers(intrinsics.vector)
@@ -39,7 +39,7 @@ def construct_vector(context: Context, type_: VectorType, *lanes: Any) -> Dynami
     if len(lanes) == 1:
         return Dynamic(coerce(context, lanes[0], type_))
     if len(lanes) != type_.lanes:
-        raise Refusal(
+        raise Diagnostic(
             f"{type_} has {type_.lanes} lanes, but is given {len(lanes)}", "Give one value per lane, or one for all."
         )
     return Dynamic(context.build.construct([coerce(context, lane, type_.element) for lane in lanes]))

@@ -8,7 +8,7 @@ from cubepy.dsl.ir import Block, Instruction, Loop, Memory, Module, Op, Space, b
 from cubepy.dsl.ir.opcodes import WRITES
 
 
-def narrow_barriers(module: Module) -> Module:
+def relax_barriers(module: Module) -> Module:
     """A barrier orders buffers if a written one may be accessed on both sides of it. Edits in place."""
     steps = _steps(module.body)
     touched: dict[Memory, list[int]] = defaultdict(list)

@@ -123,13 +123,13 @@ class _Bounds(Rewriter):
             value = build.emit(old.op, old.type, operands, old.detail, old.place)
             if result:
                 build.set(result, value)
-        with build.inside([]) as stray:
+        with build.inside([]) as outside:
             if result:
                 build.set(result, build.zero(result.type))
             for axis, (index, length) in enumerate(guard.axes):
                 with build.when(build.invert(in_range[axis]) if len(axes) > 1 else build.all_of([])):
                     build.emit(Op.REPORT, None, (index, length), self.site(guard, axis))
-        build.branch(build.all_of(in_range), access, stray)
+        build.branch(build.all_of(in_range), access, outside)
 
     def from_end(self, index: Value, length: Value) -> Value:
         if is_nonnegative(index):

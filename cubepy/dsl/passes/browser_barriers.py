@@ -31,7 +31,7 @@ from cubepy.dsl.ir import (
 )
 from cubepy.dsl.ir.opcodes import PLANE_OPS, WRITES
 from cubepy.dsl.passes.scopes import dissolve_scopes
-from cubepy.dsl.passes.uniformity import UNIFORM, UNIT, Analysis, Spread
+from cubepy.dsl.passes.uniformity import UNIFORM, UNIT, Analysis, Divergence
 from cubepy.dsl.target import Target
 from cubepy.dsl.types import I32, U32
 
@@ -45,9 +45,9 @@ def prove_barriers(module: Module, target: Target) -> Module:
     module = _without_continues(module)
     deciding: set[If] = set()
     _find_deciding(module.body, frozenset([None]), frozenset(), deciding)
-    analysis = _AsWgslSees(module, deciding)
+    analysis = _WgslAnalysis(module, deciding)
     analysis.run(module.body)
-    return _Broadcasts(module, analysis.distrusted).run() if analysis.distrusted else module
+    return _Broadcasts(module, analysis.unproven).run() if analysis.unproven else module
 
 
 def _without_continues(module: Module) -> Module:
@@ -106,30 +106,30 @@ def _find_deciding(block: Block, around: frozenset[Any], skipping: frozenset[Any
         skipping = around
 
 
-class _AsWgslSees(Analysis):
+class _WgslAnalysis(Analysis):
     def __init__(self, module: Module, deciding: set[If]) -> None:
         super().__init__()
         self.deciding = deciding
-        self.distrusted: set[If] = set()
+        self.unproven: set[If] = set()
         writes = (i.place for i in instructions(module.body) if i.op in WRITES)
         self.written_buffers = {memory for memory in writes if memory.space is Space.BUFFER}
 
-    def condition_of(self, branch: If) -> Spread:
-        spread = super().condition_of(branch)
+    def condition_of(self, branch: If) -> Divergence:
+        divergence = super().condition_of(branch)
         if branch not in self.deciding:
-            return spread
-        if spread.level > UNIFORM.level:
-            self.distrusted.add(branch)
+            return divergence
+        if divergence.level > UNIFORM.level:
+            self.unproven.add(branch)
         return UNIFORM
 
-    def instruction(self, instruction: Instruction, control: Spread) -> None:
+    def instruction(self, instruction: Instruction, control: Divergence) -> None:
         op, place = instruction.op, instruction.place
         if (
             op in PLANE_OPS
             or (op is Op.POSITION and instruction.detail in ("unit", "plane", "lane"))
             or (op is Op.LOAD and (place.space is Space.SHARED or place in self.written_buffers))
         ):
-            self.values[instruction] = Spread(UNIT)
+            self.values[instruction] = Divergence(UNIT)
         elif op is not Op.BARRIER:
             super().instruction(instruction, control)
 

@@ -141,7 +141,7 @@ class Serving:
         """The counts of requests and batches so far, and the latest latencies."""
         return self._queue.statistics()
 
-    def _trouble(self) -> str | None:
+    def _device_failure(self) -> str | None:
         """Why a device will never answer again, for health checks."""
         queues = (each._queue for each in self._devices)
         return next((f"{queue.label} cannot be used: {queue._failure}" for queue in queues if queue._failure), None)

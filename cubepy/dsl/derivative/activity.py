@@ -1,4 +1,4 @@
-"""Which values of a trace move with one of its operands, and whether the result's movement can be followed."""
+"""Activity analysis: which values of a trace depend on an operand, and whether that can be differentiated."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ _FROM_FLOAT_BITS = (Op.BITCAST, Op.TO_BITS)
 _REINTERPRETING = (*_FROM_FLOAT_BITS, Op.FROM_BITS)
 
 
-def slopes_of(instruction: Instruction) -> tuple[Any, ...] | None:
+def rules_of(instruction: Instruction) -> tuple[Any, ...] | None:
     """None for an instruction that only moves values about."""
     return SLOPES.get(instruction.detail if instruction.op in (Op.MATH, Op.NATIVE) else instruction.op)
 
 
-def moving_with(trace: Trace, operand: int) -> set[Any]:
+def active_values(trace: Trace, operand: int) -> set[Any]:
     """The float values, variables and local arrays whose derivative may be other than zero."""
     body = instructions(trace.body)
     floats, integers = _flows(body, lambda dtype: dtype.is_float), _flows(body, lambda dtype: dtype.is_integer)
-    moving = reached(floats, [i for i in body if i.op is Op.PARAMETER and i.detail == operand])
+    active = reached(floats, [i for i in body if i.op is Op.PARAMETER and i.detail == operand])
     for cast in body:
-        if cast.op in _FROM_FLOAT_BITS and cast.args[0] in moving:
+        if cast.op in _FROM_FLOAT_BITS and cast.args[0] in active:
             bits = reached(integers, [cast])
             remade = [i for i in body if i.op in (*_REINTERPRETING, Op.CONVERT) and i.args[0] in bits]
             if trace.result in reached(floats, [i for i in remade if i.type.is_float]):
@@ -38,7 +38,7 @@ def moving_with(trace: Trace, operand: int) -> set[Any]:
                         "Use float arithmetic, `.detach()` the operand, or give the gradient with @cb.custom_op.",
                     )
                 )
-    return moving
+    return active
 
 
 def _flows(body: list[Instruction], is_wanted: Callable[[Any], bool]) -> dict[Any, list[Any]]:
@@ -47,7 +47,7 @@ def _flows(body: list[Instruction], is_wanted: Callable[[Any], bool]) -> dict[An
     def sources(instruction: Instruction) -> list[Value]:
         if instruction.type is None or not is_wanted(dtype := element_of(instruction.type)):
             return []
-        slopes = slopes_of(instruction) if dtype.is_float else None
-        return [arg for k, arg in enumerate(instruction.args) if slopes is None or slopes[k] is not None]
+        rules = rules_of(instruction) if dtype.is_float else None
+        return [arg for k, arg in enumerate(instruction.args) if rules is None or rules[k] is not None]
 
     return flows_in(body, sources)

@@ -5,7 +5,7 @@ import onnx.parser
 import pytest
 
 import cubepy as cb
-from cubepy.serve.files import serve_file
+from cubepy.serve.loading import serve_file
 from tests import rigs
 
 same = np.testing.assert_array_equal

@@ -14,25 +14,25 @@ from cubepy.errors import ArgumentError, BoundsError, KernelAssertionError, Shap
 from cubepy.importers.onnx import load_onnx
 from cubepy.nn.serving.serving import Serving
 from cubepy.runtime.device import Device
-from cubepy.serve.signature import ANY_SIZE, DATATYPES, Port, Signature, datatype_of
+from cubepy.serve.signature import ANY_SIZE, DATATYPES, Signature, TensorSpec, datatype_of
 
 
-def _port(name: str, shape: Iterable[int | str | None] | None, dtype: Any) -> Port:
+def _spec(name: str, shape: Iterable[int | str | None] | None, dtype: Any) -> TensorSpec:
     sizes = None if shape is None else tuple(size if isinstance(size, int) else ANY_SIZE for size in shape)
-    return Port(name, datatype_of(dtype), sizes)
+    return TensorSpec(name, datatype_of(dtype), sizes)
 
 
 def _read(path: Path, device: Device) -> tuple[Any, Signature]:
     if path.suffix.lower() != ".onnx":
         bundle = load(path, device)
-        inputs, outputs = (tuple(_port(*spec) for spec in specs) for specs in (bundle.inputs, bundle.outputs))
+        inputs, outputs = (tuple(_spec(*spec) for spec in specs) for specs in (bundle.inputs, bundle.outputs))
         return bundle, Signature("cubepy_bundle", inputs, outputs)
     module = load_onnx(path, device=device)
     if None in (dtypes := module.input_dtypes + module.output_dtypes):
         name = (module.input_names + module.output_names)[dtypes.index(None)]
         raise ArgumentError(f"{path} does not declare `{name}` as a tensor of some type")
-    inputs = tuple(map(_port, module.input_names, module.input_shapes, module.input_dtypes))
-    outputs = tuple(map(_port, module.output_names, module.output_shapes, module.output_dtypes))
+    inputs = tuple(map(_spec, module.input_names, module.input_shapes, module.input_dtypes))
+    outputs = tuple(map(_spec, module.output_names, module.output_shapes, module.output_dtypes))
     return module, Signature("onnx_onnxv1", inputs, outputs)
 
 
@@ -40,9 +40,9 @@ def _fixed_rows(path: Path, signature: Signature) -> int | None:
     """The size of axis 0, if the file gives one."""
     if not signature.inputs:
         raise ArgumentError(f"{path} has no inputs")
-    rows = next((port.shape[0] for port in signature.inputs if port.shape), ANY_SIZE)
-    for ports, allowed in ((signature.inputs, {rows}), (signature.outputs, {rows, ANY_SIZE})):
-        for name, _, shape in ports:
+    rows = next((spec.shape[0] for spec in signature.inputs if spec.shape), ANY_SIZE)
+    for specs, allowed in ((signature.inputs, {rows}), (signature.outputs, {rows, ANY_SIZE})):
+        for name, _, shape in specs:
             if shape is not None and not (shape and shape[0] in allowed):
                 raise ShapeError(
                     f"{path} cannot be served in batches: axis 0 of each input and output must be the rows, "
@@ -51,17 +51,17 @@ def _fixed_rows(path: Path, signature: Signature) -> int | None:
     return None if rows == ANY_SIZE else rows
 
 
-def _with_any_rows(ports: Iterable[Port]) -> tuple[Port, ...]:
-    return tuple(port._replace(shape=port.shape and (ANY_SIZE, *port.shape[1:])) for port in ports)
+def _with_any_rows(specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
+    return tuple(spec._replace(shape=spec.shape and (ANY_SIZE, *spec.shape[1:])) for spec in specs)
 
 
-def _warm_up(serving: Serving, inputs: Iterable[Port]) -> None:
+def _warm_up(serving: Serving, inputs: Iterable[TensorSpec]) -> None:
     """Only if the shapes are known."""
     example = []
-    for port in inputs:
-        if port.shape is None or ANY_SIZE in port.shape[1:]:
+    for spec in inputs:
+        if spec.shape is None or ANY_SIZE in spec.shape[1:]:
             return
-        example.append(np.zeros((1, *port.shape[1:]), DATATYPES[port.datatype]))
+        example.append(np.zeros((1, *spec.shape[1:]), DATATYPES[spec.datatype]))
     with contextlib.suppress(BoundsError, KernelAssertionError):  # a model may refuse zeros
         serving.warm_up(*example)
 

@@ -1,4 +1,4 @@
-"""An HTTP request that gets an error, and the limits that it may have passed."""
+"""The limits on HTTP requests, and the error for a request that breaks one or is malformed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-_SHOWN = 80
+_MAX_QUOTED = 80
 
 
 class Limits(NamedTuple):
@@ -22,21 +22,23 @@ class Limits(NamedTuple):
     connections: int = 4096
 
 
-class Spelt(float):
+class NonFinite(float):
     """`NaN` or `Infinity`, where the JSON says so. A plain float that is infinite was a number such as 1e999."""
 
 
-class RefusalError(Exception):
+class HTTPError(Exception):
     def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST, headers: dict[str, str] | None = None):
         super().__init__(message)
         self.status, self.headers = status, headers
 
 
-def shown(value: Any) -> str:
+def quoted(value: Any) -> str:
     """A client's value within a message: as JSON, and short."""
-    if isinstance(value, dict) or (isinstance(value, list) and not all(type(item) is int for item in value[:_SHOWN])):
+    if isinstance(value, dict) or (
+        isinstance(value, list) and not all(type(item) is int for item in value[:_MAX_QUOTED])
+    ):
         return "an object" if isinstance(value, dict) else "an array"
     if type(value) is float and math.isinf(value):
         return "a number that is too large for any float"
-    text = json.dumps(value[:_SHOWN] if isinstance(value, list | str) else value)
-    return text if len(text) <= _SHOWN else text[:_SHOWN] + "…"
+    text = json.dumps(value[:_MAX_QUOTED] if isinstance(value, list | str) else value)
+    return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "…"
