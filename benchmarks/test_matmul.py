@@ -29,7 +29,7 @@ def random(seed, shape, dtype):
     return (np.random.default_rng(seed).random(shape, np.float32) - 0.5).astype(DTYPES[dtype])
 
 
-def require_product(found, left, right, dtype):
+def require_matmul(found, left, right, dtype):
     """In float64, on up to 64 rows from the first to the last."""
     rows = np.unique(np.linspace(0, left.shape[-2] - 1, 64).astype(int))
     exact = left[..., rows, :].astype(np.float64) @ right.astype(np.float64)
@@ -41,7 +41,7 @@ def test_square(compare, torch, small, dtype, target):
     size = 64 if small else 4096
     left, right = np.random.default_rng(0).standard_normal((2, size, size), np.float32).astype(DTYPES[dtype])
     a, b = cb.tensor(left), cb.tensor(right)
-    require_product(a @ b, left, right, dtype)
+    require_matmul(a @ b, left, right, dtype)
     peer = on_cuda(torch, "cuBLAS", lambda a, b: a @ b, left, right)
     options = {"repeats": 20 if dtype == "f16" else 10, "work": 2 * size**3 / 1e12, "unit": "TFLOP/s"}
     compare(f"matmul {size}, {dtype}", lambda: cb.realize(a @ b), peer, target=target, **options)
@@ -62,8 +62,8 @@ def test_other_shapes(compare, torch, small, sizes, dtype, target):
     replayed = cb.jit(lambda b: [a @ b for a in lefts])  # with no argument, they would be folded as constants
     products = functools.partial(replayed, b)
     products()
-    require_product(products()[0], left, right, dtype)
-    assert sum("_product" in kernel for kernel in replayed.plan.kernels) == PRODUCTS
+    require_matmul(products()[0], left, right, dtype)
+    assert sum(kernel.startswith(("register_", "fragment_")) for kernel in replayed.plan.kernels) == PRODUCTS
     peer = ("cuBLAS", None, None)
     if torch is not None:
         from benchmarks.peers.pytorch import captured

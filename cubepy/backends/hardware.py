@@ -19,8 +19,9 @@ class _Vendor(NamedTuple):
     plane_sizes: tuple[int, int]
 
 
+_NVIDIA = _Vendor("NVIDIA", 0x10DE, 8, 28, 255, (32, 32))
 _VENDORS = (
-    _Vendor("NVIDIA", 0x10DE, 8, 28, 255, (32, 32)),
+    _NVIDIA,
     _Vendor("AMD", 0x1002, 6, 28, 256, (32, 64)),
     _Vendor("Intel", 0x8086, 4, 16, 64, (8, 32)),
     _Vendor("Apple", 0x106B, 8, 8, 128, (32, 32)),
@@ -49,7 +50,7 @@ def identify(
     vendor = next((each for each in _VENDORS if each.pci_id == vendor_id or each.name in adapter.name), _UNKNOWN)
     if adapter.rank in (HOST, SOFTWARE):
         # These serve to test what a GPU will run, so they are given the kernels of a large one.
-        family, (_, usual_cores, bandwidth) = "software", _MODELS["H100"]
+        family, registers, (_, usual_cores, bandwidth) = "software", _NVIDIA.registers, _MODELS["H100"]
     elif model := next((facts for name, facts in _MODELS.items() if name in adapter.name), None):
         family, usual_cores, bandwidth = model
     else:

@@ -1,4 +1,4 @@
-"""Convolution and its two gradients, each as a matrix product whose first operand is gathered as it is read.
+"""Convolution and its two gradients, each as a matmul (implicit GEMM) whose first operand is gathered as it is read.
 
 | Result | Rows | Columns | Summed over |
 | --- | --- | --- | --- |
@@ -6,7 +6,7 @@
 | Transposed | images and their elements | input channels | taps and output channels |
 | The weight's gradient | taps and input channels | output channels | images and places |
 
-Each group is one product of a batch. Channels lie last in memory, so that whole vectors of them are gathered.
+Each group is one matmul of a batch. Channels lie last in memory, so that whole vectors of them are gathered.
 """
 
 from __future__ import annotations
@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Array, Const, i32, u32
 from cubepy.dsl.function import func
-from cubepy.kernels.divisors import Divisor, divisor, split_along
+from cubepy.kernels.divisors import Divisor, divisor, unravel_by
 from cubepy.kernels.formula import Recipe
-from cubepy.kernels.layout import Arrangement, Layout, Shape, View, channels_last, unravel
+from cubepy.kernels.layout import Arrangement, Layout, Shape, View, channels_last, read_run, unravel
 from cubepy.kernels.matmul import multiply
-from cubepy.kernels.matmul.operands import Axis, factor, filled, read_run, within_edge
+from cubepy.kernels.matmul.operands import Axis, Operand, as_operand, filled, within_edge
 from cubepy.kernels.matmul.packing import PackedRows
-from cubepy.kernels.matmul.problem import pose
 from cubepy.kernels.windows import Window
 
 
@@ -60,14 +59,14 @@ class Patches(NamedTuple):
     @func
     def at_place(self, number: int) -> Any:
         """A place's share of an element's address, and of its coordinates."""
-        place = split_along(number, self.grid)
+        place = unravel_by(number, self.grid)
         steps = tuple(place[k + 1] * self.stride[k] - self.padding[k] for k in range(len(self.taps)))
         return self.with_steps(place[0] * self.image_stride, steps)
 
     @func
     def at_tap(self, number: int) -> Any:
         """The same for a tap and channel."""
-        flat, channel = (number, 0) if self.inner is Axis.BATCH else self.channels.split(number)
+        flat, channel = (number, 0) if self.inner is Axis.BATCH else self.channels.divmod(number)
         steps = tuple(tap * dilation for tap, dilation in zip(unravel(flat, self.taps), self.dilation, strict=True))
         return self.with_steps(channel * self.channel_stride, steps)
 
@@ -126,58 +125,56 @@ def weight_rows(filters: Layout) -> Layout | None:
 
 def _patches(
     images: View, groups: int, window: Window, grid: Shape, spacing: Shape, inner: Axis, sums_places: bool
-) -> Any:
+) -> Operand:
     (count, channels, *size), (image_stride, channel_stride, *strides), offset = images.layout
     channels, places = channels // groups, count * math.prod(grid)
     is_pointwise = tuple(size) == grid and max(*window.size, *window.stride, *spacing) == 1 and not any(window.padding)
     matrix = images.layout.permuted(channels_last(2 + len(size))).reshaped((places, groups, channels))
     if is_pointwise and matrix is not None:
-        return factor(View(images.data, matrix.permuted((1, 2, 0) if sums_places else (1, 0, 2))), inner)
+        return as_operand(View(images.data, matrix.permuted((1, 2, 0) if sums_places else (1, 0, 2))), inner)
     neighbours = images.layout._replace(shape=(count, groups if inner is Axis.BATCH else channels, *size))
     run = View(images.data, neighbours).longest_run(1)
     outer = channels * math.prod(window.size) if sums_places else places
-    data: Any = images.data
     memory = offset, image_stride, channel_stride, tuple(strides)
     sliding = window.stride, window.padding, window.dilation, window.size, spacing
     sizes = divisor(channels), outer, tuple(size), tuple(map(divisor, grid))
-    return Patches(data, *memory, *sizes, *sliding, sums_places, inner, run)
+    return Patches(images.array, *memory, *sizes, *sliding, sums_places, inner, run)
 
 
-def _columns(view: View, groups: int, depth: int, columns: int, inner: Axis) -> Any:
+def _columns(view: View, groups: int, depth: int, columns: int, inner: Axis) -> Operand:
     """The second operand, from an array that lies as `(depth, groups, columns)`."""
-    return factor(View(view.data, Layout.dense((depth, groups, columns)).permuted((1, 2, 0))), inner)
+    return as_operand(View(view.data, Layout.dense((depth, groups, columns)).permuted((1, 2, 0))), inner)
 
 
 def _slide(
-    images: View, filters: View | PackedRows, groups: int, window: Window, grid: Shape, spacing: Shape, after: Recipe
+    images: View, filters: View | PackedRows, groups: int, window: Window, grid: Shape, spacing: Shape, epilogue: Recipe
 ) -> None:
     count, channels = images.layout.shape[:2]
     columns = (filters.rows if isinstance(filters, PackedRows) else filters.layout.shape[0]) // groups
     depth, is_depthwise = channels // groups * math.prod(window.size), channels == groups and columns == 1
     a = _patches(images, groups, window, grid, spacing, Axis.BATCH if is_depthwise else Axis.DEPTH, sums_places=False)
     if isinstance(filters, PackedRows):
-        b = filters.operand(groups)
+        b: Operand = filters.operand(groups)
     else:
         b = _columns(filters, groups, depth, columns, Axis.BATCH if is_depthwise else Axis.OUTER)
-    multiply(pose((groups, count * math.prod(grid), columns, depth), a, b, images.data.dtype, after, True))
+    multiply((groups, count * math.prod(grid), columns, depth), a, b, images.data.dtype, epilogue, True)
 
 
-def forward(images: View, filters: View | PackedRows, geometry: Geometry, after: Recipe) -> None:
+def forward(images: View, filters: View | PackedRows, geometry: Geometry, epilogue: Recipe) -> None:
     """`(N, C, *size)` and `(O, C / groups, *window)` give `(N, O, *grid)`."""
     window, groups, _, grid = geometry
-    _slide(images, filters, groups, window, grid, (1,) * len(grid), after)
+    _slide(images, filters, groups, window, grid, (1,) * len(grid), epilogue)
 
 
-def transposed(images: View, filters: View, geometry: Geometry, after: Recipe) -> None:
+def transposed(images: View, filters: View, geometry: Geometry, epilogue: Recipe) -> None:
     """`(N, O, *grid)` and `(C, O / groups, *window)` give `(N, C, *size)`."""
     window, groups, size, _ = geometry
     padding, dilation = (tuple(-n for n in each) for each in (window.padding, window.dilation))
-    _slide(
-        images, filters, groups, Window(window.size, (1,) * len(size), padding, dilation), size, window.stride, after
-    )
+    mirrored = Window(window.size, (1,) * len(size), padding, dilation)
+    _slide(images, filters, groups, mirrored, size, window.stride, epilogue)
 
 
-def weight_gradient(images: View, grad: View, geometry: Geometry, after: Recipe) -> None:
+def weight_gradient(images: View, grad: View, geometry: Geometry, epilogue: Recipe) -> None:
     """`(N, C, *size)` and `(N, O, *grid)` give `(O, C / groups, *window)`."""
     window, groups, _, grid = geometry
     (count, channels), columns = images.layout.shape[:2], grad.layout.shape[1] // groups
@@ -185,4 +182,4 @@ def weight_gradient(images: View, grad: View, geometry: Geometry, after: Recipe)
     inner = Axis.BATCH if channels == groups and columns == 1 else Axis.OUTER
     a = _patches(images, groups, window, grid, (1,) * len(grid), inner, sums_places=True)
     b = _columns(grad, groups, depth, columns, inner)
-    multiply(pose((groups, rows, columns, depth), a, b, images.data.dtype, after, True))
+    multiply((groups, rows, columns, depth), a, b, images.data.dtype, epilogue, True)

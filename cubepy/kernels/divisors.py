@@ -17,8 +17,7 @@ class Divisor(NamedTuple):
     shift: u32
 
     @func
-    def split(self, number: int) -> tuple[int, int]:
-        """The quotient and the remainder."""
+    def divmod(self, number: int) -> tuple[int, int]:
         quotient = i32(high_product(u32(number) * 2, self.multiplier) >> self.shift)
         return quotient, number - quotient * self.value
 
@@ -30,9 +29,9 @@ def divisor(value: int) -> Divisor:
 
 
 @func
-def split_along(number: int, sizes: tuple[Divisor, ...]) -> Any:
+def unravel_by(number: int, sizes: tuple[Divisor, ...]) -> Any:
     """Row-major coordinates, for the sizes of all axes but the first."""
     coordinates: Any = (number,)
     for size in sizes[::-1]:
-        coordinates = (*size.split(coordinates[0]), *coordinates[1:])
+        coordinates = (*size.divmod(coordinates[0]), *coordinates[1:])
     return coordinates

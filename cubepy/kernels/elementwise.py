@@ -9,36 +9,34 @@ from cubepy.dsl.annotations import Array, Const, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import check_index, index
 from cubepy.dsl.types import I32
-from cubepy.kernels.formula import Access, Fused, Recipe, finish, reading
+from cubepy.kernels.formula import Access, Fused, Recipe, evaluate_and_store, reading
+from cubepy.kernels.heuristics.elementwise import band_height
 from cubepy.kernels.layout import Layout, View, locate, merge_axes, unravel
 from cubepy.runtime.arrays import MAX_ELEMENTS, Dense
 from cubepy.runtime.launch.kernel import kernel
 
-_SECTOR_BYTES = 32  # the least that a GPU reads from memory
-_MANY_ELEMENTS, _WIDE_ROW = 1 << 16, 32  # below which its cache keeps a sector until all of it has been used
-
 
 @kernel(checked=False)
 def elementwise(fused: Fused) -> None:
-    finish(fused, index(), ())
+    evaluate_and_store(fused, index(), ())
 
 
 @kernel(checked=False)
-def elementwise_in_bands(fused: Fused, groups: i32, width: i32, height: Const[int]) -> None:
+def elementwise_in_bands(fused: Fused, vectors: i32, width: i32, height: Const[int]) -> None:
     """Units go down each column of a band of rows in turn, so that they read neighbours in a transposed operand too."""
     band, column, row = unravel(index(), (0, width, height))
-    group = (band * height + row) * width + column
-    if group < groups:
-        finish(fused, group, ())
+    vector = (band * height + row) * width + column
+    if vector < vectors:
+        evaluate_and_store(fused, vector, ())
 
 
-def _band(fused: Fused) -> tuple[int, int] | None:
-    """Its width in groups and its height, if an operand has its neighbours in different rows of the result."""
+def _band(fused: Fused, size: int) -> tuple[int, int] | None:
+    """Its width in vectors and its height, if an operand has its neighbours in different rows of the result."""
     for data, (access, _, _, shape, strides) in fused.operands:
         if access is Access.GATHER and 1 in strides[:-1]:
             width, rest = divmod(math.prod(shape[strides.index(1) + 1 :]), fused.lanes)
-            if width >= _WIDE_ROW and not rest:
-                return width, _SECTOR_BYTES // max(2, data.dtype.size)
+            if not rest and (height := band_height(size, width, data.dtype.size)):
+                return width, height
     return None
 
 
@@ -48,11 +46,11 @@ def apply(recipe: Recipe) -> None:
     lanes = recipe.lanes_for(size)
     if not size:
         return
-    fused, groups = recipe.bind(lanes), -(-size // lanes)
-    if size >= _MANY_ELEMENTS and recipe.is_total and (band := _band(fused)):
-        elementwise_in_bands.forall(groups + -groups % math.prod(band))(fused, groups, *band)
+    fused, vectors = recipe.bind(lanes), -(-size // lanes)
+    if recipe.is_total and (band := _band(fused, size)):
+        elementwise_in_bands.forall(vectors + -vectors % math.prod(band))(fused, vectors, *band)
     else:
-        elementwise.forall(groups)(fused)
+        elementwise.forall(vectors)(fused)
 
 
 def copy(view: View) -> Dense:

@@ -1,4 +1,4 @@
-"""Fused elementwise work, which any kernel can do as it reads its input or writes its result."""
+"""Fused elementwise work, which any kernel can do as it reads (its prologue) or as it writes (its epilogue)."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Array, Const, i32
 from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import vector
 from cubepy.dsl.types import ScalarType
-from cubepy.kernels.layout import Layout, View, locate, merge_axes
+from cubepy.kernels.heuristics.elementwise import vector_lanes
+from cubepy.kernels.layout import Layout, View, locate, merge_axes, store_lanes
 from cubepy.runtime.arrays import Dense
 
 
@@ -47,9 +47,8 @@ class Recipe(NamedTuple):
     is_total: bool = True  # whether it is harmless on the garbage past an array's end
 
     def lanes_for(self, size: int) -> int:
-        """16-byte accesses, but no more than 8 lanes: each lane is a copy of the formula."""
         arrays = (*self.outs, *(view.data for view in self.views))
-        lanes = 8 if max((array.dtype.size for array in arrays), default=4) <= 2 else 4
+        lanes = vector_lanes(max((array.dtype.size for array in arrays), default=4))
         return lanes if self.is_total or size % lanes == 0 else 1
 
     def bind(self, lanes: int, row_length: int | None = None) -> Fused:
@@ -59,7 +58,7 @@ class Recipe(NamedTuple):
         for k, walk in enumerate(walks[: len(self.views)]):
             if walk.access is Access.ROWS and walk.shape[1:] == (row_length,) and walk.strides[0] == 0:
                 walks[k] = Walk(Access.REPEAT, False, walk.offset, (), ())
-        operands = tuple(Operand(view.data, walk) for view, walk in zip(self.views, walks, strict=False))  # type: ignore[arg-type]
+        operands = tuple(Source(view.array, walk) for view, walk in zip(self.views, walks, strict=False))
         stores = tuple((result, result in per_row) for result in results)
         return Fused(operands, tuple(walks[len(operands) :]), self.scalars, self.outs, steps, stores, lanes)  # type: ignore[arg-type]
 
@@ -72,6 +71,10 @@ def identity(value: Any) -> Any:
 @func
 def add(a: Any, b: Any) -> Any:
     return a + b
+
+
+def summing(dtype: ScalarType) -> Reduction:
+    return Reduction(add, 0, dtype)
 
 
 def reading(view: View) -> Recipe:
@@ -100,15 +103,15 @@ class Walk(NamedTuple):
     strides: tuple[i32, ...]
 
 
-class Operand(NamedTuple):
+class Source(NamedTuple):
     data: Array[Any]
     walk: Walk
 
 
 class Fused(NamedTuple):
-    """A recipe as a kernel's argument. It is evaluated for a *group* of `lanes` neighbouring elements."""
+    """A recipe as a kernel's argument. It is evaluated for a vector of `lanes` neighbouring elements."""
 
-    operands: tuple[Operand, ...]
+    operands: tuple[Source, ...]
     counters: tuple[Walk, ...]
     scalars: tuple[Any, ...]
     outs: tuple[Array[Any], ...]
@@ -132,26 +135,26 @@ def _walk(layout: Layout, lanes: int, per_row: bool) -> Walk:
 
 
 @func
-def positions(walk: Walk, group: int, lanes: int) -> Any:
-    """Where a group's elements lie."""
+def positions(walk: Walk, vector: int, lanes: int) -> Any:
+    """Where a vector's elements lie."""
     access, _, offset, shape, strides = walk
     if access is Access.DENSE:
-        return tuple(i32(group * lanes + k) for k in range(lanes))
+        return tuple(i32(vector * lanes + k) for k in range(lanes))
     if access is Access.GATHER and lanes > 1:
-        last = math.prod(shape) - 1  # the last group may reach past the end
-        return tuple(locate(min(group * lanes + k, last), shape, strides, offset) for k in range(lanes))
-    first = locate(group * lanes, shape, strides, offset)
+        last = math.prod(shape) - 1  # the last vector may reach past the end
+        return tuple(locate(min(vector * lanes + k, last), shape, strides, offset) for k in range(lanes))
+    first = locate(vector * lanes, shape, strides, offset)
     return tuple(first + k * (access is Access.ROWS) for k in range(lanes))
 
 
 @func
-def fetch(operand: Operand, group: int, lanes: int) -> Any:
+def fetch(operand: Source, vector: int, lanes: int) -> Any:
     data, walk = operand
     if lanes > 1 and walk.access is Access.DENSE:
-        return tuple(data.vectors(lanes)[group])
-    if walk.access is Access.REPEAT:  # `group` counts within the row
-        return tuple(data.vectors(lanes)[walk.offset // lanes + group])
-    places = positions(walk, group, lanes)
+        return tuple(data.vectors(lanes)[vector])
+    if walk.access is Access.REPEAT:  # `vector` counts within the row
+        return tuple(data.vectors(lanes)[walk.offset // lanes + vector])
+    places = positions(walk, vector, lanes)
     if walk.access is Access.ROWS:
         return tuple(data.vectors(lanes)[places[0] // lanes])
     if walk.access is Access.SPLAT:
@@ -168,11 +171,11 @@ def apply_step(step: Any, values: Any) -> Any:
 
 
 @func
-def evaluate(fused: Fused, group: int, given: Any, within_row: int = 0) -> Any:
+def evaluate(fused: Fused, vector: int, given: Any, within_row: int = 0) -> Any:
     """For each result, a tuple of its lanes. `given` holds such tuples too."""
     values = (
-        *tuple(fetch(o, within_row if o.walk.access is Access.REPEAT else group, fused.lanes) for o in fused.operands),
-        *tuple(positions(walk, group, fused.lanes) for walk in fused.counters),
+        *tuple(fetch(o, within_row if o.walk.access is Access.REPEAT else vector, fused.lanes) for o in fused.operands),
+        *tuple(positions(walk, vector, fused.lanes) for walk in fused.counters),
         *tuple((scalar,) for scalar in fused.scalars),
         *given,
     )
@@ -182,15 +185,6 @@ def evaluate(fused: Fused, group: int, given: Any, within_row: int = 0) -> Any:
 
 
 @func
-def store_group(out: Array[Any], group: int, lanes: Any) -> None:
-    if len(lanes) == 1:
-        out[group] = lanes[0]
-    else:
-        out.vectors(len(lanes))[group] = vector(*lanes)
-
-
-@func
-def finish(fused: Fused, group: int, given: Any, within_row: int = 0) -> None:
-    """Evaluate a group, and store its results."""
-    for out, lanes in zip(fused.outs, evaluate(fused, group, given, within_row), strict=True):
-        store_group(out, group, lanes)
+def evaluate_and_store(fused: Fused, vector: int, given: Any, within_row: int = 0) -> None:
+    for out, lanes in zip(fused.outs, evaluate(fused, vector, given, within_row), strict=True):
+        store_lanes(out, vector, lanes)

@@ -6,36 +6,16 @@ Positions have length 1 along an outer axis that shares them. A negative one rea
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from cubepy.dsl.annotations import Array, Const, i32
-from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import atomic_add, atomic_exchange, atomic_max, check_index, index, vector_type
 from cubepy.dsl.types import I32, ScalarType
 from cubepy.kernels.elementwise import contiguous, narrow_index
-from cubepy.kernels.layout import Shape, View
+from cubepy.kernels.layout import Shape, Strided, View, strided
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.queue import Stream
-
-
-class Strided(NamedTuple):
-    data: Array[Any]
-    offset: i32
-    strides: tuple[i32, ...]
-
-    @func
-    def place(self, block: int, row: int, column: int) -> int:
-        return self.offset + block * self.strides[0] + row * self.strides[1] + column * self.strides[2]
-
-    @func
-    def at(self, block: int, row: int, column: int) -> Any:
-        return self.data[self.place(block, row, column)]
-
-
-def strided(view: View) -> Strided:
-    layout = view.layout.broadcast(view.layout.shape)  # which gives axes of length 1 no stride
-    return Strided(view.data, layout.offset, layout.strides)  # type: ignore[arg-type]
 
 
 @kernel(checked=False)
@@ -59,15 +39,15 @@ def checked_positions(indices: View, length: int, lowest: int, what: str) -> Den
 
 @kernel(checked=False)
 def gather_rows(out: Array[Any], x: Strided, positions: Strided, lanes: Const[int]) -> None:
-    block, row, group = index()
-    position = positions.at(block, row, group * lanes)
+    block, row, vector = index()
+    position = positions.at(block, row, vector * lanes)
     if lanes == 1:
-        out[block, row, group] = x.at(block, position, group) if position >= 0 else out.dtype(0)
+        out[block, row, vector] = x.at(block, position, vector) if position >= 0 else out.dtype(0)
     else:
         values = vector_type(out.dtype, lanes)(out.dtype(0))
         if position >= 0:
-            values = x.data.vectors(lanes)[x.place(block, position, group * lanes) // lanes]
-        out.vectors(lanes)[(block * out.shape[1] + row) * (out.shape[2] // lanes) + group] = values
+            values = x.data.vectors(lanes)[x.position(block, position, vector * lanes) // lanes]
+        out.vectors(lanes)[(block * out.shape[1] + row) * (out.shape[2] // lanes) + vector] = values
 
 
 def gather(x: View, positions: View) -> Dense:

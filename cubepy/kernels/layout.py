@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from cubepy.dsl.annotations import i32, u32
+from cubepy.dsl.annotations import Array, i32, u32
 from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import vector, vector_type
 from cubepy.runtime.arrays import Dense
 
 Shape = tuple[int, ...]
@@ -119,9 +120,60 @@ class View(NamedTuple):
     data: Dense
     layout: Layout
 
+    @property
+    def array(self) -> Array[Any]:
+        """The data, with the type that it has within a kernel."""
+        return cast("Array[Any]", self.data)
+
     def longest_run(self, axis: int) -> int:
         """The most neighbours along the axis that one access can move."""
         return self.layout.longest_run(axis, (8, QUAD, 2) if self.data.dtype.size == 2 else (QUAD,))
+
+
+class Strided(NamedTuple):
+    """A view as a kernel's argument."""
+
+    data: Array[Any]
+    offset: i32
+    strides: tuple[i32, ...]
+
+    @func
+    def position(self, *coordinates: int) -> int:
+        return self.offset + sum(n * stride for n, stride in zip(coordinates, self.strides, strict=True))
+
+    @func
+    def at(self, *coordinates: int) -> Any:
+        return self.data[self.position(*coordinates)]
+
+
+def strided(view: View, shape: Shape | None = None) -> Strided:
+    """Broadcast to the shape. Axes of length 1 have no stride, so any coordinate will do along them."""
+    _, strides, offset = view.layout.broadcast(shape or view.layout.shape)
+    return Strided(view.array, offset, strides)
+
+
+@func
+def read_run(data: Array[Any], run: int, number: int, dtype: Any) -> Any:
+    """A *run* is neighbouring elements that one access moves: a vector, or a number if there is only one."""
+    return dtype(data[number]) if run == 1 else vector_type(dtype, run)(data.vectors(run)[number])
+
+
+@func
+def read_lanes(data: Array[Any], run: int, number: int, dtype: Any) -> Any:
+    return lanes_of(read_run(data, run, number, dtype), run)
+
+
+@func
+def lanes_of(loaded: Any, run: int) -> Any:
+    return (loaded,) if run == 1 else tuple(loaded)
+
+
+@func
+def store_lanes(out: Array[Any], number: int, lanes: Any) -> None:
+    if len(lanes) == 1:
+        out[number] = lanes[0]
+    else:
+        out.vectors(len(lanes))[number] = vector(*lanes)
 
 
 @func

@@ -10,12 +10,10 @@ from cubepy.dsl.intrinsics import index
 from cubepy.dsl.mathematics import isnan
 from cubepy.dsl.types import I32, widened
 from cubepy.kernels.elementwise import contiguous
+from cubepy.kernels.heuristics.reductions import FIRST_SORTED_RUN, MERGED_PER_UNIT
 from cubepy.kernels.layout import View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
-
-_FIRST_RUN = 32
-_MERGED_PER_UNIT = 8
 
 
 class Runs(NamedTuple):
@@ -37,9 +35,9 @@ def precedes(a: Any, b: Any, descending: bool) -> Any:
 def rank_runs(out: Runs, x: Array[Any], descending: Const[bool]) -> None:
     """Each element finds its place in its run by counting those that go before it."""
     row, origin = index()
-    run, key, rank = origin // _FIRST_RUN, out.keys.dtype(x[row, origin]), 0
-    start = run * _FIRST_RUN
-    for other in range(start, start + min(_FIRST_RUN, x.shape[1] - start)):
+    run, key, rank = origin // FIRST_SORTED_RUN, out.keys.dtype(x[row, origin]), 0
+    start = run * FIRST_SORTED_RUN
+    for other in range(start, start + min(FIRST_SORTED_RUN, x.shape[1] - start)):
         rival = out.keys.dtype(x[row, other])
         rank += int(not precedes(key, rival, descending) if other < origin else precedes(rival, key, descending))
     if rank < out.width:
@@ -51,7 +49,7 @@ def rank_runs(out: Runs, x: Array[Any], descending: Const[bool]) -> None:
 def merge_runs(out: Runs, runs: Runs, descending: Const[bool]) -> None:
     """Each unit searches for where its share of a merged pair starts in both runs, and merges from there."""
     row, pair, share = index()
-    keys, length, done = runs.keys, runs.keys.shape[1], share * _MERGED_PER_UNIT
+    keys, length, done = runs.keys, runs.keys.shape[1], share * MERGED_PER_UNIT
     start = 2 * pair * runs.width
     middle = start + min(runs.width, length - start)
     end = middle + min(runs.width, length - middle)
@@ -63,7 +61,7 @@ def merge_runs(out: Runs, runs: Runs, descending: Const[bool]) -> None:
         else:
             low = taken + 1
     left, right = start + low, middle + done - low
-    for place in range(done, min(done + _MERGED_PER_UNIT, end - start, out.width)):
+    for place in range(done, min(done + MERGED_PER_UNIT, end - start, out.width)):
         from_right = left == middle or (right < end and precedes(keys[row, right], keys[row, left], descending))
         source = right if from_right else left
         out.keys[row, pair * out.width + place] = keys[row, source]
@@ -85,11 +83,11 @@ def argsort(view: View, keep: int, descending: bool) -> Dense:
     if not rows * keep:
         return Dense.empty(view.data.stream, I32, (rows, keep))
     x = contiguous(view).reshaped(rows, length)
-    runs = _room_for_runs(x, length, _FIRST_RUN, keep)
+    runs = _room_for_runs(x, length, FIRST_SORTED_RUN, keep)
     rank_runs.forall(rows, length)(runs, x, descending)
     while (length := runs.keys.shape[1]) > runs.width:
         merged = _room_for_runs(x, length, 2 * runs.width, keep)
-        pairs, shares = -(-length // (2 * runs.width)), -(-merged.width // _MERGED_PER_UNIT)
+        pairs, shares = -(-length // (2 * runs.width)), -(-merged.width // MERGED_PER_UNIT)
         merge_runs.forall(rows, pairs, shares)(merged, runs, descending)
         runs = merged
     origins: Dense = runs.origins

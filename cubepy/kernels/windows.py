@@ -12,9 +12,7 @@ from cubepy.dsl.annotations import Array, Const, i32, u32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import index, local
 from cubepy.dsl.types import I32, widened
-from cubepy.kernels.formula import store_group
-from cubepy.kernels.layout import Layout, Shape, View, channels_last, unravel
-from cubepy.kernels.matmul.operands import lanes_of, read_run
+from cubepy.kernels.layout import Layout, Shape, Strided, View, channels_last, read_lanes, store_lanes, unravel
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 
@@ -49,11 +47,9 @@ def adaptive_tap(place: int, tap: int, size: int, places: int) -> int:
 class Images(NamedTuple):
     """Of shape `(count, channels, *size)`. A unit takes `lanes` neighbouring channels at one place."""
 
-    data: Array[Any]
-    offset: i32
+    elements: Strided
     channels: i32
     size: tuple[i32, ...]
-    strides: tuple[i32, ...]
     is_channels_last: Const[bool]  # whether the result is
     lanes: Const[int]
 
@@ -68,10 +64,8 @@ class Images(NamedTuple):
 
     @func
     def at(self, image: int, channel: int, coordinates: Any, dtype: Any) -> Any:
-        address = self.offset + sum(
-            n * stride for n, stride in zip((image, channel, *coordinates), self.strides, strict=True)
-        )
-        return lanes_of(read_run(self.data, self.lanes, address // self.lanes, dtype), self.lanes)
+        address = self.elements.position(image, channel, *coordinates)
+        return read_lanes(self.elements.data, self.lanes, address // self.lanes, dtype)
 
 
 def result_order(images: Layout) -> Shape:
@@ -80,19 +74,16 @@ def result_order(images: Layout) -> Shape:
     return channels_last(rank) if images.strides[1] == 1 and images.shape[1] > 1 else tuple(range(rank))
 
 
-def _images(view: View, is_channels_last: bool) -> Images:
+def _images(view: View, like: View) -> Images:
+    """For a result that is ordered as `like` is."""
     shape, strides, offset = view.layout
+    is_channels_last = result_order(like.layout)[1] != 1
     lanes = view.layout.longest_run(1) if is_channels_last else 1
-    data: Any = view.data
-    return Images(data, offset, shape[1], shape[2:], strides, is_channels_last, lanes)
-
-
-def _is_channels_last(view: View) -> bool:
-    return result_order(view.layout)[1] != 1
+    return Images(Strided(view.array, offset, strides), shape[1], shape[2:], is_channels_last, lanes)
 
 
 @kernel(checked=False)
-def find_greatest(
+def max_pool(
     out: Array[Any],
     images: Images,
     grid: tuple[i32, ...],
@@ -117,22 +108,21 @@ def find_greatest(
                 if is_first | ((greatest[lane] == greatest[lane]) & ((value > greatest[lane]) | (value != value))):
                     best[lane], greatest[lane] = position, value
             is_first = False
-    store_group(
-        out, index(), tuple(out.dtype(best[n] if gives_positions else greatest[n]) for n in range(images.lanes))
-    )
+    found = best if gives_positions else greatest
+    store_lanes(out, index(), tuple(out.dtype(found[lane]) for lane in range(images.lanes)))
 
 
 def greatest(view: View, window: Window, grid: Shape, is_adaptive: bool, gives_positions: bool) -> Dense:
     """Each window's first greatest element, or first NaN; or its flat position in the image."""
-    images, dtype = _images(view, _is_channels_last(view)), view.data.dtype
+    images, dtype = _images(view, like=view), view.data.dtype
     size = math.prod((*view.layout.shape[:2], *grid))
     out = Dense.empty(view.data.stream, I32 if gives_positions else dtype, (size,))
-    find_greatest.forall(size // images.lanes)(out, images, grid, window, is_adaptive, gives_positions, widened(dtype))
+    max_pool.forall(size // images.lanes)(out, images, grid, window, is_adaptive, gives_positions, widened(dtype))
     return out
 
 
 @kernel(checked=False)
-def hand_back(
+def max_pool_gradient(
     out: Array[Any], values: Images, positions: Images, size: tuple[i32, ...], window: Const[Window], dtype: Const[Any]
 ) -> None:
     """Each element looks through the windows that can hold it, so that units never race."""
@@ -146,12 +136,12 @@ def hand_back(
             winners = positions.at(image, channel, place, i32)
             for lane, value in enumerate(values.at(image, channel, place, dtype)):
                 totals[lane] += value if winners[lane] == own else 0
-    store_group(out, index(), tuple(out.dtype(totals[lane]) for lane in range(values.lanes)))
+    store_lanes(out, index(), tuple(out.dtype(totals[lane]) for lane in range(values.lanes)))
 
 
 def handed_back(values: View, positions: View, window: Window, size: Shape) -> Dense:
     """For each element of images of `size`, the sum of the values of the windows whose position is its own."""
-    pair = [_images(view, _is_channels_last(positions)) for view in (values, positions)]
+    pair = [_images(view, like=positions) for view in (values, positions)]
     out = Dense.empty(values.data.stream, values.data.dtype, (math.prod((*values.layout.shape[:2], *size)),))
-    hand_back.forall(out.shape[0] // pair[0].lanes)(out, *pair, size, window, widened(out.dtype))
+    max_pool_gradient.forall(out.shape[0] // pair[0].lanes)(out, *pair, size, window, widened(out.dtype))
     return out

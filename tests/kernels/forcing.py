@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 
-from cubepy.kernels import matmul
-from cubepy.kernels.heuristics.matmul import Choice
-from cubepy.kernels.matmul import fragments
+from cubepy.kernels.heuristics import matmul as heuristics
 from cubepy.tensors.schedule import execution
 from tests import rigs
+
+REGISTER_TILINGS = list(heuristics.REGISTER_TILINGS)
 
 
 def slow(*values, **options):
@@ -37,12 +37,12 @@ def patched(*target_and_value):
         forget_schedules()
 
 
-def multiplying_by(method, parts=1):
-    return patched(matmul, "choices", lambda *_: [Choice(method, parts)])
+def multiplying_by(method, splits=1):
+    return patched(heuristics, "choices", lambda *_: [heuristics.Choice(method, splits)])
 
 
 def fragment_tilings(device):
-    offered = list(fragments.tilings(device.limits))
+    offered = list(heuristics.fragment_tilings(device.limits))
     if not offered:
         rigs.lacking("matrix fragments", "use a GPU with matrix units, or Mesa 26's software driver")
     return offered

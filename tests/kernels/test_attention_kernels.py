@@ -5,6 +5,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.kernels.attention import fragments
+from cubepy.kernels.heuristics import attention as heuristics
 from cubepy.nn.functional import scaled_dot_product_attention
 from tests.kernels.forcing import for_hardware, fragment_tilings, patched, slow
 
@@ -40,14 +41,14 @@ def test_one_query_and_many(library_device, rng, queries, keys):
 @pytest.mark.parametrize(
     ("kind", "dtype", "values"), [("causal", cb.f32, 4), ("padding", cb.f16, 128), ("added", cb.f32, 24)]
 )
-def test_few_queries_with_masks_and_scores_that_keep_rising(gpu, rng, kind, dtype, values):
+def test_decoding_with_masks_and_scores_that_keep_rising(gpu, rng, kind, dtype, values):
     query, key, value = drawn(rng, 3, 300, 8, values)
     query[..., 0], key[..., 0] = (-1, 0, 1), np.arange(300) / 16
     padding = rng.random((2, 1, 1, 300)) < 0.5
     padding[0, ..., :140], padding[1] = False, False
     mask = {"causal": None, "padding": padding, "added": 3 * rng.standard_normal((3, 300), np.float32)}[kind]
     plan = require_attention(query, key, value, dtype, mask, is_causal=kind == "causal")
-    assert plan.kernels == ("few_query_attention: attention", "merge_attention: attention")[: 1 + (kind != "causal")]
+    assert plan.kernels == ("decode_attention: attention", "merge_attention: attention")[: 1 + (kind != "causal")]
 
 
 @pytest.mark.parametrize(("keys", "features", "values"), [(100, 128, 12), (2200, 4, 4)])
@@ -64,18 +65,18 @@ def attend_to_a_choice(where, attend, query, flags, new, old):
 
 
 @pytest.mark.parametrize(
-    ("flags", "tokens", "is_patched"),
+    ("flags", "tokens", "is_fused"),
     [((3, 9, 1), 1, True), ((9, 1), 1, True), ((9, 8), 1, False), ((9, 1), 9, False)],
     ids=["flags by batch", "shared flags", "flags by feature", "many new tokens"],
 )
-def test_a_few_queries_read_through_a_choice_of_one_new_token(vulkan, rng, flags, tokens, is_patched):
+def test_decoding_reads_through_a_choice_of_one_new_token(vulkan, rng, flags, tokens, is_fused):
     query, new, old = (rng.standard_normal(shape) for shape in ((3, 2, 2, 8), (2, 3, tokens, 8), (2, 3, 9, 8)))
     chosen = rng.random(flags) < 0.3
     old[np.broadcast_to(chosen, old.shape)] = np.nan
     fast = cb.jit(lambda *given: attend_to_a_choice(cb.where, scaled_dot_product_attention, *given))
     expected = attend_to_a_choice(np.where, by_definition, query, chosen, new, old)
     np.testing.assert_allclose(fast(query, chosen, new, old).numpy(), expected, atol=2e-5)
-    assert (len(fast.plan.kernels) == 1) == is_patched
+    assert (len(fast.plan.kernels) == 1) == is_fused
 
 
 def test_keys_and_values_that_are_chosen_by_different_flags(vulkan, rng):
@@ -96,13 +97,15 @@ def test_masks(vulkan, rng, dtype, kind):
     require_attention(*drawn(rng, 45, 75), dtype, mask, is_causal=kind == "causal")
 
 
-@pytest.mark.parametrize("shape", [fragments._SHAPES[0], *map(for_hardware, fragments._SHAPES[1:])], ids=str)
+@pytest.mark.parametrize(
+    "shape", [heuristics.FRAGMENT_SHAPES[0], *map(for_hardware, heuristics.FRAGMENT_SHAPES[1:])], ids=str
+)
 def test_each_tiling_with_scores_that_keep_rising(vulkan, rng, shape):
     size = fragment_tilings(vulkan)[0].fragment[0]
     query, key, value = drawn(rng, 37, 200, 32, 48)
     query[..., 0], key[..., 0] = np.linspace(-1, 9, 37), np.arange(200) / 4
     tiling = fragments.Tiling(size, vulkan.limits.plane_size, *shape)
-    with patched(fragments, "tiling_for", lambda *_: tiling):
+    with patched(heuristics, "fragment_tiling", lambda *_: tiling):
         assert require_attention(query, key, value, cb.f16).kernels[0].startswith("fragment_attention")
 
 

@@ -5,9 +5,8 @@ import pytest
 
 import cubepy as cb
 from cubepy import nn
-from cubepy.kernels.matmul import registers
 from cubepy.nn import functional
-from tests.kernels.forcing import for_hardware, fragment_tilings, multiplying_by, slow
+from tests.kernels.forcing import REGISTER_TILINGS, for_hardware, fragment_tilings, multiplying_by, slow
 
 # Input channels, output channels, the window, and further arguments.
 FORMS = {
@@ -45,10 +44,10 @@ def test_each_form_in_halves(vulkan, torch, rng, form):
 
 
 @pytest.mark.parametrize("form", [slow("strided"), for_hardware("grouped")])
-def test_in_parts(vulkan, torch, rng, form):
-    with multiplying_by(registers.TILINGS[-1], parts=3):
+def test_split_k(vulkan, torch, rng, form):
+    with multiplying_by(REGISTER_TILINGS[-1], splits=3):
         require_convolution(torch, rng, form, cb.f32)
-    with multiplying_by(fragment_tilings(vulkan)[-2], parts=2):
+    with multiplying_by(fragment_tilings(vulkan)[-2], splits=2):
         require_convolution(torch, rng, form, cb.f16)
 
 
@@ -79,10 +78,10 @@ class Residual(nn.Module):
 def test_layers_hand_on_their_results_without_copies(vulkan, rng):
     net, x = Residual().eval(), rng.standard_normal((2, 3, 10, 10))
     fast = cb.jit(net)
-    with cb.no_grad(), multiplying_by(registers.TILINGS[-1]):
+    with cb.no_grad(), multiplying_by(REGISTER_TILINGS[-1]):
         result = fast(x).numpy()
     kernels = [name.partition(":")[0] for name in fast.plan.kernels]
-    assert kernels == ["register_product", "find_greatest", "register_product", "reduce_columns"]
+    assert kernels == ["register_product", "max_pool", "register_product", "reduce_columns"]
     np.testing.assert_allclose(result, net.to("cpu")(cb.tensor(x, device="cpu")).numpy(), atol=1e-5)
 
 

@@ -9,7 +9,7 @@ from cubepy.kernels.divisors import Divisor, divisor
 
 @cb.kernel
 def divide(numbers: Array[i32], by: Divisor, out: Array[i32]) -> None:
-    out[0, cb.index()], out[1, cb.index()] = by.split(numbers[cb.index()])
+    out[0, cb.index()], out[1, cb.index()] = by.divmod(numbers[cb.index()])
 
 
 def test_quotients_are_exact_on_both_sides_of_every_multiple(device, rng):

@@ -1,4 +1,4 @@
-"""Products that make their one row themselves, against NumPy in float64."""
+"""Fused GEMV, against NumPy in float64."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def kernels_of(function, rng, depth, columns, dtype=cb.f32):
 
 @pytest.mark.parametrize(("depth", "columns", "dtype"), [(132, 5, cb.f32), (1288, 19, cb.f16)], ids=str)
 def test_a_norm_and_its_projection_are_one_kernel(gpu, rng, depth, columns, dtype):
-    assert kernels_of(lambda x, w: [normalised(x) @ w.T + 1], rng, depth, columns, dtype) == ["row_and_dots"]
+    assert kernels_of(lambda x, w: [normalised(x) @ w.T + 1], rng, depth, columns, dtype) == ["fused_gemv"]
 
 
 def residual_and_mean(x, w):
@@ -63,11 +63,11 @@ def read_later_by_another_kernel(x, w):
 @pytest.mark.parametrize(
     ("function", "kernels"),
     [
-        (residual_and_mean, ["row_and_dots"]),
-        (three_projections, ["row_and_dots"] * 3),
-        (added_to_its_own_product, ["fused_rows", "dot_products"]),
-        (read_earlier_by_another_kernel, ["fused_rows", "dot_products", "dot_products"]),
-        (read_later_by_another_kernel, ["row_and_dots", "dot_products"]),
+        (residual_and_mean, ["fused_gemv"]),
+        (three_projections, ["fused_gemv"] * 3),
+        (added_to_its_own_product, ["fused_rows", "group_gemv"]),
+        (read_earlier_by_another_kernel, ["fused_rows", "group_gemv", "group_gemv"]),
+        (read_later_by_another_kernel, ["fused_gemv", "group_gemv"]),
     ],
 )
 def test_whatever_else_needs_the_row_has_it_in_time(vulkan, rng, function, kernels):
@@ -75,7 +75,7 @@ def test_whatever_else_needs_the_row_has_it_in_time(vulkan, rng, function, kerne
 
 
 def test_weights_that_are_not_aligned(vulkan, rng):
-    assert kernels_of(lambda x, w: [normalised(x[:, 1:]) @ w[:, 1:].T], rng, 133, 3) == ["row_and_dots"]
+    assert kernels_of(lambda x, w: [normalised(x[:, 1:]) @ w[:, 1:].T], rng, 133, 3) == ["fused_gemv"]
 
 
 def test_packed_weights(vulkan, rng):

@@ -7,17 +7,18 @@ import pytest
 
 import cubepy as cb
 from cubepy.dsl.types import F32
-from cubepy.kernels.matmul import fragments, registers
-from cubepy.kernels.matmul.gemv import Direct, Dots
+from cubepy.kernels.heuristics.matmul import FRAGMENT_SHAPES, register_tilings
+from cubepy.kernels.matmul import fragments
+from cubepy.kernels.matmul.gemv import DirectGemv, GroupGemv
 from tests import rigs
-from tests.kernels.forcing import for_hardware, fragment_tilings, multiplying_by, slow
+from tests.kernels.forcing import REGISTER_TILINGS, for_hardware, fragment_tilings, multiplying_by, slow
 
 # The largest error, relative to the sum of the products' magnitudes: one rounding of the result for
 # halves, whose sums are f32, and a few for f32.
 TOLERANCE = {"f32": 1e-6, "f16": 6e-4, "bf16": 4e-3}
 
 
-def require_product(a, b):
+def require_matmul(a, b):
     left, right = a.numpy().astype(np.float64), b.numpy().astype(np.float64)
     product = a @ b
     assert product.dtype is a.dtype
@@ -50,19 +51,19 @@ def operand(rng, shape, dtype, transposed=False):
     ids=str,
 )
 def test_shapes(library_device, rng, left, right):
-    require_product(operand(rng, left, cb.f32), operand(rng, right, cb.f32))
+    require_matmul(operand(rng, left, cb.f32), operand(rng, right, cb.f32))
 
 
 @pytest.mark.parametrize("dtype", [cb.f32, cb.f16], ids=str)
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)], ids=str)
 def test_transposed_batches(library_device, rng, dtype, transposed):
-    require_product(operand(rng, (2, 40, 72), dtype, transposed[0]), operand(rng, (2, 72, 48), dtype, transposed[1]))
+    require_matmul(operand(rng, (2, 40, 72), dtype, transposed[0]), operand(rng, (2, 72, 48), dtype, transposed[1]))
 
 
 @pytest.mark.parametrize("dtype", [cb.f32, cb.f16, cb.bf16], ids=str)
 def test_slices_of_larger_arrays(library_device, rng, dtype):
     a, b = operand(rng, (40, 50), dtype), operand(rng, (60, 45), dtype)
-    require_product(a[3:36, ::-2], b[1:51:2, 5:40])
+    require_matmul(a[3:36, ::-2], b[1:51:2, 5:40])
 
 
 @pytest.mark.parametrize("dtype", [cb.f32, cb.f16], ids=str)
@@ -70,7 +71,7 @@ def test_what_lies_beside_an_operand_does_not_leak_in(library_device, rng, dtype
     padded = np.full((2, 48, 48), np.nan)
     padded[:, 8:32, 8:32] = rng.standard_normal((2, 24, 24))
     both = cb.tensor(padded, dtype)
-    require_product(both[0, 8:32, 8:32], both[1, 8:32, 8:32])
+    require_matmul(both[0, 8:32, 8:32], both[1, 8:32, 8:32])
 
 
 def test_halves_are_summed_in_f32(library_device):
@@ -83,73 +84,73 @@ def test_integers_are_exact_and_wrap_with_a_dtype(library_device, rng):
     np.testing.assert_array_equal(cb.matmul(cb.tensor(a), cb.tensor(b), dtype=cb.i32).numpy(), a @ b)
 
 
-@pytest.mark.parametrize("number", range(len(registers.TILINGS)))
+@pytest.mark.parametrize("number", range(len(REGISTER_TILINGS)))
 def test_each_register_tiling(library_device, rng, number):
-    offered = list(registers.tilings(library_device.limits, F32))
+    offered = list(register_tilings(library_device.limits, F32))
     tiling = offered[min(number, len(offered) - 1)]
     rows, columns, depth = tiling.rows + 4, tiling.columns + 8, 3 * tiling.depth + 4
     with multiplying_by(tiling):
-        require_product(operand(rng, (rows, depth), cb.f32), operand(rng, (depth, columns), cb.f32))
+        require_matmul(operand(rng, (rows, depth), cb.f32), operand(rng, (depth, columns), cb.f32))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float16])
-def test_layers_in_parts_with_ragged_edges(vulkan, rng, dtype):
+def test_sliced_k_and_split_k_with_ragged_edges(vulkan, rng, dtype):
     a, b = (rng.integers(-2, 3, shape).astype(dtype) for shape in ((2, 19, 263), (2, 263, 35)))
-    with multiplying_by(next(tiling for tiling in registers.TILINGS if tiling.layers > 1), parts=2):
+    with multiplying_by(next(tiling for tiling in REGISTER_TILINGS if tiling.slices > 1), splits=2):
         np.testing.assert_array_equal((cb.tensor(a) @ cb.tensor(b)).numpy(), a.astype(int) @ b.astype(int))
 
 
-# By how much the tile is passed, the whole slabs, what is left of the depth, and the parts.
-EDGES = {"aligned": (8, 3, 8, 1), "ragged": (3, 3, 3, 1), "in parts": (6, 3, 6, 2), "whole slabs": (8, 17, 0, 3)}
-SMALL_TILING = len(fragments._SHAPES) - 3
+# By how much the tile is passed, the whole steps, what is left of the depth, and the splits.
+EDGES = {"aligned": (8, 3, 8, 1), "ragged": (3, 3, 3, 1), "split-K": (6, 3, 6, 2), "whole steps": (8, 17, 0, 3)}
+SMALL_TILING = len(FRAGMENT_SHAPES) - 3
 
 
 def tilings_and_edges():
-    for number in range(len(fragments._SHAPES)):
+    for number in range(len(FRAGMENT_SHAPES)):
         for name, edge in EDGES.items():
             case = pytest.param if number == SMALL_TILING else slow if name == "aligned" else for_hardware
             yield case(number, *edge, id=f"{number}-{name}")
 
 
-@pytest.mark.parametrize(("number", "extra", "slabs", "rest", "parts"), list(tilings_and_edges()))
-def test_each_fragment_tiling(vulkan, rng, number, extra, slabs, rest, parts):
+@pytest.mark.parametrize(("number", "extra", "steps", "rest", "splits"), list(tilings_and_edges()))
+def test_each_fragment_tiling(vulkan, rng, number, extra, steps, rest, splits):
     offered = fragment_tilings(vulkan)
     tiling = offered[min(number, len(offered) - 1)]
-    rows, columns, depth = tiling.rows + extra, tiling.columns + extra, slabs * tiling.depth + rest
-    with multiplying_by(tiling, parts):
-        require_product(operand(rng, (2, rows, depth), cb.f16), operand(rng, (2, depth, columns), cb.f16))
+    rows, columns, depth = tiling.rows + extra, tiling.columns + extra, steps * tiling.depth + rest
+    with multiplying_by(tiling, splits):
+        require_matmul(operand(rng, (2, rows, depth), cb.f16), operand(rng, (2, depth, columns), cb.f16))
 
 
-@pytest.mark.parametrize("method", [registers.TILINGS[-1], Direct(), Dots(8)], ids=str)
-def test_parts_of_the_depth_add_up(library_device, rng, method):
-    with multiplying_by(method, parts=3):
-        require_product(operand(rng, (2, 3, 204), cb.f32), operand(rng, (2, 204, 12), cb.f32, transposed=True))
+@pytest.mark.parametrize("method", [REGISTER_TILINGS[-1], DirectGemv(), GroupGemv(8)], ids=str)
+def test_splits_of_the_depth_add_up(library_device, rng, method):
+    with multiplying_by(method, splits=3):
+        require_matmul(operand(rng, (2, 3, 204), cb.f32), operand(rng, (2, 204, 12), cb.f32, transposed=True))
 
 
 @pytest.mark.parametrize("dtype", [cb.f32, cb.f16], ids=str)
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 512, 24), (2, 4104, 5), (3, 333, 7), (21, 600, 1)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_thin_products(library_device, rng, dtype, rows, depth, columns, transposed):
+def test_gemv(library_device, rng, dtype, rows, depth, columns, transposed):
     a, b = operand(rng, (rows, depth), dtype, not transposed), operand(rng, (depth, columns), dtype, transposed)
-    require_product(a, b)
+    require_matmul(a, b)
 
 
 def test_halves_go_to_the_matrix_units_where_there_are_some(vulkan, rng):
     a, b = operand(rng, (40, 72), cb.f16), operand(rng, (72, 48), cb.f16)
     product = cb.jit(cb.matmul)
     product(a, b)
-    assert product.plan.kernels[0].startswith("fragment_product") == ("fragments" in vulkan.features)
+    assert product.plan.kernels[0].startswith("fragment_matmul") == ("fragments" in vulkan.features)
 
 
 def test_tuning_finds_every_choice_right(vulkan, rng, capfd):
     a, b = operand(rng, (1, 1100), cb.f32), operand(rng, (1100, 52), cb.f32)
     with cb.tuning():
-        require_product(a, b)
-    assert re.search(r"tuned product .* ([2-9]) of \1 tried, 0 rejected", capfd.readouterr().err.replace("(", ""))
+        require_matmul(a, b)
+    assert re.search(r"tuned matmul .* ([2-9]) of \1 tried, 0 rejected", capfd.readouterr().err.replace("(", ""))
 
 
 def test_more_rows_of_tiles_than_one_band(library_device, rng):
-    require_product(operand(rng, (32 * 11 + 1, 17), cb.f32), operand(rng, (17, 65), cb.f32))
+    require_matmul(operand(rng, (32 * 11 + 1, 17), cb.f32), operand(rng, (17, 65), cb.f32))
 
 
 @pytest.mark.parametrize(
@@ -166,13 +167,13 @@ def test_shapes_that_do_not_fit(cpu, left, right, message):
 
 
 @pytest.mark.parametrize("name", ["cpu-audit"])
-def test_units_that_a_slab_has_no_vector_for_read_nothing_beyond_it(name, rng):
+def test_units_that_a_tile_has_no_vector_for_read_nothing_beyond_it(name, rng):
     """As with Metal's small fragments, or with planes of 128."""
     with rigs.open_device(name) as device:
-        tiling = fragments.Tiling((8, 8, 8), device.limits.plane_size, (2, 2), (1, 1, 1), fragments._SHAPES[0][2])
+        tiling = fragments.Tiling((8, 8, 8), device.limits.plane_size, (2, 2), (1, 1, 1))
         depth = 16 * tiling.depth
         with multiplying_by(tiling, 1):
-            require_product(operand(rng, (16, depth), cb.f16, transposed=True), operand(rng, (depth, 16), cb.f16))
+            require_matmul(operand(rng, (16, depth), cb.f16, transposed=True), operand(rng, (depth, 16), cb.f16))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])

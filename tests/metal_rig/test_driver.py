@@ -81,13 +81,13 @@ def test_each_reason_for_its_absence_is_named(nothing_found_yet, monkeypatch):
 def test_features_follow_the_family_and_the_library_follows_them(families, features, plane_size, rng):
     with metal_rig.open_device(MTLDevice(families=families)) as device:
         assert (device.features, device.limits.plane_size) == (features, plane_size)
-        test_matmul.require_product(*(test_matmul.operand(rng, (40, 40), cb.f16) for _ in range(2)))
+        test_matmul.require_matmul(*(test_matmul.operand(rng, (40, 40), cb.f16) for _ in range(2)))
         assert cb.tensor(np.arange(1000)).sum().item() == 499_500
         test_fragments.test_sums_in_f32_keep_what_f16_would_lose(device=device)  # or is refused by name
 
 
-@pytest.mark.parametrize("number", range(len(test_matmul.fragments._SHAPES)))
-@pytest.mark.parametrize("edge", ["aligned", *map(slow, ["ragged", "in parts", "whole slabs"])])
+@pytest.mark.parametrize("number", range(len(test_matmul.FRAGMENT_SHAPES)))
+@pytest.mark.parametrize("edge", ["aligned", *map(slow, ["ragged", "split-K", "whole steps"])])
 def test_each_fragment_tiling(metal, rng, number, edge):
     test_matmul.test_each_fragment_tiling(metal, rng, number, *test_matmul.EDGES[edge])
 

@@ -38,7 +38,7 @@ _GROUP_OPERATIONS = {
 
 
 def _is_staged(loop: Loop) -> bool:
-    """NVIDIA's compiler makes eight copies of a loop over slabs, which runs no faster and takes long to compile."""
+    """NVIDIA's compiler makes eight copies of a loop over tiles, which runs no faster and takes long to compile."""
     body = instructions(loop.body)
     return len(body) > _LONG_LOOP and any(instruction.op is Op.BARRIER for instruction in body)
 

@@ -1,4 +1,4 @@
-"""`softmax(query @ key.mT * scale + mask) @ value` in kernels that never store the scores.
+"""`softmax(query @ key.mT * scale + mask) @ value` as in FlashAttention, without storing the scores.
 
 Keys come a few at a time. Each query keeps a reference score, the total of its weights relative to that, and its
 weighted sum of values; the last two are scaled down when the reference has to rise.
@@ -6,10 +6,13 @@ weighted sum of values; the last two are scaled down when the reference has to r
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from cubepy.kernels.attention import decode, fragments, registers
-from cubepy.kernels.attention.problem import Scoring, describe, has_tokens_first
+from cubepy.kernels.attention import decode as decode
+from cubepy.kernels.attention.problem import describe, has_tokens_first
+from cubepy.kernels.heuristics import attention as heuristics
+from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
 from cubepy.kernels.layout import Arrangement, View
 from cubepy.runtime.arrays import Dense
 
@@ -28,13 +31,8 @@ def arrange(*given: Any) -> Arrangement:
 
 def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
     """Each is `(batch, heads, length, features)`. Then come the others that `describe` takes, and the `Scoring`."""
-    scoring: Scoring = rest[-1]
-    problem = describe(query, key, value, rest[:-1], scoring)
-    if problem.query.length <= decode.MAX_QUERIES:
-        decode.launch(problem)
-    elif (tiling := fragments.tiling_for(problem, query.data.stream.queue.driver.limits)) is None:
-        registers.launch(problem)
-    else:
-        fragments.launch(problem, tiling)
-    out: Any = problem.out
-    return out  # type: ignore[no-any-return]
+    size = math.prod(query.layout.shape[:3]) * value.layout.shape[3]
+    out = Dense.empty(query.data.stream, query.data.dtype, (size,))
+    problem = describe(out, query, key, value, rest[:-1], rest[-1])
+    heuristics.choose(problem, usual_cube_size(out), limits_of(out)).launch(problem)
+    return out

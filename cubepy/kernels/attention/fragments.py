@@ -7,7 +7,6 @@ detour, so it is rare: a reference rises only when weights come out large enough
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,17 +31,14 @@ from cubepy.dsl.intrinsics import (
     unroll,
     vector_type,
 )
-from cubepy.dsl.types import F16
 from cubepy.kernels.attention.problem import LOWEST, Heads, Problem, greater, share_of_total, weight
 from cubepy.kernels.formula import add
 from cubepy.kernels.layout import QUAD, unravel
-from cubepy.kernels.matmul.fragments import LANES, PADDING, largest_fragment, stage_slab
+from cubepy.kernels.matmul.fragments import LANES, PADDING, stage_tile
 from cubepy.kernels.matmul.shared_tiles import vector_positions
 from cubepy.runtime.launch.kernel import kernel
 
 HEAVIEST = 1024.0  # the most that a unit's weights may add up to in a step
-_BUSY_CUBES = 256
-_SHAPES = ((4, 2), (2, 4))  # planes and fragments of keys, with the most queries first
 
 
 @dataclass(frozen=True)
@@ -54,43 +50,25 @@ class Tiling:
 
     @property
     def keys(self) -> int:
-        return max(self.across * self.fragment, self.team * LANES)
+        return max(self.across * self.fragment, self.group_size * LANES)
 
     @property
     def rows(self) -> int:
         return self.planes * self.fragment
 
     @property
-    def team(self) -> int:
+    def group_size(self) -> int:
         """The units that share a row."""
         return self.plane_size // self.fragment
 
     def fits(self, limits: Limits, features: int) -> bool:
         halves = max(2 * self.keys, self.rows) * (features + PADDING)
         size = 2 * halves + 2 * self.rows * (self.keys + PADDING) + 4 * self.rows * (self.keys + QUAD) + 4
-        is_shared_out = self.team > 0 and self.keys % (self.team * LANES) == 0
+        is_shared_out = self.group_size > 0 and self.keys % (self.group_size * LANES) == 0
         return is_shared_out and size <= limits.max_shared_bytes and self.planes * self.plane_size <= limits.max_units
 
-
-def tiling_for(problem: Problem, limits: Limits) -> Tiling | None:
-    fragment, operands = largest_fragment(limits), (problem.query, problem.key, problem.value)
-    if fragment is None or limits.plane_size is None or len(set(fragment)) > 1 or problem.out.dtype is not F16:
-        return None
-    size, features = fragment[0], max(heads.features for heads in operands)
-    if problem.query.length < size or any(heads.run != LANES or heads.features % size for heads in operands):
-        return None
-    options = [Tiling(size, limits.plane_size, *shape) for shape in _SHAPES]
-    options = [tiling for tiling in options if tiling.fits(limits, features)]
-    busy = (tiling for tiling in options if _cubes(problem, tiling) >= _BUSY_CUBES)
-    return next(busy, options[-1] if options else None)
-
-
-def _cubes(problem: Problem, tiling: Tiling) -> int:
-    return problem.batch * problem.heads * math.ceil(problem.query.length / tiling.rows)
-
-
-def launch(problem: Problem, tiling: Tiling) -> None:
-    problem.described(fragment_attention[_cubes(problem, tiling), tiling.planes * tiling.plane_size])(problem, tiling)
+    def launch(self, problem: Problem) -> None:
+        problem.described(fragment_attention[problem.cubes(self.rows), self.planes * self.plane_size])(problem, self)
 
 
 @func
@@ -100,29 +78,29 @@ def fetch_tokens(heads: Heads, batch: int, head: int, first: int, count: int) ->
 
 
 @func
-def own_row(tiling: Any) -> tuple[int, int]:
-    """This unit's query within the cube, and its place in that query's team."""
+def own_row(tiling: Tiling) -> tuple[int, int]:
+    """This unit's query within the cube, and its place in that query's group."""
     member, row = divmod(UNIT_POS_PLANE, tiling.fragment)
     return PLANE_POS * tiling.fragment + row, member
 
 
 @func
-def over_team(value: float, combine: Any, tiling: Any) -> Any:
+def over_group(value: float, combine: Any, tiling: Tiling) -> Any:
     for level in unroll(range(4)):
-        if 1 << level < tiling.team:
+        if 1 << level < tiling.group_size:
             value = combine(value, plane_shuffle_xor(value, tiling.fragment << level))
     return value
 
 
 @func
-def place_of(array: Array[Any], j: int, tiling: Any) -> tuple[int, int]:
+def place_of(array: Array[Any], j: int, tiling: Tiling) -> tuple[int, int]:
     """The offset and stride of a plane's fragment."""
     pitch = array.shape[1]
     return (PLANE_POS * pitch + j) * tiling.fragment, pitch
 
 
 @func
-def pass_sums(sums: Array[Any], scores: Array[Any], use: Any, details: Any, comes_back: bool, tiling: Any) -> None:
+def pass_sums(sums: Array[Any], scores: Array[Any], use: Any, details: Any, comes_back: bool, tiling: Tiling) -> None:
     """`use(place, feature, *details)` for each quad of this unit's sums, which is at that place among the scores."""
     size, (row, member) = tiling.fragment, own_row(tiling)
     for start in unroll(range(0, len(sums), tiling.keys // size)):
@@ -130,7 +108,7 @@ def pass_sums(sums: Array[Any], scores: Array[Any], use: Any, details: Any, come
         for j in unroll(range(count)):
             store_fragment(sums[start + j], scores, *place_of(scores, j, tiling))
         sync_cube()
-        for quad in range(member, count * size // QUAD, tiling.team):
+        for quad in range(member, count * size // QUAD, tiling.group_size):
             use(scores.vectors(QUAD), row * (scores.shape[1] // QUAD) + quad, start * size + quad * QUAD, *details)
         sync_cube()
         if comes_back:
@@ -154,28 +132,25 @@ def _store(
 
 
 @func
-def add_values(sums: Array[Any], weights: Array[Any], slabs: Array[Any], start: int, tiling: Any) -> None:
+def add_values(sums: Array[Any], weights: Array[Any], staged: Array[Any], start: int, tiling: Tiling) -> None:
     size, pitch = tiling.fragment, len(sums) * tiling.fragment + PADDING
     a_type, b_type = fragment_type("a", f16, size, size), fragment_type("b", f16, size, size)
     for k in unroll(range(tiling.keys // size)):
         shares = load_fragment(a_type, weights, *place_of(weights, k, tiling))
         for j in unroll(range(len(sums))):
-            sums[j] = mma(shares, load_fragment(b_type, slabs, start + (k * pitch + j) * size, pitch), sums[j])
+            sums[j] = mma(shares, load_fragment(b_type, staged, start + (k * pitch + j) * size, pitch), sums[j])
 
 
 @kernel(checked=False)
 def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
     query, key, value = problem.query, problem.key, problem.value
     size, keys, blocks = tiling.fragment, tiling.keys, (query.length - 1) // tiling.rows + 1
-    a_type, b_type, sum_type = (
-        fragment_type("a", f16, size, size),
-        fragment_type("b", f16, size, size),
-        fragment_type("sum", f32, size, size),
-    )
+    a_type, b_type = fragment_type("a", f16, size, size), fragment_type("b", f16, size, size)
+    sum_type = fragment_type("sum", f32, size, size)
     batch, head, block = unravel(CUBE_POS, (0, problem.heads, blocks))
     top, (row, member) = (blocks - 1 - block) * tiling.rows, own_row(tiling)  # the longest causal rows start first
     key_pitch, values_start = key.features + PADDING, keys * (key.features + PADDING)
-    slabs = shared(f16, max(values_start + keys * (value.features + PADDING), tiling.rows * key_pitch))
+    staged = shared(f16, max(values_start + keys * (value.features + PADDING), tiling.rows * key_pitch))
     scores, weights = shared(f32, (tiling.rows, keys + QUAD)), shared(f16, (tiling.rows, keys + PADDING))
     last_rise = shared(i32, 1)
     if UNIT_POS == 0:
@@ -183,21 +158,19 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
 
     queries = fetch_tokens(query, batch, head, top, tiling.rows)
     next_keys = fetch_tokens(key, batch, head, 0, keys)
-    stage_slab(slabs, 0, (tiling.rows, query.features), queries)
+    stage_tile(staged, 0, (tiling.rows, query.features), queries)
     sync_cube()
-    asked = tuple(
-        load_fragment(a_type, slabs, PLANE_POS * size * key_pitch + k, key_pitch) for k in range(0, key.features, size)
+    own_query = tuple(
+        load_fragment(a_type, staged, PLANE_POS * size * key_pitch + k, key_pitch) for k in range(0, key.features, size)
     )
     sync_cube()
 
     sums, reference, total = local(sum_type, value.features // size), f32(LOWEST), f32(0)
-    own = keys // tiling.team  # of the keys in a step
+    own = keys // tiling.group_size  # of the keys in a step
     own_weights = row * ((keys + PADDING) // LANES) + member * (own // LANES)
-    stage_slab(slabs, 0, (keys, key.features), next_keys)
-    zeros = vector_type(f16, LANES)(0)
-    stage_slab(
-        slabs, values_start, (keys, value.features), (zeros,) * len(vector_positions(keys, value.features, LANES))
-    )
+    stage_tile(staged, 0, (keys, key.features), next_keys)
+    zeros, turns = vector_type(f16, LANES)(0), len(vector_positions(keys, value.features, LANES))
+    stage_tile(staged, values_start, (keys, value.features), (zeros,) * turns)
     for n in unroll(range(own // LANES)):
         weights.vectors(LANES)[own_weights + n] = zeros
     sync_cube()
@@ -205,17 +178,17 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
     for first in range(0, problem.keys_seen(top + tiling.rows - 1), keys):
         next_keys = fetch_tokens(key, batch, head, first + keys, keys)
         values = fetch_tokens(value, batch, head, first, keys)
-        add_values(sums, weights, slabs, values_start, tiling)
+        add_values(sums, weights, staged, values_start, tiling)
         for j in unroll(range(keys // size)):
             products = local(sum_type, 1)
-            for k in unroll(range(len(asked))):
-                part = load_fragment(b_type, slabs, j * size * key_pitch + k * size, key_pitch, True)
-                products[0] = mma(asked[k], part, products[0])
+            for k in unroll(range(len(own_query))):
+                key_fragment = load_fragment(b_type, staged, j * size * key_pitch + k * size, key_pitch, True)
+                products[0] = mma(own_query[k], key_fragment, products[0])
             store_fragment(products[0], scores, *place_of(scores, j, tiling))
         sync_cube()
 
-        stage_slab(slabs, 0, (keys, key.features), next_keys)
-        stage_slab(slabs, values_start, (keys, value.features), values)
+        stage_tile(staged, 0, (keys, key.features), next_keys)
+        stage_tile(staged, values_start, (keys, value.features), values)
         start = row * ((keys + QUAD) // QUAD) + member * (own // QUAD)
         raw = tuple(product for n in range(own // QUAD) for product in scores.vectors(QUAD)[start + n])
         if len(problem.masks) > 0 or first + keys > problem.keys_seen(top):
@@ -227,7 +200,7 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
             peak = reference
             for score in found:
                 peak = greater(score, peak)
-            peak = over_team(peak, greater, tiling)
+            peak = over_group(peak, greater, tiling)
             if first > 0:
                 atomic_max(last_rise, 0, first)
             shrink, reference = weight(reference, peak), peak
@@ -239,6 +212,6 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
         if last_rise[0] == first:
             pass_sums(sums, scores, _scale, (shrink,), True, tiling)
 
-    add_values(sums, weights, slabs, values_start, tiling)
-    factor, first_result = share_of_total(over_team(total, add, tiling)), problem.result_row(batch, head, top + row)
+    add_values(sums, weights, staged, values_start, tiling)
+    factor, first_result = share_of_total(over_group(total, add, tiling)), problem.result_row(batch, head, top + row)
     pass_sums(sums, scores, _store, (factor, problem.out, first_result, top + row < query.length), False, tiling)

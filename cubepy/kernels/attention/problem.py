@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
 from cubepy.dsl.mathematics import maximum
 from cubepy.dsl.types import F16
-from cubepy.kernels.layout import QUAD, Layout, Shape, View
-from cubepy.kernels.matmul.operands import read_run
+from cubepy.kernels.layout import QUAD, Layout, Strided, View, read_run, strided
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.launch.kernel import Launcher
 from cubepy.runtime.profiling.metadata import described
 
 LOG2_E = math.log2(math.e)
@@ -48,20 +48,10 @@ class Heads(NamedTuple):
         return read_run(self.data, self.run, row + feature // self.run, dtype)
 
 
-class Mask(NamedTuple):
-    data: Array[Any]
-    offset: i32
-    strides: tuple[i32, ...]
-
-    @func
-    def at(self, *place: int) -> Any:
-        return self.data[self.offset + sum(n * stride for n, stride in zip(place, self.strides, strict=True))]
-
-
-class Patch(NamedTuple):
+class NewToken(NamedTuple):
     """One key and value for each head, which stand in for those of the tokens that are flagged."""
 
-    flags: Mask
+    flags: Strided
     key: Heads
     value: Heads
 
@@ -71,8 +61,8 @@ class Problem(NamedTuple):
     query: Heads
     key: Heads
     value: Heads
-    masks: tuple[Mask, ...]  # none or one
-    patches: tuple[Patch, ...]  # the same, and only for a few queries
+    masks: tuple[Strided, ...]  # none or one
+    new_tokens: tuple[NewToken, ...]  # the same, and only in decoding
     batch: i32
     heads: i32
     scale: f32
@@ -81,14 +71,16 @@ class Problem(NamedTuple):
 
     def in_quads(self) -> Problem:
         query, key, value = (heads._replace(run=QUAD) for heads in (self.query, self.key, self.value))
-        patches = tuple(Patch(p.flags, p.key._replace(run=QUAD), p.value._replace(run=QUAD)) for p in self.patches)
-        return self._replace(query=query, key=key, value=value, patches=patches)
+        new = tuple(NewToken(n.flags, n.key._replace(run=QUAD), n.value._replace(run=QUAD)) for n in self.new_tokens)
+        return self._replace(query=query, key=key, value=value, new_tokens=new)
 
-    def described(self, launcher: Any) -> Any:
+    def cubes(self, queries_each: int) -> int:
+        return self.batch * self.heads * -(-self.query.length // queries_each)
+
+    def described(self, launcher: Launcher) -> Launcher:
         sizes = self.batch, self.heads, self.query.length, self.key.length
-        return described(
-            launcher, 2 * math.prod(sizes) * (self.key.features + self.value.features), "x".join(map(str, sizes))
-        )
+        flops = 2 * math.prod(sizes) * (self.key.features + self.value.features)
+        return described(launcher, flops, "x".join(map(str, sizes)))
 
     @func
     def score(self, product: float, batch: int, head: int, query: int, key: int) -> Any:
@@ -117,6 +109,12 @@ class Problem(NamedTuple):
         return ((batch * self.heads + head) * self.query.length + query) * self.value.features
 
 
+class Method(Protocol):
+    """A kernel with its settings."""
+
+    def launch(self, problem: Problem) -> None: ...
+
+
 @func
 def greater(a: float, b: float) -> Any:
     """A NaN score need not win, since its weight is NaN whatever the reference."""
@@ -143,22 +141,17 @@ def has_tokens_first(query: Layout) -> bool:
     return not query.is_dense
 
 
-def describe(query: View, key: View, value: View, others: Sequence[View], scoring: Scoring) -> Problem:
-    """The others are a mask, if there is one, and then the three parts of a patch, if there is one."""
+def _heads(view: View) -> Heads:
+    shape, strides, offset = view.layout
+    return Heads(view.array, offset, strides[:3], shape[2], shape[3], view.longest_run(3))
 
-    def heads_of(view: View) -> Heads:
-        shape, strides, offset = view.layout
-        data: Any = view.data
-        return Heads(data, offset, strides[:3], shape[2], shape[3], view.longest_run(3))
 
-    def mask_of(view: View, shape: Shape) -> Mask:
-        _, strides, offset = view.layout.broadcast(shape)
-        return Mask(view.data, offset, strides)  # type: ignore[arg-type]
-
+def describe(out: Dense, query: View, key: View, value: View, others: Sequence[View], scoring: Scoring) -> Problem:
+    """The others are a mask, if there is one, and then the three fields of a `NewToken`, if there is one."""
     batch, heads, queries, _ = query.layout.shape
-    out: Any = Dense.empty(query.data.stream, query.data.dtype, (batch * queries * heads * value.layout.shape[3],))
-    count, scores = len(others) % len(Patch._fields), (batch, heads, queries, key.layout.shape[2])
-    masks, patch = tuple(mask_of(view, scores) for view in others[:count]), others[count:]
-    patches = (Patch(mask_of(patch[0], key.layout.shape), *map(heads_of, patch[1:])),) if patch else ()
-    operands = heads_of(query), heads_of(key), heads_of(value)
-    return Problem(out, *operands, masks, patches, batch, heads, *scoring, has_tokens_first(query.layout))
+    count, scores = len(others) % len(NewToken._fields), (batch, heads, queries, key.layout.shape[2])
+    masks, new = tuple(strided(view, scores) for view in others[:count]), others[count:]
+    new_tokens = (NewToken(strided(new[0], key.layout.shape), *map(_heads, new[1:])),) if new else ()
+    operands = _heads(query), _heads(key), _heads(value)
+    array = cast("Array[Any]", out)
+    return Problem(array, *operands, masks, new_tokens, batch, heads, *scoring, has_tokens_first(query.layout))

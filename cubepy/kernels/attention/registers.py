@@ -1,8 +1,8 @@
-"""Attention on the ordinary arithmetic units. A *team* of units shares out one query's keys, and then merges."""
+"""Attention on the ordinary arithmetic units. A group of units shares out one query's keys, and then merges."""
 
 from __future__ import annotations
 
-import math
+from dataclasses import dataclass
 from typing import Any
 
 from cubepy.dsl.annotations import Const, f32
@@ -16,7 +16,15 @@ from cubepy.runtime.launch.kernel import kernel
 UNITS = 128
 AT_ONCE = 2  # keys
 MERGED = 4  # quads of features that pass through shared memory at a time
-_ENOUGH_UNITS = 1 << 15  # each has so many registers that few run at once
+
+
+@dataclass(frozen=True)
+class Tiling:
+    group_size: int
+
+    def launch(self, problem: Problem) -> None:
+        launcher = register_attention[problem.cubes(UNITS // self.group_size), UNITS]
+        problem.described(launcher)(problem.in_quads(), self.group_size)
 
 
 @func
@@ -33,17 +41,17 @@ def dot(left: Any, right: Any) -> Any:
 
 
 @kernel(checked=False)
-def register_attention(problem: Problem, team: Const[int]) -> None:
+def register_attention(problem: Problem, group_size: Const[int]) -> None:
     """Neighbouring units take neighbouring queries, so they read the same key."""
-    query, key, value, across = problem.query, problem.key, problem.value, CUBE_DIM // team
+    query, key, value, across = problem.query, problem.key, problem.value, CUBE_DIM // group_size
     batch, head, block = unravel(CUBE_POS, (0, problem.heads, (query.length - 1) // across + 1))
     member, own = divmod(UNIT_POS, across)
     token, quads = block * across + own, value.features // QUAD
-    asked, sums = features_of(query, query.row(batch, head, token)), local(vector_type(f32, QUAD), quads)
+    own_query, sums = features_of(query, query.row(batch, head, token)), local(vector_type(f32, QUAD), quads)
     reference, total = f32(LOWEST), f32(0)
-    for first in range(member * AT_ONCE, problem.keys_seen(token), team * AT_ONCE):
+    for first in range(member * AT_ONCE, problem.keys_seen(token), group_size * AT_ONCE):
         keys = tuple(first + n for n in range(AT_ONCE))
-        products = tuple(dot(asked, features_of(key, key.row(batch, head, k))) for k in keys)
+        products = tuple(dot(own_query, features_of(key, key.row(batch, head, k))) for k in keys)
         scores = tuple(problem.score(p, batch, head, token, k) for p, k in zip(products, keys, strict=True))
         peak = reference
         for score in scores:
@@ -58,41 +66,33 @@ def register_attention(problem: Problem, team: Const[int]) -> None:
             total += share
             for n, quad in enumerate(features_of(value, value.row(batch, head, k))):
                 sums[n] = fma(quad, share, sums[n])
-    merge(problem, sums, reference, total, batch, head, block * across, team)
+    merge(problem, sums, reference, total, batch, head, block * across, group_size)
 
 
 @func
 def merge(
-    problem: Problem, sums: Any, reference: float, total: float, batch: int, head: int, first: int, team: int
+    problem: Problem, sums: Any, reference: float, total: float, batch: int, head: int, first: int, group_size: int
 ) -> None:
-    across, own = CUBE_DIM // team, UNIT_POS % (CUBE_DIM // team)
-    standings, passing = shared(f32, (2, CUBE_DIM)), shared(f32, (CUBE_DIM, (MERGED + 1) * QUAD)).vectors(QUAD)
-    standings[0, UNIT_POS], standings[1, UNIT_POS] = reference, total
+    across, own = CUBE_DIM // group_size, UNIT_POS % (CUBE_DIM // group_size)
+    statistics, exchanged = shared(f32, (2, CUBE_DIM)), shared(f32, (CUBE_DIM, (MERGED + 1) * QUAD)).vectors(QUAD)
+    statistics[0, UNIT_POS], statistics[1, UNIT_POS] = reference, total
     sync_cube()
     peak, total = reference, f32(0)
-    for member in range(team):
-        peak = greater(standings[0, member * across + own], peak)
-    for member in range(team):
-        total += standings[1, member * across + own] * weight(standings[0, member * across + own], peak)
+    for member in range(group_size):
+        peak = greater(statistics[0, member * across + own], peak)
+    for member in range(group_size):
+        total += statistics[1, member * across + own] * weight(statistics[0, member * across + own], peak)
     factor = weight(reference, peak) * share_of_total(total)
     for start in unroll(range(0, len(sums), MERGED)):
         count = min(MERGED, len(sums) - start)
         for n in unroll(range(count)):
-            passing[UNIT_POS * (MERGED + 1) + n] = sums[start + n] * factor
+            exchanged[UNIT_POS * (MERGED + 1) + n] = sums[start + n] * factor
         sync_cube()
         for task in range(UNIT_POS, across * count, CUBE_DIM):
             (token, quad), result = divmod(task, count), vector_type(f32, QUAD)(0)
-            for member in range(team):
-                result += passing[(member * across + token) * (MERGED + 1) + quad]
+            for member in range(group_size):
+                result += exchanged[(member * across + token) * (MERGED + 1) + quad]
             if first + token < problem.query.length:
                 at = problem.result_row(batch, head, first + token) // QUAD + start + quad
                 problem.out.vectors(QUAD)[at] = vector_type(problem.out.dtype, QUAD)(result)
         sync_cube()
-
-
-def launch(problem: Problem) -> None:
-    queries, rows = problem.query.length, problem.batch * problem.heads
-    busy = (team for team in (1, 4) if rows * queries * team >= _ENOUGH_UNITS and 2 * queries * team >= UNITS)
-    team = next(busy, 16)
-    launcher = register_attention[rows * math.ceil(queries * team / UNITS), UNITS]
-    problem.described(launcher)(problem.in_quads(), team)

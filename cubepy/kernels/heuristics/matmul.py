@@ -1,90 +1,118 @@
-"""Which kernel multiplies a problem, and in how many parts.
+"""Which kernel runs a matmul or a convolution, in which tiles, and with how many splits of K.
 
-The estimate's constants, and each tiling's rates, are a least-squares fit to the times of some 400 products on an
-H200, where the first choice takes 6% longer than the best on average. The rates of layered tilings come from fewer,
-on an H100. The same choices keep a smaller GPU busy.
+The estimate's constants, and each tiling's rates, are a least-squares fit to the times of some 400 matmuls on an
+H200, where the first choice takes 6% longer than the best on average. The rates of sliced-K tilings come from fewer,
+on an H100.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cubepy.backends.driver import Limits
-from cubepy.dsl.types import F16
+from cubepy.backends.driver import Hardware, Limits
+from cubepy.dsl.types import F16, F32, ScalarType
+from cubepy.kernels.heuristics import gemv
 from cubepy.kernels.matmul import fragments, registers
-from cubepy.kernels.matmul.gemv import Direct, Dots
+from cubepy.kernels.matmul.gemv import DirectGemv, GroupGemv
 from cubepy.kernels.matmul.operands import Axis
-from cubepy.kernels.matmul.problem import Problem
-from cubepy.kernels.reduce import BUSY_UNITS
+from cubepy.kernels.matmul.problem import Method, Problem, Tiling
 
-FEW = 4  # rows or columns, up to which a tile would be nearly empty
-_CORES = 132
-_SHORTEST_PART = 16  # loads for each unit of a thin product
-_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+class Rates(NamedTuple):
+    """What a tiling achieves on one core."""
+
+    multiply_adds: float  # in a microsecond
+    step: float  # the microseconds that one step along K takes at least, since it waits for memory
+    results: float  # stored in a microsecond
+
+
+REGISTER_TILINGS = {
+    registers.Tiling(16, 32, 64, unit_rows=4, unit_columns=4, slices=4): Rates(7.8e4, 0.35, 1100),
+    registers.Tiling(32, 32, 32, unit_rows=4, unit_columns=4, slices=2): Rates(1.1e5, 0.3, 2000),
+    registers.Tiling(128, 128, 16, unit_rows=8, unit_columns=8): Rates(1.7e5, 0.65, 7700),
+    registers.Tiling(128, 64, 16, unit_rows=8, unit_columns=8): Rates(1.9e5, 0.65, 6900),
+    registers.Tiling(64, 64, 16, unit_rows=8, unit_columns=8): Rates(1.68e5, 0.89, 7800),
+    registers.Tiling(128, 32, 16, unit_rows=8, unit_columns=4): Rates(1.46e5, 0.42, 6600),
+    registers.Tiling(32, 32, 16, unit_rows=4, unit_columns=4): Rates(1.03e5, 0.31, 7400),
+}
+# The planes, block and slices of a `fragments.Tiling`.
+FRAGMENT_SHAPES = {
+    ((1, 2), (1, 1, 4), 4): Rates(2.6e5, 0.25, 850),
+    ((2, 2), (1, 2, 4), 2): Rates(5.2e5, 0.2, 2400),
+    ((2, 4), (4, 4, 2), 1): Rates(1.2e6, 0.46, 7000),
+    ((2, 2), (4, 4, 4), 1): Rates(1.13e6, 0.3, 5400),
+    ((2, 2), (4, 4, 2), 1): Rates(1.27e6, 0.34, 6800),
+    ((2, 2), (4, 2, 2), 1): Rates(8.0e5, 0.35, 8400),
+    ((2, 2), (2, 2, 2), 1): Rates(6.3e5, 0.29, 8700),
+    ((2, 2), (1, 2, 4), 1): Rates(5.1e5, 0.26, 4900),
+    ((2, 2), (1, 1, 8), 1): Rates(3.2e5, 0.21, 2000),
+}
+
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_SPLITS_TO_TRY = 3  # of each tiling, when tuning
 _MOST_PARTIAL_SUMS = 1 << 23
-_CUTS = 3  # of each tiling, for tuning to try
-# The time to start adding parts, and partial sums added in each microsecond. The GPU takes 3.5 to start; the rest is
-# for the host's second launch, and for a barrier that keeps other work from overlapping.
-_ADDING, _ADDED = 6, 7e5
+# The microseconds to start split-K's second kernel. The GPU takes 3.5; the rest is for the host's launch, and for a
+# barrier that keeps other work from overlapping.
+_REDUCTION_START = 6
+_REDUCTION_BANDWIDTH = 2800  # GB/s: the most that it reaches, however fast memory is
 
 
 class Choice(NamedTuple):
-    method: Any
-    parts: int
+    method: Method
+    splits: int
 
     def __repr__(self) -> str:
         """As a profile shows it, and as tuning stores it."""
-        return f"{self.method}" + f" in {self.parts} parts" * (self.parts > 1)
+        return f"{self.method}" + f", split-K {self.splits}" * (self.splits > 1)
 
     def launch(self, problem: Problem) -> None:
-        self.method.launch(problem._replace(method=str(self)), self.parts)
+        self.method.launch(problem._replace(method=str(self)), self.splits)
 
 
 def choices(problem: Problem, limits: Limits) -> list[Choice]:
     """The likeliest to be the fastest first."""
-    _, rows, columns, depth = problem.product[:4]
-    if problem.a.inner is Axis.BATCH or (columns <= FEW < rows and problem.product.is_interleaved):
-        return _thin(Direct(), problem.size // 4, depth)
-    if rows <= FEW and problem.b.inner is Axis.DEPTH and depth >= 32:
-        team = _dot_team(problem.size // rows, depth // problem.b.run)
-        return _thin(Dots(team), problem.size // rows * team, depth // (team * problem.b.run))
-    if rows <= FEW:
-        return _thin(Direct(), problem.size // 4, depth)
-    tilings: list[Any] = list(fragments.tilings(limits, problem.result_dtype)) if problem.dtype is F16 else []
-    options = [
-        each for tiling in tilings or registers.tilings(limits, problem.dtype) for each in _cuts(problem, tiling)
-    ]
-    return [choice for _, choice in sorted(options, key=lambda option: option[0])]
+    _, rows, columns, depth = problem.sizes[:4]
+    is_direct = problem.a.inner is Axis.BATCH or (columns <= gemv.MAX_ROWS < rows and problem.sizes.is_interleaved)
+    if not is_direct and rows > gemv.MAX_ROWS:
+        return _tiled(problem, limits)
+    method: Method = DirectGemv()
+    units, loads = problem.size // 4, depth
+    if not is_direct and problem.b.inner is Axis.DEPTH and depth >= 32:
+        size = gemv.group_size(problem.size // rows, depth // problem.b.run, limits)
+        method, units, loads = GroupGemv(size), problem.size // rows * size, depth // (size * problem.b.run)
+    return [Choice(method, splits) for splits in gemv.split_counts(units, loads, limits)]
 
 
-def _cuts(problem: Problem, tiling: Any) -> list[tuple[float, Choice]]:
-    """The likeliest numbers of parts for a tiling, with their estimates."""
-    most = min((problem.product.depth - 1) // tiling.depth, _MOST_PARTIAL_SUMS // problem.size)
-    timed = sorted((estimate(problem, tiling, parts), parts) for parts in _PARTS if parts <= max(1, most))
-    return [(time, Choice(tiling, parts)) for time, parts in timed[:_CUTS]]
+def register_tilings(limits: Limits, dtype: ScalarType) -> dict[Tiling, Rates]:
+    return {tiling: rates for tiling, rates in REGISTER_TILINGS.items() if tiling.fits(limits, dtype)}
 
 
-def _dot_team(columns: int, loads: int) -> int:
-    """A small team wastes the least on adding up, and a large one keeps the GPU busy with few columns."""
-    if loads <= 32:
-        return 8
-    if loads <= 128 and columns * 16 >= BUSY_UNITS:
-        return 16
-    return 128 if loads >= 512 and columns * 128 <= 2 * BUSY_UNITS else 32
+def fragment_tilings(limits: Limits, result: ScalarType = F16) -> dict[Tiling, Rates]:
+    """Results leave as fragments of f16, so the device must have those too."""
+    fragment = fragments.largest_fragment(limits)
+    if fragment is None or limits.plane_size is None or (*fragment, "f16") not in limits.fragments:
+        return {}
+    rated = {fragments.Tiling(fragment, limits.plane_size, *shape): rates for shape, rates in FRAGMENT_SHAPES.items()}
+    return {tiling: rates for tiling, rates in rated.items() if tiling.fits(limits, result)}
 
 
-def _thin(method: Any, units: int, loads: int) -> list[Choice]:
-    """Parts cost a second kernel, so they are for long sums that leave the GPU idle."""
-    wanted = min(BUSY_UNITS // max(1, units), loads // _SHORTEST_PART) if loads > 2 * _SHORTEST_PART else 1
-    return [Choice(method, parts) for parts in dict.fromkeys(max(1, n) for n in (wanted, wanted // 4, wanted * 2, 1))]
+def _tiled(problem: Problem, limits: Limits) -> list[Choice]:
+    tilings = fragment_tilings(limits, problem.result_dtype) if problem.dtype is F16 else {}
+    times: dict[Choice, float] = {}
+    for tiling, rates in (tilings or register_tilings(limits, problem.dtype)).items():
+        most = max(1, min((problem.sizes.depth - 1) // tiling.depth, _MOST_PARTIAL_SUMS // problem.size))
+        timed = sorted((estimate(problem, tiling, rates, n, limits.hardware), n) for n in _SPLITS if n <= most)
+        times |= {Choice(tiling, splits): time for time, splits in timed[:_SPLITS_TO_TRY]}
+    return sorted(times, key=times.__getitem__)
 
 
-def estimate(problem: Problem, tiling: Any, parts: int) -> float:
+def estimate(problem: Problem, tiling: Tiling, rates: Rates, splits: int, hardware: Hardware) -> float:
     """Microseconds."""
-    rates, area = tiling.rates, tiling.rows * tiling.columns
-    cubes = math.ceil(parts * problem.tiles(tiling.rows, tiling.columns) / _CORES)  # on the busiest core
-    steps = math.ceil(problem.product.depth / (parts * tiling.depth))
-    work = cubes * area * tiling.depth / rates.products
-    adding = _ADDING + parts * problem.size / _ADDED if parts > 1 else 0
-    return float(steps * math.hypot(work, rates.step) + cubes * area / rates.results + adding)
+    area = tiling.rows * tiling.columns
+    cubes = math.ceil(splits * problem.tiles(tiling) / hardware.cores)  # on the busiest core
+    steps = math.ceil(problem.sizes.depth / (splits * tiling.depth))
+    work = cubes * area * tiling.depth / rates.multiply_adds
+    sums_per_microsecond = min(hardware.bandwidth, _REDUCTION_BANDWIDTH) * 1e3 / F32.size
+    reduction = _REDUCTION_START + splits * problem.size / sums_per_microsecond if splits > 1 else 0
+    return steps * math.hypot(work, rates.step) + cubes * area / rates.results + reduction

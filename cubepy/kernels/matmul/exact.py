@@ -10,14 +10,11 @@ from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, shared, sync_cube
 from cubepy.dsl.polyfills.integers import high_product
 from cubepy.dsl.types import BOOL, unsigned_like
-from cubepy.kernels.group_reduction import power_of_two_from
-from cubepy.kernels.indexing import Strided, strided
-from cubepy.kernels.layout import View, unravel
-from cubepy.kernels.reduce import BUSY_UNITS
+from cubepy.kernels.heuristics.gemv import overflow_check_group_size
+from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
+from cubepy.kernels.layout import Strided, View, strided, unravel
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
-
-_SHORTEST_SHARE = 64  # of the depth, for each unit of a team
 
 
 @func
@@ -43,22 +40,22 @@ def wide_sum(a: Any, b: Any) -> Any:
 
 
 @kernel(checked=False)
-def check_products(
-    fits: Array[Any], a: Strided, b: Strided, is_sure: Strided, depth: i32, team: i32, word: Const[Any]
+def check_sums(
+    fits: Array[Any], a: Strided, b: Strided, is_sure: Strided, depth: i32, group_size: i32, word: Const[Any]
 ) -> None:
-    """A team shares the depth of one element, and has nothing to do if that is sure to fit."""
-    element, member = CUBE_POS * (CUBE_DIM // team) + UNIT_POS // team, UNIT_POS % team
+    """A group shares the depth of one element, and has nothing to do if that is sure to fit."""
+    element, member = CUBE_POS * (CUBE_DIM // group_size) + UNIT_POS // group_size, UNIT_POS % group_size
     batch, row, column = unravel(min(element, fits.size - 1), fits.shape)
     is_doubtful = not is_sure.at(batch, row, column)
     low, middle, high = word(0), word(0), word(0)
-    for k in range(member, depth if is_doubtful else 0, team):
+    for k in range(member, depth if is_doubtful else 0, group_size):
         product = wide_product(a.at(batch, row, k), b.at(batch, k, column), word)
         low, middle, high = wide_sum((low, middle, high), product)
     shares = shared(word, (3, CUBE_DIM))
     shares[0, UNIT_POS], shares[1, UNIT_POS], shares[2, UNIT_POS] = low, middle, high
     sync_cube()
     if member == 0 and element < fits.size:
-        for unit in range(UNIT_POS + 1, UNIT_POS + team if is_doubtful else 0):
+        for unit in range(UNIT_POS + 1, UNIT_POS + group_size if is_doubtful else 0):
             low, middle, high = wide_sum((low, middle, high), (shares[0, unit], shares[1, unit], shares[2, unit]))
         fits.flat[element] = middle == high == sign_word(low, a.data.dtype.is_signed)
 
@@ -66,9 +63,9 @@ def check_products(
 def products_fit(a: View, b: View, is_sure: View) -> Dense:
     """For each element of `(batches, M, K) @ (batches, K, N)`."""
     stream, depth, size = a.data.stream, a.layout.shape[-1], math.prod(is_sure.layout.shape)
-    fits, units = Dense.empty(stream, BOOL, is_sure.layout.shape), stream.queue.driver.target.forall_units
+    fits, units = Dense.empty(stream, BOOL, is_sure.layout.shape), usual_cube_size(a.data)
     if size:
-        team = power_of_two_from(min(units, BUSY_UNITS // size, depth // _SHORTEST_SHARE))
-        launcher = check_products[-(-size * team // units), units]
-        launcher(fits, strided(a), strided(b), strided(is_sure), depth, team, unsigned_like(a.data.dtype))
+        group_size = overflow_check_group_size(size, depth, units, limits_of(fits))
+        launcher = check_sums[-(-size * group_size // units), units]
+        launcher(fits, strided(a), strided(b), strided(is_sure), depth, group_size, unsigned_like(a.data.dtype))
     return fits

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cubepy.dsl.annotations import Array, Const, f32, i32, u32
 from cubepy.dsl.function import func
@@ -34,7 +34,7 @@ class Packing(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """An operand of a product. Each batch has the `outer` rows after those of the last."""
+    """An operand of a matmul. Each batch has the `outer` rows after those of the last."""
 
     codes: Array[u32]
     scales: Array[Any]
@@ -58,7 +58,7 @@ class Packed(NamedTuple):
 
     @func
     def unpacked(self, line: Any, k: int, dtype: Any) -> Any:
-        per_word, scale = WORD // self.bits, f32(self.scales[line[1] + self.block.split(k)[0]])
+        per_word, scale = WORD // self.bits, f32(self.scales[line[1] + self.block.divmod(k)[0]])
         words = tuple(
             i32(self.codes[line[0] + (k + n) // per_word] >> u32((k + n) % per_word * self.bits))
             for n in range(0, self.run, per_word)
@@ -80,9 +80,9 @@ class PackedRows(NamedTuple):
     def operand(self, groups: int) -> Packed:
         depth, bits, block, _ = packing = self.packing
         run = next(run for run in (8, 4, 1) if depth % run == 0 and block % run == 0)
-        arrays: Any = contiguous(self.codes), contiguous(self.scales)
+        codes, scales = (cast("Array[Any]", contiguous(view)) for view in (self.codes, self.scales))
         sizes = self.first, self.rows // groups, packing.words, packing.blocks, divisor(block)
-        return Packed(arrays[0], arrays[1], *sizes, bits, Axis.DEPTH, run)
+        return Packed(codes, scales, *sizes, bits, Axis.DEPTH, run)
 
 
 @kernel(checked=False)

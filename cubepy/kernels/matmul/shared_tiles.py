@@ -1,6 +1,6 @@
-"""A *slab* is the piece of an operand that a cube multiplies in one step. Its units fetch it together, as vectors.
+"""The shared-memory tile of an operand, which a cube multiplies in one step. Its units fetch it together, as vectors.
 
-A step fetches the next slab, multiplies this one, and stages what it fetched. Were the staging in the next step,
+A step fetches the next tile, multiplies this one, and stages what it fetched. Were the staging in the next step,
 NVIDIA's compiler would put the loads off until then, and nothing would overlap them.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import CUBE_DIM, UNIT_POS
-from cubepy.kernels.matmul.operands import Axis, load_vector, own_lines
+from cubepy.kernels.matmul.operands import Axis, Operand, load_vector, own_lines
 
 
 @func
@@ -31,24 +31,24 @@ def vector_positions(lines: int, width: int, lanes: int) -> Any:
 
 
 @func
-def is_in_slab(turn: int, line: int, lines: int, width: int, lanes: int) -> Any:
+def is_in_tile(turn: int, line: int, lines: int, width: int, lanes: int) -> Any:
     """Only the last turn can have more units than vectors."""
     return (turn + 1) * CUBE_DIM * lanes <= lines * width or line < lines
 
 
 @func
-def slab_shape(operand: Any, extent: int, depth: int) -> tuple[int, int]:
+def shared_tile_shape(operand: Operand, extent: int, depth: int) -> tuple[int, int]:
     """Lines, and elements in each, as they lie in memory."""
     return (extent, depth) if operand.inner is Axis.DEPTH else (depth, extent)
 
 
 @func
-def own_share(operand: Any, batch: int, first: int, extent: int, depth: int, lanes: int) -> Any:
-    """For each vector that this unit moves into every slab: its lines, and its depth within the slab."""
-    lines, width = slab_shape(operand, extent, depth)
-    # A unit with no vector left fetches the last line again, since one beyond the slab may lie beyond the operand.
+def own_share(operand: Operand, batch: int, first: int, extent: int, depth: int, lanes: int) -> Any:
+    """For each vector that this unit moves into every tile: its lines, and its depth within the tile."""
+    lines, width = shared_tile_shape(operand, extent, depth)
+    # A unit with no vector left fetches the last line again, since one beyond the tile may lie beyond the operand.
     places = tuple(
-        (line if is_in_slab(turn, line, lines, width, lanes) else lines - 1, along)
+        (line if is_in_tile(turn, line, lines, width, lanes) else lines - 1, along)
         for turn, (line, along) in enumerate(vector_positions(lines, width, lanes))
     )
     oriented = tuple(place if operand.inner is Axis.DEPTH else place[::-1] for place in places)
@@ -56,6 +56,6 @@ def own_share(operand: Any, batch: int, first: int, extent: int, depth: int, lan
 
 
 @func
-def fetch_share(operand: Any, share: Any, start: int, end: Any, lanes: int, dtype: Any) -> Any:
-    """`end` is None if the slab is known to lie before it."""
+def fetch_share(operand: Operand, share: Any, start: int, end: Any, lanes: int, dtype: Any) -> Any:
+    """`end` is None if the tile is known to lie before it."""
     return tuple(load_vector(operand, lines, start + k, end, lanes, dtype) for lines, k in share)

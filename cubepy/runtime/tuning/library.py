@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy.dsl.classes import field_names, is_named_tuple, is_struct_class
+from cubepy.dsl.classes import is_named_tuple
 from cubepy.dsl.types import from_storage, storage_dtype
 from cubepy.errors import OutOfMemoryError
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.launch.arguments import LateScalar
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.tuning.session import current_budget
 from cubepy.runtime.tuning.trials import Contest, Outputs, random_buffer, stored_choice
@@ -28,7 +26,7 @@ def choose(
     """The candidate that won for `name` and `key`, or else the first. Both it and the key are stored as their `repr`.
 
     When tuning, `trial(candidate, *operands)` launches one. It is given scratch operands: each `Dense` within them,
-    at any depth of tuples and frozen dataclasses, becomes a real array of random numbers. It must reach no other
+    at any depth of tuples, becomes a real array of random numbers. It must reach no other
     array. What it leaves in those, and in any that it returns, must match what the first candidate does.
     """
     if len(candidates) == 1:
@@ -44,32 +42,16 @@ def choose(
 
 
 def _replaced(value: Any, replace: Callable[[Dense], Dense]) -> Any:
-    if isinstance(value, Dense):
-        return replace(value)
-    if isinstance(value, LateScalar):
-        return value.dtype.dtype.type(1)
-    if isinstance(value, tuple | list):
-        items = [_replaced(item, replace) for item in value]
-        return type(value)(*items) if is_named_tuple(type(value)) else type(value)(items)
-    if is_struct_class(type(value)):
-        old = {name: getattr(value, name) for name in field_names(type(value))}
-        new = {name: _replaced(item, replace) for name, item in old.items()}
-        if any(new[name] is not item and new[name] != item for name, item in old.items()):
-            value = copy.copy(value)
-            for name, item in new.items():
-                object.__setattr__(value, name, item)
-    return value
+    if not isinstance(value, tuple):
+        return replace(value) if isinstance(value, Dense) else value
+    items = [_replaced(item, replace) for item in value]
+    return type(value)(*items) if is_named_tuple(type(value)) else tuple(items)
 
 
 def _arrays_in(value: Any) -> list[Dense]:
-    found: list[Dense] = []
-
-    def note(array: Dense) -> Dense:
-        found.append(array)
-        return array
-
-    _replaced(value, note)
-    return found
+    if isinstance(value, tuple):
+        return [array for item in value for array in _arrays_in(item)]
+    return [value] if isinstance(value, Dense) else []
 
 
 class _Scratch:

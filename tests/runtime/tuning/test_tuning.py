@@ -2,6 +2,7 @@
 
 import json
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from cubepy.runtime.arrays import Dense
 from cubepy.runtime.replay.plan import Recorder
 from cubepy.runtime.tuning import bucket, choose, results
 from tests import rigs
+from tests.kernels.forcing import forget_schedules
 
 SLOW = 400
 
@@ -22,6 +24,8 @@ def nothing_tuned(monkeypatch, tmp_path):
     monkeypatch.setattr(results, "_path_for", lambda device: tmp_path / "device.tuning")
     monkeypatch.setattr(results.cache, "entries", lambda suffix: sorted(tmp_path.glob("*" + suffix)))
     forget_in_memory(monkeypatch)
+    yield
+    forget_schedules()  # which hold the winners
 
 
 def forget_in_memory(monkeypatch):
@@ -199,6 +203,41 @@ def test_a_shipped_file_serves_its_own_driver_only(vulkan, monkeypatch, tmp_path
     monkeypatch.setattr(vulkan._queue.driver, "identity", "a newer driver")
     tuned_increment(calls=calls)(cb.zeros(8192))
     assert SLOW in calls
+
+
+def kernels_of_a_gemv_and_a_matmul(rng):
+    """Two of the problems in the old file. Their results are checked."""
+    details = []
+    for rows, depth, columns in ((1, 1100, 52), (8, 24, 8)):
+        a, b = rng.standard_normal((rows, depth)), rng.standard_normal((depth, columns))
+        with cb.profile() as profile:
+            np.testing.assert_allclose((cb.tensor(a) @ cb.tensor(b)).numpy(), a @ b, atol=1e-4)
+        details += [(each.kernel, each.detail) for each in profile.dispatches]
+    return details
+
+
+@pytest.mark.parametrize("has_current_problems", [False, True])
+def test_a_file_with_the_names_of_an_earlier_release_changes_nothing(vulkan, rng, tmp_path, has_current_problems):
+    defaults, path = kernels_of_a_gemv_and_a_matmul(rng), Path(__file__).with_name("old_names.json")
+    cb.load_tuning(path)
+    (winners,) = results.everything().values()
+    assert len(winners) == 3
+    if has_current_problems:  # so that look-ups find winners, and those name no candidate
+        stale = next(winner for winner in winners.values() if winner.candidate == "direct")
+        winners = {problem.replace("product", "matmul").replace("Factor", "Matrices"): stale for problem in winners}
+    (tmp_path / "here.json").write_bytes(results.encode({results._device_of(vulkan._queue): winners}))
+    cb.load_tuning(tmp_path / "here.json")
+    assert kernels_of_a_gemv_and_a_matmul(rng) == defaults
+
+
+def test_a_file_with_current_names_chooses_the_kernel(vulkan, rng, tmp_path):
+    text = Path(__file__).with_name("old_names.json").read_text()
+    (winners,) = json.loads(text.replace("product", "matmul").replace("Factor", "Matrices"))["devices"].values()
+    renamed = json.loads(text) | {"devices": {results._device_of(vulkan._queue): winners}}
+    (tmp_path / "here.json").write_text(json.dumps(renamed))
+    assert "64x64x16" not in str(kernels_of_a_gemv_and_a_matmul(rng))
+    cb.load_tuning(tmp_path / "here.json")
+    assert "registers 64x64x16 by 64" in str(kernels_of_a_gemv_and_a_matmul(rng))
 
 
 PROGRAM = """

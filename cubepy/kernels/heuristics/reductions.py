@@ -1,0 +1,60 @@
+"""How an axis is shared among units: in reductions, in fused kernels over rows, in scans and in sorts."""
+
+from __future__ import annotations
+
+from cubepy.backends.driver import Limits
+from cubepy.kernels.heuristics.occupancy import largest_group, power_of_two_from, resident_units, rounded_cores
+
+MAX_STEPS, _MIN_STEPS = 64, 8  # loads for each unit of a reduction
+_COLUMN_GROUP, _WIDE_COLUMN_GROUP, _LARGE_CUBE = 8, 32, 1024
+_SHORT_FORMULA = 6  # steps
+
+_MAX_ROW_GROUP = 512
+_USUAL_HELD, _MAX_HELD = 16, 32  # elements in each unit's registers
+_LONG_ROW = 8192
+
+_SHORT_CHUNK, _LONG_CHUNK = 16, 256
+FIRST_SORTED_RUN, MERGED_PER_UNIT = 32, 8
+
+
+def reduction_splits(steps: int, units: int, limits: Limits) -> int:
+    """For work that would take each of `units` units `steps` steps."""
+    if steps <= MAX_STEPS:
+        return 1
+    return -(-steps // min(MAX_STEPS, max(_MIN_STEPS, steps * units // resident_units(limits))))
+
+
+def row_cube_size(rows: int, steps: int, usual: int, limits: Limits) -> int:
+    """The time of a few unsplit rows is that of waiting for each load, so they get the largest cube."""
+    is_waiting = _MIN_STEPS < steps <= MAX_STEPS and 4 * rows <= rounded_cores(limits)
+    return largest_group(limits, _LARGE_CUBE) if is_waiting else usual
+
+
+def column_group_size(length: int, tasks: int, limits: Limits) -> int:
+    """A few long columns leave the GPU idle, so more units share each."""
+    if length > MAX_STEPS and tasks * _WIDE_COLUMN_GROUP <= resident_units(limits) // 32:
+        return _WIDE_COLUMN_GROUP
+    return _COLUMN_GROUP if length >= _COLUMN_GROUP else 1
+
+
+def loads_in_flight(length: int, formula_steps: int) -> int:
+    """Several, if that does not mean compiling a long formula several times."""
+    return 4 if length > MAX_STEPS and formula_steps <= _SHORT_FORMULA else 1
+
+
+def longest_row(limits: Limits) -> int:
+    """That a group can hold in its registers."""
+    return _MAX_HELD * largest_group(limits, _MAX_ROW_GROUP)
+
+
+def fused_row_group_size(length: int, lanes: int, limits: Limits) -> int:
+    """Short rows get a unit for each vector, and only some sizes, so that there are fewer kernels to compile."""
+    vectors = length // lanes
+    turns = 1 if vectors <= 128 else (_USUAL_HELD if length < _LONG_ROW else _MAX_HELD) // lanes
+    wanted = min(largest_group(limits, _MAX_ROW_GROUP), power_of_two_from(-(-vectors // turns)))
+    return next((size for size in (2, 8, 32, 128) if size >= wanted), wanted)
+
+
+def scan_chunk_size(blocks: int, columns: int, limits: Limits) -> int:
+    """Short chunks keep the units of one row close in memory. Long ones need many columns to fill the GPU."""
+    return _LONG_CHUNK if columns >= 32 and 16 * blocks * columns >= resident_units(limits) else _SHORT_CHUNK
