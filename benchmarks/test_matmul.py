@@ -22,7 +22,7 @@ SHAPES = {
     "batched": [(64, 512, 64, 512), (16, 1024, 1024, 1024), (384, 128, 128, 32)],
     "row": [(1, 4096, 4096), (1, 768, 32000)],
 }
-PRODUCTS = 8  # in one replay
+MATMULS = 8  # in one replay
 
 
 def random(seed, shape, dtype):
@@ -57,22 +57,22 @@ def test_other_shapes(compare, torch, small, sizes, dtype, target):
     *batch, rows, depth, columns = [size // 64 + 1 for size in sizes] if small else sizes
     left, right = random(0, (*batch, rows, depth), dtype), random(1, (*batch, depth, columns), dtype)
     first, b = cb.tensor(left), cb.tensor(right)
-    lefts = [first * 2**power for power in range(PRODUCTS)]  # or equal products could be computed once
+    lefts = [first * 2**power for power in range(MATMULS)]  # or equal products could be computed once
     cb.realize(*lefts)
     replayed = cb.jit(lambda b: [a @ b for a in lefts])  # with no argument, they would be folded as constants
     products = functools.partial(replayed, b)
     products()
     require_matmul(products()[0], left, right, dtype)
-    assert sum(kernel.startswith(("register_", "fragment_")) for kernel in replayed.plan.kernels) == PRODUCTS
+    assert sum(kernel.startswith(("register_", "fragment_")) for kernel in replayed.plan.kernels) == MATMULS
     peer = ("cuBLAS", None, None)
     if torch is not None:
         from benchmarks.peers.pytorch import captured
 
         their_b = torch.from_numpy(right).cuda()
-        their_lefts = [torch.from_numpy(left).cuda() * 2**power for power in range(PRODUCTS)]
+        their_lefts = [torch.from_numpy(left).cuda() * 2**power for power in range(MATMULS)]
         replay, _results = captured(lambda: [a @ their_b for a in their_lefts])
         peer = ("cuBLAS", replay, torch.cuda.synchronize)
-    work = PRODUCTS * 2 * math.prod((*batch, rows, depth, columns)) / 1e12
+    work = MATMULS * 2 * math.prod((*batch, rows, depth, columns)) / 1e12
     name, group = f"matmul {' x '.join(map(str, sizes))}, {dtype}", f"other matmuls, {dtype}"
     repeats = max(1, min(10, round(0.1 / work)))
     compare(name, products, peer, repeats=repeats, work=work, unit="TFLOP/s", target=target, group=group)

@@ -84,10 +84,8 @@ class TextEmitter(abc.ABC):
     @abc.abstractmethod
     def definition(self, name: str, instruction: Instruction, expression: str) -> str: ...
 
-    @abc.abstractmethod
-    def discard(self, expression: str) -> str: ...
-
     loop_header: str
+    discarding: str  # what comes before an expression whose value is not used
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -168,7 +166,7 @@ class TextEmitter(abc.ABC):
             if self._uses[instruction]:
                 self._define(instruction, text)
             else:
-                self.line((text if instruction.type is None else self.discard(text)) + ";")
+                self.line(("" if instruction.type is None else self.discarding) + text + ";")
 
     def _only_retypes(self, instruction: Instruction) -> bool:
         """Whether it is the bits of a named value under another type, which is clearest when repeated at each use."""

@@ -62,6 +62,7 @@ def _type(type_: Any) -> str:
 
 class _Emitter(TextEmitter):
     loop_header = "while (true)"
+    discarding = ""
 
     def __init__(self, module: Module) -> None:
         namer = Namer("msl")
@@ -121,9 +122,6 @@ class _Emitter(TextEmitter):
 
     def definition(self, name: str, instruction: Instruction, expression: str) -> str:
         return f"{_type(instruction.type)} {name} = {expression}"
-
-    def discard(self, expression: str) -> str:
-        return expression
 
     def constant(self, constant: Constant) -> str:
         dtype, value = constant.type, constant.value

@@ -37,17 +37,8 @@ def open_driver(adapter: Adapter, debug: bool) -> Driver:
 
 def _barrier(sources: int, targets: int, written: int, accessed: int) -> tuple[Any, ...]:
     """The arguments of `vkCmdPipelineBarrier` after the command buffer."""
-    return (
-        sources,
-        targets,
-        0,
-        1,
-        struct("MemoryBarrier", srcAccessMask=written, dstAccessMask=accessed),
-        0,
-        NULL,
-        0,
-        NULL,
-    )
+    memory = struct("MemoryBarrier", srcAccessMask=written, dstAccessMask=accessed)
+    return sources, targets, 0, 1, memory, 0, NULL, 0, NULL
 
 
 _STAGES = VK.PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK.PIPELINE_STAGE_TRANSFER_BIT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections import deque
@@ -37,7 +38,7 @@ class Pipelines:
         self._device = device
         self._physical = physical
         self._lock = threading.Lock()
-        self._layouts: dict[int, Layout] = {}
+        self._layout = functools.cache(self._new_layout)
         self._dropped: deque[int] = deque()  # filled by the garbage collector, on any thread
 
     def create(self, shader: Shader, saved: bytes) -> tuple[Pipeline, bytes]:
@@ -82,11 +83,6 @@ class Pipelines:
         data = ffi.new("char[]", size[0] + 1)
         self._device.GetPipelineCacheData(self._device.owner, cache, size, data)
         return bytes(ffi.buffer(data, size[0]))
-
-    def _layout(self, buffers: int) -> Layout:
-        if buffers not in self._layouts:
-            self._layouts[buffers] = self._new_layout(buffers)
-        return self._layouts[buffers]
 
     def _new_layout(self, buffers: int) -> Layout:
         device = self._device

@@ -238,9 +238,8 @@ class WgpuDriver(Driver):
     def record_raw(
         self, pipeline: _Pipeline, allocations: Sequence[_Allocation], scalars: bytes, launch: RawLaunch
     ) -> None:
-        self._dispatch(
-            pipeline, allocations, self._bind_group(pipeline, allocations, launch.sizes), scalars, launch.grid
-        )
+        group = self._bind_group(pipeline, allocations, launch.sizes)
+        self._dispatch(pipeline, allocations, group, scalars, launch.grid)
 
     def _dispatch(
         self, pipeline: _Pipeline, allocations: Sequence[_Allocation], group: Any, scalars: bytes, grid: tuple[int, ...]
@@ -288,10 +287,8 @@ class WgpuDriver(Driver):
         if len(self._scalars) == SLOT * _SLOTS:
             self.submit()
         self._queries = self._queries or self._device.create_query_set(type="timestamp", count=2 * MAX_TIMED)
-        start, end = (
-            {"beginning_of_pass_write_index": 2 * self._timed},
-            {"end_of_pass_write_index": 2 * self._timed + 1},
-        )
+        start = {"beginning_of_pass_write_index": 2 * self._timed}
+        end = {"end_of_pass_write_index": 2 * self._timed + 1}
         # Only a pass can be timed, so a copy goes between two empty ones.
         self._begin_timed_pass(start if command.pipeline is None else start | end)
         self.record_all([command])

@@ -56,6 +56,7 @@ def _arguments(call: Instruction, args: list[str]) -> list[str]:
 
 class _Emitter(TextEmitter):
     loop_header = "loop"
+    discarding = "_ = "
 
     def __init__(self, module: Module) -> None:
         super().__init__(module, Namer())
@@ -116,9 +117,6 @@ class _Emitter(TextEmitter):
 
     def definition(self, name: str, instruction: Instruction, expression: str) -> str:
         return f"let {name} = {expression}"
-
-    def discard(self, expression: str) -> str:
-        return f"_ = {expression}"
 
     def constant(self, constant: Constant) -> str:
         dtype, value = constant.type, constant.value
