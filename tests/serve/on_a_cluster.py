@@ -1,6 +1,7 @@
 """Tests on a real Ray. `test_ray.py` runs them, in a network namespace of their own."""
 
 import contextlib
+import json
 import os
 import signal
 from pathlib import Path
@@ -94,6 +95,9 @@ def test_the_deployment_in_the_docs_runs_on_the_assigned_gpu_and_speaks_the_prot
         for binary in (True, False):
             inputs, outputs = [as_input("x", names["x"], binary)], [triton.InferRequestedOutput("y", binary)]
             close(client.infer("model", inputs, outputs=outputs).as_numpy("y"), names["wanted"])
+    row = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": names["x"][0].tolist()}
+    large = json.dumps({"inputs": [row]}).ljust(1 << 20)  # for which the replica starts a process
+    close(exchange(ADDRESS, "/v2/models/model/infer", large)[1]["outputs"][0]["data"], names["wanted"][0])
     serve.delete("default")
 
 
