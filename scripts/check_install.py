@@ -50,7 +50,7 @@ def try_installing(python: str, source: str) -> None:
         folder = Path(name)
         tools = folder / ("environment/Scripts" if os.name == "nt" else "environment/bin")
         run(python, "-m", "venv", "--without-pip", tools.parent, folder=folder)
-        run(sys.executable, *PIP, "--python", tools.parent, "install", "--no-compile", source, folder=folder)
+        run(python, *PIP, "--python", tools.parent, "install", "--no-compile", source, folder=folder)
         run(tools / "python", shutil.copy(ROOT / "tests/main_job.py", folder), folder=folder)
         run(tools / "cubepy", "cache", "clear", folder=folder)
 
