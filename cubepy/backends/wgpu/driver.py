@@ -146,11 +146,12 @@ class WgpuDriver(Driver):
 
     @uninterrupted
     def _send_staged(self, staging: native.Mappable, allocation: _Allocation, start: int, size: int) -> None:
+        self._uploads.popleft()  # if a call below fails, nothing must wait for it to be mapped
         staging.unmap()
         self._outside_pass().copy_buffer_to_buffer(staging.buffer, 0, allocation.buffer, start, size + -size % 4)
         self._send()
         staging.ask(_STAGING_BYTES)
-        self._uploads.rotate(-1)
+        self._uploads.append(staging)
 
     @translating_errors
     def read(self, requests: Sequence[tuple[_Allocation, HostArray]]) -> None:
