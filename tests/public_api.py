@@ -39,13 +39,16 @@ def is_ours(thing):
     return getattr(thing, "__module__", "").partition(".")[0] == "cubepy"
 
 
+DOCUMENTED = {"Plan": ("kernels", "memory")}  # of classes whose other members are for the package itself
+
+
 def _members(cls, public):
     """Those that it does not have from a public base, which is described by itself."""
     told = {base for other in cls.__mro__[1:] if other in public for base in other.__mro__}
     found = {}
     for base in reversed([base for base in cls.__mro__ if is_ours(base) and base not in told]):
         found |= dict.fromkeys(vars(base).get("__annotations__", ())) | dict(vars(base))
-    return found
+    return {name: found[name] for name in DOCUMENTED.get(cls.__name__, found)}
 
 
 def describe_class(name, cls, public, is_callable):

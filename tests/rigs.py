@@ -15,7 +15,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.dsl.target import FEATURES
-from cubepy.runtime.device import DEFAULT_TASKS_MAX, Device, _owners
+from cubepy.runtime.device import Device, _queues
 from tests import browser_rig, metal_rig
 from tests.browser_rig.driver import find_chromium
 
@@ -95,7 +95,7 @@ def _open_vulkan(name):
             full = cb.device("vulkan")
             label = f"{full.name}, bare"
             chosen = physical.PhysicalDevice(full._queue.driver._physical.handle, hidden=OPTIONAL_EXTENSIONS)
-        return Device("vulkan", label, driver.VulkanDriver(chosen), DEFAULT_TASKS_MAX, None, False)
+        return Device._open("vulkan", label, driver.VulkanDriver(chosen))
 
 
 def _create(name):
@@ -133,7 +133,7 @@ def open_device(name):
 
 
 def release_idle_memory():
-    for queue in list(_owners):
+    for queue in list(_queues):
         with queue.lock:
             if queue._failure is None:
                 queue.pool.release_idle()
@@ -141,7 +141,7 @@ def release_idle_memory():
 
 def without_programs(device):
     """A new device on the same driver, on which every kernel is compiled again."""
-    return Device(device.kind, device.name, device._queue.driver, DEFAULT_TASKS_MAX, None, False)
+    return Device._open(device.kind, device.name, device._queue.driver)
 
 
 def needing(device, *features):
@@ -205,7 +205,7 @@ def spirv_problems(code):
 
 def _is_between_reports(error):
     race = re.search(r"vkCmdDispatch .* VkBuffer (\w+), which was previously written by another vkCmdDispatch", error)
-    reports = (queue.reports._allocation for queue in _owners)
+    reports = (queue.reports._allocation for queue in _queues)
     return race and int(race[1], 16) in {report.slab.buffer for report in reports if hasattr(report, "slab")}
 
 

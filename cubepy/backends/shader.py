@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from cubepy.backends.footprints import end_in_webgpu
-from cubepy.dsl.collector import collector_paused
+from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Memory, Module, Op, Space, instructions
 from cubepy.dsl.ir.nodes import Field, Site, buffers, parameters, places, types_in
 from cubepy.dsl.ir.opcodes import ARITHMETIC, FRAGMENT_OPS, PLANE_OPS, WRITES
@@ -88,7 +88,7 @@ class Shader:
         )
 
 
-@collector_paused()
+@gc_paused()
 def build_shader(module: Module, target: Target) -> Shader:
     """Lower the front end's IR and emit it. A feature that the target lacks leaves the code empty."""
     module = lower_for_execution(module, target.has_loop_faults)

@@ -41,7 +41,7 @@ def add_to(commands: Any) -> None:
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    from cubepy.deploy.bundle import read, specs
+    from cubepy.deploy.bundle import read
 
     contents = read(options.bundle)
     if options.code:
@@ -51,13 +51,13 @@ def _inspect(options: argparse.Namespace) -> None:
             )
             print(f"// kernel {number}: {shown(kernel.name)}", shown_lines(code), sep="\n")
         return
-    first, stored = contents.plans[0], sum(len(buffer.data) for buffer in contents.buffers)
+    first, stored = contents.variants[0], sum(len(buffer.data) for buffer in contents.buffers)
     lines = [f"file: {options.bundle.stat().st_size:,} bytes", f"weights: {stored:,} bytes"]
     lines.append(f"peak memory: {contents.memory:,} bytes")
-    lines.append(f"batch sizes: {', '.join(map(str, sorted(plan.batch_size for plan in contents.plans)))}")
-    lines += [f"input {spec}" for spec in specs(first.inputs)] + [f"output {spec}" for spec in specs(first.outputs)]
+    lines.append(f"batch sizes: {', '.join(map(str, sorted(each.batch_size for each in contents.variants)))}")
+    lines += [f"input {spec}" for spec in first.inputs] + [f"output {spec}" for spec in first.outputs]
     lines += [f"metadata {key}: {text[:60]}{'...' * (len(text) > 60)}" for key, text in contents.notes.items()]
-    steps = collections.Counter(step.kernel for step in first.steps)
+    steps = collections.Counter(dispatch.program for dispatch in first.plan.dispatches)
     lines += ["", "kernel  steps  units  shared bytes  buffers  name"]
     for number, (name, features, units, shared_bytes, _, written, *_) in enumerate(contents.kernels):
         needs = f" (needs {', '.join(features)})" * bool(features)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from cubepy.deploy.format import reader
-from cubepy.deploy.format.contents import MAGIC, Contents, Port
+from cubepy.deploy.format.contents import MAGIC, Contents, TensorSpec
 from cubepy.deploy.playback import Playback
-from cubepy.dsl.types import HostArray, ScalarType
+from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, BundleError, DTypeError, ShapeError
 from cubepy.nn.files import PathName, access_error, as_path
 from cubepy.runtime.arrays import convert_in_range
@@ -24,21 +24,6 @@ RETURNS_NOTE = OWN_NOTES + "returns"  # "array", "tuple" or "dict"
 Source = PathName | bytes | bytearray | memoryview
 
 
-class TensorSpec(NamedTuple):
-    """An input or an output. `dtype` is cubepy's, and NumPy takes it too."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: ScalarType
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
-
-
-def specs(ports: Sequence[Port]) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(port.name, port.shape, port.dtype) for port in ports)
-
-
 class Bundle:
     """Call it with arrays, by position or by name. It returns what the model did: an array, a tuple or a dict.
 
@@ -47,13 +32,13 @@ class Bundle:
     """
 
     def __init__(self, contents: Contents, device: Device) -> None:
-        plans, notes = contents.plans, contents.notes
+        variants, notes = contents.variants, contents.notes
         self.device = device
-        self.inputs, self.outputs = specs(plans[0].inputs), specs(plans[0].outputs)
-        self.batch_sizes = tuple(sorted(plan.batch_size for plan in plans))
+        self.inputs, self.outputs = variants[0].inputs, variants[0].outputs
+        self.batch_sizes = tuple(sorted(variant.batch_size for variant in variants))
         self.metadata = MappingProxyType({key: text for key, text in notes.items() if not key.startswith(OWN_NOTES)})
         self._returns = notes.get(RETURNS_NOTE, "dict")
-        self._plans = {tuple(port.shape for port in plan.inputs): number for number, plan in enumerate(plans)}
+        self._variants = {tuple(x.shape for x in each.inputs): number for number, each in enumerate(variants)}
         self._contents, self._playback = contents, Playback(contents, device._queue)
 
     def _on_device(self, device: Device) -> Bundle:
@@ -63,12 +48,12 @@ class Bundle:
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         inputs = [as_input(spec, value) for spec, value in zip(self.inputs, self._ordered(arrays, named), strict=True)]
         shapes = tuple(array.shape for array in inputs)
-        if shapes not in self._plans:
+        if shapes not in self._variants:
             raise ShapeError(
-                f"the bundle takes {' or '.join(map(self._described, self._plans))}, not {self._described(shapes)}. "
+                f"the bundle takes {' or '.join(map(self._described, self._variants))}, not {self._described(shapes)}. "
                 "It runs the shapes that it was exported for, and `batch_sizes=` adds more."
             )
-        outputs = self._playback.run(self._plans[shapes], inputs)
+        outputs = self._playback.run(self._variants[shapes], inputs)
         if self._returns == "dict":
             return {spec.name: array for spec, array in zip(self.outputs, outputs, strict=True)}
         return outputs[0] if self._returns == "array" and len(outputs) == 1 else tuple(outputs)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from cubepy.backends.spirv import cut_loops as spirv
 from cubepy.backends.wgsl import cut_loops as wgsl
-from cubepy.deploy.format.contents import CUT_LOOPS_WORD, FAULT_BUFFER, Code, Contents, Step
+from cubepy.deploy.format.contents import CUT_LOOPS_WORD, FAULT_BUFFER, Code, Contents, Variant
 from cubepy.errors import BundleError
 
 _WATCHERS = {"spirv": spirv.watch_loops, "wgsl": wgsl.watch_loops}
@@ -13,7 +15,8 @@ _WATCHERS = {"spirv": spirv.watch_loops, "wgsl": wgsl.watch_loops}
 def watching_loops(contents: Contents, language: str) -> Contents:
     """Each kernel with a loop gets the test, and the fault buffer if it lacks that."""
     kernels = list(contents.kernels)
-    for number, buffers in {step.kernel: step.buffers for plan in contents.plans for step in plan.steps}.items():
+    uses = {each.program: each.buffers for variant in contents.variants for each in variant.plan.dispatches}
+    for number, buffers in uses.items():
         kernel, binding = kernels[number], (*buffers, FAULT_BUFFER).index(FAULT_BUFFER)
         code, is_bound = kernel.codes[language], FAULT_BUFFER in buffers
         try:
@@ -24,8 +27,11 @@ def watching_loops(contents: Contents, language: str) -> Contents:
             written = kernel.written if is_bound else (*kernel.written, True)
             kernels[number] = kernel._replace(written=written, codes={language: Code.of(code.entry_point, watched)})
 
-    def bound(step: Step) -> Step:
-        return step._replace(buffers=(*step.buffers, FAULT_BUFFER)[: len(kernels[step.kernel].written)])
+    def bound(variant: Variant) -> Variant:
+        dispatches = [
+            each._replace(buffers=(*each.buffers, FAULT_BUFFER)[: len(kernels[each.program].written)])
+            for each in variant.plan.dispatches
+        ]
+        return variant._replace(plan=replace(variant.plan, dispatches=dispatches))
 
-    plans = tuple(plan._replace(steps=tuple(map(bound, plan.steps))) for plan in contents.plans)
-    return contents._replace(kernels=tuple(kernels), plans=plans)
+    return contents._replace(kernels=tuple(kernels), variants=tuple(map(bound, contents.variants)))

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from cubepy.deploy.bundle import OWN_NOTES, RETURNS_NOTE
+from cubepy.deploy.destination import planning_device
 from cubepy.deploy.format import reader, writer
-from cubepy.deploy.format.contents import Contents
+from cubepy.deploy.format.contents import Contents, Variant
 from cubepy.deploy.limits import require_loadable
 from cubepy.deploy.linking import link
-from cubepy.deploy.planning import Draft, drafts
-from cubepy.deploy.planning_device import planning_device
+from cubepy.deploy.planning import plan_variant
 from cubepy.deploy.playback import Playback
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, LaunchError
 from cubepy.nn.files import PathName, as_path, replace_file
 from cubepy.nn.inference import Evaluating, Inference
-from cubepy.quantize.choosing import Narrowing, require_widths
+from cubepy.quantize.choosing import Quantization, require_widths
 from cubepy.quantize.report import ExportReport, deviations
 from cubepy.quantize.uses import find_weights
 from cubepy.runtime.device import device as find_device
@@ -63,32 +63,27 @@ def export(
     names = _names("input", given_names[0], inference.input_names), _names("output", given_names[1], original.names)
     notes |= {RETURNS_NOTE: original.form, f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
 
-    narrowing = Narrowing(inference, found if weights != "f32" or widths else {}, original, weights, widths, limit)
-    substitutes, device = narrowing.substitutes, planning_device(profile)
-    plans = {size: _folded(*drafts(inference, shapes, names, substitutes, device)) for size, shapes in batches.items()}
-    linked = link(plans, notes)
-    require_loadable(linked, profile, inference.model, found, narrowing.widths)
+    quantization = Quantization(
+        inference, found if weights != "f32" or widths else {}, original, weights, widths, limit
+    )
+    substitutes, device = quantization.substitutes, planning_device(profile)
+    variants = [plan_variant(inference, *batch, names, substitutes, device) for batch in batches.items()]
+    linked = link(variants, notes)
+    require_loadable(linked, profile, inference.model, found, quantization.widths)
     file = b"".join(writer.encode(linked))
     contents = reader.decode(file)
-    played = _played(contents, inference, next(iter(plans.values())))
+    played = _played(contents, inference, variants[0])
     outputs = played or [x.numpy() for x in inference.run(Evaluating(substitutes))[0].tensors]
     errors = deviations(names[1], outputs, inference.own_outputs(original))
     replace_file(path, [file])
     sizes = len(file), sum(len(buffer.data) for buffer in contents.buffers), contents.memory
-    return ExportReport(*sizes, len(contents.kernels), narrowing.widths, errors, played is not None)
+    return ExportReport(*sizes, len(contents.kernels), quantization.widths, errors, played is not None)
 
 
-def _folded(once: Draft, each_call: Draft) -> Draft:
-    """The work is done on `cpu`, so that the file is the same whatever GPU is here."""
-    results = Playback(link({1: once}, {}), find_device("cpu")._queue).run(0, [])
-    folded = {port.buffer: result.tobytes() for port, result in zip(once.outputs, results, strict=True)}
-    return each_call._replace(constants=each_call.constants | folded)
-
-
-def _played(contents: Contents, inference: Inference, draft: Draft) -> list[HostArray] | None:
+def _played(contents: Contents, inference: Inference, unlinked: Variant) -> list[HostArray] | None:
     """The bundle's outputs on the example: from the model's GPU if it can, or else from `cpu` if that is quick."""
     own, inputs = inference.device._queue, [x.numpy() for x in inference.example]
-    work = sum(note.flops + 2 * note.bytes for note in (metadata_in(step.scalars) for step in draft.steps))
+    work = sum(x.flops + 2 * x.bytes for x in (metadata_in(each.scalars) for each in unlinked.plan.dispatches))
     queues = [] if own.runs_numpy else [own]
     for queue in queues + [find_device("cpu")._queue] * (work <= _MAX_INTERPRETED_WORK):
         with contextlib.suppress(DeviceError, LaunchError):  # it lacks what the profile allows, or cut a loop short

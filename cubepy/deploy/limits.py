@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from cubepy.deploy.format.contents import ALIGNMENT, Contents, aligned
+from cubepy.deploy.format.contents import ALIGNMENT, Contents, aligned, size_of
 from cubepy.errors import ExportError
 from cubepy.nn.module import Module
 from cubepy.quantize.uses import Weight
@@ -23,12 +23,11 @@ def require_loadable(
     if (largest := max(buffer.size for buffer in contents.buffers)) > limit:
         name, advice = _oversized(limit, model, weights, widths)
         raise ExportError(f"{name} is too large: a buffer takes {largest:,} bytes, {allows} {limit:,}. {advice}")
-    for plan in contents.plans:
-        sides = ("inputs", plan.inputs, _MAX_UPLOAD_BYTES), ("outputs", plan.outputs, _MAX_DOWNLOAD_BYTES)
-        for what, ports, most in sides:
-            if (total := sum(aligned(port.bytes, 4) for port in ports)) > most:
+    for batch_size, inputs, outputs, _ in contents.variants:
+        for what, specs, most in ("inputs", inputs, _MAX_UPLOAD_BYTES), ("outputs", outputs, _MAX_DOWNLOAD_BYTES):
+            if (total := sum(aligned(size_of(spec), 4) for spec in specs)) > most:
                 raise ExportError(
-                    f"at batch size {plan.batch_size} the {what} take {total:,} bytes in all, {allows} {most:,}. "
+                    f"at batch size {batch_size} the {what} take {total:,} bytes in all, {allows} {most:,}. "
                     f"Use a smaller batch, or fewer {what}."
                 )
 

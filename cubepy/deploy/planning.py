@@ -1,44 +1,33 @@
-"""Traces a model on the planning device, which gives its launches and the values of the slots that never change."""
+"""Traces a model against a profile, which gives a plan whose constants are its weights."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
 
-from cubepy.deploy.format.contents import DTYPES, MAX_RANK, Port
-from cubepy.dsl.annotations import Array, u32
-from cubepy.dsl.intrinsics import index
-from cubepy.dsl.types import U8, U32, to_storage
+from cubepy.deploy.format.contents import DTYPES, MAX_RANK, TensorSpec, Variant
+from cubepy.deploy.linking import link
+from cubepy.deploy.playback import Playback
+from cubepy.dsl.types import U8, to_storage
 from cubepy.errors import ExportError, TraceError
 from cubepy.nn.inference import CHANGES_STATE, Evaluating, Inference, Substitutes
-from cubepy.runtime.arrays import Dense
-from cubepy.runtime.device import Device
-from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.device import Device, queue_of
+from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.replay.capture import Capture, Captured, Slot, capturing, untraced
+from cubepy.runtime.replay.capture import Slot
 from cubepy.runtime.replay.folding import fold
+from cubepy.runtime.replay.plan import Plan
 from cubepy.tensors import trees
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, fields_for
-from cubepy.tensors.jit.tracing import Trace
+from cubepy.tensors.jit.functionalization import FunctionalMode, Snapshot
+from cubepy.tensors.jit.tracing import Trace, slot_of
 from cubepy.tensors.tensor import Tensor
 
 _READS_BACK = (
     "the model reads a tensor back, which a bundle cannot do: it is planned once, when no values exist. "
     "Choose between values with cb.where."
 )
-
-
-class Draft(NamedTuple):
-    """A plan whose buffers are still slots, one for each value."""
-
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    steps: Sequence[Captured]
-    sizes: Sequence[int]
-    constants: dict[int, bytes]
 
 
 class _Relocating(FunctionalMode):
@@ -48,82 +37,69 @@ class _Relocating(FunctionalMode):
         super().__init__()
         self._queue = queue
 
-    def first_sight(self, handle: Handle) -> Fields:
-        node = super().first_sight(handle)["_node"]
-        return fields_for(Node(self._queue, node.shape, node.dtype), None)
+    def first_sight(self, handle: Handle) -> Snapshot:
+        node = super().first_sight(handle).node
+        return Snapshot(Node(self._queue, node.shape, node.dtype))
 
 
-def drafts(
+def plan_variant(
     inference: Inference,
+    batch_size: int,
     shapes: Sequence[tuple[int, ...]],
     names: tuple[Sequence[str], Sequence[str]],
     substitutes: Substitutes,
     device: Device,
-) -> tuple[Draft, Draft]:
-    """What depends on weights alone, whose outputs are constants of the rest; and the rest.
-
-    `names` are those of the inputs and of the outputs.
-    """
-    queue, nowhere = device._queue, Slot(-1, 0)
-    limit = queue.driver.limits.max_array_bytes
-    for name, shape, x in zip(names[0], shapes, inference.example, strict=True):
-        if (size := math.prod(shape) * x.dtype.size) > limit:  # nothing allocates an input, which would check it
-            raise ExportError(f"input `{name}` of shape {shape} is {size:,} bytes, and {queue.label} allows {limit:,}")
-    stand_ins = [
-        Tensor._of(Node(queue, shape, x.dtype).settle(nowhere))  # type: ignore[arg-type]
-        for shape, x in zip(shapes, inference.example, strict=True)
-    ]
-    call = trees.flatten((tuple(stand_ins), {}), [])
+) -> Variant:
+    """`names` are those of the inputs and of the outputs."""
+    queue, limit = device._queue, device.limits.max_array_bytes
+    nodes = [Node(queue, shape, x.dtype) for shape, x in zip(shapes, inference.example, strict=True)]
+    inputs = _specs(names[0], nodes)
+    for name, node in zip(names[0], nodes, strict=True):
+        if node.bytes > limit:  # nothing allocates an input, which would check it
+            raise ExportError(
+                f"input `{name}` of shape {node.shape} is {node.bytes:,} bytes, and {queue.label} allows {limit:,}"
+            )
+        node.settle(Slot(-1, 0))  # type: ignore[arg-type]
+    stand_ins = list(map(Tensor._of, nodes))
 
     def evaluate(*inputs: Tensor) -> tuple[Tensor, ...]:
         return inference.call(inputs, Evaluating(substitutes))[0].tensors
 
-    try:
-        with device, _Relocating(queue).active():
-            trace = Trace(evaluate, call, stand_ins, ())
-    except TraceError as error:
-        raise ExportError(_READS_BACK) from error
-    if trace.kept:
+    def traced() -> Trace:
+        try:
+            with device, _Relocating(queue).active():
+                return Trace(evaluate, trees.flatten((tuple(stand_ins), {}), []), stand_ins, ())
+        except TraceError as error:
+            raise ExportError(_READS_BACK) from error
+
+    trace = traced()
+    # A tensor that outlives the call may be garbage, or kept for the caller. It is state if the next call reads it.
+    if trace.kept and not {*map(id, trace.kept)}.isdisjoint(map(id, traced().state)):
         raise ExportError(CHANGES_STATE)
     if len(trace.results) != len(names[1]):
         raise ExportError("the number of the model's outputs depends on the batch size")
-
-    capture, before = trace.capture, [fields["_node"] for fields in trace.before]
-    constants = {slot: buffer.allocation[: buffer.size].tobytes() for slot, buffer in capture.fixed.items()}
-    weights: Any = zip(trace.state, before[len(shapes) :], strict=True)
-    constants |= {node.buffer.number: to_storage(weight.numpy(), node.dtype).tobytes() for weight, node in weights}
-    inputs, outputs = _ports(names[0], before), _ports(names[1], [value.node for value in trace.results])
-    once, each_call, handed = fold(capture, {port.buffer for port in (*inputs, *outputs)})
-    folded = tuple(Port(str(slot), U8, (capture.sizes[slot],), slot) for slot in handed)
-    return (
-        Draft((), folded, _launches(once, queue), capture.sizes, constants),
-        Draft(inputs, outputs, _launches(each_call, queue), capture.sizes, constants),
-    )
+    plan, slots = trace.capture.plan, tuple(map(slot_of, trace.before))
+    plan.inputs, plan.outputs = slots[: len(inputs)], tuple(map(slot_of, trace.results))
+    plan.constants = {slot: data.tobytes() for slot, data in plan.constants.items()}
+    for slot, weight in zip(slots[len(inputs) :], trace.state, strict=True):
+        plan.constants[slot] = to_storage(weight.numpy(), weight.dtype).tobytes()
+    return Variant(batch_size, inputs, _specs(names[1], [value.node for value in trace.results]), _folded(plan))
 
 
-def _launches(capture: Capture, queue: Queue) -> list[Captured]:
-    return [step if step.program else untraced(_as_launch, step, queue) for step in capture.steps]
+def _folded(plan: Plan[Program]) -> Plan[Program]:
+    """What depends on weights alone is done now, on `cpu`, so that the file is the same whatever GPU is here."""
+    once, each_call = fold(plan)
+    specs = tuple(TensorSpec(str(slot), (plan.sizes[slot],), U8) for slot in once.outputs)
+    results = Playback(link([Variant(1, (), specs, once)], {}), queue_of("cpu")).run(0, [])
+    folded = {slot: result.tobytes() for slot, result in zip(once.outputs, results, strict=True)}
+    return replace(each_call, constants=plan.constants | folded)
 
 
-def _ports(names: Sequence[str], nodes: Sequence[Any]) -> tuple[Port, ...]:
-    ports = tuple(Port(name, x.dtype, x.shape, x.buffer.number) for name, x in zip(names, nodes, strict=False))
-    for port in ports:
-        if port.dtype not in DTYPES:
-            raise ExportError(f"`{port.name}` is {port.dtype}, and a bundle has no 64-bit types")
-        if len(port.shape) > MAX_RANK:
-            raise ExportError(f"`{port.name}` has {len(port.shape)} axes, and a bundle allows {MAX_RANK}")
-    return ports
-
-
-@kernel(checked=False)
-def copy(source: Array[u32], destination: Array[u32]) -> None:
-    i = index()
-    destination[i] = source[i]
-
-
-def _as_launch(step: Captured, queue: Queue) -> Captured:
-    """A copy as a launch, so that players need only one kind of step."""
-    capturing.set(capture := Capture())
-    words = -(-step.cubes // 4)
-    copy.forall(words)(*(Dense(queue, Slot(slot, step.cubes), U32, (words,)) for slot in step.slots))
-    return capture.steps[0]
+def _specs(names: Sequence[str], nodes: Sequence[Node]) -> tuple[TensorSpec, ...]:
+    specs = tuple(TensorSpec(name, node.shape, node.dtype) for name, node in zip(names, nodes, strict=True))
+    for name, shape, dtype in specs:
+        if dtype not in DTYPES:
+            raise ExportError(f"`{name}` is {dtype}, and a bundle has no 64-bit types")
+        if len(shape) > MAX_RANK:
+            raise ExportError(f"`{name}` has {len(shape)} axes, and a bundle allows {MAX_RANK}")
+    return specs

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,8 @@ from cubepy.deploy.format.contents import (
 from cubepy.dsl.passes.cut_loops import cut_loops_site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, from_storage, storage_dtype, to_storage, widened
 from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError, RangeError
-from cubepy.runtime.program import Program, require_support
+from cubepy.runtime.compiling import require_support
+from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 
 _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError}
@@ -34,52 +35,44 @@ _BROWSERS_ONLY = b"enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
 class Playback:
     def __init__(self, contents: Contents, queue: Queue) -> None:
         self._queue, self._lock = queue, threading.Lock()
-        self._plans, self._faults = contents.plans, [kernel.faults for kernel in contents.kernels]
-        self._names, driver = [kernel.name for kernel in contents.kernels], queue.driver
+        self._variants, self._faults = contents.variants, [kernel.faults for kernel in contents.kernels]
+        self._names, target = [kernel.name for kernel in contents.kernels], queue.target
         for kernel in contents.kernels:
-            if driver.target.language not in kernel.codes:
+            if target.language not in kernel.codes:
                 raise DeviceError(
                     f"the bundle has no code of kernel `{kernel.name}` for {queue.label}. Use another device."
                 )
-            require_support(_shader(kernel), queue.label, driver.target.features, driver.limits)
-        if driver.target.has_loop_faults:
-            contents = watching_loops(contents, driver.target.language)
+            require_support(_shader(kernel), queue.label, target.features, queue.limits)
+        if target.has_loop_faults:
+            contents = watching_loops(contents, target.language)
         programs = [_compile(kernel, queue) for kernel in contents.kernels]
         self._buffers = [queue.allocate(buffer.size) for buffer in contents.buffers]
         for own, buffer in zip(self._buffers, contents.buffers, strict=True):
             start = np.zeros(buffer.size, np.uint8)
             start[: len(buffer.data)] = np.frombuffer(buffer.data, np.uint8)
             queue.write(own, start)
-        self._recordings = []
-        for plan in contents.plans:
-            steps: list[Any] = [
-                (
-                    programs[step.kernel],
-                    [self._buffers[number].allocation for number in step.buffers],
-                    np.frombuffer(step.scalars, "<u4").tolist(),
-                    step.columns * step.rows,
-                )
-                for step in plan.steps
-            ]
-            self._recordings.append(queue.prerecord(steps, [programs]))
+        allocations, self._recordings = [buffer.allocation for buffer in self._buffers], []
+        for *_, plan in contents.variants:
+            linked = [x._replace(program=programs[x.program], cubes=math.prod(x.cubes)) for x in plan.dispatches]
+            self._recordings.append(queue.prerecord(linked, allocations, programs))
 
     def run(self, number: int, inputs: Sequence[HostArray]) -> list[HostArray]:
-        """The inputs have the shapes and dtypes of plan `number`."""
-        queue, buffers, plan = self._queue, self._buffers, self._plans[number]
-        stored = [np.empty(port.shape, storage_dtype(port.dtype)) for port in plan.outputs]
-        reads = [(buffers[port.buffer], array) for port, array in zip(plan.outputs, stored, strict=True)]
+        """The inputs have the shapes and dtypes of variant `number`."""
+        queue, buffers, (_, given, outputs, plan) = self._queue, self._buffers, self._variants[number]
+        stored = [np.empty(spec.shape, storage_dtype(spec.dtype)) for spec in outputs]
+        reads = [(buffers[k], array) for k, array in zip(plan.outputs, stored, strict=True)]
         fault = np.zeros(ALIGNMENT // 4, np.uint32)
         with self._lock:
             queue.write(buffers[FAULT_BUFFER], fault)
-            for port, array in zip(plan.inputs, inputs, strict=True):
-                queue.write(buffers[port.buffer], to_storage(array, port.dtype))
+            for k, spec, array in zip(plan.inputs, given, inputs, strict=True):
+                queue.write(buffers[k], to_storage(array, spec.dtype))
             queue.replay(self._recordings[number])
             queue.finish([*reads, (buffers[FAULT_BUFFER], fault)])
         if 0 < (token := int(fault[CUT_LOOPS_WORD])) <= len(self._names):  # first, since it may have caused a fault
             raise DeviceError(*cut_loops_site(self._names[token - 1]).pieces)
         if fault[0]:
             raise self._error(*fault.tolist())
-        return [from_storage(array, port.dtype) for port, array in zip(plan.outputs, stored, strict=True)]
+        return [from_storage(array, spec.dtype) for spec, array in zip(outputs, stored, strict=True)]
 
     def _error(self, token: int, site: int, *words: int) -> CubeError:
         if token > len(self._faults) or site >= len(self._faults[token - 1]):
@@ -110,7 +103,7 @@ def _shader(kernel: Kernel, code: bytes = b"", entry_point: str = "main") -> Sha
 
 
 def _compile(kernel: Kernel, queue: Queue) -> Program:
-    target = queue.driver.target
+    target = queue.target
     code = kernel.codes[target.language].inflated()
     if target.language == "wgsl" and not target.is_for_browsers:
         code = code.replace(_BROWSERS_ONLY, b"", 1)

@@ -15,7 +15,7 @@ from cubepy.kernels.elementwise import contiguous, narrow_index
 from cubepy.kernels.layout import Shape, Strided, View, strided
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
-from cubepy.runtime.queue import Stream
+from cubepy.runtime.stream import Stream
 
 
 @kernel(checked=False)

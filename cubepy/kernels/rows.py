@@ -14,7 +14,6 @@ from cubepy.kernels.formula import Access, Fused, Recipe, Reduction, Source, app
 from cubepy.kernels.group_reduction import fold, reduce_group
 from cubepy.kernels.heuristics.occupancy import limits_of, power_of_two_from, usual_cube_size
 from cubepy.kernels.heuristics.reductions import fused_row_group_size
-from cubepy.kernels.heuristics.reductions import longest_row as longest_row
 from cubepy.kernels.layout import store_lanes
 from cubepy.runtime.launch.kernel import kernel
 

@@ -77,11 +77,11 @@ def _room_for_runs(x: Dense, length: int, span: int, keep: int) -> Any:
     return Runs(keys, origins, width)  # type: ignore[arg-type]
 
 
-def argsort(view: View, keep: int, descending: bool) -> Dense:
-    """Where the first `keep` elements of each sorted row come from."""
+def sort(view: View, keep: int, descending: bool) -> tuple[Dense, ...]:
+    """The first `keep` elements of each sorted row, widened, and where they come from."""
     rows, length = view.layout.shape
     if not rows * keep:
-        return Dense.empty(view.data.stream, I32, (rows, keep))
+        return tuple(Dense.empty(view.data.stream, dtype, (rows, keep)) for dtype in (widened(view.data.dtype), I32))
     x = contiguous(view).reshaped(rows, length)
     runs = _room_for_runs(x, length, FIRST_SORTED_RUN, keep)
     rank_runs.forall(rows, length)(runs, x, descending)
@@ -90,8 +90,7 @@ def argsort(view: View, keep: int, descending: bool) -> Dense:
         pairs, shares = -(-length // (2 * runs.width)), -(-merged.width // MERGED_PER_UNIT)
         merge_runs.forall(rows, pairs, shares)(merged, runs, descending)
         runs = merged
-    origins: Dense = runs.origins
-    return origins
+    return runs.keys, runs.origins
 
 
 @kernel(checked=False)

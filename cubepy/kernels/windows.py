@@ -112,7 +112,7 @@ def max_pool(
     store_lanes(out, index(), tuple(out.dtype(found[lane]) for lane in range(images.lanes)))
 
 
-def greatest(view: View, window: Window, grid: Shape, is_adaptive: bool, gives_positions: bool) -> Dense:
+def launch_max_pool(view: View, window: Window, grid: Shape, is_adaptive: bool, gives_positions: bool) -> Dense:
     """Each window's first greatest element, or first NaN; or its flat position in the image."""
     images, dtype = _images(view, like=view), view.data.dtype
     size = math.prod((*view.layout.shape[:2], *grid))
@@ -139,7 +139,7 @@ def max_pool_gradient(
     store_lanes(out, index(), tuple(out.dtype(totals[lane]) for lane in range(values.lanes)))
 
 
-def handed_back(values: View, positions: View, window: Window, size: Shape) -> Dense:
+def launch_max_pool_gradient(values: View, positions: View, window: Window, size: Shape) -> Dense:
     """For each element of images of `size`, the sum of the values of the windows whose position is its own."""
     pair = [_images(view, like=positions) for view in (values, positions)]
     out = Dense.empty(values.data.stream, values.data.dtype, (math.prod((*values.layout.shape[:2], *size)),))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
 from cubepy.dsl.types import HostArray
 from cubepy.errors import DTypeError, ExportError
@@ -21,7 +22,7 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, Producer, fields_for
+from cubepy.tensors.jit.functionalization import FunctionalMode, Producer, Snapshot
 from cubepy.tensors.ops.creation import tensor
 from cubepy.tensors.tensor import Tensor
 
@@ -45,9 +46,9 @@ class Evaluating(FunctionalMode):
         super().__init__()
         self._substitutes = substitutes
 
-    def first_sight(self, handle: Handle) -> Fields:
+    def first_sight(self, handle: Handle) -> Snapshot:
         make = self._substitutes.get(id(handle))
-        return super().first_sight(handle) if make is None else fields_for(make()._node, None)
+        return super().first_sight(handle) if make is None else Snapshot(make()._node)
 
     def setting(self, key: Hashable, read: Producer) -> Any:
         is_mode = isinstance(key, tuple) and key[1:] == ("training",)  # of a module that a plain function calls
@@ -84,9 +85,9 @@ class Inference:
 
     def _signature(self) -> inspect.Signature:
         try:
-            return inspect.signature(self.model.forward if isinstance(self.model, Module) else self.model)
+            return signature_of(self.model.forward if isinstance(self.model, Module) else self.model)
         except ValueError:
-            return inspect.signature(lambda *args, **keywords: None)
+            return signature_of(lambda *args, **keywords: None)
 
     def order_as_declared(self) -> None:
         """Puts inputs that were given by keyword in the order of the model's parameters. Any others come last."""
@@ -107,13 +108,13 @@ class Inference:
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         return names[:count] if len(names) >= count else _numbered("input", count)
 
-    def call(self, inputs: Sequence[Tensor], overlay: Evaluating) -> tuple[Result, list[Any]]:
+    def call(self, inputs: Sequence[Tensor], mode: Evaluating) -> tuple[Result, list[Any]]:
         """The result, and the tensors from outside that the model read."""
-        with no_grad(), overlay.active():
+        with no_grad(), mode.active():
             result = self._result(self._returned(inputs))
-        if any(reached.is_written for reached in overlay.reached.values()):
+        if any(reached.is_written for reached in mode.reached.values()):
             raise ExportError(CHANGES_STATE)
-        state = [reached.handle for reached in overlay.reached.values()]
+        state = [reached.handle for reached in mode.reached.values()]
         return result, [handle for handle in state if not any(handle is x for x in inputs)]
 
     def _returned(self, inputs: Sequence[Any]) -> Any:
@@ -135,17 +136,17 @@ class Inference:
         is_alike = [x.shape for x in outputs] == [x.shape for x in result.tensors]
         return outputs if is_alike else [x.numpy() for x in result.tensors]
 
-    def run(self, overlay: Evaluating) -> tuple[Result, list[Any]]:
+    def run(self, mode: Evaluating) -> tuple[Result, list[Any]]:
         """`call`, on the example."""
         with self.device:
-            return self.call(self.example, overlay)
+            return self.call(self.example, mode)
 
     def _result(self, returned: Any) -> Result:
         found: list[Tensor] = []
         names = tuple(_paths(trees.flatten(returned, found), ""))
         if not found:
             raise ExportError(f"the model must return tensors, not a {type(returned).__name__} without any")
-        tensors = tuple(x.copy() for x in found)  # of what the overlay shows, should one be a weight
+        tensors = tuple(x.copy() for x in found)  # of what the mode shows, should one be a weight
         if isinstance(returned, dict) or dataclasses.is_dataclass(returned):
             return Result("dict", names, tensors)
         if not hasattr(returned, "_fields"):

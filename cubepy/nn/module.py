@@ -20,7 +20,8 @@ from cubepy.nn.conversion import InputConverter, beside, converted, fitted
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Vertex
-from cubepy.tensors.jit.functionalization import current, read_setting, write_setting
+from cubepy.tensors.handle import active_mode
+from cubepy.tensors.jit.functionalization import read_setting, write_setting
 from cubepy.tensors.jit.guards import Watched
 from cubepy.tensors.ops.creation import Where, tensor
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
@@ -52,10 +53,8 @@ class Parameter(Tensor):
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         value = data if isinstance(data, Tensor) else tensor(data)
         realise([value._node])
-        self._set_vertex(None)
-        self._is_view, self._family = False, None
         self._half_checks: dict[ScalarType, bool] = {}  # what mixed precision found, since it was last loaded
-        self._bind(value._node, is_new=True)
+        self._start(value._node, None)
         self.requires_grad_(requires_grad)
 
     @property
@@ -198,8 +197,8 @@ class Module(Watched):
         raise DTypeError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (overlay := current.get()) is not None:
-            overlay.calls(self)
+        if (mode := active_mode.get()) is not None:
+            mode.calls(self)
         return self.forward(*args, **kwargs)
 
     def _members(self) -> Mapping[str, Any]:

@@ -36,7 +36,7 @@ def _pinned(names: Iterable[str], widths: Mapping[str, str]) -> dict[str, str]:
     return pinned
 
 
-class Narrowing:
+class Quantization:
     """`widths` holds each weight's by name, and `substitutes` what stands in for it by id."""
 
     def __init__(

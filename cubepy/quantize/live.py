@@ -10,7 +10,7 @@ from typing import Any
 from cubepy.errors import DTypeError
 from cubepy.nn.inference import Evaluating, Inference
 from cubepy.nn.module import Module
-from cubepy.quantize.choosing import Narrowing, require_widths
+from cubepy.quantize.choosing import Quantization, require_widths
 from cubepy.quantize.report import QuantizeReport, deviations
 from cubepy.quantize.storage import QuantizedWeight
 from cubepy.quantize.uses import find_weights
@@ -66,7 +66,7 @@ def quantize(
     found, original = find_weights(inference)
     replaceable = _replaceable(module)
     found = {name: weight for name, weight in found.items() if id(weight.tensor) in replaceable}
-    quantization = Narrowing(inference, found, original, weights, widths)
+    quantization = Quantization(inference, found, original, weights, widths)
     quantized = inference.model = copy.deepcopy(module, dict(quantization.substitutes))
     for each in list(quantized.modules()):
         if names := tuple(name for name, value in vars(each).items() if isinstance(value, QuantizedWeight)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from cubepy.nn.module import Module, Parameter
 from cubepy.quantize.storage import BITS
 from cubepy.tensors.graph import Node, Rearranging, WithEpilogue
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, fields_for
+from cubepy.tensors.jit.functionalization import Snapshot
 from cubepy.tensors.ops.arithmetic import CAST
 from cubepy.tensors.ops.gathering import GATHER
 from cubepy.tensors.ops.linalg import MATMUL, WIDE_MATMUL
@@ -39,15 +39,17 @@ class _Watching(Evaluating):
         self._views: dict[Node, tuple[int, Layout]] = {}  # with the id of the tensor that each shows
         self.in_rows: dict[int, bool] = {}  # by id, for those that products or look-ups read: whether transposed
 
-    def first_sight(self, handle: Handle) -> Fields:
-        shared = super().first_sight(handle)["_node"]
+    def first_sight(self, handle: Handle) -> Snapshot:
+        shared = super().first_sight(handle).node
         realise([shared])
-        own = Node(shared.queue, shared.shape, shared.dtype).settle(shared.buffer)  # copies of a layer share values
+        own = Node(shared.queue, shared.shape, shared.dtype, shared.buffer)  # copies of a layer share values
         self._views[own] = id(handle), Layout.dense(own.shape)
-        return fields_for(own, None)
+        return Snapshot(own)
 
-    def made_value(self, node: Node) -> None:
-        primitive: Any = node.primitive
+    def adopt(self, handle: Handle) -> None:
+        super().adopt(handle)
+        node = handle._node
+        primitive = node.primitive
         position = int(isinstance(primitive, WithEpilogue))
         if not node.sources or node.sources[position] not in self._views:
             return

@@ -6,13 +6,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Container, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cubepy.dsl.types import BF16, F32, FROM_NUMPY, I32, HostArray, ScalarType, convert
 from cubepy.errors import RangeError, ShapeError
-from cubepy.runtime.queue import Stream
+from cubepy.runtime.stream import Stream
 
 MAX_ELEMENTS = I32.highest
 
@@ -25,28 +26,37 @@ class DeviceArray:
 
     __slots__ = ()
 
-    _dtype: ScalarType
-    _shape: tuple[int, ...]
-    _stream: Stream
+    if TYPE_CHECKING:
+
+        @property
+        def dtype(self) -> ScalarType: ...
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        @property
+        def _stream(self) -> Stream: ...
 
     def _buffer_to_read(self) -> Any:
         raise NotImplementedError
 
-    def _buffer_to_write(self, kernel: str, arguments: Sequence[Any]) -> Any:
-        """A buffer with the present contents, which `kernel`, given `arguments`, may change."""
-        raise NotImplementedError
+    def _buffer_to_write(self, kernel: str, arguments: Sequence[Any], written: Sequence[Any]) -> Any:
+        """A buffer with the present contents, which `kernel` may change. It writes those `written` of its arguments."""
+        return self._buffer_to_read()
+
+    def _end_launch(self) -> None:
+        """Called once the launch that writes it has been queued."""
 
     def _require_whole_vectors(self, kernel: str, size: int) -> None:
         """Refuse if a last vector of `size` bytes may not reach past the end. In the pool's buffers it may."""
 
 
+@dataclass(slots=True, eq=False)
 class Dense(DeviceArray):
     """A buffer with a dtype and a shape. Kernels write it in place."""
 
-    __slots__ = ("_dtype", "_shape", "_stream", "buffer")
-
-    def __init__(self, stream: Stream, buffer: Any, dtype: ScalarType, shape: tuple[int, ...]) -> None:
-        self._stream, self.buffer, self._dtype, self._shape = stream, buffer, dtype, shape
+    _stream: Stream
+    buffer: Any
+    dtype: ScalarType
+    shape: tuple[int, ...]
 
     @classmethod
     def empty(cls, stream: Stream, dtype: ScalarType, shape: tuple[int, ...]) -> Dense:
@@ -56,21 +66,10 @@ class Dense(DeviceArray):
     def stream(self) -> Stream:
         return self._stream
 
-    @property
-    def dtype(self) -> ScalarType:
-        return self._dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
     def reshaped(self, *shape: int) -> Dense:
-        return Dense(self._stream, self.buffer, self._dtype, shape)
+        return Dense(self._stream, self.buffer, self.dtype, shape)
 
     def _buffer_to_read(self) -> Any:
-        return self.buffer
-
-    def _buffer_to_write(self, kernel: str, arguments: Sequence[Any]) -> Any:
         return self.buffer
 
 

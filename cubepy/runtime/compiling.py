@@ -1,12 +1,29 @@
-"""Lets the driver compile on other threads, while Python goes on to a plan's next kernel."""
+"""From a function and its arguments' types to a program for one device."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+
+from cubepy.backends.driver import Driver, Limits
+from cubepy.backends.shader import Shader
+from cubepy.dsl.captures import Captures
+from cubepy.dsl.frontend import compile_kernel
+from cubepy.dsl.function import Function
+from cubepy.dsl.ir import Module
+from cubepy.dsl.ir.nodes import Geometry
+from cubepy.dsl.signature import Argument, Checks, ConstArgument, StructArgument
+from cubepy.dsl.target import FEATURES, Target
+from cubepy.errors import DeviceError, LaunchError
+from cubepy.runtime import cache
+from cubepy.runtime.program import Program
+
+_log = logging.getLogger("cubepy")
 
 
 @functools.cache
@@ -16,7 +33,9 @@ def _workers() -> Any:
     return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "cubepy compiler")
 
 
-class Compilation:
+class _Compilation:
+    """Lets the driver compile on another thread, while Python goes on to a plan's next kernel."""
+
     def __init__(self, make_pipeline: Callable[[], Any]) -> None:
         self._make_pipeline = make_pipeline
         self._started: Any = None
@@ -30,3 +49,76 @@ class Compilation:
         if started.exception() is not None:
             self._started = None
         return started.result()
+
+
+def _describe(argument: Argument, captures: Captures) -> str:
+    if isinstance(argument, ConstArgument):
+        return f"const {captures.describe(argument.value)}"
+    if isinstance(argument, StructArgument):
+        return f"{captures.describe(argument.cls)}({','.join(_describe(item, captures) for item in argument.items)})"
+    return repr(argument)
+
+
+class Specialisation:
+    """A function with its arguments' types. If its shader is in the disk cache, nothing is parsed or lowered."""
+
+    def __init__(self, function: Function, arguments: Sequence[Argument], geometry: Geometry, checks: Checks) -> None:
+        self.name, self.is_direct, captures = function._name, not function._is_library, Captures()
+        described = [captures.describe(function), *(_describe(argument, captures) for argument in arguments)]
+        self._described = described, geometry, checks
+        self._parts = function, arguments, geometry, checks, captures
+
+    @functools.cached_property
+    def module(self) -> Module:
+        _log.debug("compiling %s", self.name)
+        return compile_kernel(*self._parts)
+
+    def cache_path(self, target: Target, identity: str) -> Path:
+        return cache.path_for(cache.key_for(repr((*self._described, target, identity))))
+
+
+def device_program(
+    kernel: Specialisation, driver: Driver, label: str, compile: Callable[[Shader, bytes], tuple[Any, bytes]]
+) -> Program:
+    cached = cache.load(path := kernel.cache_path(driver.target, driver.identity))
+    shader, saved = cached or (driver.build(kernel.module), b"")
+    require_support(shader, label, driver.target.features, driver.limits)
+
+    def make_pipeline() -> Any:
+        pipeline, driver_data = compile(shader, saved) if shader.bindings else (None, b"")
+        if cached is None:
+            cache.store(path, shader, driver_data)
+        return pipeline
+
+    if driver.compiles_in_parallel and shader.bindings:
+        return Program(shader, None, _Compilation(make_pipeline).pipeline, kernel.is_direct)
+    return Program(shader, make_pipeline(), None, kernel.is_direct)
+
+
+def require_support(shader: Shader, device: str, features: Sequence[str], limits: Limits) -> None:
+    kernel = f"kernel `{shader.name}`"
+    if missing := [FEATURES[feature] for feature in shader.features if feature not in features]:
+        raise DeviceError(
+            f"{kernel} needs {' and '.join(missing)}, which {device} lacks. `device.features` lists what it has."
+        )
+    for need, limit, what in (
+        (shader.units, limits.max_units, "units in a cube"),
+        (shader.shared_bytes, limits.max_shared_bytes, "bytes of shared memory"),
+        (len(shader.bindings), limits.max_buffers, "buffers (its arrays, and one for checks)"),
+    ):
+        if need > limit:
+            raise LaunchError(f"{kernel} needs {need:,} {what}, and {device} allows {limit:,}")
+    offered = {
+        fragment
+        for m, n, k, total in limits.fragments
+        for fragment in (("a", "f16", m, k), ("b", "f16", k, n), ("sum", total, m, n))
+    }
+    if not offered.issuperset(shader.fragments) or not set(limits.fragments).issuperset(shader.products):
+        shapes = ", ".join(f"{m}x{n}x{k} into {total}" for m, n, k, total in limits.fragments)
+        raise DeviceError(
+            f"{kernel} uses a fragment size that {device} lacks. It has (rows x columns x depth) {shapes}."
+        )
+    if shader.fragments and limits.plane_size and shader.units % limits.plane_size:
+        raise LaunchError(
+            f"{kernel} uses fragments, so its cube size must be a multiple of {limits.plane_size}, not {shader.units}"
+        )

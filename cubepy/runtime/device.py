@@ -37,25 +37,31 @@ BEFORE_SYNC: list[Callable[[Queue], None]] = []
 class Device:
     """A place to run kernels. Get one from `cb.device`; `with device:` makes it current."""
 
-    def __init__(
-        self,
+    def __init__(self, kind: str, name: str, queue: Any, profile: str | None = None) -> None:
+        self._kind, self._name, self._profile = kind, name, profile
+        self._queue: Queue = queue  # or, during an export, a profile's `Destination`
+        _owners[queue] = self
+
+    @classmethod
+    def _open(
+        cls,
         kind: str,
         name: str,
         driver: Driver,
-        tasks_max: int,
-        memory_limit: int | None,
-        debug: bool,
+        tasks_max: int = DEFAULT_TASKS_MAX,
+        memory_limit: int | None = None,
+        debug: bool = False,
         profile: str | None = None,
         fusion: bool = True,
-    ) -> None:
-        self._kind, self._name, self._profile = kind, name, profile
+    ) -> Device:
         label = f"the {kind} device ({name})"
         if profile is not None:
             find_profile(profile).restrict(driver)
             label += f" in the {profile} profile"
-        self._queue = Queue(driver, label, tasks_max, memory_limit, audits=debug)
-        self._queue.fuses = fusion
-        _owners[self._queue] = self
+        queue = Queue(driver, label, tasks_max, memory_limit, audits=debug)
+        queue.fuses = fusion
+        _queues.append(queue)
+        return cls(kind, name, queue, profile)
 
     @property
     def kind(self) -> str:
@@ -70,13 +76,13 @@ class Device:
     @property
     def features(self) -> frozenset[str]:
         """Which of "f16", "i64", "f64", "planes", "fragments" and "float_atomics" it has."""
-        own = frozenset(self._queue.driver.target.features)
+        own = frozenset(self._queue.target.features)
         return own.intersection(find_profile(self._profile).features) if self._profile else own
 
     @property
     def limits(self) -> Limits:
         """The most units, shared memory and buffers for a kernel, the largest array, and its planes and fragments."""
-        return self._queue.driver.limits
+        return self._queue.limits
 
     def sync(self) -> None:
         """Run this thread's pending work, and wait for the device. Raises what this thread's kernels reported."""
@@ -106,6 +112,7 @@ class Device:
 
 _lock = threading.RLock()
 _owners: dict[Queue, Device] = {}
+_queues: list[Queue] = []  # those that have a driver
 _adapters: dict[tuple[str, str | None], list[Adapter]] = {}
 _opened: dict[tuple[Any, ...], Device] = {}
 _entered: contextvars.ContextVar[tuple[Device, ...]] = contextvars.ContextVar("cubepy_devices", default=())
@@ -183,7 +190,7 @@ def device(
 
             key = (kind, name, *settings)
             if key not in _opened:
-                _opened[key] = Device(kind, adapter_name(name.adapter), WgpuDriver(name), *settings)
+                _opened[key] = Device._open(kind, adapter_name(name.adapter), WgpuDriver(name), *settings)
             return _opened[key]
         found = adapters_of(kind, graphics_api)
         order = sorted(range(len(found)), key=lambda k: prefer is not None and found[k].rank != _PREFERENCES[prefer])
@@ -196,7 +203,7 @@ def device(
         key = (kind, (order[number], adapter.name), *settings)
         if key not in _opened:
             driver = importlib.import_module(f"cubepy.backends.{kind}").open_driver(adapter, debug)
-            _opened[key] = Device(kind, adapter.name, driver, *settings)
+            _opened[key] = Device._open(kind, adapter.name, driver, *settings)
         return _opened[key]
 
 
@@ -299,7 +306,7 @@ def _after_fork() -> None:
         threading.RLock(),
         _forked_from_gpu or any(key[0] != "cpu" for key in (*_adapters, *_opened)),
     )
-    for queue in _owners:
+    for queue in _queues:
         queue.after_fork()
     # Drivers' exit handlers crash in a child, or tear down what the parent still uses. Once Python has
     # finished, this one runs before them and ends the process.
@@ -310,7 +317,7 @@ def _after_fork() -> None:
 @atexit.register
 def _finish_at_exit() -> None:
     """Drivers crash if torn down while busy, and a kernel's last words should not be lost."""
-    for queue in list(_owners):
+    for queue in _queues:
         try:
             queue.look()
             for message in dict.fromkeys(fault.message for fault in queue.reports.unheard()):

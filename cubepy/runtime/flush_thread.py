@@ -17,7 +17,7 @@ class FlushThread:
         """`submit` returns False to be tried again later."""
         self._submit = submit
         self._wanted = threading.Event()
-        threading.Thread(target=self._serve, name="cubepy courier", daemon=True).start()
+        threading.Thread(target=self._serve, name="cubepy flush", daemon=True).start()
 
     def call(self) -> None:
         if not self._wanted.is_set():

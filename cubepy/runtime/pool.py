@@ -67,14 +67,16 @@ class Pool:
     def take(self, size: int) -> Buffer:
         if self._returns:
             self._collect()
-        size = min(size_class(size), self._driver.limits.max_array_bytes)
+        if (size := size_class(size)) > (largest := self._driver.limits.max_array_bytes):
+            size = largest
         idle = self._idle.get(size)
         allocation = idle.pop() if idle else self._grow(size)
         buffer = Buffer(allocation, size)
         self._loans[weakref.ref(buffer, self._returns.append)] = allocation, size
         self._used += size
         self.lent += size
-        self._peak = max(self._peak, self._used)
+        if self._used > self._peak:
+            self._peak = self._used
         return buffer
 
     def _collect(self) -> None:

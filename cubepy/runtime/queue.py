@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
+import operator
 import os
 import threading
 import time
@@ -17,49 +17,36 @@ from cubepy.backends.shader import Shader
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.dsl.types import HostArray
 from cubepy.errors import DeviceError, OutOfMemoryError
+from cubepy.runtime.compiling import Specialisation, device_program
 from cubepy.runtime.faults.reports import Reports
 from cubepy.runtime.faults.taints import Taint, merged, own_faults, spread
 from cubepy.runtime.flush_thread import FlushThread
 from cubepy.runtime.pool import Buffer, MemoryUsage, Pool
 from cubepy.runtime.profiling.metadata import LaunchMetadata, metadata_in
-from cubepy.runtime.profiling.timeline import Dispatch, Timeline
-from cubepy.runtime.program import Program
+from cubepy.runtime.profiling.timeline import TimedDispatch, Timeline
+from cubepy.runtime.program import COPY, Program
 from cubepy.runtime.replay.capture import capturing, untraced
+from cubepy.runtime.replay.plan import Dispatch
+from cubepy.runtime.stream import Destination
 
 # A submission costs the host tens of microseconds, so those asked for in a burst are merged. The interval between them
 # starts short, so that the GPU is not kept waiting, and grows.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 100e-6, 1.6e-3
 _GROWTH = 1.25
 _MAX_FETCHED = 4
+_ALLOCATION, _TAINT = operator.attrgetter("allocation"), operator.attrgetter("taint")
 
 
 class Recording(NamedTuple):
     recorded: Any  # the driver's own
     held: list[Any]  # what must live as long
-    noted: list[tuple[Any, Command, LaunchMetadata]]  # each command with its program, for a profile
+    described: list[tuple[Program, Command, LaunchMetadata]]  # each command with its program, for a profile
 
 
-class Stream(abc.ABC):
-    """Where launches go: to a device's queue, or into a plan for that queue."""
-
-    queue: Queue
-
-    @abc.abstractmethod
-    def allocate(self, size: int) -> Any: ...
-
-    @abc.abstractmethod
-    def dispatch(self, program: Program, buffers: Sequence[Any], scalars: list[Any], cubes: Any) -> Taint | None:
-        """`cubes` is their number, or a raw kernel's `RawLaunch`. Returns the launch's own taint."""
-
-
-class Queue(Stream):
+class Queue(Destination):
     def __init__(self, driver: Driver, label: str, tasks_max: int, memory_limit: int | None, audits: bool) -> None:
-        self.queue = self
-        self.driver = driver
-        self.label = label
-        self.audits = audits  # whether unchecked kernels report their strays too
-        self.runs_numpy = driver.is_host  # whether tensor ops take their NumPy form
-        self.fuses = True
+        super().__init__(label, driver.identity, driver.target, driver.limits)
+        self.driver, self.audits, self.runs_numpy = driver, audits, driver.is_host
         self._submitted_at, self._interval = 0.0, _SHORTEST_INTERVAL
         self._flush_thread: FlushThread | None = None
         self._tasks_max = tasks_max
@@ -71,7 +58,6 @@ class Queue(Stream):
         self.reports = Reports(driver, self._guarded, self.pool.allocate)
         self.timeline: Timeline | None = None  # while a profile runs
         self._poisons = False
-        self.lock = threading.RLock()
         # Once queued work may have been lost, nothing that is read can be trusted.
         self._failure: str | None = None
 
@@ -108,13 +94,8 @@ class Queue(Stream):
             self.pool.release_idle()  # so that another try finds room
 
     def allocate(self, size: int) -> Any:
-        if size > self.driver.limits.max_array_bytes:
-            limit = self.driver.limits.max_array_bytes
-            raise OutOfMemoryError(
-                f"an array of {size:,} bytes is larger than the {limit:,} that {self.label} allows for one"
-            )
-        if (capture := capturing.get()) is not None:
-            return capture.allocate(self, size)
+        if size > self.limits.max_array_bytes or capturing.get() is not None:
+            return super().allocate(size)
         with self.lock:
             if self._failure is not None:
                 self._usable()
@@ -122,6 +103,11 @@ class Queue(Stream):
             if self._poisons:
                 self.write(buffer, np.full(buffer.size, 0xFF, np.uint8))
             return buffer
+
+    def program(self, kernel: Specialisation) -> Program:
+        if self._tasks:  # the device gets on with them meanwhile. Each batch holds its pipelines, so few stay alive.
+            self.submit()
+        return device_program(kernel, self.driver, self.label, self.compile)
 
     def compile(self, shader: Shader, saved: bytes) -> tuple[Any, bytes]:
         with contextlib.nullcontext() if self.driver.compiles_in_parallel else self.lock:
@@ -145,18 +131,12 @@ class Queue(Stream):
         with self.lock:
             return self.pool.with_room(size, action, *args)
 
-    def duplicate(self, source: Buffer) -> Any:
-        buffer = self.allocate(source.size)
-        self.copy(source, buffer, source.size)
-        buffer.taint = source.taint
-        return buffer
-
     def copy(self, source: Buffer, destination: Buffer, size: int) -> None:
-        if size and (capture := capturing.get()) is not None:
-            capture.dispatch(self, None, (source, destination), [], size)
+        if capturing.get() is not None:
+            super().copy(source, destination, size)
         elif size and (timeline := self.timeline) is not None:
             command = Command(None, (source.allocation, destination.allocation), b"", size)
-            self._guarded(self._task, timeline.record, None, command, LaunchMetadata())
+            self._guarded(self._task, timeline.record, COPY, command, LaunchMetadata())
         elif size:
             self._guarded(self._task, self.driver.copy, source.allocation, destination.allocation, size)
 
@@ -168,8 +148,9 @@ class Queue(Stream):
         with self.lock:  # `_guarded` and `_task`, written out: this is every launch's path
             if program.reports:
                 scalars[TOKEN_PARAMETER], own = self.reports.for_launch(program.sender)
-            spread(program, buffers, own)
-            pipeline, allocations, packed = self._prepare(program, [each.allocation for each in buffers], scalars, held)
+            if own or any(map(_TAINT, buffers)):
+                spread(program, buffers, own)
+            pipeline, allocations, packed = self._prepare(program, [*map(_ALLOCATION, buffers)], scalars, held)
             try:
                 if self.timeline is None:
                     (self.driver.record if type(cubes) is int else self.driver.record_raw)(
@@ -199,25 +180,23 @@ class Queue(Stream):
         held.append(self.upload(np.frombuffer(program.pack(scalars), np.uint8)))
         return pipeline, [*allocations, held[-1].allocation], b""
 
-    def prerecord(self, steps: Sequence[tuple[Any, list[Any], list[Any], Any]], held: list[Any]) -> Recording:
-        """Steps are `dispatch`'s arguments, but with allocations. One with no program is a copy."""
-        held = [*held]
+    def prerecord(self, dispatches: Sequence[Dispatch[Program]], allocations: Any, held: list[Any]) -> Recording:
+        """`allocations[k]` is that of a plan's buffer `k`."""
+        held, described = [*held], []
         with self.lock:
-            commands = [
-                Command(None, allocations, b"", cubes)
-                if program is None
-                else Command(*self._prepare(program, allocations, scalars, held), cubes)
-                for program, allocations, scalars, cubes in steps
-            ]
-        noted = [(step[0], command, metadata_in(step[2])) for step, command in zip(steps, commands, strict=True)]
-        return Recording(self._guarded(self.driver.prerecord, commands), held, noted)
+            for program, buffers, scalars, cubes, _ in dispatches:
+                prepared = self._prepare(program, [allocations[k] for k in buffers], scalars, held)
+                described.append((program, Command(*prepared, cubes), metadata_in(scalars)))
+        return Recording(
+            self._guarded(self.driver.prerecord, [command for _, command, _ in described]), held, described
+        )
 
     def replay(self, recording: Recording) -> None:
         with self.lock:
             if self.timeline is None:
                 self._guarded(self._task, self.driver.replay, recording.recorded)
             else:
-                for step in recording.noted:
+                for step in recording.described:
                     self._guarded(self.timeline.record, *step)
                 self._tasks += 1
 
@@ -230,7 +209,7 @@ class Queue(Stream):
             self.timeline = timeline
             return count
 
-    def stop_timing(self) -> list[Dispatch]:
+    def stop_timing(self) -> list[TimedDispatch]:
         with self.lock:
             timeline = self.timeline
             assert timeline is not None
@@ -239,7 +218,7 @@ class Queue(Stream):
             return [] if self._failure else list(self._guarded(timeline.dispatches))
 
     @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def autotune_trial(self) -> Iterator[None]:
         """Work in this block is in no profile, and its faults are kept apart from those of other work."""
         with self.lock, own_faults():
             if (timeline := self.timeline) is not None:
@@ -278,11 +257,6 @@ class Queue(Stream):
 
     def submit(self) -> None:
         self._guarded(self._submit)
-
-    def submit_any(self) -> None:
-        """Leaves the driver and the lock alone if no work is waiting."""
-        if self._tasks:
-            self.submit()
 
     def _submit_for_reading(self, expected: list[tuple[Any, int]]) -> None:
         self._tasks = 0

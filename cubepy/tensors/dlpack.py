@@ -100,6 +100,6 @@ def from_dlpack(x: Any, *, device: creation.Where = None, copy: bool | None = No
     try:
         return creation.tensor(values, dtype, device=device)
     except DeviceError as error:
-        if dtype and missing_feature(dtype, queue_of(device).driver.target.features):
+        if dtype and missing_feature(dtype, queue_of(device).target.features):
             raise DeviceError(f"{error}. To narrow the array to 32 bits, use cb.tensor(array).") from None
         raise

@@ -109,7 +109,7 @@ class NamespaceInfo:
 
     def dtypes(self, *, device: Where = None, kind: Any = None) -> dict[str, DType]:
         """The standard's own that the device has, so not the halves."""
-        features = queue_of(device or self._device).driver.target.features
+        features = queue_of(device or self._device).target.features
         return {
             dtype.dtype.name: dtype
             for dtype in SCALAR_TYPES.values()

@@ -61,7 +61,7 @@ class Gate:
     def __init__(self, values: Sequence[Tensor]) -> None:
         queue = values[0]._node.queue
         buffer = verdict(queue, taints_of(queue, (value._node for value in values)))
-        self._is_open: dict[Shape, Node] = {(): Node(queue, (), I32).settle(buffer)} if buffer else {}
+        self._is_open: dict[Shape, Node] = {(): Node(queue, (), I32, buffer)} if buffer else {}
 
     def __call__(self, new: Tensor, old: Tensor) -> Tensor:
         """`new` must come from the gate's values, or from sound ones."""
@@ -70,8 +70,8 @@ class Gate:
         node = new._node
         queue, shape = node.queue, node.shape
         if shape not in self._is_open:
-            self._is_open[shape] = Node(queue, shape, I32, views.BROADCAST, (self._is_open[()],), (shape,))
-        return Tensor._of(Node(queue, shape, node.dtype, GATE, (self._is_open[shape], node, old._node)))
+            self._is_open[shape] = Node(queue, shape, I32, None, views.BROADCAST, (self._is_open[()],), (shape,))
+        return Tensor._of(Node(queue, shape, node.dtype, None, GATE, (self._is_open[shape], node, old._node)))
 
 
 def seed_for(loss: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def seed_for(loss: Tensor) -> Tensor:
         if capture is None and (untold := queue.reports.untold()) and not untold.lasts:
             taints.append(Taint(None, 0, untold))
         if (taint := merged(taints)) is None:
-            return creation.constant(queue, loss.shape, loss._dtype, 1)
-        buffer = queue.upload(to_storage(np.ones(1, loss._dtype.dtype), loss._dtype))
+            return creation.constant(queue, loss.shape, loss.dtype, 1)
+        buffer = queue.upload(to_storage(np.ones(1, loss.dtype.dtype), loss.dtype))
         buffer.taint = taint
-        return Tensor._of(Node(queue, loss.shape, loss._dtype).settle(buffer))
+        return Tensor._of(Node(queue, loss.shape, loss.dtype, buffer))

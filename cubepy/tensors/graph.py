@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,8 +15,10 @@ from cubepy.kernels.formula import Reduction
 from cubepy.kernels.layout import Arrangement, Layout, Shape, inverse
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.pool import Buffer
-from cubepy.runtime.profiling.metadata import are_wanted, user_line
+from cubepy.runtime.profiling.metadata import profiles, user_line
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.references import ALONE, references
+from cubepy.runtime.replay.capture import capturing
 
 S = TypeVar("S")
 
@@ -79,6 +83,18 @@ class Launching(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class MultiResult(Launching):
+    """`result`, `numpy` and `launch` give one item for each result. `gradient` gets a list of the results, and a dict
+    of the gradients that they have, by number.
+
+    Its own node has no value. Each result is a `RESULT` node that reads it, and all are computed together.
+    """
+
+    result: Callable[..., Any]
+    launch: Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Unpacking(Launching):
     """It gives a matrix from codes and scales, which a primitive with `weight_rows` reads in its place."""
 
@@ -90,12 +106,12 @@ class WithEpilogue(Launching):
     With `weight_rows`, they read a second input that is narrower than the first, or packed. It gives that input's
     layout as a row for each output, or None.
 
-    Where `takes_row(second input's layout, dtype, widest, limits)`, the first input may be a `MadeRow`, not a view.
+    Where `fuses_row(second input's layout, dtype, widest, limits)`, the first input may be a `FusedRow`, not a view.
     """
 
     launch: Callable[..., Any]
     weight_rows: Callable[[Layout], Layout | None] | None = None
-    takes_row: Callable[[Layout, ScalarType, int, Limits], bool] | None = None
+    fuses_row: Callable[[Layout, ScalarType, int, Limits], bool] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +128,7 @@ def _no_sources(*_: Any) -> Any:
 # Values that need no memory: one number everywhere, and each element's flat index.
 CONSTANT = Primitive("constant", _no_sources, None, None)
 FLAT_INDEX = Primitive("flat_index", _no_sources, None, None)
+RESULT = Primitive("result", _no_sources, operator.getitem, None)  # of a `MultiResult`, by number
 # What a value becomes once a kernel has stored it with its axes in another order.
 ARRANGED = Rearranging("arranged", _no_sources, lambda x, axes: x.transpose(axes), None, Layout.permuted)
 
@@ -122,15 +139,17 @@ class Node:
     """A value: pending while it has a primitive, and realised once it has a buffer instead."""
 
     __slots__ = (
-        "__weakref__", "buffer", "depth", "dtype", "line", "number", "primitive", "queue", "settings", "shape",
-        "sources",
+        "__weakref__", "buffer", "computations", "depth", "dtype", "line", "number", "primitive", "queue",
+        "settings", "shape", "sources",
     )  # fmt: skip
+    results: Sequence[weakref.ref[Node]] = ()
 
     def __init__(
         self,
         queue: Queue,
         shape: Shape,
         dtype: ScalarType,
+        buffer: Buffer | None = None,
         primitive: Primitive | None = None,
         sources: tuple[Node, ...] = (),
         settings: tuple[Any, ...] = (),
@@ -143,9 +162,9 @@ class Node:
         self.sources = sources
         self.settings = settings
         self.number = number  # a CONSTANT's; not a setting, so that a new one needs no new plan
-        self.buffer: Buffer | None = None
-        self.line = user_line() if sources and are_wanted() else ""
-        self.depth = 0
+        self.buffer = buffer
+        self.line = user_line() if sources and (profiles or capturing.get()) else ""
+        self.depth = self.computations = 0  # the second counts the kernels that computed it and did not store it
         for source in sources:
             if source.depth >= self.depth:
                 self.depth = source.depth + 1
@@ -154,15 +173,27 @@ class Node:
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
 
-    def settle(self, buffer: Buffer) -> Node:
-        """Take the computed value, and let go of what it was computed from."""
-        self.buffer, self.primitive, self.sources, self.settings, self.depth = buffer, None, (), (), 0
-        return self
+    def settle(self, buffer: Buffer, order: Shape | None = None) -> None:
+        """Take the computed value, and let go of what it was computed from. The buffer may have the axes in `order`."""
+        if order is None:
+            self.buffer, self.primitive, self.sources, self.settings, self.depth = buffer, None, (), (), 0
+        else:
+            stored = Node(self.queue, tuple(self.shape[axis] for axis in order), self.dtype, buffer)
+            self.primitive, self.sources, self.settings, self.depth = ARRANGED, (stored,), (inverse(order),), 1
 
-    def settle_in(self, order: Shape, buffer: Buffer) -> None:
-        """The same, for a buffer that has the axes in `order`."""
-        stored = Node(self.queue, tuple(self.shape[axis] for axis in order), self.dtype).settle(buffer)
-        self.primitive, self.sources, self.settings, self.depth = ARRANGED, (stored,), (inverse(order),), 1
+
+class MultiNode(Node):
+    """That of a `MultiResult`. It knows its `results`, so that a graph with one of them has all that are alive."""
+
+    __slots__ = ("results",)
+
+
+def can_donate(nodes: list[Any]) -> bool:
+    """Whether a kernel may overwrite the buffer of the one node in this list, because only one handle or node can
+    still ask for its value. A stray reference, such as a debugger's, costs a copy and changes no result.
+    """
+    nodes.append(nodes[0].buffer)
+    return references(nodes) == (ALONE + 1, ALONE + 1)
 
 
 def in_order(roots: list[Node]) -> tuple[dict[Node, int], list[tuple[Any, ...]]]:
@@ -172,11 +203,10 @@ def in_order(roots: list[Node]) -> tuple[dict[Node, int], list[tuple[Any, ...]]]
     for root in roots:
         waiting = [root]
         while waiting:
-            node = waiting[-1]
-            unseen = [s for s in node.sources if s not in places] if node.depth > _RECURSION_DEPTH else None
-            if unseen:
-                waiting.append(unseen[0])
-            elif waiting.pop() not in places:
+            node = waiting.pop()
+            if node.depth > _RECURSION_DEPTH and (unseen := [each for each in node.sources if each not in places]):
+                waiting += node, unseen[0]
+            elif node not in places:
                 _visit(node, places, structure)
     return places, structure
 
@@ -185,7 +215,18 @@ def _visit(node: Node, places: dict[Node, int], structure: list[tuple[Any, ...]]
     """Recursion is quickest, and only `cb.jit` lets a graph grow too deep for it."""
     sources: tuple[int, ...] = ()
     for source in node.sources:
-        sources += (places[source] if source in places else _visit(source, places, structure),)
+        if (place := places.get(source)) is None:
+            if source.sources:
+                place = _visit(source, places, structure)
+            else:  # most are, and a call costs more than the rest
+                place = places[source] = len(structure)
+                structure.append((source.primitive, (), source.shape, source.dtype, False, ()))
+        sources += (place,)
+    if node in places:  # as one of its source's results
+        return places[node]
     place = places[node] = len(structure)
-    structure.append((node.primitive, node.settings, node.shape, node.dtype, sources))
+    structure.append((node.primitive, node.settings, node.shape, node.dtype, node.computations > 1, sources))
+    for reference in node.results:
+        if (result := reference()) is not None and result.primitive is RESULT:
+            _visit(result, places, structure)
     return place

@@ -29,7 +29,7 @@ class Namespace(ModuleType):
     def __init__(self, queue: Queue) -> None:
         super().__init__("cubepy")
         self._queue = queue
-        self._float = F32 if missing_feature(F64, queue.driver.target.features) else F64
+        self._float = F32 if missing_feature(F64, queue.target.features) else F64
         self.zeros, self.ones, self.empty = map(self._of_floats, (creation.zeros, creation.ones, creation.empty))
         self.eye, self.linspace = map(self._of_floats, (grids.eye, grids.linspace))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -16,11 +16,10 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
-from cubepy.tensors.augmented import is_stored_back, is_temporary
-from cubepy.tensors.autodiff.backward import Gradients, Vertex, backpropagate, no_grad, recording
+from cubepy.tensors.autodiff.backward import Gradients, Outlet, Vertex, backpropagate, no_grad, recording
 from cubepy.tensors.autodiff.kept_losses import losses
-from cubepy.tensors.graph import CONSTANT, Node, Primitive, Rearranging
-from cubepy.tensors.handle import Handle
+from cubepy.tensors.graph import CONSTANT, RESULT, MultiNode, MultiResult, Node, Primitive, Rearranging
+from cubepy.tensors.handle import Handle, active_mode
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import download, realise
 
@@ -29,13 +28,14 @@ ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 Axes: TypeAlias = int | Sequence[int] | None
 Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 
-
-_node_of, _vertex_of = operator.attrgetter("_node"), operator.attrgetter("_vertex")
+_new = object.__new__
+_node_of, _vertex_of = operator.attrgetter("_own_node"), operator.attrgetter("_own_vertex")
 
 
 def apply(primitive: Primitive, inputs: Sequence[Tensor], *settings: Any) -> Tensor:
     """The pending result of a primitive, recorded for `backward()` if an input is tracked."""
-    return apply_to_nodes(primitive, tuple(map(_node_of, inputs)), tuple(map(_vertex_of, inputs)), settings)
+    states = inputs if (mode := active_mode.get()) is None else [*map(mode.state_of, inputs)]
+    return apply_to_nodes(primitive, tuple(map(_node_of, states)), tuple(map(_vertex_of, states)), settings)
 
 
 def apply_to_nodes(
@@ -52,11 +52,24 @@ def apply_to_nodes(
     if shape is not sources[0].shape:
         require_indexable(shape)
     if type(primitive) is Rearranging and sources[0].primitive is CONSTANT:
-        node = Node(queue, shape, dtype, CONSTANT, number=sources[0].number)
+        node = Node(queue, shape, dtype, None, CONSTANT, number=sources[0].number)
     else:
-        node = Node(queue, shape, dtype, primitive, sources, settings)
+        node = Node(queue, shape, dtype, None, primitive, sources, settings)
     is_tracked = any(parents) and dtype.is_float and primitive.gradient is not None and recording.get()
-    return Tensor._of(node, Vertex(primitive, parents, sources, node, settings) if is_tracked else None)
+    return _new(Tensor)._start(node, Vertex(primitive, parents, sources, node, settings) if is_tracked else None)
+
+
+def apply_multiple(primitive: MultiResult, inputs: Sequence[Tensor], *settings: Any) -> list[Tensor]:
+    """As `apply`, for inputs that are on one device."""
+    sources, parents = tuple(x._node for x in inputs), tuple(x._vertex for x in inputs)
+    op = MultiNode(sources[0].queue, (), sources[0].dtype, None, primitive, sources, settings)
+    described = enumerate(primitive.result(*sources, *settings))
+    nodes = [Node(op.queue, shape, dtype, None, RESULT, (op,), (k,)) for k, (shape, dtype) in described]
+    op.results = [weakref.ref(node) for node in nodes]
+    if not (any(parents) and primitive.gradient is not None and recording.get()):
+        return list(map(Tensor._of, nodes))
+    vertex = Vertex(primitive, parents, sources, nodes, settings)
+    return [Tensor._of(node, Outlet(vertex, k) if node.dtype.is_float else None) for k, node in enumerate(nodes)]
 
 
 def _operator(name: str, reflected: bool = False) -> Operator:
@@ -74,17 +87,15 @@ def _stored(target: Tensor, result: Tensor) -> Tensor:
         raise ShapeError(f"a result of shape {result.shape} cannot be stored in a tensor of shape {target.shape}")
     if (result.dtype.is_float, result.dtype.is_bool) != (target.dtype.is_float, target.dtype.is_bool):
         raise DTypeError(f"a result of {result.dtype} cannot be stored in a tensor of {target.dtype}")
-    target._assign(overflow.converted(result, target.dtype))
+    value = overflow.converted(result, target.dtype)
+    if views.is_element(target):  # a number, in NumPy, which `+=` replaces
+        return value
+    writes.assign(target, value)
     return target
 
 
 def _augmented(compute: Operator) -> Operator:
-    def in_place(self: Tensor, other: Any) -> Tensor:
-        if self._is_view and is_stored_back(sys.getrefcount(self)):
-            self._is_view = False
-        return _stored(self, compute(self, other))
-
-    return in_place
+    return lambda self, other: _stored(self, compute(self, other))
 
 
 def _operators(name: str) -> tuple[Operator, Operator, Operator]:
@@ -114,24 +125,16 @@ class Tensor(Handle):
         raise DTypeError("make a tensor with cb.tensor(data)")
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._dtype
-
-    @property
     def device(self) -> Device:
         return device_of(self._node.queue)
 
     @property
     def ndim(self) -> int:
-        return len(self._shape)
+        return len(self.shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self._shape)
+        return math.prod(self.shape)
 
     @property
     def requires_grad(self) -> bool:
@@ -170,7 +173,7 @@ class Tensor(Handle):
         return namespace.of(self._node.queue)
 
     def __index__(self) -> int:
-        if self._shape or not self._dtype.is_integer:
+        if self.shape or not self.dtype.is_integer:
             raise DTypeError(f"a tensor of {self.dtype} and shape {self.shape} is not one integer")
         return int(self)
 
@@ -187,9 +190,9 @@ class Tensor(Handle):
         return format(self.item(), spec) if spec else str(self)
 
     def __len__(self) -> int:
-        if not self._shape:
+        if not self.shape:
             raise DTypeError("a tensor with no axes has no length")
-        return self._shape[0]
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
@@ -211,7 +214,7 @@ class Tensor(Handle):
         if not (self.requires_grad and recording.get()):
             return Tensor._of(self._node)
         node = self._node  # values never change, so only the gradient needs a step
-        return Tensor._of(node, Vertex(arithmetic.CAST, (self._vertex,), (node,), node, (self._dtype,)))
+        return Tensor._of(node, Vertex(arithmetic.CAST, (self._vertex,), (node,), node, (self.dtype,)))
 
     def __copy__(self) -> Tensor:
         return type(self)._of(self._node, Vertex()) if self._is_leaf() else self.copy()
@@ -224,7 +227,7 @@ class Tensor(Handle):
 
     def detach(self) -> Tensor:
         """The same value, with no path back for gradients."""
-        return Tensor._of(self._node)._join(self)
+        return Tensor._of(self._node)
 
     def astype(self, dtype: DType) -> Tensor:
         return arithmetic.astype(self, dtype)
@@ -251,11 +254,15 @@ class Tensor(Handle):
         with no_grad():
             return Gradients(backpropagate({self._vertex: gates.seed_for(self)}))
 
-    def _assign(self, value: Handle) -> None:
-        if self._is_leaf() and not recording.get():  # a step that is written by hand
-            value = gates.Gate([value])(value, self)  # type: ignore[arg-type, list-item]
-            losses.free_old()
-        super()._assign(value)
+    def _assign(self, value: Tensor) -> None:
+        writes.assign(self, value)
+
+    def _buffer_to_write(self, kernel: str, arguments: Sequence[Any], written: Sequence[Any]) -> Any:
+        return writes.launch_result(self, kernel, arguments, written)
+
+    def _end_launch(self) -> None:
+        if self._alias is not None:
+            writes.update_bases(self)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return views.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -273,7 +280,7 @@ class Tensor(Handle):
         return axes.squeeze(self, axis)
 
     def flatten(self) -> Tensor:
-        return views.with_shape(self, (self.size,))._join(self)
+        return views.with_shape(self, (self.size,))
 
     @property
     def T(self) -> Tensor:
@@ -290,9 +297,8 @@ class Tensor(Handle):
         return indexing.read(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if self._family is not None and is_temporary(sys.getrefcount(self)):  # as in `x.detach()[0] = 1`
-            self._is_view = True
-        self._assign(indexing.replaced(self, index, value))
+        if not indexing.is_written_back(self, index, value):
+            writes.assign(self, indexing.replaced(self, index, value))
 
     def sum(self, axis: Axes = None, *, dtype: DType = None, keepdims: bool = False, **unused: Any) -> Tensor:
         _require_unused("sum", unused)
@@ -397,19 +403,20 @@ _OPERANDS = (Tensor, int, float, np.generic, list, tuple, *HOST_ARRAYS)
 
 def realize(*tensors: Tensor) -> None:
     """Start computing the tensors. It does not wait for them."""
-    if len(tensors) == 1 and isinstance(only := tensors[0], Tensor):
-        realise((only._node,))
-        only._node.queue.submit_soon()
-        return
+    nodes, queue = [], None
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise DTypeError(f"realize takes tensors, not a {type(tensor).__name__}")
-    realise([tensor._node for tensor in tensors])
-    for queue in {tensor._node.queue for tensor in tensors}:
-        queue.submit_soon()
+        nodes.append(tensor._node)
+    realise(nodes)
+    for node in nodes:
+        if node.queue is not queue:
+            (queue := node.queue).submit_soon()
 
 
-from cubepy.tensors import dlpack, gates, namespace  # noqa: E402 - they import Tensor
+# This import circle stays: `a + b` is an op, each op returns a `Tensor`, and ops write their gradients with one
+# another. The alternative is to attach the methods to the class later, out of sight of readers and type checkers.
+from cubepy.tensors import dlpack, gates, namespace, writes  # noqa: E402
 from cubepy.tensors.ops import (  # noqa: E402
     arithmetic,
     axes,

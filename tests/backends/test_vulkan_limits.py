@@ -32,7 +32,7 @@ def reporting(vulkan, monkeypatch):
 
 
 def opened(chosen):
-    return Device("vulkan", "limited", driver.VulkanDriver(chosen), 64, None, False)
+    return Device._open("vulkan", "limited", driver.VulkanDriver(chosen))
 
 
 def test_a_layout_may_hold_fewer_buffers_than_a_stage(reporting):

@@ -1,10 +1,10 @@
 """Runs the WGSL that `emit("wgsl")` gives on Chromium's own WebGPU, as one more device of the suite."""
 
-from cubepy.runtime.device import DEFAULT_TASKS_MAX, Device
+from cubepy.runtime.device import Device
 from tests.browser_rig.driver import BrowserDriver, shared_page
 
 
 def open_device():
     """A new device, in the one browser that this process starts."""
     driver = BrowserDriver(shared_page())
-    return Device("chromium", driver.identity, driver, DEFAULT_TASKS_MAX, None, False)
+    return Device._open("chromium", driver.identity, driver)

@@ -23,13 +23,13 @@ def seeds():
     """A real bundle, cut down to one kernel that reports faults, with each kind of DEFLATE block."""
     whole = bundles.read(models.FORMAT_1)
     number, kernel = next((k, each) for k, each in enumerate(whole.kernels) if each.name == "pick")
-    plan = whole.plans[0]
-    plan = plan._replace(steps=tuple(step._replace(kernel=0) for step in plan.steps if step.kernel == number))
+    first = whole.variants[0]
+    first.plan.dispatches = [each._replace(program=0) for each in first.plan.dispatches if each.program == number]
     buffers = tuple(buffer._replace(data=buffer.data[:4]) for buffer in whole.buffers)
     for kind in ((0, zlib.Z_DEFAULT_STRATEGY), (9, zlib.Z_FIXED), (9, zlib.Z_DEFAULT_STRATEGY)):
         codes = {language: _shortened(kernel.codes[language], *kind) for language in ("spirv", "wgsl")}
-        plans = (plan, plan._replace(batch_size=1))
-        small = whole._replace(buffers=buffers, kernels=(kernel._replace(codes=codes),), plans=plans)
+        variants = (first, first._replace(batch_size=1))
+        small = whole._replace(buffers=buffers, kernels=(kernel._replace(codes=codes),), variants=variants)
         yield b"".join(writer.encode(small)) + FAULT
 
 

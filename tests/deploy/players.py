@@ -41,7 +41,7 @@ class Native:
 
     def run(self, path, calls):
         """Load it once. For each dict of inputs, the dict of outputs or the failure."""
-        plans = {tuple(port.shape for port in plan.inputs): plan for plan in bundles.read(path).plans}
+        plans = {tuple(spec.shape for spec in each.inputs): each for each in bundles.read(path).variants}
         chosen = [plans[tuple(np.shape(array) for array in inputs.values())] for inputs in calls]
         with tempfile.TemporaryDirectory() as folder:
             commands = [
@@ -65,7 +65,7 @@ class Native:
     def _outputs(stem, plan):
         return {
             name: from_storage(np.fromfile(f"{stem}.out.{name}", storage_dtype(dtype)).reshape(shape), dtype)
-            for name, dtype, shape, _ in plan.outputs
+            for name, shape, dtype in plan.outputs
         }
 
 

@@ -7,21 +7,25 @@ import pytest
 
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
-from cubepy.deploy.format.contents import Buffer, Code, Contents, Kernel, Plan, Port, Step
+from cubepy.deploy.format.contents import Buffer, Code, Contents, Kernel, TensorSpec, Variant
 from cubepy.dsl.types import F32, I32
+from cubepy.runtime.replay.plan import Dispatch, Plan
 from tests.deploy import fuzzing, models, native, players
 
 READERS = ("cpu", "vulkan", "chromium")
 
-PORT, STEP = Port("x", F32, (2, 32), 1), Step(0, 1, 1, (1, 2), b"")
+X, STEP = TensorSpec("x", (2, 32), F32), Dispatch(0, (1, 2), [], (1, 1))
 CODES = dict.fromkeys(("spirv", "wgsl", "numpy"), Code("main", 8, Code.of("", b"four").deflated))
 KERNEL = Kernel("k", (), 1, 0, 0, (True, False), (), CODES)
-PLAN = Plan((PORT,), (PORT,), (STEP,), 2)
 BUFFERS = (Buffer(256), Buffer(256), Buffer(256, b"data"))
 
 
-def file(buffers=BUFFERS, kernel=KERNEL, plans=None, **of_plan):
-    plans = (PLAN._replace(**of_plan),) if plans is None else plans
+def variant(step=STEP, inputs=(1,), outputs=(1,), output=X):
+    return Variant(2, (X,), (output,), Plan([], [step], inputs, outputs))
+
+
+def file(buffers=BUFFERS, kernel=KERNEL, plans=None, **of_variant):
+    plans = (variant(**of_variant),) if plans is None else plans
     return b"".join(writer.encode(Contents({"key": "text"}, buffers, (kernel,), plans)))
 
 
@@ -58,14 +62,14 @@ def broken_files():
     yield file(kernel=KERNEL._replace(scalar_bytes=132)), "the size of a kernel's scalars is out of range"
     yield file(kernel=KERNEL._replace(units=0)), "a kernel's layout is wrong"
     yield file(plans=()), "it has no plan"
-    yield file(plans=(PLAN, PLAN._replace(outputs=(PORT._replace(dtype=I32),)))), "inputs or outputs differ"
-    yield file(inputs=(PORT._replace(buffer=2),)), "an input's buffer is taken"
-    yield file(outputs=(PORT._replace(buffer=3),)), "a buffer's number is out of range"
-    yield file(outputs=(PORT._replace(shape=(1 << 16,) * 4),)), "a tensor is larger than its buffer"
-    yield file(steps=(STEP._replace(kernel=1),)), "a kernel's number is out of range"
-    yield file(steps=(STEP._replace(rows=65536),)), "a step's grid is out of range"
-    yield file(steps=(STEP._replace(buffers=(2, 1)),)), "a step writes a weight"
-    yield file(steps=(STEP._replace(buffers=(1, 1)),)), "a buffer that it binds twice"
+    yield file(plans=(variant(), variant(output=X._replace(dtype=I32)))), "inputs or outputs differ"
+    yield file(inputs=(2,)), "an input's buffer is taken"
+    yield file(outputs=(3,)), "a buffer's number is out of range"
+    yield file(output=X._replace(shape=(1 << 16,) * 4)), "a tensor is larger than its buffer"
+    yield file(step=STEP._replace(program=1)), "a kernel's number is out of range"
+    yield file(step=STEP._replace(cubes=(1, 65536))), "a step's grid is out of range"
+    yield file(step=STEP._replace(buffers=(2, 1))), "a step writes a weight"
+    yield file(step=STEP._replace(buffers=(1, 1))), "a buffer that it binds twice"
     yield plain, "a kernel's code does not inflate"
 
 

@@ -11,7 +11,7 @@ import cubepy as cb
 from cubepy import nn
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy import exporting, limits
-from cubepy.deploy.planning_device import planning_device
+from cubepy.deploy.destination import planning_device
 from cubepy.runtime.profiles import PROFILES
 from tests import rigs
 

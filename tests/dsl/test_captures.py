@@ -135,8 +135,8 @@ def test_a_rebinding_does_not_reach_a_launch_already_made(device):
 
 
 def test_only_a_new_value_compiles_again(cpu, monkeypatch):
-    compiled, compile_program = [], kernels.compile_program
-    monkeypatch.setattr(kernels, "compile_program", lambda *given: compiled.append(1) or compile_program(*given))
+    compiled, specialise = [], kernels.Specialisation
+    monkeypatch.setattr(kernels, "Specialisation", lambda *given: compiled.append(1) or specialise(*given))
 
     @cb.kernel
     def kernel(out):

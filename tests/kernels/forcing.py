@@ -23,7 +23,6 @@ def for_hardware(*values, **options):
 
 def forget_schedules():
     execution._schedule.cache_clear()
-    execution._one_op.cache_clear()
 
 
 @contextlib.contextmanager

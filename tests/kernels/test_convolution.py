@@ -81,7 +81,7 @@ def test_layers_hand_on_their_results_without_copies(vulkan, rng):
     with cb.no_grad(), multiplying_by(REGISTER_TILINGS[-1]):
         result = fast(x).numpy()
     kernels = [name.partition(":")[0] for name in fast.plan.kernels]
-    assert kernels == ["register_product", "max_pool", "register_product", "reduce_columns"]
+    assert kernels == ["register_matmul", "max_pool", "register_matmul", "reduce_columns"]
     np.testing.assert_allclose(result, net.to("cpu")(cb.tensor(x, device="cpu")).numpy(), atol=1e-5)
 
 

@@ -90,7 +90,7 @@ def test_the_most_reductions_in_the_least_shared_memory(vulkan, rng, wide, kerne
     def twice_normalised(x, w):
         return [normalised(normalised(x.astype(wide))).astype(x.dtype) @ w.T]
 
-    with patched(vulkan._queue.driver, "limits", replace(vulkan.limits, max_shared_bytes=16 << 10)):
+    with patched(vulkan._queue, "limits", replace(vulkan.limits, max_shared_bytes=16 << 10)):
         assert len(kernels_of(twice_normalised, rng, 1408, 3)) == kernels
 
 

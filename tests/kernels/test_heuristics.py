@@ -29,7 +29,7 @@ def with_hardware(limits, **facts):
 @pytest.mark.parametrize(("cores", "kernels"), [(1, 1), (132, 2)])
 def test_work_is_split_only_where_cores_would_be_idle(vulkan, rng, function, reference, shapes, cores, kernels):
     arrays, fast = [rng.standard_normal(shape) for shape in shapes], cb.jit(function)
-    with patched(vulkan._queue.driver, "limits", with_hardware(vulkan.limits, cores=cores, bandwidth=25 * cores)):
+    with patched(vulkan._queue, "limits", with_hardware(vulkan.limits, cores=cores, bandwidth=25 * cores)):
         np.testing.assert_allclose(fast(*arrays).numpy(), reference(*arrays), atol=1e-3)
     assert len(fast.plan.kernels) == kernels
 

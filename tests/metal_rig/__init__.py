@@ -1,7 +1,7 @@
 """Runs MSL and the `metal` device on Linux. docs/reference/metal.md says what that proves."""
 
 from cubepy.backends import metal
-from cubepy.runtime.device import DEFAULT_TASKS_MAX, Device
+from cubepy.runtime.device import Device
 from tests.metal_rig import compiler, framework
 
 
@@ -10,4 +10,4 @@ def open_device(gpu=None):
     compiler.toolchain()
     with framework.installed(gpu or framework.MTLDevice()):
         (adapter,) = metal.adapters(None)
-    return Device("metal", adapter.name, metal.open_driver(adapter, False), DEFAULT_TASKS_MAX, None, False)
+    return Device._open("metal", adapter.name, metal.open_driver(adapter, False))

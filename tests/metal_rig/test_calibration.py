@@ -51,6 +51,7 @@ def crossed(monkeypatch):
     # Debian's spirv-cross is older than cooperative matrices and float atomics.
     driver.target = dataclasses.replace(driver.target, language="spirv", features=("f16", "i64", "planes"))
     driver.limits = dataclasses.replace(driver.limits, fragments=())
+    device._queue.target, device._queue.limits = driver.target, driver.limits
     monkeypatch.setattr(driver, "compile", compile_spirv)
     # Its output does not state the cube's size, and the stand-in would then allow only a small one.
     monkeypatch.setattr(framework.MTLComputePipelineState, "maxTotalThreadsPerThreadgroup", lambda _: 1024)

@@ -144,7 +144,7 @@ def test_a_function_has_weights_too_and_work_on_them_is_done_at_export(cpu, rng,
     norm.running_var[...] = 4
     report = cb.deploy.export(lambda x: norm(x @ matrix), x, tmp_path / "m.cube", weights="int8")
     assert report.widths == {"#0": "int8"}
-    assert all("product" in kernel.name for kernel in bundles.read(tmp_path / "m.cube").kernels)
+    assert all("matmul" in kernel.name for kernel in bundles.read(tmp_path / "m.cube").kernels)
     assert deviation(cb.deploy.load(tmp_path / "m.cube")(x), x @ matrix.numpy() / 2).relative < 0.01
 
 

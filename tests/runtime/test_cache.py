@@ -188,13 +188,7 @@ def test_it_is_private_and_what_others_could_have_written_is_not_run(cpu, compil
 
 def test_nothing_in_the_package_can_load_a_pickle_from_a_file():
     package, loading = rigs.ROOT / "cubepy", r"(import|from) (pickle|marshal|shelve)\b|allow_pickle=True"
-    found = {path for path in package.rglob("*.py") if re.search(loading, path.read_text("utf-8"))}
-    assert found == {offload := package / "serve/offload.py"}
-    # That one reads only the pipes between the server and its own children.
-    assert set(re.findall(r"pickle\.(?:loads?|Unpickler)\((.*?)\)", offload.read_text("utf-8"))) == {
-        "worker.stdout",
-        "sys.stdin.buffer",
-    }
+    assert not [path for path in package.rglob("*.py") if re.search(loading, path.read_text("utf-8"))]
 
 
 def test_it_keeps_to_its_size_by_dropping_what_was_not_used_and_nothing_else(compiled, tmp_path, monkeypatch):

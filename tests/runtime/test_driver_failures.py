@@ -157,7 +157,7 @@ class Program:
 
 def run_twice(make_driver, saboteur):
     """The errors while the saboteur watched, and those of a second run."""
-    with Device("test", "faulty", make_driver(), 4, 32 << 10, False) as device:
+    with Device._open("test", "faulty", make_driver(), 4, 32 << 10, False) as device:
         program, saboteur.is_watching = Program(), True
         program.run()
         saboteur.is_watching, first, program.errors = False, program.errors, []
@@ -229,7 +229,7 @@ def test_an_error_of_any_kind_that_drops_work_retires_the_device(vulkan, monkeyp
     """Such as a signal's handler may raise."""
     from cubepy.backends.vulkan import batch, driver
 
-    with Device("vulkan", "own", driver.VulkanDriver(vulkan._queue.driver._physical), 64, None, False):
+    with Device._open("vulkan", "own", driver.VulkanDriver(vulkan._queue.driver._physical)):
         x = cb.tensor([1.0])
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
             patch.setattr(batch.Batch, "submit", raising(TimeoutError))

@@ -65,6 +65,6 @@ def test_realize_gets_its_work_submitted_even_in_a_burst(vulkan, monkeypatch):
 def test_work_for_an_idle_device_is_not_held_back(vulkan):
     queue, x = vulkan._queue, cb.tensor([1.0])
     (x + 1).item()
-    queue.submit()  # with nothing to send, as the courier may
+    queue.submit()  # with nothing to send, as the flush thread may
     cb.realize(x + 1)
     assert queue.driver._open is None

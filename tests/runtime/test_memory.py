@@ -65,7 +65,7 @@ class Meter:
         from cubepy.backends.vulkan import api, driver
 
         fresh = driver.VulkanDriver(vulkan._queue.driver._physical)
-        self.device, self.held, self.peak = Device("vulkan", "metered", fresh, 64, limit, False), {}, 0
+        self.device, self.held, self.peak = Device._open("vulkan", "metered", fresh, 64, limit, False), {}, 0
         functions = fresh._device
         allocate, free = functions.AllocateMemory, functions.FreeMemory
 

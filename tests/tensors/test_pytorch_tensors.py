@@ -10,6 +10,7 @@ import pytest
 import cubepy as cb
 from cubepy import Array, nn
 from cubepy.nn import functional as F
+from tests import rigs
 
 T = TypeVar("T")
 VALUES = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
@@ -37,18 +38,20 @@ def test_a_kernel_reads_and_writes_it(device, foreign):
     assert foreign.tolist() == (3 * VALUES).tolist()
 
 
-def test_a_raw_kernel_writes_it_and_takes_tensors_as_scalars(torch, device):
+@pytest.mark.parametrize("kind", ["cpu", "vulkan", "wgpu"])
+def test_a_raw_kernel_writes_it_and_takes_tensors_as_scalars(torch, kind):
     kernel = cb.raw_kernel("""
     @group(0) @binding(0) var<storage, read_write> x: array<f32>;
     @group(0) @binding(1) var<uniform> factor: f32;
     @compute @workgroup_size(1) fn main() { x[1] *= factor; }""")
     x = torch.ones(4)
-    if device._queue.driver.target.language != "wgsl":
-        with pytest.raises(cb.DeviceError, match="is raw wgsl"):
-            kernel[1](x, 2.0)
-        return
-    kernel[1](x[::2], torch.tensor(2.0))
-    kernel[1](x[::2], cb.tensor(3.0))
+    with rigs.open_device(kind):
+        if kind != "wgpu":
+            with pytest.raises(cb.DeviceError, match="is raw wgsl"):
+                kernel[1](x, 2.0)
+            return
+        kernel[1](x[::2], torch.tensor(2.0))
+        kernel[1](x[::2], cb.tensor(3.0))
     assert x.tolist() == [1, 1, 6, 1]
 
 

@@ -1,7 +1,6 @@
 """A tensor is a handle to an immutable value, computed when it is needed."""
 
 import copy
-import operator
 import sys
 
 import numpy as np
@@ -71,55 +70,6 @@ def test_a_kernel_writes_in_place_when_nothing_else_needs_the_value(device):
     double.forall(1000)(x)
     assert id(x._node.buffer) == address
     assert x.sum().item() == 2000
-
-
-def test_a_write_that_would_be_lost_raises(cpu):
-    x = cb.ones((2, 2))
-    with pytest.raises(ValueError, match=r"t\[index\] = .* or take a `.copy\(\)`"):
-        x[0][1] = 5
-    with pytest.raises(ValueError, match="came from indexing or reshaping"):
-        double.forall(4)(x.reshape(4))
-    assert x.tolist() == [[1, 1], [1, 1]]
-
-
-def test_a_write_to_a_temporary_copy_raises(cpu):
-    x = cb.ones((2, 2))
-    for make in (x.detach, x.flatten, lambda: x[x > 0], lambda: x.detach().T):
-        with pytest.raises(ValueError, match="came from indexing or reshaping"):
-            make()[0] = 5
-    for held in (x.detach(), x.flatten(), x[x > 0]):
-        held[...] = 5
-        assert (held.sum().item(), x.sum().item()) == (20, 4)
-
-
-def test_a_view_can_be_written_once_nothing_else_could_miss_the_write(cpu):
-    square = cb.zeros(4).reshape(2, 2)
-    square[0] = 1
-    first, second = square[0], square.T[0]
-    assert first.tolist() == [1, 1]
-    del square
-    with pytest.raises(ValueError, match="came from indexing"):
-        first += 1
-    del second
-    first += 1
-    assert first.tolist() == [2, 2]
-
-
-def test_a_view_from_a_plan_stays_one(cpu):
-    x = cb.ones((2, 2))
-    row = cb.jit(lambda x: x[0])(x)
-    assert row[:1].item() == 1
-    with pytest.raises(ValueError, match="came from indexing"):
-        row[0] = 5
-
-
-def test_an_in_place_operator_that_is_called_must_be_stored_back(cpu):
-    x, index = cb.zeros(2), slice(1)
-    for _ in range(100):  # often enough for Python to specialise the code
-        x[index] = operator.iadd(x[index], 1)
-    assert x.tolist() == [100, 0]
-    with pytest.raises(ValueError, match="came from indexing"):
-        operator.iadd(x[index], 1)
 
 
 INDICES = [np.s_[1], np.s_[-1, ::2], np.s_[..., None, 1:], np.s_[::-1, 3:0:-2, 2], np.s_[2:2], np.s_[1, 2, 3]]
@@ -218,23 +168,6 @@ def test_an_assigned_value_may_have_leading_axes_of_one(cpu):
     np.testing.assert_array_equal(x.numpy(), expected)
 
 
-def test_augmented_item_assignment_reaches_the_original_and_nothing_else_pretends_to(cpu):
-    t, expected = cb.zeros((2, 3)), np.zeros((2, 3))
-    for array in (t, expected):
-        for _ in range(100):  # often enough for Python to specialise the code
-            array[0] += 1
-        array[:, 1] *= 2
-        array[1, -1] -= 5
-    view, views = t[0], [t[0]]
-    with pytest.raises(ValueError, match="came from indexing"):
-        view += 1
-    with pytest.raises(ValueError, match="came from indexing"):
-        views[0] += 1
-    with pytest.raises(ValueError, match="came from indexing"):
-        t[0][1] += 1
-    np.testing.assert_array_equal(t.numpy(), expected)
-
-
 def test_a_value_too_large_to_store_leaves_the_device_usable():
     rigs.open_device("vulkan")
     with cb.device("vulkan", profile="portable") as device:
@@ -254,7 +187,7 @@ def test_a_value_too_large_to_store_leaves_the_device_usable():
 
 def test_a_running_total_lets_go_of_earlier_batches(device, monkeypatch):
     batch = np.ones(1 << 14, np.float32)
-    for module in ("pending", "handle"):
+    for module in ("schedule.pending", "handle"):
         monkeypatch.setattr(f"cubepy.tensors.{module}.BYTES_BETWEEN_CHECKS", 8 * batch.nbytes)
     total, used = cb.zeros(()), []
     for _ in range(40):

@@ -6,10 +6,11 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from cubepy.dsl.types import BF16, BOOL, F16, F32, I8, I32, U8, U32, ScalarType
 from cubepy.errors import BundleError
+from cubepy.runtime.replay.plan import Plan
 
 MAGIC = b"\x89CUBE\r\n\x1a"  # which a transfer as text would change
 FORMAT = 1
@@ -81,39 +82,37 @@ class Kernel(NamedTuple):
     codes: Mapping[str, Code]  # by language
 
 
-class Port(NamedTuple):
-    """An input or an output."""
+class TensorSpec(NamedTuple):
+    """An input or an output. `dtype` is cubepy's, and NumPy takes it too."""
 
     name: str
-    dtype: ScalarType
     shape: tuple[int, ...]
-    buffer: int
+    dtype: ScalarType
 
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
-
-
-class Step(NamedTuple):
-    kernel: int
-    columns: int
-    rows: int
-    buffers: tuple[int, ...]
-    scalars: bytes
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-class Plan(NamedTuple):
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    steps: tuple[Step, ...]
+def size_of(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * spec.dtype.size
+
+
+class Variant(NamedTuple):
+    """The model at one batch size. In a file, a dispatch has a kernel's number, words as its scalars, and its cubes
+    as columns and rows.
+    """
+
     batch_size: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    plan: Plan[Any]
 
 
 class Contents(NamedTuple):
     notes: Mapping[str, str]
     buffers: tuple[Buffer, ...]
     kernels: tuple[Kernel, ...]
-    plans: tuple[Plan, ...]
+    variants: tuple[Variant, ...]
 
     @property
     def memory(self) -> int:

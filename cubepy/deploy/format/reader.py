@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from cubepy.deploy.format import contents as spec
-from cubepy.deploy.format.contents import Buffer, Bytes, Code, Contents, Fault, Kernel, Plan, Port, Step, aligned
+from cubepy.deploy.format.contents import Buffer, Bytes, Code, Contents, Fault, Kernel, TensorSpec, Variant, aligned
 from cubepy.errors import BundleError
+from cubepy.runtime.replay.plan import Dispatch, Plan
 
 T = TypeVar("T")
 
@@ -43,8 +44,8 @@ def _require(condition: object, problem: str) -> None:
         raise BundleError(f"the bundle is malformed: {problem}")
 
 
-def _signature(plan: Plan) -> list[list[object]]:
-    return [[(port.name, port.dtype) for port in ports] for ports in (plan.inputs, plan.outputs)]
+def _signature(variant: Variant) -> tuple[object, ...]:
+    return tuple(tuple((x.name, x.dtype) for x in specs) for specs in (variant.inputs, variant.outputs))
 
 
 class _Reader:
@@ -55,12 +56,13 @@ class _Reader:
         notes = dict(self.each(lambda: (self.text(), self.text())))
         self.buffers = self.each(self.buffer)
         _require(self.buffers and not len(self.buffers[spec.FAULT_BUFFER].data), "it has no buffer for faults")
+        self.sizes = [buffer.size for buffer in self.buffers]
         self.kernels = self.each(self.kernel)
-        plans = self.each(self.plan)
-        _require(plans, "it has no plan")
-        _require(all(_signature(plan) == _signature(plans[0]) for plan in plans), "its plans' inputs or outputs differ")
+        variants = self.each(self.variant)
+        _require(variants, "it has no plan")
+        _require(len(set(map(_signature, variants))) == 1, "its plans' inputs or outputs differ")
         _require(self.at == self.index_end, "its index is too long")
-        return Contents(notes, self.buffers, self.kernels, plans)
+        return Contents(notes, self.buffers, self.kernels, variants)
 
     def take(self, size: int) -> memoryview:
         _require(size <= self.index_end - self.at, "its index ends early")
@@ -115,11 +117,12 @@ class _Reader:
     def code(self) -> tuple[int, Code]:
         return self.word(), Code(self.text(), self.within(1, spec.MAX_CODE_BYTES, "a code's size"), self.blob(1))
 
-    def plan(self) -> Plan:
-        batch_size, inputs = self.word(), self.each(self.port)
-        for port in inputs:
-            _require(port.buffer != spec.FAULT_BUFFER and self.is_scratch(port.buffer), "an input's buffer is taken")
-        return Plan(inputs, self.each(self.port), self.each(self.step), batch_size)
+    def variant(self) -> Variant:
+        batch_size, (inputs, given) = self.word(), self.tensors()
+        _require(spec.FAULT_BUFFER not in given and all(map(self.is_scratch, given)), "an input's buffer is taken")
+        outputs, made = self.tensors()
+        plan = Plan(self.sizes, list(self.each(self.dispatch)), given, made)
+        return Variant(batch_size, inputs, outputs, plan)
 
     def is_scratch(self, buffer: int) -> bool:
         return not len(self.buffers[buffer].data)
@@ -127,14 +130,17 @@ class _Reader:
     def buffer_number(self) -> int:
         return self.within(0, len(self.buffers) - 1, "a buffer's number")
 
-    def port(self) -> Port:
-        name, dtype, buffer = self.text(), self.choice(spec.DTYPES, "a dtype"), self.buffer_number()
-        shape = tuple(self.word() for _ in range(self.within(0, spec.MAX_RANK, "a rank")))
-        port = Port(name, dtype, shape, buffer)
-        _require(port.bytes <= self.buffers[buffer].size, "a tensor is larger than its buffer")
-        return port
+    def tensors(self) -> tuple[tuple[TensorSpec, ...], tuple[int, ...]]:
+        pairs = self.each(self.tensor)
+        return tuple(tensor for tensor, _ in pairs), tuple(buffer for _, buffer in pairs)
 
-    def step(self) -> Step:
+    def tensor(self) -> tuple[TensorSpec, int]:
+        name, dtype, buffer = self.text(), self.choice(spec.DTYPES, "a dtype"), self.buffer_number()
+        tensor = TensorSpec(name, tuple(self.word() for _ in range(self.within(0, spec.MAX_RANK, "a rank"))), dtype)
+        _require(spec.size_of(tensor) <= self.sizes[buffer], "a tensor is larger than its buffer")
+        return tensor, buffer
+
+    def dispatch(self) -> Dispatch[int]:
         number = self.within(0, len(self.kernels) - 1, "a kernel's number")
         columns, rows = (self.within(1, spec.MAX_CUBES_PER_AXIS, "a step's grid") for _ in range(2))
         kernel = self.kernels[number]
@@ -142,4 +148,4 @@ class _Reader:
         for buffer, is_written in zip(buffers, kernel.written, strict=True):
             is_own = self.is_scratch(buffer) and buffers.count(buffer) == 1
             _require(is_own or not is_written, "a step writes a weight, or a buffer that it binds twice")
-        return Step(number, columns, rows, buffers, bytes(self.take(kernel.scalar_bytes)))
+        return Dispatch(number, buffers, [self.word() for _ in range(kernel.scalar_bytes // 4)], (columns, rows))

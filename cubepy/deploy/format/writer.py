@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from cubepy.deploy.format import contents as spec
-from cubepy.deploy.format.contents import Buffer, Bytes, Code, Contents, Fault, Kernel, Plan, Port, Step, aligned
+from cubepy.deploy.format.contents import Buffer, Bytes, Code, Contents, Fault, Kernel, TensorSpec, Variant, aligned
+from cubepy.runtime.replay.plan import Dispatch
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class _Writer:
         self.each(contents.notes.items(), self.note)
         self.each(contents.buffers, self.buffer)
         self.each(contents.kernels, self.kernel)
-        self.each(contents.plans, self.plan)
+        self.each(contents.variants, self.variant)
 
     def words(self, *values: int) -> None:
         self.index += struct.pack(f"<{len(values)}I", *values)
@@ -80,17 +81,17 @@ class _Writer:
         self.words(code.size)
         self.blob(code.deflated, 1)
 
-    def plan(self, plan: Plan) -> None:
-        self.words(plan.batch_size)
-        self.each(plan.inputs, self.port)
-        self.each(plan.outputs, self.port)
-        self.each(plan.steps, self.step)
+    def variant(self, variant: Variant) -> None:
+        self.words(variant.batch_size)
+        self.each(list(zip(variant.inputs, variant.plan.inputs, strict=True)), self.tensor)
+        self.each(list(zip(variant.outputs, variant.plan.outputs, strict=True)), self.tensor)
+        self.each(variant.plan.dispatches, self.dispatch)
 
-    def port(self, port: Port) -> None:
-        self.text(port.name)
-        self.words(spec.DTYPES.index(port.dtype), port.buffer)
-        self.each(port.shape, self.words)
+    def tensor(self, entry: tuple[TensorSpec, int]) -> None:
+        (name, shape, dtype), buffer = entry
+        self.text(name)
+        self.words(spec.DTYPES.index(dtype), buffer)
+        self.each(shape, self.words)
 
-    def step(self, step: Step) -> None:
-        self.words(step.kernel, step.columns, step.rows, *step.buffers)
-        self.index += step.scalars
+    def dispatch(self, dispatch: Dispatch[int]) -> None:
+        self.words(dispatch.program, *dispatch.cubes, *dispatch.buffers, *dispatch.scalars)

@@ -1,5 +1,5 @@
 """Differentiates a trace. The derivative is a trace too, so it can be differentiated again."""
 
-from cubepy.dsl.derivative.tangents import pull_back
+from cubepy.dsl.derivative.tangents import vjp
 
-__all__ = ["pull_back"]
+__all__ = ["vjp"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.dsl.derivative.rules import SLOPES
+from cubepy.dsl.derivative.rules import DERIVATIVE_RULES
 from cubepy.dsl.ir import Instruction, Op, Value, instructions
 from cubepy.dsl.ir.flows import flows_in, reached
 from cubepy.dsl.trace import Trace
@@ -18,7 +18,7 @@ _REINTERPRETING = (*_FROM_FLOAT_BITS, Op.FROM_BITS)
 
 def rules_of(instruction: Instruction) -> tuple[Any, ...] | None:
     """None for an instruction that only moves values about."""
-    return SLOPES.get(instruction.detail if instruction.op in (Op.MATH, Op.NATIVE) else instruction.op)
+    return DERIVATIVE_RULES.get(instruction.detail if instruction.op in (Op.MATH, Op.NATIVE) else instruction.op)
 
 
 def active_values(trace: Trace, operand: int) -> set[Any]:

@@ -104,4 +104,4 @@ _FORMULAS: dict[Op | str, tuple[Any, ...]] = {
     "ldexp": (lambda x, exponent, y: math.ldexp(x.dtype(1), exponent), None),
 }
 
-SLOPES = {key: tuple(rule and func(rule) for rule in rules) for key, rules in _FORMULAS.items()}
+DERIVATIVE_RULES = {key: tuple(rule and func(rule) for rule in rules) for key, rules in _FORMULAS.items()}

@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from cubepy.dsl.collector import collector_paused
 from cubepy.dsl.derivative.activity import active_values, rules_of
 from cubepy.dsl.frontend.tracing import inline_into_trace
+from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Constant, Instruction, Memory, Module, Op, Rewriter, Value, Variable
 from cubepy.dsl.ir.nodes import ONE_UNIT
 from cubepy.dsl.passes.scopes import dissolve_scopes
@@ -29,8 +29,8 @@ class Tangent(NamedTuple):
     is_live: Value
 
 
-@collector_paused()
-def pull_back(trace: Trace, operand: int) -> Trace | None:
+@gc_paused()
+def vjp(trace: Trace, operand: int) -> Trace | None:
     """The gradient of one operand, from all the operands and then the result's gradient. None if it is always 0."""
     active = active_values(trace, operand)
     if trace.result not in active:

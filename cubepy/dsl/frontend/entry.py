@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import field_names, is_struct_class
-from cubepy.dsl.collector import collector_paused
 from cubepy.dsl.frontend import arrays, calls, expressions, names, statements
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.context import Context, Frame
@@ -19,6 +18,7 @@ from cubepy.dsl.frontend.messages import Pieces, fail_unless
 from cubepy.dsl.frontend.promotion import coerce, plain_floats
 from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, Unusable
 from cubepy.dsl.function import Function
+from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import ONE_UNIT, Geometry
 from cubepy.dsl.location import Location
@@ -160,7 +160,7 @@ def located_diagnostics(context: Context, fallback: Location | None = None) -> I
         ) from None
 
 
-@collector_paused()
+@gc_paused()
 def compile_kernel(
     function: Function, arguments: Sequence[Argument], geometry: Geometry, checks: Checks, captures: Captures
 ) -> Module:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import is_named_tuple, is_struct_class
-from cubepy.dsl.collector import collector_paused
 from cubepy.dsl.frontend import calls, names
 from cubepy.dsl.frontend.declared import conform, make_struct
 from cubepy.dsl.frontend.entry import Compiler, located_diagnostics, with_fitting_floats
@@ -17,6 +16,7 @@ from cubepy.dsl.frontend.promotion import coerce, materialise
 from cubepy.dsl.frontend.splicing import NOT_INLINED
 from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength, Struct, Unusable, describe, is_scalar
 from cubepy.dsl.function import Function
+from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Builder, Constant, Module, Op, Value
 from cubepy.dsl.ir.nodes import ONE_UNIT
 from cubepy.dsl.passes.scopes import dissolve_scopes
@@ -81,7 +81,7 @@ class _Tracer(Compiler):
         )
 
 
-@collector_paused()
+@gc_paused()
 def trace_function(function: Function, arguments: Sequence[Any]) -> Trace | Results:
     """`arguments` has an `Operand`, a `ConstArgument` or a `StructArgument` of those for each parameter."""
     return with_fitting_floats(lambda plain_float: _trace(function, arguments, plain_float))

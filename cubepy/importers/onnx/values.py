@@ -54,24 +54,24 @@ class Wide:
     """A tensor of halves that is held in f32, until something needs it rounded."""
 
     def __init__(self, tensor: Tensor, half: ScalarType) -> None:
-        self.tensor, self._dtype = tensor, half
+        self.tensor, self.dtype = tensor, half
         self.shape, self.size = tensor.shape, tensor.size
 
     @functools.cached_property
     def rounded(self) -> Tensor:
-        return self.tensor.astype(self._dtype)
+        return self.tensor.astype(self.dtype)
 
 
 def half_of(value: Value) -> ScalarType | None:
     """Its dtype, if that is a half."""
     if isinstance(value, Tensor | Wide):
-        return value._dtype if value._dtype.is_half else None
+        return value.dtype if value.dtype.is_half else None
     return _HALVES_OF_HOST.get(value.dtype) if isinstance(value, np.ndarray) else None
 
 
 def dtype_of(value: Tensor | Wide | HostArray) -> ScalarType:
     if isinstance(value, Tensor | Wide):
-        return value._dtype
+        return value.dtype
     if value.dtype not in _OF_HOST:
         raise UnsupportedOnnxError(f"{type_name(helper.np_dtype_to_tensor_dtype(value.dtype))} is not supported")
     return _OF_HOST[value.dtype]

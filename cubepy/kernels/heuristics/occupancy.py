@@ -11,11 +11,11 @@ _UNITS_PER_CORE = 2048
 
 
 def limits_of(array: Dense) -> Limits:
-    return array.stream.queue.driver.limits
+    return array.stream.queue.limits
 
 
 def usual_cube_size(array: Dense) -> int:
-    return array.stream.queue.driver.target.forall_units
+    return array.stream.queue.target.forall_units
 
 
 def rounded_cores(limits: Limits) -> int:

@@ -40,9 +40,9 @@ def _trial(
     return out
 
 
-def matmul(a: View | fused_gemv.MadeRow, b: View | PackedRows, epilogue: Recipe) -> None:
+def matmul(a: View | fused_gemv.FusedRow, b: View | PackedRows, epilogue: Recipe) -> None:
     """`(..., M, K) @ (..., K, N)`, for one batch shape. The epilogue is given the result, in `a`'s dtype or f32."""
-    if isinstance(a, fused_gemv.MadeRow):
+    if isinstance(a, fused_gemv.FusedRow):
         fused_gemv.multiply(a, b, epilogue)
         return
     *batch, _, depth = a.layout.shape

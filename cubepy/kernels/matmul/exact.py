@@ -60,7 +60,7 @@ def check_sums(
         fits.flat[element] = middle == high == sign_word(low, a.data.dtype.is_signed)
 
 
-def products_fit(a: View, b: View, is_sure: View) -> Dense:
+def sums_fit(a: View, b: View, is_sure: View) -> Dense:
     """For each element of `(batches, M, K) @ (batches, K, N)`."""
     stream, depth, size = a.data.stream, a.layout.shape[-1], math.prod(is_sure.layout.shape)
     fits, units = Dense.empty(stream, BOOL, is_sure.layout.shape), usual_cube_size(a.data)

@@ -28,7 +28,7 @@ from cubepy.runtime.launch.kernel import kernel
 HELD = 32  # weights that a unit has on their way at once
 
 
-class MadeRow(NamedTuple):
+class FusedRow(NamedTuple):
     """The last result of a formula over one row. Those before it are stored."""
 
     recipe: Recipe
@@ -36,7 +36,7 @@ class MadeRow(NamedTuple):
     dtype: ScalarType
 
 
-def takes_row(b: Layout, dtype: ScalarType, widest: int, limits: Limits) -> bool:
+def fuses_row(b: Layout, dtype: ScalarType, widest: int, limits: Limits) -> bool:
     """Whether a matmul with the matrix `b` should make its row itself, from values of up to `widest` bytes."""
     if len(b.shape) != 2 or not dtype.is_float or widest > F32.size:
         return False
@@ -81,8 +81,8 @@ def fused_gemv(epilogue: Fused, sizes: Sizes, a: rows.Rows, b: B, dtype: Const[A
         store(epilogue, sizes, 0, 0, 0, column, (total,))
 
 
-def multiply(a: MadeRow, matrix: View | PackedRows, epilogue: Recipe) -> None:
-    """For a matrix that `takes_row` accepts."""
+def multiply(a: FusedRow, matrix: View | PackedRows, epilogue: Recipe) -> None:
+    """For a matrix that `fuses_row` accepts."""
     if isinstance(matrix, PackedRows):
         b: Operand = matrix.operand(groups=1)
     else:

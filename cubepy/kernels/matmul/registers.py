@@ -56,7 +56,7 @@ class Tiling:
     def launch(self, problem: Problem, splits: int) -> None:
         problem = problem.split_k(splits, self.depth)
         problem = problem._replace(a=with_runs(problem.a, QUAD), b=with_runs(problem.b, QUAD))
-        launcher = register_product[problem.splits * problem.tiles(self), self.units]
+        launcher = register_matmul[problem.splits * problem.tiles(self), self.units]
         problem.launch(launcher, 1 if problem.sizes.columns % QUAD else QUAD, self, widened(problem.dtype))
 
 
@@ -107,7 +107,7 @@ def store_sums(epilogue: Fused, sizes: Sizes, own: Tile, quads: Array[Any], numb
 
 
 @kernel(checked=False)
-def register_product(epilogue: Fused, sizes: Sizes, a: A, b: B, tiling: Const[Tiling], dtype: Const[Any]) -> None:
+def register_matmul(epilogue: Fused, sizes: Sizes, a: A, b: B, tiling: Const[Tiling], dtype: Const[Any]) -> None:
     tile = own_tile(sizes, tiling)
     start, end = own_depths(sizes, tile.split)
     own_slice, own_row, own_column = own_quads(tiling)

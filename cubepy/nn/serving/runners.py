@@ -15,7 +15,7 @@ from cubepy.nn.replaying import Replayed
 from cubepy.nn.serving.arrays import BatchKey, call
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device
-from cubepy.runtime.faults.taints import current_request
+from cubepy.runtime.faults.taints import current_scope
 from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
@@ -63,7 +63,7 @@ class ModuleRunner(Runner):
         if self._edited_at is not edits.mark:  # a new layer would be in train mode
             self._edited_at, self._context = edits.mark, untraced(self._for_inference)
             self._uploaded = self._context.run(self.model._input_converter)
-        self._context.run(current_request.set, current_request.get())
+        self._context.run(current_scope.set, current_scope.get())
         return self._context.run(self._start, key, inputs)
 
     def _start(self, key: BatchKey, inputs: list[HostArray]) -> Any:

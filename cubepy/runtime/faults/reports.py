@@ -18,7 +18,7 @@ from cubepy.dsl.ir.nodes import Field, Site
 from cubepy.dsl.passes.reports import CURSOR, LOG, LOG_WORDS, RECORD_WORDS, RECORDS, SENDER_BITS
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, widened
 from cubepy.errors import BoundsError, CutLoopError, KernelAssertionError, RangeError
-from cubepy.runtime.faults.taints import Fault, Ledger, Owner, Request, Taint, current_owner
+from cubepy.runtime.faults.taints import Fault, FaultScope, Ledger, Owner, Taint, current_owner
 from cubepy.runtime.program import Sender
 
 _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError, "range": RangeError, "driver": CutLoopError}
@@ -117,7 +117,7 @@ class Reports:
                 self._untold.setdefault(owner, _Untold(fault, weakref.WeakSet())).faults.add(fault)
         self._close(faults)
         ended = [(thread, scope) for thread, scope in self._untold if not thread.is_alive() or (scope and scope.done())]
-        for owner in {*ended[_MAX_ORPHANS:], *(each for each in ended if type(each[1]) is Request)}:
+        for owner in {*ended[_MAX_ORPHANS:], *(each for each in ended if type(each[1]) is FaultScope)}:
             del self._untold[owner]
 
     def _origin(self, record: int, signed: int) -> tuple[Owner, Sender]:
@@ -143,7 +143,7 @@ class Reports:
         """The faults of all this thread's asyncio tasks become the caller's."""
         own = current_owner()
         for thread, scope in list(self._untold):
-            if thread is own[0] and scope is not own[1] and Request not in (type(scope), type(own[1])):
+            if thread is own[0] and scope is not own[1] and FaultScope not in (type(scope), type(own[1])):
                 untold = self._untold.pop((thread, scope))
                 self._untold.setdefault(own, untold).faults.update(list(untold.faults))
 
@@ -159,7 +159,7 @@ class Reports:
 
     def unheard(self) -> list[Fault]:
         """Those that nobody was told of."""
-        firsts = (each.first for (_, scope), each in self._untold.items() if type(scope) is not Request)
+        firsts = (each.first for (_, scope), each in self._untold.items() if type(scope) is not FaultScope)
         return [fault for fault in firsts if not fault.told]
 
     def _clear(self, allocation: Any, records: int) -> None:

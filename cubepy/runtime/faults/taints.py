@@ -21,7 +21,7 @@ from cubepy.errors import CubeError
 _TAINT = operator.attrgetter("taint")
 
 
-class Request:
+class FaultScope:
     """Work that owns its faults, whichever thread runs it. Those left when it ends go with it."""
 
     has_ended = False
@@ -30,27 +30,27 @@ class Request:
         return self.has_ended
 
 
-Owner = tuple[threading.Thread, Any]  # with its `Request` or asyncio task, if it has one
+Owner = tuple[threading.Thread, Any]  # with its `FaultScope` or asyncio task, if it has one
 
 # The records of one launch or one replay: the first, their senders, their owner, and a bit for each of a user's kernel.
 Claim = tuple[int, Sequence[Any], Owner, int]
 
-current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("cubepy_request", default=None)
+current_scope: contextvars.ContextVar[FaultScope | None] = contextvars.ContextVar("cubepy_fault_scope", default=None)
 
 
 @contextlib.contextmanager
 def own_faults() -> Iterator[None]:
     """Reads in this block raise only the faults of its own launches, and of the values that they read."""
-    token = current_request.set(request := Request())
+    token = current_scope.set(scope := FaultScope())
     try:
         yield
     finally:
-        request.has_ended = True
-        current_request.reset(token)
+        scope.has_ended = True
+        current_scope.reset(token)
 
 
 def current_owner() -> Owner:
-    scope: Any = current_request.get()
+    scope: Any = current_scope.get()
     if scope is None and (asyncio := sys.modules.get("asyncio.tasks")) and asyncio.events._get_running_loop():
         scope = asyncio.current_task()
     return threading.current_thread(), scope

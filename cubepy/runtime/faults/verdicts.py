@@ -86,6 +86,7 @@ def _planned_verdict(queue: Queue, capture: Capture, suspects: int) -> Slot:
         own = suspects % (1 << INPUT_BITS)
         if own and capture.reports is None:
             capture.reports = capture.constant(queue, Buffer(queue.reports.allocation, 0))
+            capture.plan.reports = capture.reports.number
         capture.verdicts[suspects] = (
             _looked(queue, _planned_verdict(queue, capture, suspects ^ own), capture.reports, own)
             if own
@@ -101,7 +102,7 @@ class FaultFlow:
         self._queue, self._senders, self._records = queue, capture.senders, capture.records
         self._direct = direct.suspects if (direct := capture.ledger.take_direct()) else 0
         given = {bits >> INPUT_BITS: slot for bits, slot in capture.verdicts.items() if not bits % (1 << INPUT_BITS)}
-        self._judged, self.verdict_slots = list(given), [slot.number for slot in given.values()]
+        self._judged, self.verdict_slots = list(given), tuple(slot.number for slot in given.values())
         self._results: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
         for number, taint in enumerate(results):
             if taint is not None:

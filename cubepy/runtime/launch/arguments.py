@@ -57,7 +57,7 @@ class HostArgument:
 
 def dtype_of(value: Any) -> ScalarType | None:
     if isinstance(value, DeviceArray):
-        return value._dtype
+        return value.dtype
     if isinstance(value, foreign.TorchTensor):
         return BF16 if foreign.is_bf16(value) else default_dtype(foreign.stored(value).dtype)
     if isinstance(value, np.ndarray | np.generic):
@@ -67,7 +67,7 @@ def dtype_of(value: Any) -> ScalarType | None:
 
 def _describe(value: Any) -> str:
     if isinstance(value, DeviceArray):
-        return f"a tensor of {value._dtype}"
+        return f"a tensor of {value.dtype}"
     if isinstance(value, np.ndarray):
         return f"a NumPy array of {value.dtype}"
     if isinstance(value, foreign.TorchTensor):
@@ -134,7 +134,7 @@ def _optional_binder(label: str, bind_value: Binder) -> Binder:
 def _array_binder(label: str, wanted: ScalarType | None) -> Binder:
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
         if isinstance(value, DeviceArray):
-            dtype, shape = value._dtype, value._shape
+            dtype, shape = value.dtype, value.shape
             if dtype is not wanted and wanted is not None:
                 raise LaunchError(
                     f"{label} must be an array of {wanted}, not {_describe(value)}. Convert it with .astype()."
@@ -185,7 +185,7 @@ def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
         if type(value) is plain and low <= value <= high:
             scalars.append(value)
-        elif isinstance(value, DeviceArray) and not value._shape:
+        elif isinstance(value, DeviceArray) and not value.shape:
             return _loaded(label, value, dtype, arrays)
         else:
             scalars.append(_convert_scalar(label, value, dtype))
@@ -196,7 +196,7 @@ def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
 
 def _loaded(label: str, value: DeviceArray, declared: ScalarType | VectorType, arrays: list[Any]) -> Argument:
     """The kernel reads the tensor itself, so nothing waits, and a replay sees its latest value."""
-    held, dtype = value._dtype, element_of(declared)
+    held, dtype = value.dtype, element_of(declared)
     if not (held.is_bool or dtype.is_float or (held.is_integer and dtype.is_integer)):
         raise LaunchError(f"{label} must be of type {declared}, not {_describe(value)}. Convert it with .astype().")
     arrays.append(value)
@@ -208,7 +208,7 @@ def _vector_binder(label: str, declared: VectorType) -> Binder:
     binders = [_scalar_binder(f"lane {k} of {label}", declared.element) for k in range(declared.lanes)]
 
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
-        if isinstance(value, DeviceArray) and value._shape == (declared.lanes,):
+        if isinstance(value, DeviceArray) and value.shape == (declared.lanes,):
             return _loaded(label, value, declared, arrays)
         lanes = foreign.as_numpy(value)
         if isinstance(value, int | float | np.generic):

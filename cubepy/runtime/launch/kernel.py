@@ -15,6 +15,7 @@ from cubepy.backends.shader import build_shader
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
+from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir.nodes import Geometry
 from cubepy.dsl.location import is_library_file
 from cubepy.dsl.signature import Argument, Checks
@@ -22,12 +23,13 @@ from cubepy.dsl.target import FEATURES, Target
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime.arrays import MAX_ELEMENTS
+from cubepy.runtime.compiling import Specialisation, require_support
 from cubepy.runtime.device import chosen_device, queue_of
 from cubepy.runtime.launch import arguments, transfers
 from cubepy.runtime.launch.arguments import NO_ANNOTATION, Binder, HostArgument
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.profiling import metadata
-from cubepy.runtime.program import Program, compile_program, require_support
+from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 
 _MAX_PROGRAMS = 512  # per kernel, in memory
@@ -183,17 +185,16 @@ class _Definition:
 
     def compile(self, key: tuple[Any, ...]) -> Program:
         queue, layout, _, *signature = key
-        geometry = _geometry(layout, queue.driver.target)
-        if geometry.units > queue.driver.limits.max_units:
+        geometry = _geometry(layout, queue.target)
+        if geometry.units > queue.limits.max_units:
             size = " x ".join(map(str, geometry.cube)) + " = " if geometry.cube[0] != geometry.units else ""
             raise LaunchError(
                 f"the cube size of kernel `{self.name}` is {size}{geometry.units} units, "
-                f"and {queue.label} allows {queue.driver.limits.max_units}"
+                f"and {queue.label} allows {queue.limits.max_units}"
             )
         checks = Checks.PYTHON if self.checked else Checks.AUDIT if queue.audits else Checks.NONE
-        # The device gets on with its work meanwhile. Each batch holds its pipelines, so this also keeps few alive.
-        queue.submit_any()
-        program = compile_program(queue, self.function, signature, geometry, checks)
+        with gc_paused():  # until the IR has been dropped
+            program = queue.program(Specialisation(self.function, signature, geometry, checks))
         for stale in list(self.programs)[: -_MAX_PROGRAMS + 1] if len(self.programs) >= _MAX_PROGRAMS else ():
             self.programs.pop(stale, None)
         return self.programs.setdefault(key, program)
@@ -206,13 +207,13 @@ def _geometry(layout: int | Cube, target: Target) -> Geometry:
 class Launcher:
     """A kernel with its launch size. Call it with the kernel's arguments."""
 
-    __slots__ = ("_kernel", "_layout", "_note", "_scalars")
+    __slots__ = ("_kernel", "_layout", "_metadata", "_scalars")
 
     def __init__(self, kernel: Kernel, layout: int | Cube, scalars: list[Any]) -> None:
         self._kernel = kernel
         self._layout = layout  # the rank of a `forall`, or the cube's size
         self._scalars = scalars
-        self._note: metadata.LaunchMetadata | None = None
+        self._metadata: metadata.LaunchMetadata | None = None
 
     def _bind(
         self, args: Sequence[Any], keywords: Mapping[str, Any], scalars: list[Any], arrays: list[Any]
@@ -258,16 +259,11 @@ class Launcher:
         operands = transfers.copy_in(stream, program, arrays) if has_host_arrays else arrays
         for argument, size in program.vectors:
             operands[argument]._require_whole_vectors(definition.name, size)
-        buffers: list[Any] = [None] * len(program.arrays)
-        for position, argument in program.reads:
-            buffers[position] = operands[argument]._buffer_to_read()
-        for position, argument in program.writes:
-            buffers[position] = operands[argument]._buffer_to_write(definition.name, operands)
         if stream is not stream.queue or metadata.are_wanted():
             scalars.append(
-                metadata.for_launch(self._note, [operands[k] for k in program.arrays], stream is stream.queue)
+                metadata.for_launch(self._metadata, [operands[k] for k in program.arrays], stream is stream.queue)
             )
-        stream.dispatch(program, buffers, scalars, cubes)
+        transfers.dispatch(definition.name, stream, program, operands, scalars, cubes)
         if has_host_arrays:
             transfers.copy_back(stream, program, arrays, operands)
 

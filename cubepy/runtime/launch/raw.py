@@ -16,11 +16,12 @@ from cubepy.dsl.passes.launch import MAX_COLUMNS
 from cubepy.dsl.types import SCALAR_TYPES
 from cubepy.errors import DeviceError, DTypeError, LaunchError
 from cubepy.runtime.arrays import DeviceArray
+from cubepy.runtime.compiling import require_support
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.launch import transfers
 from cubepy.runtime.launch.arguments import HostArgument, make_binder
 from cubepy.runtime.profiling import metadata
-from cubepy.runtime.program import Program, require_support
+from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import capturing
 
@@ -85,11 +86,9 @@ class RawKernel:
             return
         operands = transfers.copy_in(stream.queue, program, arrays)
         sizes = tuple(self._checked_size(k, operand) for k, operand in enumerate(operands))
-        buffers = {k: operands[k]._buffer_to_read() for k, _ in program.reads}
-        buffers |= {k: operands[k]._buffer_to_write(self._name, operands) for k, _ in program.writes}
         if metadata.are_wanted():
             scalars.append(metadata.for_launch(None, operands, is_direct=True))
-        stream.dispatch(program, [buffers[k] for k in range(len(operands))], scalars, RawLaunch(grid, sizes))
+        transfers.dispatch(self._name, stream, program, operands, scalars, RawLaunch(grid, sizes))
         transfers.copy_back(stream.queue, program, arrays, operands)
 
     def _bind(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
@@ -102,7 +101,7 @@ class RawKernel:
         for bind, value in zip(self._array_binders, args, strict=False):
             bind(value, [], arrays)
         for bind, value in zip(self._scalar_binders, args[count:], strict=True):
-            if isinstance(value, DeviceArray) and not value._shape:
+            if isinstance(value, DeviceArray) and not value.shape:
                 value = self._read_back(value)
             bind(value, scalars, [])
         return arrays, scalars
@@ -117,18 +116,18 @@ class RawKernel:
         return scalar.item()
 
     def _checked_size(self, binding: int, array: Any) -> int:
-        size: int = math.prod(array._shape) * array._dtype.size
+        size: int = math.prod(array.shape) * array.dtype.size
         _, element, has_triples = self._interface.buffers[binding]
         where = f"binding {binding} of kernel `{self._name}`"
         if not size:
             raise LaunchError(f"{where} is an empty array, which a shader cannot be given")
         # Narrow types may be meant to be read as words.
         if element in ("i32", "u32"):
-            if array._dtype.name == "f32":
+            if array.dtype.name == "f32":
                 raise LaunchError(f"{where} holds integers, not f32")
-        elif element in SCALAR_TYPES and element != array._dtype.name:
-            raise LaunchError(f"{where} holds {element}, not {array._dtype}")
-        if has_triples and array._shape[-1:] == (3,):
+        elif element in SCALAR_TYPES and element != array.dtype.name:
+            raise LaunchError(f"{where} holds {element}, not {array.dtype}")
+        if has_triples and array.shape[-1:] == (3,):
             raise LaunchError(f"{where} holds vectors of 3, which lie 4 elements apart. Pad the last axis to 4.")
         return size + -size % 4
 

@@ -1,4 +1,4 @@
-"""NumPy arrays and PyTorch tensors as kernel arguments: copied in, and written back if the kernel writes them."""
+"""From a launch's arrays to buffers. Those on the host are copied in, and back if the kernel writes them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cubepy.backends.raw import RawLaunch
 from cubepy.dsl import foreign
 from cubepy.dsl.types import BF16, HostArray, find_dtype, storage_dtype
 from cubepy.errors import DeviceError, LaunchError, LaunchRangeError, RangeError
 from cubepy.runtime.arrays import Dense, convert_finite
 from cubepy.runtime.launch.arguments import HostArgument
 from cubepy.runtime.program import Program
-from cubepy.runtime.queue import Queue, Stream
+from cubepy.runtime.queue import Queue
+from cubepy.runtime.stream import Stream
 
 
 def require_distinct(kernel: str, written: Sequence[Any]) -> None:
@@ -68,6 +70,21 @@ def _narrowed(host: HostArgument) -> HostArray:
         return convert_finite(np.asarray(host.array), host.dtype, host.label)
     except RangeError as error:
         raise LaunchRangeError(f"{error}. Clip it, or annotate the argument `Array[f64]`.") from None
+
+
+def dispatch(
+    kernel: str, stream: Stream, program: Program, arrays: list[Any], scalars: list[Any], cubes: int | RawLaunch
+) -> None:
+    """Queues a launch whose arrays are all on the device."""
+    buffers: list[Any] = [None] * len(program.arrays)
+    for position, argument in program.reads:
+        buffers[position] = arrays[argument]._buffer_to_read()
+    written = [arrays[argument] for _, argument in program.writes]
+    for position, argument in program.writes:
+        buffers[position] = arrays[argument]._buffer_to_write(kernel, arrays, written)
+    stream.dispatch(program, buffers, scalars, cubes)
+    for array in written:
+        array._end_launch()
 
 
 def copy_in(queue: Queue, program: Program, arrays: Sequence[Any]) -> list[Any]:

@@ -4,8 +4,8 @@ A library op states its work on the launcher, which costs nothing when the plan 
 
     described(matmul[cubes, units], flops=2 * m * n * k, detail=f"{m}x{n}x{k} in 128x128")(a, b, out)
 
-The launch adds the bytes of its arrays, and a plan adds its ops and the user's line. The note travels as the last of
-the launch's scalars, where no shader looks, so whatever keeps a launch keeps its note.
+The launch adds the bytes of its arrays, and a plan adds its ops and the user's line. The metadata travels as the last
+of the launch's scalars, where no shader looks, so it stays with the launch.
 """
 
 from __future__ import annotations
@@ -37,16 +37,16 @@ class LaunchMetadata(NamedTuple):
 
 
 def described(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0) -> L:
-    """`launcher`, with a note. Give `bytes` only if it touches just a part of its arrays."""
-    launcher._note = LaunchMetadata(flops, bytes, detail)  # type: ignore[attr-defined]
+    """`launcher`, with metadata. Give `bytes` only if it touches just a part of its arrays."""
+    launcher._metadata = LaunchMetadata(flops, bytes, detail)  # type: ignore[attr-defined]
     return launcher
 
 
 def for_launch(stated: LaunchMetadata | None, arrays: Sequence[Any], is_direct: bool) -> LaunchMetadata:
     """A launch that is not direct goes into a plan, which knows its line only when it is run."""
-    note = stated or LaunchMetadata()
-    size = note.bytes or sum(math.prod(array._shape) * array._dtype.size for array in arrays)
-    return note._replace(bytes=size, line=user_line() if is_direct else "")
+    metadata = stated or LaunchMetadata()
+    size = metadata.bytes or sum(math.prod(array.shape) * array.dtype.size for array in arrays)
+    return metadata._replace(bytes=size, line=user_line() if is_direct else "")
 
 
 def metadata_in(scalars: Sequence[Any]) -> LaunchMetadata:

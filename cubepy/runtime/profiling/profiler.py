@@ -17,7 +17,7 @@ from cubepy.runtime import drafts
 from cubepy.runtime.device import Device
 from cubepy.runtime.device import device as find_device
 from cubepy.runtime.profiling import metadata
-from cubepy.runtime.profiling.timeline import Dispatch
+from cubepy.runtime.profiling.timeline import TimedDispatch
 
 _WIDEST_LABEL = 72
 
@@ -41,7 +41,7 @@ class Profile:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._first: int | None = None
-        self._dispatches: tuple[Dispatch, ...] | None = None
+        self._dispatches: tuple[TimedDispatch, ...] | None = None
 
     def __enter__(self) -> Profile:
         if self._first is not None:
@@ -61,7 +61,7 @@ class Profile:
             self._dispatches = tuple(each._replace(start=each.start - found[0].start) for each in found)
 
     @property
-    def dispatches(self) -> tuple[Dispatch, ...]:
+    def dispatches(self) -> tuple[TimedDispatch, ...]:
         """Each run of a kernel, in order."""
         if self._dispatches is None:
             raise ArgumentError("a profile has its results once its `with` block has ended")
@@ -70,7 +70,7 @@ class Profile:
     @property
     def kernels(self) -> tuple[KernelTotal, ...]:
         """A total for each kernel and line, the slowest first."""
-        groups: dict[tuple[str, str, str, str], list[Dispatch]] = defaultdict(list)
+        groups: dict[tuple[str, str, str, str], list[TimedDispatch]] = defaultdict(list)
         for each in self.dispatches:
             groups[each.kernel, each.detail, each.ops, each.line].append(each)
         return tuple(sorted(map(_total, groups.values()), key=lambda total: -total.time))
@@ -110,7 +110,7 @@ class Profile:
         return "<cubepy profile, unfinished>" if self._dispatches is None else self.table()
 
 
-def _total(group: Sequence[Dispatch]) -> KernelTotal:
+def _total(group: Sequence[TimedDispatch]) -> KernelTotal:
     first = group[0]
     time, flops, size = (sum(getattr(each, name) for each in group) for name in ("time", "flops", "bytes"))
     return KernelTotal(first.kernel, len(group), time, flops, size, first.detail, first.ops, first.line)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.errors import DeviceError, TraceError
 from cubepy.runtime.faults.reports import token
 from cubepy.runtime.faults.taints import Ledger, Taint, current_owner, spread
-from cubepy.runtime.program import Sender
-
-if TYPE_CHECKING:
-    from cubepy.runtime.queue import Queue
+from cubepy.runtime.program import Program, Sender
+from cubepy.runtime.replay.plan import Dispatch, Plan
 
 # A capture's taints have a bit for each of its records, and above those one for each slot that is an input.
 INPUT_BITS = 256
@@ -29,7 +27,7 @@ def untraced(function: Callable[..., T], /, *args: Any) -> T:
 
 
 class Slot:
-    """Stands for a buffer."""
+    """Stands for one of the plan's buffers."""
 
     __slots__ = ("number", "size", "taint")
 
@@ -42,67 +40,45 @@ class Slot:
         raise TraceError("this tensor has no value: it was made while cb.jit was tracing a function that then failed")
 
 
-class Captured(NamedTuple):
-    program: Any  # None for a copy from the first slot to the second
-    slots: tuple[int, ...]
-    scalars: list[Any]
-    cubes: Any
-    label: str
-
-    def accesses(self) -> tuple[set[int], set[int]]:
-        """The slots that it only reads, and those that it writes."""
-        written = {self.slots[1]} if self.program is None else {self.slots[k] for k, _ in self.program.writes}
-        return set(self.slots) - written, written
-
-
 class Capture:
-    def __init__(self, steady_slots: Callable[[], Collection[int]] = tuple) -> None:
-        self.steady_slots = steady_slots  # those of the state that has not been written so far
-        self.queue: Queue | None = None
-        self.sizes: list[int] = []
-        self.steps: list[Captured] = []
-        self.fixed: dict[int, Any] = {}  # slots that are real buffers
-        self.foreign: set[int] = set()  # those among them that are a user's, whose contents change
+    def __init__(self, constant_slots: Callable[[], Collection[int]] = tuple) -> None:
+        self.constant_slots = constant_slots  # those of the state that has not been written so far
+        self.queue: Any = None  # the `Destination` of all its work
+        self.plan: Plan[Program] = Plan()
         self.label = ""  # of the ops being captured
         self.ledger = Ledger()
-        self.senders: list[Sender] = []  # of the steps that can report
-        self.reports: Slot | None = None  # the report buffer, if a step looks into it
+        self.senders: list[Sender] = []  # of the dispatches that can report
+        self.reports: Slot | None = None  # the report buffer, if a dispatch looks into it
         self.verdicts: dict[int, Slot] = {}  # by the suspects that each is on
         self._uploads: list[Slot] = []  # held, so that a kernel which writes one is given a copy
 
     @property
-    def prints(self) -> bool:
-        return any(step.program is not None and step.program.prints for step in self.steps)
-
-    @property
     def records(self) -> int:
-        """Each step that can report has its own, until they run out and the rest share the last."""
+        """Each dispatch that can report has its own, until they run out and the rest share the last."""
         return min(len(self.senders), INPUT_BITS - 1)
 
-    def input(self, queue: Queue, size: int) -> Any:
+    def input(self, queue: Any, size: int) -> Any:
         """A slot that each run fills, with a value that may depend on a fault."""
         slot = self.allocate(queue, size)
         slot.taint = Taint(self.ledger, 1 << INPUT_BITS + slot.number)
         return slot
 
-    def allocate(self, queue: Queue, size: int) -> Any:
+    def allocate(self, queue: Any, size: int) -> Any:
         self._use(queue)
-        self.sizes.append(size)
-        return Slot(len(self.sizes) - 1, size)
+        return Slot(self.plan.add_buffer(size), size)
 
-    def constant(self, queue: Queue, buffer: Any) -> Any:
+    def constant(self, queue: Any, buffer: Any) -> Any:
         self._uploads.append(slot := self.allocate(queue, buffer.size))
-        self.fixed[slot.number] = buffer
+        self.plan.constants[slot.number] = buffer
         return slot
 
     def dispatch(
-        self, queue: Queue, program: Any, buffers: Sequence[Any], scalars: list[Any], cubes: Any
+        self, queue: Any, program: Program, buffers: Sequence[Any], scalars: list[Any], cubes: Any
     ) -> Taint | None:
         self._use(queue)
         slots, own = [b if type(b) is Slot else self._adopt(queue, b) for b in buffers], None
-        self.steps.append(Captured(program, tuple(slot.number for slot in slots), scalars, cubes, self.label))
-        if program is None:
-            return None
+        numbers = tuple(slot.number for slot in slots)
+        self.plan.dispatches.append(Dispatch(program, numbers, scalars, cubes, self.label))
         if program.reports:
             self.senders.append(program.sender)
             scalars[TOKEN_PARAMETER] = token(self.records, len(self.senders) - 1)
@@ -111,12 +87,12 @@ class Capture:
         spread(program, slots, own)
         return own
 
-    def _adopt(self, queue: Queue, buffer: Any) -> Any:
+    def _adopt(self, queue: Any, buffer: Any) -> Any:
         slot = self.constant(queue, buffer)
-        self.foreign.add(slot.number)
+        self.plan.external.add(slot.number)
         return slot
 
-    def _use(self, queue: Queue) -> None:
+    def _use(self, queue: Any) -> None:
         self.queue = self.queue or queue
         if queue is not self.queue:
             raise DeviceError(f"a function under cb.jit can use one device, not {self.queue.label} and {queue.label}")

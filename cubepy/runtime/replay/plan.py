@@ -1,79 +1,64 @@
-"""Plans: launches recorded once, and run again on other buffers with no Python between them."""
+"""A plan: dispatches over numbered buffers, which can run again and again with no Python between them.
+
+The scheduler makes one for each graph, `cb.jit` and export for a whole function, and a bundle stores them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from cubepy.runtime.faults.taints import merged
-from cubepy.runtime.launch.arguments import LateScalar
-from cubepy.runtime.profiling.metadata import user_line
-from cubepy.runtime.program import Program
-from cubepy.runtime.queue import Queue, Stream
+from cubepy.runtime.program import COPY, Program
 
-Cause = tuple[str, str]  # for a profile: the ops that a plan runs, and the user's line that asked for them
+P = TypeVar("P")  # a `Program`; in a bundle, the number of a kernel
 
 
-class Step(NamedTuple):
-    program: Program
-    slots: tuple[int, ...]
+class Dispatch(NamedTuple, Generic[P]):
+    program: P
+    buffers: tuple[int, ...]
     scalars: list[Any]
-    late: tuple[tuple[int, int], ...]  # a position in `scalars`, and which of the run's goes there
-    cubes: int
+    cubes: Any  # their number, or a raw kernel's `RawLaunch`
+    label: str = ""  # the tensor ops that it computes
 
 
-class Dependence(NamedTuple):
-    """Whose faults spoil an output. Fusion must not pass them on to a result that merely shares a kernel."""
+@dataclass(repr=False, eq=False)
+class Plan(Generic[P]):
+    """`kernels` names each dispatch of a call, and `memory` is the bytes of its temporaries and results."""
 
-    inputs: tuple[int, ...]
-    on_launches: bool
+    sizes: list[int] = field(default_factory=list)  # of each buffer, in bytes
+    dispatches: list[Dispatch[P]] = field(default_factory=list)
+    inputs: tuple[int, ...] = ()  # buffers that each run is given
+    outputs: tuple[int, ...] = ()
+    state: tuple[int, ...] = ()  # inputs that most runs have in common, such as weights
+    constants: dict[int, Any] = field(default_factory=dict)  # buffers that the plan holds, with their contents
+    external: set[int] = field(default_factory=set)  # those among them that something else changes too
+    reports: int | None = None  # the report buffer, if a dispatch looks into it
+    memory: int = 0
 
+    def add_buffer(self, size: int) -> int:
+        self.sizes.append(size)
+        return len(self.sizes) - 1
 
-@dataclass(frozen=True)
-class Plan:
-    """Buffers are numbered slots: the inputs, then one for each of `sizes`."""
+    @property
+    def used(self) -> set[int]:
+        return {buffer for dispatch in self.dispatches for buffer in dispatch.buffers}
 
-    sizes: tuple[int, ...]
-    steps: tuple[Step, ...]
-    outputs: tuple[int, ...]
-    dependence: tuple[Dependence, ...]  # of each output
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(_name(dispatch) for dispatch in self.dispatches if dispatch.program is not COPY)
 
-    def run(
-        self, stream: Stream, inputs: list[Any], late_scalars: Sequence[Any], cause: Cause | None = None
-    ) -> list[Any]:
-        slots, launches = [*inputs, *map(stream.allocate, self.sizes)], []
-        for program, bound, scalars, late, cubes in self.steps:
-            scalars = scalars.copy()  # the queue writes its token there
-            for position, index in late:
-                scalars[position] = late_scalars[index]
-            if cause is not None:
-                scalars[-1] = scalars[-1]._replace(ops=cause[0], line=cause[1] or user_line())
-            launches.append(stream.dispatch(program, [slots[slot] for slot in bound], scalars, cubes))
-        outputs = [slots[slot] for slot in self.outputs]
-        for k, output in enumerate(outputs):
-            if output.taint is not None:
-                sources, on_launches = self.dependence[k]
-                output.taint = merged([inputs[source].taint for source in sources] + launches * on_launches)
-        return outputs
+    def __str__(self) -> str:
+        lines = (f"{sum(self.sizes[k] for k in each.buffers):>15,} B  {_name(each)}" for each in self.dispatches)
+        return "\n".join([f"{len(self.kernels)} kernels, {self.memory:,} bytes", *lines])
+
+    __repr__ = __str__
 
 
-class Recorder(Stream):
-    """A stream whose buffers are slot numbers, of which the first `inputs` exist already."""
+def _name(dispatch: Dispatch[Any]) -> str:
+    return f"{dispatch.program}: {dispatch.label}" if dispatch.label else str(dispatch.program)
 
-    def __init__(self, queue: Queue, inputs: int) -> None:
-        self.queue = queue
-        self._inputs = inputs
-        self._sizes: list[int] = []
-        self._steps: list[Step] = []
 
-    def allocate(self, size: int) -> int:
-        self._sizes.append(size)
-        return self._inputs + len(self._sizes) - 1
-
-    def dispatch(self, program: Program, buffers: Sequence[int], scalars: list[Any], cubes: int) -> None:
-        late = tuple((k, scalar.index) for k, scalar in enumerate(scalars) if isinstance(scalar, LateScalar))
-        self._steps.append(Step(program, tuple(buffers), scalars, late, cubes))
-
-    def finish(self, outputs: tuple[int, ...], dependence: tuple[Dependence, ...]) -> Plan:
-        return Plan(tuple(self._sizes), tuple(self._steps), outputs, dependence)
+def accesses(dispatch: Dispatch[Program]) -> tuple[set[int], set[int]]:
+    """The buffers that it only reads, and those that it writes."""
+    written = {dispatch.buffers[k] for k, _ in dispatch.program.writes}
+    return set(dispatch.buffers) - written, written

@@ -14,14 +14,15 @@ from cubepy.dsl.types import from_storage, storage_dtype
 from cubepy.errors import OutOfMemoryError
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.stream import Destination
 from cubepy.runtime.tuning.session import current_budget
-from cubepy.runtime.tuning.trials import Contest, Outputs, random_buffer, stored_choice
+from cubepy.runtime.tuning.trials import Autotuner, Outputs, random_buffer, stored_choice
 
 C = TypeVar("C")
 
 
 def choose(
-    queue: Queue, name: str, key: object, candidates: Sequence[C], trial: Callable[..., Any], *operands: Any
+    queue: Destination, name: str, key: object, candidates: Sequence[C], trial: Callable[..., Any], *operands: Any
 ) -> C:
     """The candidate that won for `name` and `key`, or else the first. Both it and the key are stored as their `repr`.
 
@@ -34,9 +35,15 @@ def choose(
     problem, budget = f"{name} {key!r}", current_budget()
     with queue.lock:
         chosen, is_final = stored_choice(queue, problem, candidates)
-        if not is_final and budget is not None and budget.seconds_left and not queue.driver.is_host:
+        if (
+            not is_final
+            and budget is not None
+            and budget.seconds_left
+            and isinstance(queue, Queue)
+            and not queue.runs_numpy
+        ):
             with contextlib.suppress(OutOfMemoryError):
-                winner = Contest(queue, problem, problem, candidates, _Scratch(queue, trial, operands)).run(budget)
+                winner = Autotuner(queue, problem, problem, candidates, _Scratch(queue, trial, operands)).run(budget)
                 chosen = chosen if winner is None else winner
     return candidates[0] if chosen is None else chosen
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cubepy.errors import ArgumentError
 from cubepy.runtime import cache
-from cubepy.runtime.queue import Queue
+from cubepy.runtime.stream import Destination
 
 _FORMAT, _VERSION = "cubepy tuning", 1
 MAX_FILE_BYTES = 64 << 20
@@ -34,8 +34,8 @@ _known: Table = {}
 _shipped: Table = {}
 
 
-def _device_of(queue: Queue) -> str:
-    return f"{queue.label}, {queue.driver.identity}"
+def _device_of(queue: Destination) -> str:
+    return f"{queue.label}, {queue.identity}"
 
 
 def _path_for(device: str) -> Path:
@@ -49,7 +49,7 @@ def _cached(path: Path) -> Table:
         return {}
 
 
-def find(queue: Queue, problem: str) -> Winner | None:
+def find(queue: Destination, problem: str) -> Winner | None:
     device = _device_of(queue)
     if device not in _known:
         with _lock:
@@ -57,7 +57,7 @@ def find(queue: Queue, problem: str) -> Winner | None:
     return _shipped.get(device, {}).get(problem) or _known[device].get(problem)
 
 
-def remember(queue: Queue, problem: str, winner: Winner) -> None:
+def remember(queue: Destination, problem: str, winner: Winner) -> None:
     device = _device_of(queue)
     path = _path_for(device)
     with _lock:

@@ -18,6 +18,7 @@ from cubepy.runtime.device import device_of
 from cubepy.runtime.faults.taints import own_faults
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import untraced
+from cubepy.runtime.stream import Destination
 from cubepy.runtime.tuning import results
 from cubepy.runtime.tuning.session import Budget
 
@@ -44,7 +45,7 @@ WRONG = "its output differs"
 
 
 @dataclass(eq=False)
-class Contest:
+class Autotuner:
     queue: Queue
     title: str
     problem: str
@@ -87,7 +88,7 @@ class Contest:
         return {k: max(statistics.median(times), 1e-9) for k, times in self._times.items()}
 
     def _try_all(self, deadline: float, shows_progress: bool) -> None:
-        with device_of(self.queue), self.queue.rehearsal():
+        with device_of(self.queue), self.queue.autotune_trial():
             expected = None if self.reference is None else self._outputs(self.reference)
             for k, candidate in enumerate(self.candidates):
                 if self._times and time.perf_counter() > deadline:
@@ -166,7 +167,7 @@ def _show(text: str) -> None:
         print(f"cubepy: {text}", end="", file=sys.stderr, flush=True)
 
 
-def stored_choice(queue: Queue, problem: str, candidates: Sequence[Any]) -> tuple[Any, bool]:
+def stored_choice(queue: Destination, problem: str, candidates: Sequence[Any]) -> tuple[Any, bool]:
     """The candidate that won before, if it is among these, and whether all had been tried."""
     if (winner := results.find(queue, problem)) is not None:
         for candidate in candidates:

@@ -44,7 +44,7 @@ class Vertex:
         primitive: Primitive | None = None,
         parents: tuple[Vertex | None, ...] = (),
         inputs: tuple[Node, ...] = (),
-        result: Node | None = None,
+        result: Any = None,  # a node, or a list of them
         settings: tuple[Any, ...] = (),
     ) -> None:
         self.age = next(_ages)
@@ -84,9 +84,11 @@ class Joint(Vertex):
 
 
 class Outlet(Vertex):
+    """One result of a `Joint` or of a `MultiResult` primitive."""
+
     __slots__ = ("number",)
 
-    def __init__(self, joint: Joint, number: int) -> None:
+    def __init__(self, joint: Vertex, number: int) -> None:
         super().__init__(None, (joint,))
         self.number = number
 
@@ -141,7 +143,7 @@ def backpropagate(
                 heapq.heappush(pending, (-parent.age, parent))
                 sums[parent] = part
             else:
-                sums[parent] = sums[parent] | part if type(parent) is Joint else sums[parent] + part
+                sums[parent] = sums[parent] | part if type(part) is dict else sums[parent] + part
     return found
 
 
@@ -153,8 +155,13 @@ def _parts(vertex: Vertex, grad: Any, wanted: list[bool]) -> Sequence[Any]:
     if isinstance(vertex, Joint):
         return vertex.backward(grad, wanted)
     assert vertex.primitive is not None and vertex.primitive.gradient is not None
-    tensor = grad._of
-    if not recording.get():
-        return vertex.primitive.gradient(grad, tensor(vertex.result), *map(tensor, vertex.inputs), *vertex.settings)
-    inputs = map(tensor, vertex.inputs, vertex.parents)
-    return vertex.primitive.gradient(grad, tensor(vertex.result, vertex), *inputs, *vertex.settings)
+    records = recording.get()
+    if type(grad) is dict:
+        tensor = next(iter(grad.values()))._of
+        outlets = (Outlet(vertex, k) if records and x.dtype.is_float else None for k, x in enumerate(vertex.result))
+        result = list(map(tensor, vertex.result, outlets))
+    else:
+        tensor = grad._of
+        result = tensor(vertex.result, vertex if records else None)
+    inputs = map(tensor, vertex.inputs, vertex.parents) if records else map(tensor, vertex.inputs)
+    return vertex.primitive.gradient(grad, result, *inputs, *vertex.settings)

@@ -10,11 +10,12 @@ from typing import Any
 
 from cubepy.errors import DTypeError, GradientError
 from cubepy.runtime.device import Device, chosen_device
-from cubepy.tensors import trees
+from cubepy.tensors import trees, writes
+from cubepy.tensors.aliases import require_independent
 from cubepy.tensors.autodiff.backward import Joint, Outlet, Vertex, backpropagate, grad_mode, recording
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, Producer, write_setting
+from cubepy.tensors.jit.functionalization import FunctionalMode, Producer, Snapshot, write_setting
 from cubepy.tensors.jit.guards import Guards
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.schedule.execution import realise
@@ -22,13 +23,13 @@ from cubepy.tensors.tensor import Tensor
 
 
 @dataclass
-class Run:
+class Recomputation:
     """All that is needed to run a function again as it ran once. Its outputs are its results, then `written`."""
 
     function: Callable[..., Any]
     call: trees.Tree
     arguments: Sequence[Tensor]
-    handles: dict[int, tuple[Handle, Fields]]
+    handles: dict[int, tuple[Handle, Snapshot]]
     settings: dict[Hashable, Any]
     draws: list[list[Node]]
     written: Sequence[Handle]
@@ -37,7 +38,7 @@ class Run:
     guards: Guards
 
     def joint(self) -> Joint:
-        parents = tuple(dict.fromkeys(filter(None, (fields["_vertex"] for _, fields in self.handles.values()))))
+        parents = tuple(dict.fromkeys(filter(None, (before.vertex for _, before in self.handles.values()))))
         return Joint(parents, functools.partial(self._backward, parents))
 
     def _backward(self, parents: tuple[Vertex, ...], grads: dict[int, Tensor], wanted: list[bool]) -> list[Any]:
@@ -64,16 +65,16 @@ class Run:
 
 
 class _Past(FunctionalMode):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Recomputation) -> None:
         super().__init__()
         self._run, self._draws = run, iter(run.draws)
 
-    def first_sight(self, handle: Handle) -> Fields:
+    def first_sight(self, handle: Handle) -> Snapshot:
         if id(handle) not in self._run.handles:
-            fields = super().first_sight(handle)
-            if fields["_vertex"] is not None:
+            before = super().first_sight(handle)
+            if before.vertex is not None:
                 raise GradientError("the function used another tracked tensor when it was run again for its gradient")
-            return fields
+            return before
         return self._run.handles[id(handle)][1]
 
     def setting(self, key: Hashable, read: Producer) -> Any:
@@ -104,18 +105,20 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         reach = Reach(function, trees.others(call))
         if reach.erratic:  # a second run would differ
             return function(*args, **keywords)
-        overlay = FunctionalMode(reach)
-        with overlay.active():
+        mode = FunctionalMode(reach)
+        with mode.active():
             tree = trees.flatten(function(*args, **keywords), results)
-            written = [reached for reached in overlay.reached.values() if reached.is_written]
+            written = [reached for reached in mode.reached.values() if reached.is_written]
             outputs = [(x._node, x._vertex) for x in (*results, *(reached.handle for reached in written))]
-        joint = Run(
+        used = [reached.handle for reached in mode.reached.values()]
+        require_independent("a function under cb.checkpoint", [reached.handle for reached in written], used)
+        joint = Recomputation(
             function,
             call,
             arguments,
-            {key: (reached.handle, reached.before) for key, reached in overlay.reached.items()},
-            {key: value for key, (_, value) in overlay.settings_read.items()},
-            overlay.draws,
+            {key: (reached.handle, reached.before) for key, reached in mode.reached.items()},
+            {key: value for key, (_, value) in mode.settings_read.items()},
+            mode.draws,
             [reached.handle for reached in written],
             [node.shape for node, _ in outputs],
             chosen_device(),
@@ -127,10 +130,11 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         for number, reached in enumerate(written, len(results)):
             reached.handle._follow(vertices[number])
             reached.handle._bind(outputs[number][0])
-        for key, (write, value) in overlay.settings_written.items():
+            writes.update_bases(reached.handle)
+        for key, (write, value) in mode.settings_written.items():
             write_setting(key, write, value)
         for result, vertex in zip(results, vertices, strict=False):
-            if id(result) not in overlay.reached:
+            if id(result) not in mode.reached:
                 result._follow(vertex)
         return trees.unflatten(tree, iter(results))
 

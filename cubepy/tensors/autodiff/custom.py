@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from cubepy.dsl.deferred import signature_of
 from cubepy.errors import ArgumentError, DTypeError, GradientError
 from cubepy.tensors import trees
+from cubepy.tensors.aliases import require_independent
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, Vertex, recording
 from cubepy.tensors.graph import Node
 from cubepy.tensors.ops.creation import zeros_like
@@ -37,7 +38,7 @@ class CustomOp:
         if not recording.get():
             return self._function(*args, **keywords)
         try:  # by position where they can be, so that the gradients' order does not depend on the call
-            bound = inspect.signature(self._function).bind(*args, **keywords)
+            bound = signature_of(self._function).bind(*args, **keywords)
         except TypeError as error:
             raise DTypeError(f"{self._name}: {error}") from None
         bound.apply_defaults()
@@ -46,8 +47,6 @@ class CustomOp:
         inputs, parents = [x._node for x in given], tuple(x._vertex for x in given)
         # Untracked stand-ins, so that a result which is tracked all the same must have used some other tensor.
         stand_ins = {id(x): x.detach() for x in given}
-        for x in given:
-            stand_ins[id(x)]._is_view = x._is_view
         passed = [stand_ins[id(x)] for x in given]
         args, keywords = trees.unflatten(call, iter(passed))
         saved = trees.with_arrays_copied(call) if any(parents) else call
@@ -55,15 +54,16 @@ class CustomOp:
         tree = trees.flatten(self._function(*args, **keywords), results)
         if not trees.still_holds((args, keywords), call, passed):
             raise ArgumentError(f"`{self._name}` cannot change a list, dict or dataclass that it is given. Return one.")
-        for x, before in zip(given, inputs, strict=True):
-            if (after := stand_ins[id(x)]._node) is not before and after is not x._node:
-                is_tracked = any(parents) and x._dtype.is_float
-                x._assign(Tensor._of(after, Opaque(self._written()) if is_tracked else None))
+        written = {id(x): x for x, before in zip(given, inputs, strict=True) if stand_ins[id(x)]._node is not before}
+        require_independent(f"`{self._name}`", list(written.values()), given)
+        for x in written.values():
+            is_tracked = any(parents) and x.dtype.is_float
+            x._assign(Tensor._of(stand_ins[id(x)]._node, Opaque(self._written()) if is_tracked else None))
 
         joint = _Call(self._gradients, parents, saved, inputs, tree, [result._node for result in results]).joint()
         outlets = []
         for number, result in enumerate(results):
-            vertex = Outlet(joint, number) if any(parents) and result._dtype.is_float else None
+            vertex = Outlet(joint, number) if any(parents) and result.dtype.is_float else None
             outlets.append(Tensor._of(result._node, Opaque(self._captured()) if result.requires_grad else vertex))
         return trees.unflatten(tree, iter(outlets))
 

@@ -82,17 +82,17 @@ def grad(
 def _watched(value: Any) -> Tensor:
     """With a vertex of its own, so that other uses of the same tensor count as constants."""
     x = value if isinstance(value, Tensor) else tensor(value)
-    if not x._dtype.is_float:
-        raise DTypeError(f"only floats have gradients, not {x._dtype}. Convert the argument with .astype(float).")
-    return Tensor._of(x._node, Vertex(CAST, (x._vertex,), (x._node,), x._node, (x._dtype,)))
+    if not x.dtype.is_float:
+        raise DTypeError(f"only floats have gradients, not {x.dtype}. Convert the argument with .astype(float).")
+    return Tensor._of(x._node, Vertex(CAST, (x._vertex,), (x._node,), x._node, (x.dtype,)))
 
 
 def _one_number(value: Any, has_aux: bool) -> Tensor:
     if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
         raise DTypeError("with has_aux=True, the function must return a pair: the number, and anything else")
     loss = value[0] if has_aux else value
-    if not isinstance(loss, Tensor) or not loss._dtype.is_float:
-        what = f"a tensor of {loss._dtype}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+    if not isinstance(loss, Tensor) or not loss.dtype.is_float:
+        what = f"a tensor of {loss.dtype}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         advice = " Pass has_aux=True to return more." * isinstance(loss, tuple)
         raise DTypeError(f"the function must return a tensor of one float, not {what}.{advice}")
     if loss.size != 1:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.captures import Captures
+from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.function import Function
 from cubepy.dsl.types import ScalarType
@@ -26,9 +27,9 @@ from cubepy.runtime.device import queue_of
 from cubepy.runtime.launch.kernel import Kernel
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.tuning.session import Budget, bucket, checked_seconds, current_budget, epoch
-from cubepy.runtime.tuning.trials import WRONG, Contest, Verdict, stored_choice
+from cubepy.runtime.tuning.trials import WRONG, Autotuner, Verdict, stored_choice
 from cubepy.tensors import trees
-from cubepy.tensors.jit.trials import Rehearsal
+from cubepy.tensors.jit.trials import AutotuneTrial
 from cubepy.tensors.tensor import Tensor
 
 Settings = dict[str, Any]
@@ -76,7 +77,7 @@ class Autotuned:
         else:
             arrays: list[Any] = []
             call = trees.flatten((args, dict(sorted(keywords.items()))), arrays, also=HOST_ARRAYS)
-            queue = next((x._stream.queue for x in arrays if isinstance(x, Tensor)), None) or queue_of(None)
+            queue = next((x._stream for x in arrays if isinstance(x, Tensor)), None) or queue_of(None)
             key = repr(self._key(*args, **keywords)) if self._key else ", ".join(_kinds(call, iter(arrays)))
             known, settings = self._chosen.get((queue, key), (None, self._candidates[0]))
             if known != epoch():
@@ -96,33 +97,33 @@ class Autotuned:
         with queue.lock:  # so that of several threads one tunes, and has the device to itself
             chosen, is_final = stored_choice(queue, problem, self._candidates)
             if budget.seconds_left and (chosen is None or (shared is not None and not is_final)):
-                rehearsal = Rehearsal(self._function, self._reference, call, arrays)
-                contest = Contest(queue, title, problem, self._candidates, rehearsal, self._reference, self._tolerance)
-                winner = self._hold(contest, budget, rehearsal.has_values)
+                trial = AutotuneTrial(self._function, self._reference, call, arrays)
+                autotuner = Autotuner(queue, title, problem, self._candidates, trial, self._reference, self._tolerance)
+                winner = self._tune(autotuner, budget, trial.has_values)
                 chosen = chosen if winner is None else winner
         if chosen is None:
             return self._candidates[0]
         self._chosen[queue, key] = epoch(), chosen
         return dict(chosen)
 
-    def _hold(self, contest: Contest, budget: Budget, has_values: bool) -> Any:
+    def _tune(self, autotuner: Autotuner, budget: Budget, has_values: bool) -> Any:
         try:
-            winner = contest.run(budget)
+            winner = autotuner.run(budget)
         except CubeError:
             if has_values:
                 raise
             return None  # the reference may have refused made-up values
-        self._trials = contest.verdicts()
+        self._trials = autotuner.verdicts()
         wrong = [each for each in self._trials if (each.problem or "").startswith(WRONG)]
         listing = "".join(f"\n  {each.candidate}: {each.problem}" for each in wrong)
         standard = "the reference" if self._reference else "the first that ran"
         if winner is None and wrong:
-            raise ArgumentError(f"no candidate of {contest.title} agrees with the reference:{listing}")
+            raise ArgumentError(f"no candidate of {autotuner.title} agrees with the reference:{listing}")
         if winner is None and has_values:
-            raise contest.errors[0]
+            raise autotuner.errors[0]
         if wrong:
             warnings.warn(
-                f"candidates of {contest.title} disagree with {standard}, and are not used:{listing}", stacklevel=4
+                f"candidates of {autotuner.title} disagree with {standard}, and are not used:{listing}", stacklevel=4
             )
         return winner
 
@@ -186,7 +187,7 @@ def _expand(candidates: Any) -> list[Settings]:
 def _require_settings(function: Any, candidates: list[Settings]) -> None:
     if isinstance(function, Kernel) or not callable(function):
         raise DTypeError("cb.autotune decorates a Python function that launches kernels, and picks their launch size")
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     for settings in candidates:
         try:
             signature.bind_partial(**settings)

@@ -13,12 +13,12 @@ import numpy as np
 from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.errors import DTypeError, TraceError
 from cubepy.runtime.device import chosen_device
+from cubepy.runtime.replay.plan import Plan
 from cubepy.runtime.tuning import epoch
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import recording
-from cubepy.tensors.jit import functionalization
-from cubepy.tensors.jit.assumptions import kind_of
-from cubepy.tensors.jit.plans import Incoming, Plan, StateChanged, as_tensors
+from cubepy.tensors.handle import active_mode
+from cubepy.tensors.jit.executable import Executable, Incoming, StateChanged, as_tensors
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.jit.tracing import Trace
 from cubepy.tensors.tensor import Tensor
@@ -48,15 +48,15 @@ class Jitted:
             raise DTypeError(f"jit takes a function or a module, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._plans: list[tuple[Any, Plan]] = []  # with their keys, the most recently used first
-        self._last: Plan | None = None
+        self._executables: list[tuple[Any, Executable]] = []  # with their keys, the most recently used first
+        self._last: Plan[Any] | None = None
         self._is_exact = is_exact  # whether even its counts and logs must come out as they would without a plan
         self._wasted, self._why_wasted = 0, ""  # plans in a row
         self._epoch = epoch()
         self._lock = threading.RLock()
 
     @property
-    def plan(self) -> Plan | None:
+    def plan(self) -> Plan[Any] | None:
         """That of the last call."""
         return self._last
 
@@ -64,7 +64,7 @@ class Jitted:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if functionalization.current.get() is not None:  # it becomes part of the outer plan
+        if active_mode.get() is not None:  # it becomes part of the outer plan
             return self._function(*args, **keywords)
         given: list[Any] = []
         if not keywords and _PLAIN.issuperset(map(type, args)):  # the commonest call, and the quickest
@@ -75,34 +75,38 @@ class Jitted:
         key = self._key(call, arguments)
         with self._lock:
             if self._epoch != epoch():  # tuning may have found better kernels
-                self._epoch, self._plans = epoch(), []
-            for place, (known, plan) in enumerate(self._plans):
-                if known == key and plan._assumptions.hold(arguments):
+                self._epoch, self._executables = epoch(), []
+            for place, (known, executable) in enumerate(self._executables):
+                if known == key and executable.guards.hold(arguments):
                     if place:
-                        self._plans.insert(0, self._plans.pop(place))
+                        self._executables.insert(0, self._executables.pop(place))
                     break
             else:
                 arguments = as_tensors(arguments)
-                plan = self._trace(call, arguments)
-            self._last = plan
-            plan._runs += 1
-            if plan._runs == (_RUNS_THAT_PAY if self._is_exact else 2):
+                executable = self._trace(call, arguments)
+            self._last = executable.plan
+            executable.runs += 1
+            if executable.runs == (_RUNS_THAT_PAY if self._is_exact else 2):
                 self._wasted = 0
             try:
-                return plan._run(self._function, call, arguments, given)
+                return executable.run(self._function, call, arguments, given)
             except StateChanged:
                 pass
             return self(*args, **keywords)
 
-    def _key(self, call: trees.Tree, arguments: Sequence[Tensor | Incoming]) -> Any:
+    def _key(self, call: trees.Tree, arguments: Sequence[Any]) -> Any:
         first: dict[int, int] = {}
-        kinds = [(kind_of(x), x._is_view, first.setdefault(id(x), k)) for k, x in enumerate(arguments)]
+        kinds, tracked = [], []
+        for k, x in enumerate(arguments):
+            node, vertex = (x, None) if type(x) is Incoming else (x._own_node, x._own_vertex)
+            kinds.append((node.shape, node.dtype, node.queue, vertex and vertex.is_leaf, first.setdefault(id(x), k)))
+            if vertex is not None:
+                tracked.append(vertex)
         # The function can look an argument up in `Gradients` that it is given, so it matters which of theirs that is.
-        leaves = [x._vertex for x in arguments if x._vertex is not None]
-        keys = trees.gradient_keys(call) if leaves else ()
-        return call, kinds, [leaf in keys and leaf for leaf in leaves], recording.get(), chosen_device()
+        keys = trees.gradient_keys(call) if tracked else ()
+        return call, kinds, [vertex in keys and vertex for vertex in tracked], recording.get(), chosen_device()
 
-    def _trace(self, call: trees.Tree, arguments: list[Tensor]) -> Plan:
+    def _trace(self, call: trees.Tree, arguments: list[Tensor]) -> Executable:
         try:
             hash(call)
         except TypeError as error:
@@ -116,15 +120,15 @@ class Jitted:
             trace.guards.restore()
             del trace
             trace = self._traced(call, arguments, pinned)
-        plan = Plan(trace, pinned)
+        executable = Executable(trace, pinned)
         if obstacle := _obstacle(trace):
             self._waste(obstacle, _WARN_UNKEPT)
-            return plan
+            return executable
         trace.guards.keep()
-        self._plans[:] = [(self._key(call, arguments), plan), *self._plans[: MAX_PLANS - 1]]
+        self._executables[:] = [(self._key(call, arguments), executable), *self._executables[: MAX_PLANS - 1]]
         if outdated:
             self._waste(f"`{outdated}` keeps changing. Make it a tensor, and update that in place.", _WARN_OUTDATED)
-        return plan
+        return executable
 
     def _traced(self, call: trees.Tree, arguments: list[Tensor], pinned: dict[int, Tensor]) -> Trace:
         reach = Reach(self._function, trees.others(call), self._is_exact)
@@ -139,9 +143,9 @@ class Jitted:
     def _drop_outdated(self) -> str:
         """Frees plans whose Python state has changed, unless only in flags, which may well change back. Names one."""
         changed = ""
-        for key, plan in list(self._plans):
-            if failed := [each for each in plan._assumptions.guards.failed() if type(each.value) not in (bool, str)]:
-                self._plans.remove((key, plan))
+        for key, executable in list(self._executables):
+            if failed := [each for each in executable.guards.python.failed() if type(each.value) not in (bool, str)]:
+                self._executables.remove((key, executable))
                 changed = failed[0].name
         return changed
 

@@ -17,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ _PURE_PACKAGES = frozenset(
 _IMPURE = ("open", "input", "eval", "exec", "globals", "__import__", "load", "loadtxt", "fromfile", "genfromtxt")
 _ENTROPY = ("secrets.", "uuid.", "random.SystemRandom", "posix.urandom", "nt.urandom")
 _SEEDED = ("numpy.random.", "random.")  # which are random only if they are given no seed
-_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+_REFLECTION = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _IRRELEVANT = ("__new__", "__repr__", "__str__", "__eq__", "__hash__", "__annotate_func__")
 # Beyond this many items, or 256 times as many bytes, to compare what no module holds would cost more than a replay.
@@ -94,6 +94,8 @@ class Reach:
         self._waiting: deque[tuple[Any, str, bool]] = deque()  # each with its name, and whether a module holds it
         self._namespaces: list[Callable[[], None]] = []  # each guards those of its entries that are wanted by now
         self._objects: list[tuple[Any, set[str]]] = []  # with the attributes that each had
+        self._passed_over: list[Callable[[], Any]] = []  # each reads what is mentioned and has no guard
+        self._has_blind_spot = False  # an object whose contents cannot be listed
         self.add(function, *arguments)
 
     @property
@@ -110,6 +112,13 @@ class Reach:
                 for look_again in self._namespaces:
                     look_again()
 
+    def took_no_tensor(self, returned: Iterable[Any]) -> bool:
+        """Whether the function has surely stored none, in Python state or in these objects that it returned."""
+        if self.unseen or self._has_blind_spot or self.finish().failed():
+            return False
+        others = [value for value in returned if not isinstance(value, type)]
+        return _is_data(others) and all(_is_data(read()) for read in self._passed_over)
+
     def finish(self) -> Guards:
         """To be called once the function has run."""
         for holder, had in self._objects:
@@ -120,7 +129,7 @@ class Reach:
                     self._guards.bindings.append(guards.on_entry(space, name)._replace(value=MISSING))
             size = guards.on_size(type(holder).__name__, space, unguarded)
             (self._guards.marked if is_marked else self._guards.bindings).append(size)
-        self._objects, self._namespaces, self._visited = [], [], {}
+        self._objects, self._namespaces, self._passed_over, self._visited = [], [], [], {}
         return self._guards
 
     def _visit(self, value: Any, name: str, in_module: bool) -> None:
@@ -182,14 +191,16 @@ class Reach:
         self._waiting.append((guard.value, guard.name, in_module))
 
     def _namespace(self, space: Mapping[str, Any], wants: Wants, take: Callable[[str], None]) -> None:
-        left = dict(space)
+        left, taken = dict(space), set()
 
         def look() -> None:
             for name, value in list(left.items()):
                 if wants(name, value) and not (name in self._attributes and self._is_tally(name, value, self._read)):
                     del left[name]
+                    taken.add(name)
                     take(name)
 
+        self._passed_over.append(lambda: [space.get(name) for name in self._attributes - taken])
         self._namespaces.append(look)
         look()
 
@@ -219,7 +230,9 @@ class Reach:
             else:
                 self._foreign("builtins", name)
         for guard in outer:
-            if not self._is_tally(guard.name, guard.value, found.read):
+            if self._is_tally(guard.name, guard.value, found.read):
+                self._passed_over.append(guard.read)
+            else:
                 self._bind(guard)
         self._entries(vars(function))
 
@@ -259,6 +272,7 @@ class Reach:
         if isinstance(value, Watched):
             self._packages.add(_package(cls.__module__))
         is_users = self._is_users(cls.__module__)
+        self._has_blind_spot |= not (is_users or _is_ours(cls) or cls is SimpleNamespace)
         if isinstance(value, Iterator):
             self._erratic = f"the iterator `{name}`"
         if not is_users and (wrapped := getattr(value, "__wrapped__", None)) is not None:
@@ -270,7 +284,7 @@ class Reach:
         if isinstance(getattr(value, "__dict__", None), dict):
             self._attributes_of(value)
         for base in cls.__mro__ if is_users else ():
-            slots = {key: None for key, each in vars(base).items() if type(each) is MemberDescriptorType}
+            slots = {key: each for key, each in vars(base).items() if type(each) is MemberDescriptorType}
             self._namespace(slots, self._may_be_read, partial(self._bind_attribute, value))
 
     def _may_be_read(self, name: str, value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import struct
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -16,7 +15,7 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import Opaque, Vertex
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import Fields, FunctionalMode, Producer, fields_for
+from cubepy.tensors.jit.functionalization import FunctionalMode, Producer, Snapshot, snapshot
 from cubepy.tensors.jit.guards import Guards
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.ops import views
@@ -29,7 +28,10 @@ _OUTSIDE = (
     "within cb.jit, backward() reached a tensor that was computed outside the function. "
     "Compute it inside, or .detach() it."
 )
-
+_VIEW = (
+    "this view came out of a cb.jit function, so a write to it cannot reach the tensor that it came from. "
+    "Take the view outside the function, or write to a `.copy()` of it."
+)
 _CHANGED = (
     "a function under cb.jit cannot change a list, dict or dataclass that it is given. "
     'Return the new value, or write a tensor in place, as in `state["h"][...] = value`.'
@@ -52,13 +54,9 @@ class Draw(NamedTuple):
     packer: struct.Struct | None  # None for an effect
 
 
-class Value(NamedTuple):
-    """What a handle names when the function ends."""
-
-    node: Node
-    vertex: Vertex | None
-    is_view: bool
-    handle: weakref.ref[Handle]
+def slot_of(value: Snapshot) -> int:
+    buffer: Any = value.node.buffer
+    return int(buffer.number)
 
 
 class Trace(FunctionalMode):
@@ -74,63 +72,71 @@ class Trace(FunctionalMode):
     ) -> None:
         """Arguments at `pinned` positions are passed as they are: the function can reach them in other ways too."""
         super().__init__(reach)
-        self.capture = Capture(self._steady_slots)
+        self.capture = Capture(self._constant_slots)
         self.pages: list[Page] = []
         self.live: list[Draw] = []
         first = {id(arguments[k]): k for k in reversed(range(len(arguments))) if k not in pinned}
         self.positions = sorted(first.values())
         vertices = [arguments[k]._vertex for k in self.positions]
         self.before = [self.first_sight(arguments[k], is_argument=True) for k in self.positions]
-        self._stand_in_vertices = {v: fields["_vertex"] for v, fields in zip(vertices, self.before, strict=True) if v}
+        self._stand_in_vertices = {v: seen.vertex for v, seen in zip(vertices, self.before, strict=True) if v}
         token = capturing.set(self.capture)
         try:
             with self.active():
                 self._run(function, call, arguments)
-                if self.made:
-                    gc.collect()  # so that only tensors which the function stored somewhere are left
-                self.kept = [self._value(handle) for handle in self.made.values()]
-                realise([value.node for value in (*self.results, *self.after, *self.kept)])
+                self._find_stored()
+                realise([value.node for value in (*self.results, *self.after, *self.kept_values)])
         finally:
             capturing.reset(token)
             self.guards = reach.finish() if reach else Guards()
-            self.capture.steady_slots = tuple  # the plan keeps the capture, and should not keep the trace
+            self.capture.constant_slots = tuple  # the plan keeps the capture, and should not keep the trace
 
-    def _steady_slots(self) -> set[int]:
-        return {each.before["_node"].buffer.number for each in self.reached.values() if not each.is_written}
+    def _constant_slots(self) -> set[int]:
+        return {slot_of(each.before) for each in self.reached.values() if not each.is_written}
 
     def _run(self, function: Callable[..., Any], call: trees.Tree, arguments: Sequence[Tensor]) -> None:
-        stand_ins = {}
-        for position, fields in zip(self.positions, self.before, strict=True):
-            stand_in = stand_ins[id(arguments[position])] = Tensor._of(fields["_node"], fields["_vertex"])
-            stand_in._is_view = arguments[position]._is_view
+        stand_ins = {id(arguments[k]): Tensor._of(*seen) for k, seen in zip(self.positions, self.before, strict=True)}
         passed = [stand_ins.get(id(x), x) for x in arguments]
         args, keywords = trees.unflatten(call, iter(passed), self._stand_in_vertices)
         form = trees.flatten((args, keywords), [])
-        results: list[Handle] = []
+        results: list[Tensor] = []
         self.tree = trees.flatten(function(*args, **keywords), results)
         if not trees.still_holds((args, keywords), form, passed):
             raise TraceError(_CHANGED)
-        self.results = [self._value(result) for result in results]
+        self.results = [snapshot(result._state) for result in results]
         self.state = [reached.handle for reached in self.reached.values()]
         self.before += [reached.before for reached in self.reached.values()]
         inputs = [*stand_ins.values(), *self.state]
-        self.after = [self._value(handle) for handle in inputs]
+        self.after = [snapshot(handle._state) for handle in inputs]
         # For each result, the number of the first input or result that is the same handle.
         numbers = {id(handle): number for number, handle in reversed(list(enumerate([*inputs, *results])))}
         self.identities = [numbers[id(result)] for result in results]
+        self._returned = {k: weakref.ref(x) for k, x in enumerate(results) if self.identities[k] == len(inputs) + k}
+        self._visible = {alias for x in (*inputs, *results) if (alias := x._alias) is not None}
+        self.refusals = {k: refusal for k in self._returned if (refusal := self._refusal(results[k]))}
 
-    @staticmethod
-    def _value(handle: Handle) -> Value:
-        return Value(handle._node, handle._vertex, handle._is_view, weakref.ref(handle))
+    def _find_stored(self) -> None:
+        """A tensor that outlives the function is in Python state, unless that is as it was. Then it is garbage."""
+        is_garbage = self.made and self.reach and self.reach.took_no_tensor(trees.others(self.tree))
+        self.kept: list[Any] = [] if is_garbage else list(self.made.values())
+        self.kept_values = list(map(snapshot, self.kept))
+        returned = {k: reference() for k, reference in self._returned.items()}
+        self.kept_results = {k: x for k, x in returned.items() if x is not None and self.kept}
+        numbered = enumerate(self.kept, len(self.results))
+        self.refusals |= {k: refusal for k, x in numbered if (refusal := self._refusal(x))}
 
-    def first_sight(self, handle: Handle, is_argument: bool = False) -> Fields:
-        real = super().first_sight(handle)
-        node, vertex = real["_node"], real["_vertex"]
+    def _refusal(self, handle: Handle) -> str:
+        """Why the caller may not write it. A plan gives new tensors, which are no views of what the caller has."""
+        if (alias := handle._alias) is None:
+            return ""
+        *bases, _ = lineage = alias.lineage()
+        return lineage[0].refusal or _VIEW * (not self._visible.isdisjoint(bases))
+
+    def first_sight(self, handle: Handle, is_argument: bool = False) -> Snapshot:
+        node, vertex = super().first_sight(handle)
         if vertex is not None and (is_argument or not vertex.is_leaf):
             vertex = Vertex() if vertex.is_leaf else Opaque(_OUTSIDE)
-        return fields_for(
-            Node(node.queue, node.shape, node.dtype).settle(self.capture.input(node.queue, node.bytes)), vertex
-        )
+        return Snapshot(Node(node.queue, node.shape, node.dtype, self.capture.input(node.queue, node.bytes)), vertex)
 
     def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
         if queue is None:
@@ -143,5 +149,5 @@ class Trace(FunctionalMode):
         first = -(-len(page.data) // dtype.size)
         page.data += bytes(first * dtype.size + packer.size - len(page.data))
         self.live.append(Draw(produce, dtype, page.data, first * dtype.size, packer))
-        whole = Tensor._of(Node(queue, (_PAGE_BYTES // dtype.size,), dtype).settle(page.slot))
+        whole = Tensor._of(Node(queue, (_PAGE_BYTES // dtype.size,), dtype, page.slot))
         return [views.take(whole, first + k)._node for k in range(count)]

@@ -29,7 +29,7 @@ class _Aside(functionalization.FunctionalMode):
         return functionalization.constants(queue, dtype, [dtype.dtype.type(1).item() for _ in range(count)])
 
 
-class Rehearsal:
+class AutotuneTrial:
     """Runs a function on copies of its arguments. Under `cb.jit` those have no values, and get random ones."""
 
     def __init__(self, function: Callable[..., Any], reference: Any, call: trees.Tree, arrays: list[Any]) -> None:
@@ -47,12 +47,12 @@ class Rehearsal:
 
         def made_up(like: Node) -> Node:
             buffer = random_buffer(like.queue, generator, like.dtype, like.shape)
-            return Node(like.queue, like.shape, like.dtype).settle(buffer)
+            return Node(like.queue, like.shape, like.dtype, buffer)
 
         return {place: made_up(x) if isinstance(x, Node) else x for place, x in self._given.items()}
 
     def __call__(self, candidate: Any) -> Callable[[], Outputs]:
-        recording.set(False)  # in the contest's own context
+        recording.set(False)  # in the autotuner's own context
         originals, aside = self._originals, _Aside()
         with aside.active():
             copies = {place: _copy(x) for place, x in originals.items()}
@@ -63,7 +63,7 @@ class Rehearsal:
                 result = self._function(*args, **keywords | candidate)
             found = list(copies.values())
             trees.flatten(result, found, also=(np.number, int, float, *HOST_ARRAYS))
-            written = sorted((place, each.now["_node"]) for place, each in aside.reached.items() if each.is_written)
+            written = sorted((place, each.now._own_node) for place, each in aside.reached.items() if each.is_written)
             outputs = [x._node if isinstance(x, Tensor) else x for x in found] + [node for _, node in written]
         realise([x for x in outputs if isinstance(x, Node)])
         return lambda: [_read(x) for x in outputs]
@@ -74,7 +74,7 @@ def _copy(original: Any) -> Any:
         return copy_of(original)
     assert original.buffer is not None
     queue = original.queue
-    return Tensor._of(Node(queue, original.shape, original.dtype).settle(queue.duplicate(original.buffer)))
+    return Tensor._of(Node(queue, original.shape, original.dtype, queue.duplicate(original.buffer)))
 
 
 def _read(output: Any) -> tuple[Any, ScalarType]:

@@ -33,12 +33,14 @@ from cubepy.kernels.formula import identity
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
 from cubepy.tensors.graph import Elementwise
+from cubepy.tensors.handle import active_mode
 from cubepy.tensors.ops import bounds, checks, creation, overflow, views
 from cubepy.tensors.ops.operators import BITS, FLOATS, INTEGERS, NEXT_BF16, NUMBERS, PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply, apply_to_nodes
 
-# By an op's name and its operands' shapes and types: its primitive, its shape, and the dtype of each operand.
-_decisions: dict[tuple[Any, ...], tuple[Elementwise, Shape, list[ScalarType]]] = {}
+# By an op's name and its operands' shapes and types: its primitive, its shape, and each operand that is not
+# already a tensor of that shape and the right dtype, by position and with that dtype.
+_decisions: dict[tuple[Any, ...], tuple[Elementwise, Shape, list[tuple[int, ScalarType]]]] = {}
 _MAX_DECISIONS = 4096
 
 _COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le}
@@ -71,7 +73,7 @@ def astype(x: Tensor, dtype: DType, *, copy: bool = True, device: creation.Where
     if device is not None or not copy:
         return creation.asarray(x, as_dtype(dtype), device=device, copy=copy or None)
     wanted = creation.supported_dtype(x._node.queue, dtype)
-    return x.copy() if wanted is x._dtype else cast(x, wanted)
+    return x.copy() if wanted is x.dtype else cast(x, wanted)
 
 
 @func
@@ -90,14 +92,14 @@ BITCAST = Elementwise(
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
     wanted = creation.supported_dtype(x._node.queue, dtype)
-    if wanted.size != x._dtype.size or BOOL in (wanted, x._dtype):
+    if wanted.size != x.dtype.size or BOOL in (wanted, x.dtype):
         raise DTypeError(f"bitcast goes between numbers of one size, not from {x.dtype} to {wanted}")
-    return apply(BITCAST, [x, creation.zeros_like(x, wanted)], x._dtype, wanted)
+    return apply(BITCAST, [x, creation.zeros_like(x, wanted)], x.dtype, wanted)
 
 
 def _wide_dtype(data: Any, operands: tuple[Any, ...]) -> ScalarType | None:
     """Beside a 64-bit tensor, data is not narrowed to 32 bits on its way in."""
-    wide = next((o._dtype for o in operands if isinstance(o, Tensor) and o._dtype.size == 8), None)
+    wide = next((o.dtype for o in operands if isinstance(o, Tensor) and o.dtype.size == 8), None)
     if wide is None:
         return None
     own = find_dtype(creation.as_numbers(data, wide).dtype)
@@ -106,27 +108,27 @@ def _wide_dtype(data: Any, operands: tuple[Any, ...]) -> ScalarType | None:
 
 def as_operands(name: str, operands: tuple[Any, ...]) -> tuple[Queue, list[Any]]:
     """Tensors and Python numbers, with arrays and lists moved to the tensors' device."""
-    queue = next((operand._node.queue for operand in operands if isinstance(operand, Tensor)), None)
-    if queue is None:
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            queue, accepted = operand._node.queue, list(operands)
+            break
+    else:
         raise DTypeError(f"{name} needs a tensor, not {' and '.join(type(operand).__name__ for operand in operands)}")
-
-    def accepted(operand: Any) -> Any:
+    for k, operand in enumerate(operands):
         if isinstance(operand, np.generic) and operand.dtype.kind in "biuf":
-            return operand.item()
-        if isinstance(operand, Tensor | int | float):
-            return operand
-        return creation.as_operand(queue, operand, _wide_dtype(operand, operands))
-
-    return queue, [accepted(operand) for operand in operands]
+            accepted[k] = operand.item()
+        elif not isinstance(operand, (Tensor, int, float)):
+            accepted[k] = creation.as_operand(queue, operand, _wide_dtype(operand, operands))
+    return queue, accepted
 
 
 def common_dtype(name: str, operands: list[Any]) -> ScalarType:
     """Python numbers take the tensors' dtype, unless they are of a higher kind."""
     dtype: Any = BOOL
     for operand in operands:
-        own = operand._dtype if isinstance(operand, Tensor) else operand
+        own = operand.dtype if isinstance(operand, Tensor) else operand
         if isinstance(own, ScalarType):
-            dtype, before = promote(dtype, own), dtype
+            dtype, before = own if dtype in (own, BOOL) else promote(dtype, own), dtype
             if dtype is None:
                 raise DTypeError(f"{name} cannot mix {before} and {own}. Convert one with .astype().")
     for operand in operands:
@@ -150,10 +152,14 @@ def common_shape(name: str, shapes: list[Shape]) -> Shape:
 def conformed(queue: Queue, operand: Any, shape: Shape, dtype: ScalarType) -> Tensor:
     if not isinstance(operand, Tensor):
         return creation.constant(queue, shape, dtype, operand)
-    if operand._dtype is not dtype and overflow.may_become_infinite(operand, dtype):
-        return overflow.converted(views.broadcast_to(operand, shape), dtype)  # in this order, the check can fuse
-    converted = operand if operand._dtype is dtype else cast(operand, dtype)
-    return converted if converted._shape == shape else views.broadcast_to(converted, shape)
+    node = operand._node
+    if node.dtype is not dtype:
+        if overflow.may_become_infinite(operand, dtype):
+            return overflow.converted(views.broadcast_to(operand, shape), dtype)  # in this order, the check can fuse
+        operand = cast(operand, dtype)
+    return (
+        operand if node.shape == shape else apply(views.BROADCAST, (operand,), views.broadcast_shape(node.shape, shape))
+    )
 
 
 def promoted(name: str, given: tuple[Any, ...]) -> list[Tensor]:
@@ -164,39 +170,37 @@ def promoted(name: str, given: tuple[Any, ...]) -> list[Tensor]:
 
 
 def operate(name: str, *given: Any) -> Tensor:
-    key: list[Any] = [name]
-    for operand in given:
-        if isinstance(operand, Tensor):
-            key += operand._shape, operand._dtype
-            queue = operand._stream.queue
-        else:
-            key.append(type(operand))
-    decision = _decisions.get(tuple(key))
-    if decision is None:
-        return _decide(tuple(key), name, given)
-    primitive, shape, dtypes = decision
+    key: tuple[Any, ...] = (name,)
+    mode = active_mode.get()
     sources: list[Any] = []
     parents: list[Any] = []
-    for operand, dtype in zip(given, dtypes):  # noqa: B905 - `strict` costs time here
-        if not isinstance(operand, Tensor):
-            if dtype is F16 and _is_faint(name, operand):
-                break
+    for operand in given:
+        if isinstance(operand, Tensor):
+            state = operand if mode is None else mode.state_of(operand)
+            sources.append(node := state._own_node)
+            parents.append(state._own_vertex)
+            key += node.shape, node.dtype
+        else:
+            sources.append(None)
+            parents.append(None)
+            key += (type(operand),)
+    if (decision := _decisions.get(key)) is None:
+        return _decide(key, name, given)
+    primitive, shape, unlike = decision
+    for k, dtype in unlike:
+        if sources[k] is not None:
+            operand = conformed(node.queue, given[k], shape, dtype)
+            sources[k], parents[k] = operand._node, operand._vertex
+        elif dtype is F16 and _is_faint(name, given[k]):
+            return _decide(key, name, given)
+        else:
             try:
-                sources.append(creation.constant_node(queue, shape, dtype, operand))
+                sources[k] = creation.constant_node(node.queue, shape, dtype, given[k])
             except RangeError:
                 break
-            parents.append(None)
-        else:
-            if operand._dtype is not dtype and dtype is F16:
-                operand = conformed(queue, operand, shape, dtype)
-            elif operand._dtype is not dtype or operand._shape != shape:
-                operand = cast(operand, dtype) if operand._dtype is not dtype else operand
-                operand = apply(views.BROADCAST, (operand,), shape) if operand._shape != shape else operand
-            sources.append(operand._node)
-            parents.append(operand._vertex)
     else:
         return apply_to_nodes(primitive, tuple(sources), tuple(parents), ())
-    return _decide(tuple(key), name, given)
+    return _decide(key, name, given)
 
 
 def _stand_in(name: str, position: int, number: float, dtype: ScalarType) -> float:
@@ -249,7 +253,7 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     if len(given) != count:
         raise DTypeError(f"{name} takes {count} operand{'s' * (count > 1)}, not {len(given)}")
     queue, operands = as_operands(name, given)
-    if name in _COMPARISONS and any(isinstance(o, Tensor) and o._dtype.is_integer for o in operands):
+    if name in _COMPARISONS and any(isinstance(o, Tensor) and o.dtype.is_integer for o in operands):
         operands = [_whole(name, k, o) if isinstance(o, float) else o for k, o in enumerate(operands)]
     conditions = int(name == "where")
     dtype = common_dtype(name, operands[conditions:])
@@ -260,10 +264,10 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     if name == "nextafter" and dtype is BF16:
         primitive = NEXT_BF16
     if name == "pow" and not isinstance(operands[1], Tensor):
-        if operands[1] in (2, 3) and dtype is operands[0]._dtype:
+        if operands[1] in (2, 3) and dtype is operands[0].dtype:
             return operands[0] * operands[0] * operands[0] if operands[1] == 3 else operands[0] * operands[0]  # type: ignore[no-any-return]
         dtype = F32 if operands[1] < 0 and not dtype.is_float else dtype
-    shape = common_shape(name, [operand._shape for operand in operands if isinstance(operand, Tensor)])
+    shape = common_shape(name, [operand.shape for operand in operands if isinstance(operand, Tensor)])
     if name in _COMPARISONS and dtype.is_integer and any(type(o) is int and not dtype.holds(o) for o in operands):
         # Every element is on the same side of such a number as 0 is.
         sides = [0 if isinstance(o, Tensor) else 1 if o > 0 else -1 for o in operands]
@@ -283,5 +287,6 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     if not values_matter and {bool, int, float}.issuperset(numbers):
         if len(_decisions) >= _MAX_DECISIONS:
             _decisions.clear()
-        _decisions[key] = primitive, shape, dtypes
+        kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in given]
+        _decisions[key] = primitive, shape, [(k, own) for k, own in enumerate(dtypes) if kinds[k] != (shape, own)]
     return result

@@ -75,7 +75,7 @@ def _gradient(grad: Tensor, result: Tensor, query: Tensor, key: Tensor, value: T
     )
 
 
-def _with_patch(inputs: list[Input], limits: Limits) -> list[Input]:
+def _with_new_token(inputs: list[Input], limits: Limits) -> list[Input]:
     """A cache that takes a token gives `where(flags, new, old)`. Attention reads those, so as not to wait."""
     query, key, value, *masks = inputs
     if query.layout.shape[2] > kernels.decode.MAX_QUERIES or limits.max_buffers < _BUFFERS_WITH_A_PATCH:
@@ -98,7 +98,7 @@ ATTENTION = Launching(
     gradient=_gradient,
     launch=kernels.attend,
     arrange=kernels.arrange,
-    absorb=_with_patch,
+    absorb=_with_new_token,
 )
 
 

@@ -24,6 +24,7 @@ from cubepy.dsl.types import (
     find_dtype,
     largest_float,
     promote,
+    to_storage,
 )
 from cubepy.errors import ArgumentError, DeviceError, DTypeError, RangeError, ShapeError
 from cubepy.kernels.layout import Shape
@@ -33,7 +34,6 @@ from cubepy.runtime.queue import Queue
 from cubepy.tensors.autodiff.backward import Opaque, Vertex, recording
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Node
 from cubepy.tensors.ops import overflow, views
-from cubepy.tensors.schedule.on_host import upload
 from cubepy.tensors.tensor import Tensor
 
 Where = Device | str | None
@@ -43,7 +43,7 @@ _KEPT_DTYPES = {spelling: dtype for spelling, dtype in FROM_NUMPY.items() if dty
 
 def supported_dtype(queue: Queue, spelling: DType) -> ScalarType:
     dtype = as_dtype(spelling)
-    if feature := missing_feature(dtype, queue.driver.target.features):
+    if feature := missing_feature(dtype, queue.target.features):
         raise DeviceError(f"{dtype} needs {FEATURES[feature]}, which {queue.label} lacks")
     return dtype
 
@@ -116,8 +116,7 @@ def converted(queue: Queue, data: Any, dtype: DType = None) -> tuple[HostArray, 
 
 def from_host(queue: Queue, data: Any, dtype: DType = None) -> Node:
     values, wanted = converted(queue, data, dtype)
-    node = Node(queue, values.shape, wanted)
-    return node.settle(upload(queue, values, node))
+    return Node(queue, values.shape, wanted, queue.upload(to_storage(values, wanted)))
 
 
 def _holds_tracked(data: Any) -> bool:
@@ -179,7 +178,7 @@ def constant(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Tens
 
 def constant_node(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Node:
     is_plain = dtype is F32 and type(number) in (float, int) and -3e38 < number < 3e38
-    return Node(queue, shape, dtype, CONSTANT, number=float(number) if is_plain else rounded(number, dtype))
+    return Node(queue, shape, dtype, None, CONSTANT, number=float(number) if is_plain else rounded(number, dtype))
 
 
 def rounded(number: Any, dtype: ScalarType) -> Any:
@@ -206,7 +205,7 @@ def as_fill(number: Any, dtype: ScalarType) -> Any:
 
 def flat_index(queue: Queue, shape: Shape) -> Tensor:
     require_indexable(shape)
-    return Tensor._of(Node(queue, shape, I32, FLAT_INDEX))
+    return Tensor._of(Node(queue, shape, I32, None, FLAT_INDEX))
 
 
 def full(

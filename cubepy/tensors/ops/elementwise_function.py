@@ -61,7 +61,7 @@ class ElementwiseFunction(Function):
         layout = tuple([self._sort(path, value, given) for path, value in zip(self._paths, values, strict=True)])
         queue, operands = arithmetic.as_operands(self._name, tuple([value for value, _ in given]))
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        shape = arithmetic.common_shape(self._name, [tensor._shape for tensor in tensors])
+        shape = arithmetic.common_shape(self._name, [tensor.shape for tensor in tensors])
         kinds = tuple([_kind(o, annotation, tensors) for o, (_, annotation) in zip(operands, given, strict=True)])
         version = self._version(layout, kinds)
         version.fit(operands)
@@ -184,12 +184,12 @@ def _leaves(values: Sequence[Any]) -> Iterator[Any]:
 def _kind(operand: Any, annotation: Any, tensors: list[Tensor]) -> Operand:
     """A Python number is held in 32 bits, unless its annotation or a 64-bit tensor asks for another width."""
     if isinstance(operand, Tensor):
-        return Operand(operand._dtype, False)
+        return Operand(operand.dtype, False)
     if isinstance(operand, bool):
         return Operand(BOOL, False)
     if isinstance(annotation, ScalarType) and (annotation.is_float or (annotation.is_integer and type(operand) is int)):
         return Operand(annotation, False)
-    dtypes = [tensor._dtype for tensor in tensors]
+    dtypes = [tensor.dtype for tensor in tensors]
     if isinstance(operand, int) and annotation is not float:
         signed, unsigned = (I64, U64) if I64 in dtypes or U64 in dtypes else (I32, U32)
         if signed.lowest <= operand <= unsigned.highest or not any(dtype.is_float for dtype in dtypes):

@@ -54,12 +54,12 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
 
 
-def _select(x: Tensor, index: Any) -> _Selection | None:
-    """None if the index has no arrays."""
-    given = index if isinstance(index, tuple) else (index,)
-    if not any(isinstance(item, _ARRAYS) for item in given):
-        return None
-    items = [_as_item(item) for item in given]
+def _has_arrays(index: Any) -> bool:
+    return any(isinstance(item, _ARRAYS) for item in (index if isinstance(index, tuple) else (index,)))
+
+
+def _select(x: Tensor, index: Any) -> _Selection:
+    items = [_as_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     spare = x.ndim - sum(map(_axes_used, items))
     if spare < 0 or sum(item is ... for item in items) > 1:
         raise BoundsError(f"too many indices for shape {x.shape}")
@@ -115,19 +115,24 @@ def _positions(queue: Queue, selection: _Selection) -> Tensor:
 
 
 def read(x: Tensor, index: Any) -> Tensor:
-    selection = _select(x, index)
-    if selection is None:
+    if not _has_arrays(index):
         return views.take(x, index)
+    selection = _select(x, index)
     positions = _positions(x._node.queue, selection)
     rows = gathering.rows_at(selection.folded(), positions, 1)
-    return views.with_shape(rows, selection.before + positions.shape + selection.after)._join(x)  # a copy, as in NumPy
+    return views.with_shape(rows, selection.before + positions.shape + selection.after)  # a copy, as in NumPy
+
+
+def is_written_back(x: Tensor, index: Any, value: Any) -> bool:
+    """Whether `x[index] = value` has happened already, as it has at the end of `x[index] += 1`."""
+    return isinstance(value, Tensor) and not _has_arrays(index) and views.is_part(x, index, value)
 
 
 def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
     """What `x` would be after `x[index] = value`."""
-    selection = _select(x, index)
-    if selection is None:
+    if not _has_arrays(index):
         return views.replaced(x, index, value)
+    selection = _select(x, index)
     written = _written(selection, value).reshape(selection.region.shape)
     region = written.transpose([selection.order.index(axis) for axis in range(written.ndim)])
     if all(item is None or item is ... or item == slice(None) for item in selection.basic):

@@ -12,7 +12,7 @@ from typing import Any
 
 from cubepy.dsl.mathematics import isnan, sqrt
 from cubepy.dsl.types import BOOL, F32, I32, ScalarType, widened
-from cubepy.kernels.matmul.exact import products_fit
+from cubepy.kernels.matmul.exact import sums_fit
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops import bounds, creation, linalg, overflow
 from cubepy.tensors.tensor import Tensor, apply
@@ -20,7 +20,7 @@ from cubepy.tensors.tensor import Tensor, apply
 # Sums or multiplies elements in a dtype, and may wrap.
 Combine = Callable[[Tensor, ScalarType], Tensor]
 
-PRODUCTS_FIT = Launching("matmul_fits", lambda a, b, is_sure: (is_sure.shape, BOOL), None, None, products_fit)
+SUMS_FIT = Launching("matmul_fits", lambda a, b, is_sure: (is_sure.shape, BOOL), None, None, sums_fit)
 
 
 def _field(x: Tensor, start: int, width: int) -> Any:
@@ -117,5 +117,5 @@ def checked_matmul(a: Tensor, b: Tensor) -> Tensor:
         return overflow.narrowed(checked_matmul(a.astype(I32), b.astype(I32)), dtype, message)
     product, batches = apply(linalg.MATMUL, [a, b]), math.prod(a.shape[:-2])
     is_sure = _lengths(a, -1) * _lengths(b, -2) < 0.99 * dtype.highest  # by the Cauchy-Schwarz inequality
-    fits = apply(PRODUCTS_FIT, [x.reshape(batches, *x.shape[-2:]) for x in (a, b, is_sure)])
+    fits = apply(SUMS_FIT, [x.reshape(batches, *x.shape[-2:]) for x in (a, b, is_sure)])
     return overflow.checked(product, fits.reshape(product.shape), message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import F32, HostArray, ScalarType, as_dtype
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.kernels import matmul as kernels
+from cubepy.kernels.layout import Shape
 from cubepy.tensors.graph import WithEpilogue
 from cubepy.tensors.ops import arithmetic, integer_totals, views
 from cubepy.tensors.tensor import Tensor, apply
@@ -31,7 +33,7 @@ MATMUL: WithEpilogue = WithEpilogue(
     gradient=lambda grad, y, a, b: (lambda: grad @ b.mT, lambda: a.mT @ grad),
     launch=kernels.matmul,
     weight_rows=kernels.weight_rows,
-    takes_row=kernels.fused_gemv.takes_row,
+    fuses_row=kernels.fused_gemv.fuses_row,
 )
 
 
@@ -57,33 +59,37 @@ def is_unrounded(operands: Any, dtype: DType) -> bool:
     return dtype is not None and as_dtype(dtype) is F32 and len(own) == 1 and own.pop().is_half
 
 
+@functools.lru_cache(maxsize=1024)
+def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape, Shape, Shape, Shape]:
+    """Of each operand as matrices, of each of those once broadcast, and of the result."""
+    if not (a and b):
+        raise ShapeError(f"matmul needs an axis on both sides, not shapes {a} and {b}. Use `*` to scale.")
+    left, right = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+    if left[-1] != right[-2]:
+        raise ShapeError(f"matmul cannot multiply shapes {a} and {b}: {left[-1]} columns against {right[-2]} rows")
+    try:
+        batch = arithmetic.common_shape("matmul", [left[:-2], right[:-2]])
+    except ShapeError:
+        raise ShapeError(f"matmul cannot broadcast the leading axes of shapes {a} and {b}") from None
+    result = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+    if len(right) == 2:  # one tall matmul, which also spares the gradient a sum over the batch
+        left, batch = (math.prod(left[:-1]), left[-1]), ()
+    return left, right, (*batch, *left[-2:]), (*batch, *right[-2:]), result
+
+
 def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     """`a @ b`: leading axes broadcast, and a vector counts as a row or a column. Integers wrap only with a `dtype`."""
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
-    shapes = getattr(a, "shape", ()), getattr(b, "shape", ())
-    if not all(shapes):
-        raise ShapeError(
-            f"matmul needs an axis on both sides, not shapes {shapes[0]} and {shapes[1]}. Use `*` to scale."
-        )
-    left, right = a.reshape(1, a.size) if a.ndim == 1 else a, b.reshape(b.size, 1) if b.ndim == 1 else b
-    if left.shape[-1] != right.shape[-2]:
-        mismatch = f"{left.shape[-1]} columns against {right.shape[-2]} rows"
-        raise ShapeError(f"matmul cannot multiply shapes {a.shape} and {b.shape}: {mismatch}")
+    own = getattr(a, "shape", ()), getattr(b, "shape", ())
+    left, right, whole_left, whole_right, shape = _shapes(*own)
+    a, b = a if left == own[0] else views.with_shape(a, left), b if right == own[1] else views.with_shape(b, right)
     wraps = dtype is not None
-    primitive = WIDE_MATMUL if wraps and is_unrounded((left, right), dtype) else MATMUL
+    primitive = WIDE_MATMUL if wraps and is_unrounded((a, b), dtype) else MATMUL
     if wraps and primitive is MATMUL:
-        left, right = left.astype(dtype), right.astype(dtype)
-    dtype = arithmetic.common_dtype("matmul", [left, right])
+        a, b = a.astype(dtype), b.astype(dtype)
+    dtype = arithmetic.common_dtype("matmul", [a, b])
     if dtype.is_bool:
         raise DTypeError("matmul takes numbers, not bool. Convert with .astype().")
-    try:
-        batch = arithmetic.common_shape("matmul", [left.shape[:-2], right.shape[:-2]])
-    except ShapeError:
-        raise ShapeError(f"matmul cannot broadcast the leading axes of shapes {a.shape} and {b.shape}") from None
-    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-    if right.ndim == 2 and left.ndim > 2:  # one tall product, which also spares the gradient a sum over the batch
-        left, batch = left.reshape(math.prod(left.shape[:-1]), left.shape[-1]), ()
-    left, right = (arithmetic.conformed(queue, x, (*batch, *x.shape[-2:]), dtype) for x in (left, right))
-    is_checked = dtype.is_integer and not wraps
-    product = integer_totals.checked_matmul(left, right) if is_checked else apply(primitive, [left, right])
-    return product if product.shape == shape else apply(views.RESHAPE, [product], shape)
+    a, b = arithmetic.conformed(queue, a, whole_left, dtype), arithmetic.conformed(queue, b, whole_right, dtype)
+    product = integer_totals.checked_matmul(a, b) if dtype.is_integer and not wraps else apply(primitive, (a, b))
+    return product if product.shape == shape else views.with_shape(product, shape)

@@ -160,8 +160,8 @@ def _where_gradient(grad: Any, result: Any, condition: Any, a: Any, b: Any) -> A
     return None, lambda: m.where(condition, grad, 0), lambda: m.where(condition, 0, grad)
 
 
-def _gradient_of_two(slopes: tuple[Any, ...], grad: Any, result: Any, a: Any, b: Any) -> Any:
-    return lambda: grad * slopes[0](a, b, result), lambda: grad * slopes[1](a, b, result)
+def _gradient_of_two(rules: tuple[Any, ...], grad: Any, result: Any, a: Any, b: Any) -> Any:
+    return lambda: grad * rules[0](a, b, result), lambda: grad * rules[1](a, b, result)
 
 
 def _sign(x: Any) -> Any:

@@ -65,7 +65,7 @@ def converted(x: Tensor, dtype: ScalarType) -> Tensor:
 
 
 def _has(x: Tensor, feature: str) -> bool:
-    return feature in x._node.queue.driver.target.features
+    return feature in x._node.queue.target.features
 
 
 def widest(x: Tensor) -> ScalarType:

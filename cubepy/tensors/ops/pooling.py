@@ -79,7 +79,7 @@ GREATEST: Launching = Launching(
     result=lambda x, window, grid, _, gives_positions: ((*x.shape[:2], *grid), I32 if gives_positions else x.dtype),
     numpy=_greatest_in_numpy,
     gradient=lambda grad, y, x, window, grid, is_adaptive, _: (_gradient(grad, x, window, grid, is_adaptive),),
-    launch=windows.greatest,
+    launch=windows.launch_max_pool,
     arrange=lambda images, *_: Arrangement((None,), windows.result_order(images)),
 )
 HANDED_BACK = Launching(
@@ -90,7 +90,7 @@ HANDED_BACK = Launching(
         apply(GATHER, [_as_columns(grad), _as_columns(positions)]).reshape(values.shape),
         None,
     ),
-    launch=windows.handed_back,
+    launch=windows.launch_max_pool_gradient,
     arrange=lambda values, positions, *_: Arrangement(((order := windows.result_order(positions)), order), order),
 )
 

@@ -10,9 +10,9 @@ import numpy as np
 from cubepy.dsl.types import I32, HostArray, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels import sort as kernels
-from cubepy.tensors.graph import Launching
+from cubepy.tensors.graph import Launching, MultiResult
 from cubepy.tensors.ops import arithmetic, checks, gathering, views
-from cubepy.tensors.tensor import Tensor, apply
+from cubepy.tensors.tensor import Tensor, apply, apply_multiple
 
 
 class TopK(NamedTuple):
@@ -20,18 +20,24 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-def _argsort_in_numpy(x: HostArray, keep: int, descending: bool) -> Any:
+def _sort_in_numpy(x: HostArray, keep: int, descending: bool) -> Any:
     if descending:  # reversed twice, so that ties stay in order
-        return x.shape[1] - 1 - np.argsort(x[:, ::-1], stable=True)[:, ::-1][:, :keep]
-    return np.argsort(x, stable=True)[:, :keep]
+        order = x.shape[1] - 1 - np.argsort(x[:, ::-1], stable=True)[:, ::-1][:, :keep]
+    else:
+        order = np.argsort(x, stable=True)[:, :keep]
+    return np.take_along_axis(x, order, axis=1), order
 
 
-ARGSORT = Launching(
-    "argsort",
-    result=lambda rows, keep, descending: ((rows.shape[0], keep), I32),
-    numpy=_argsort_in_numpy,
-    gradient=None,
-    launch=kernels.argsort,
+def _sort_gradient(grads: dict[int, Tensor], results: list[Tensor], rows: Tensor, *_: Any) -> tuple[Tensor]:
+    return (gathering.summed_at(grads[0][..., None], results[1][..., None], rows.shape[1])[..., 0].astype(rows.dtype),)
+
+
+SORT = MultiResult(
+    "sort",
+    result=lambda rows, keep, descending: [((rows.shape[0], keep), dtype) for dtype in (widened(rows.dtype), I32)],
+    numpy=_sort_in_numpy,
+    gradient=_sort_gradient,
+    launch=kernels.sort,
 )
 SEARCH = Launching(
     "searchsorted",
@@ -50,10 +56,9 @@ def _first_in_order(name: str, x: Tensor, axis: int, descending: bool, keep: int
     if keep > length:
         raise ShapeError(f"{name} cannot take {keep} elements along axis {axis} of shape {x.shape}")
     source, shape = views.folded(x, axis), views.with_length(x.shape, axis, keep)
-    order = apply(ARGSORT, [source.mT.reshape(blocks * columns, length)], keep, bool(descending))
-    positions = order.reshape(blocks, columns, keep).mT
-    values = apply(gathering.GATHER, [source, positions])
-    return TopK(views.with_shape(values, shape), views.with_shape(positions, shape))
+    results = apply_multiple(SORT, [source.mT.reshape(blocks * columns, length)], keep, bool(descending))
+    values, positions = (views.with_shape(each.reshape(blocks, columns, keep).mT, shape) for each in results)
+    return TopK(values.astype(x.dtype), positions.copy())
 
 
 def sort(x: Tensor, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from cubepy.dsl.derivative import pull_back
+from cubepy.dsl.derivative import vjp
 from cubepy.dsl.ir import instructions
 from cubepy.dsl.trace import Trace
 from cubepy.dsl.types import element_of
@@ -31,7 +31,7 @@ class TracedOp:
         queue = operands[0]._node.queue
         for dtype in self._wide_dtypes:
             creation.supported_dtype(queue, dtype)
-        room = queue.driver.limits.max_buffers - 1 - self.trace.reports
+        room = queue.limits.max_buffers - 1 - self.trace.reports
         if len(operands) > room:
             count = len({operand._node for operand in operands if operand._node.primitive is not CONSTANT})
             if count > room:
@@ -46,7 +46,7 @@ class TracedOp:
 
     def _gradient_of(self, operand: int, grad: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
         if operand not in self._derivatives:
-            trace = pull_back(self.trace, operand)
+            trace = vjp(self.trace, operand)
             self._derivatives[operand] = None if trace is None else TracedOp(trace, f"{self.primitive.name}_gradient")
         derivative = self._derivatives[operand]
         return creation.zeros_like(operands[operand]) if derivative is None else derivative([*operands, grad])

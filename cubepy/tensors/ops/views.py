@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from cubepy.dsl.types import HostArray
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.kernels.elementwise import overwritten
-from cubepy.kernels.layout import Layout, Shape, Span
+from cubepy.kernels.layout import Layout, Shape, Span, inverse
+from cubepy.tensors.aliases import Alias, ViewStep
 from cubepy.tensors.autodiff.backward import recording
 from cubepy.tensors.graph import Launching, Rearranging
 from cubepy.tensors.ops import arithmetic, creation
@@ -19,6 +21,12 @@ from cubepy.tensors.ops.checks import as_axes, as_axis, require_tensor
 from cubepy.tensors.tensor import Tensor, apply
 
 Spans = tuple[Span, ...]
+
+_BROADCAST = "a broadcast tensor cannot be written, since its elements repeat. Write to a `.copy()` of it."
+_ELEMENT = (
+    "this is one element of another tensor, which a write to it would not change. "
+    "Write `t[i] = value`, or take a view of the element with `t[i, ...]`."
+)
 
 
 def _slices(spans: Spans) -> tuple[slice, ...]:
@@ -78,18 +86,40 @@ OVERWRITE: Launching = Launching(
 )
 
 
+def _as_view(result: Tensor, base: Tensor, primitive: Rearranging, setting: Any) -> Tensor:
+    result._set_alias(Alias(result, base._alias or base._set_alias(Alias(base)), (primitive, setting, base.shape)))
+    return result
+
+
 def _view(primitive: Rearranging, x: Tensor, setting: Any) -> Tensor:
-    return as_view(apply(primitive, [x], setting), x)
+    return _as_view(apply(primitive, [x], setting), x, primitive, setting)
 
 
-def as_view(result: Tensor, original: Tensor) -> Tensor:
-    """A write to it raises for as long as the original, or another view of that, could miss the write."""
-    result._is_view = True
-    return result._join(original)
+def read_only(x: Tensor, refusal: str) -> Tensor:
+    """For a new tensor, a write to which could not reach what it came from."""
+    x._set_alias(Alias(x, refusal=refusal))
+    return x
+
+
+def is_element(x: Tensor) -> bool:
+    return (alias := x._alias) is not None and alias.refusal is _ELEMENT
+
+
+def taken(base: Tensor, step: ViewStep, shape: Shape) -> Tensor:
+    """What an alias's step gives."""
+    return with_shape(apply(step[0], [base], step[1]), shape)
+
+
+def put_back(base: Tensor, step: ViewStep, view: Tensor) -> Tensor:
+    """What `base` would be with `view` in the place that the step takes."""
+    primitive, setting, shape = step
+    if primitive is SLICE:
+        return _overwritten(base, setting, view)
+    return apply(PERMUTE, [view], inverse(setting)) if primitive is PERMUTE else with_shape(view, shape)
 
 
 def with_shape(x: Tensor, shape: Shape) -> Tensor:
-    """A reshape within another op: unchecked, and its result can be written."""
+    """A reshape within another op: unchecked, and its result is no view."""
     return apply(RESHAPE, [x], shape)
 
 
@@ -117,7 +147,7 @@ def resolved(own: Shape, shape: Any) -> Shape:
 
 
 def reshape(x: Tensor, shape: Any, *, copy: bool | None = None) -> Tensor:
-    """The same elements in another shape, of which one size may be -1. With `copy`, the result can be written."""
+    """The same elements in another shape, of which one size may be -1. With `copy`, the result is no view."""
     require_tensor("reshape", x)
     sizes = resolved(x.shape, shape)
     return with_shape(x, sizes) if copy else _view(RESHAPE, x, sizes)
@@ -143,13 +173,18 @@ def refuse_swap(x: Tensor, axes: tuple[Any, ...]) -> None:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def broadcast_shape(own: Shape, sizes: Shape) -> Shape:
+    """`sizes`, if `own` can be broadcast to them."""
+    pairs = zip(own[::-1], sizes[::-1], strict=False)
+    if len(sizes) < len(own) or any(have not in (1, want) for have, want in pairs):
+        raise ShapeError(f"shape {own} cannot be broadcast to {sizes}")
+    return sizes
+
+
 def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     require_tensor("broadcast_to", x)
-    sizes = creation.as_shape(shape)
-    pairs = zip(x.shape[::-1], sizes[::-1], strict=False)
-    if len(sizes) < x.ndim or any(have not in (1, want) for have, want in pairs):
-        raise ShapeError(f"shape {x.shape} cannot be broadcast to {sizes}")
-    return _view(BROADCAST, x, sizes)
+    return read_only(apply(BROADCAST, [x], broadcast_shape(x.shape, creation.as_shape(shape))), _BROADCAST)
 
 
 def _span(item: Any, axis: int, length: int) -> Span:
@@ -191,7 +226,18 @@ def _resolve(index: Any, shape: Shape) -> tuple[Spans, Shape]:
 
 def take(x: Tensor, index: Any) -> Tensor:
     spans, shape = _resolve(index, x.shape)
-    return as_view(with_shape(apply(SLICE, [x], spans), shape), x)
+    part = taken(x, (SLICE, spans, x.shape), shape)
+    if shape or any(item is ... for item in (index if isinstance(index, tuple) else (index,))):
+        return _as_view(part, x, SLICE, spans)
+    return read_only(part, _ELEMENT)
+
+
+def is_part(x: Tensor, index: Any, view: Tensor) -> bool:
+    """Whether `view` is `x[index]`, and was the last to write `x`."""
+    alias = view._alias
+    if alias is None or not alias.version or alias.base is None or alias.base is not x._alias:
+        return False
+    return not alias.is_stale and _resolve(index, x.shape) == (alias.step[1], view.shape)
 
 
 def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:
@@ -208,7 +254,11 @@ def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:
 def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
     """What `x` would be after `x[index] = value`."""
     spans, shape = _resolve(index, x.shape)
-    values = as_assigned(x, value, shape).reshape([span.length for span in spans])
+    return _overwritten(x, spans, as_assigned(x, value, shape))
+
+
+def _overwritten(x: Tensor, spans: Spans, values: Tensor) -> Tensor:
+    values = with_shape(values, tuple(span.length for span in spans))
     if spans == _resolve(..., x.shape)[0] and not (x.requires_grad and recording.get()):
         return values  # nothing of the old value is left, not even its faults
     return apply(OVERWRITE, [x, values], spans)

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field, replace
 
 from cubepy.backends.driver import Limits
 from cubepy.kernels import rows
+from cubepy.kernels.heuristics.reductions import longest_row
 from cubepy.kernels.layout import Layout, merge_axes
-from cubepy.tensors.graph import Elementwise, Launching, Reducing, WithEpilogue
-from cubepy.tensors.schedule.lowering import Input, Op
+from cubepy.tensors.graph import RESULT, Elementwise, Launching, Reducing, WithEpilogue
+from cubepy.tensors.schedule.lowering import GIVEN, Input, Op
 
 _MAX_FUSED = 48  # ops in one kernel, which bounds the time that compiling it takes
 RESERVED_BUFFERS = 2  # for reports, and for scalars that do not fit the push constants
@@ -39,7 +40,7 @@ class Group:
     stored: list[Op] = field(default_factory=list)
     anchor: Op | None = None  # the op whose own kernel does the work
     length: int | None = None
-    feeder: Group | None = None  # whose one row is the anchor's first input, and which this kernel does first
+    prologue: Group | None = None  # it computes the one row that is the anchor's first input
 
     @functools.cached_property
     def inputs(self) -> list[Op]:
@@ -51,11 +52,11 @@ class Group:
     @property
     def members(self) -> dict[Op, None]:
         """Each after its inputs."""
-        return (self.feeder.members if self.feeder else {}) | dict.fromkeys(reversed(self.stages))
+        return (self.prologue.members if self.prologue else {}) | dict.fromkeys(reversed(self.stages))
 
     @property
     def outputs(self) -> list[Op]:
-        return self.feeder.stored + self.stored if self.feeder else self.stored
+        return self.prologue.stored + self.stored if self.prologue else self.stored
 
     def stage_of_inputs(self, op: Op) -> Stage | None:
         """None if the op reads memory itself."""
@@ -84,59 +85,80 @@ def _spread(source: Input) -> int | None:
     return length if merge_axes([source.layout]) == merge_axes([Layout((source.op.size, length), (1, 0))]) else None
 
 
-def group(ops: list[Op], limits: Limits, fuses: bool) -> list[Group]:
-    """In the order in which they run."""
+def group(ops: list[Op], limits: Limits, fuses: bool) -> tuple[list[Group], set[Op]]:
+    """The groups, in the order in which they run; and the ops that stay unstored, and may be computed again."""
     readers: dict[Op, list[tuple[Op, Input]]] = defaultdict(list)
     homes: dict[Op, Group] = {}
-    # Ops that may be asked for again, or that something unstored would then compute again.
     awaited: set[Op] = set()
     for order, op in reversed(list(enumerate(ops))):
-        if op.primitive is None or op.is_generated:
+        if op.primitive is GIVEN or op.is_generated:
             continue
-        first = min((homes[reader] for reader, _ in readers[op]), key=lambda home: home.order, default=None)
-        is_awaited = op.is_held or any(reader in awaited for reader, _ in readers[op])
-        is_costly = not (isinstance(op.primitive, Elementwise) and op.primitive.is_total)
-        stored = op.is_root or (is_awaited and is_costly) or any(homes[r] is not first for r, _ in readers[op])
-        reads = [(reader, source) for reader, source in readers[op] if homes[reader] is first]
-        home = _joined(first, op, reads, stored, limits) if fuses and first else None
-        if first and home:
-            vars(first).update(vars(home))
-        homes[op] = first if first and home else _alone(order, op, limits)
-        if is_awaited and op not in homes[op].stored:
-            awaited.add(op)
+        if op.primitive is RESULT:  # its op's kernel stores it
+            producer = op.inputs[0].op
+            homes[op] = homes.setdefault(producer, Group(order, anchor=producer))
+            homes[op].stages[op] = Stage.ELEMENT
+            homes[op].stored.append(op)
+            continue
+        if op in homes:
+            homes[op].stages[op] = Stage.ELEMENT
+        else:
+            is_awaited = op.is_held or any(reader in awaited for reader, _ in readers[op])
+            homes[op] = _home(order, op, readers[op] if fuses else [], homes, is_awaited, limits)
+            if is_awaited and op not in homes[op].stored:
+                awaited.add(op)
         for source in op.inputs:
             readers[source.op].append((op, source))
     groups = sorted(set(homes.values()), key=lambda home: home.order)
-    fed = {home for home in groups if fuses and home.length and _feed(home, readers, homes, limits)}
-    return [home for home in groups if home not in fed]
+    absorbed = {home for home in groups if fuses and home.length and _fuse_into_gemv(home, readers, homes, limits)}
+    return [home for home in groups if home not in absorbed], awaited
 
 
-def _feed(feeder: Group, readers: dict[Op, list[tuple[Op, Input]]], homes: dict[Op, Group], limits: Limits) -> bool:
-    """Has the products that read a single row make it themselves, if the first kernel to need any of it is one."""
-    later = {homes[reader] for op in feeder.stored for reader, _ in readers[op]} - {feeder}
+def _home(
+    order: int, op: Op, readers: list[tuple[Op, Input]], homes: dict[Op, Group], is_awaited: bool, limits: Limits
+) -> Group:
+    """The group of the op's first reader if it can join that, or else a new one."""
+    if not readers:
+        return _alone(order, op, limits)
+    first = min((homes[reader] for reader, _ in readers), key=lambda home: home.order)
+    reads = [(reader, source) for reader, source in readers if homes[reader] is first]
+    # A loop that carries a pending value would otherwise compile a longer kernel in each step.
+    is_carried = op.is_recomputed and not all(reader.is_recomputed for reader, _ in readers)
+    is_costly = is_carried or not (isinstance(op.primitive, Elementwise) and op.primitive.is_total)
+    stored = op.is_root or (is_awaited and is_costly) or len(reads) < len(readers)
+    if (grown := _joined(first, op, reads, stored, limits)) is None:
+        return _alone(order, op, limits)
+    vars(first).update(vars(grown))
+    return first
+
+
+def _fuse_into_gemv(
+    prologue: Group, readers: dict[Op, list[tuple[Op, Input]]], homes: dict[Op, Group], limits: Limits
+) -> bool:
+    """Has the matmuls that read a single row compute it themselves, if the first kernel to need any of it is one."""
+    later = {homes[reader] for op in prologue.stored for reader, _ in readers[op]} - {prologue}
     in_turn = sorted(later, key=lambda home: home.order)
-    takers = [home for home in in_turn if _may_feed(feeder, home, limits)]
+    takers = [home for home in in_turn if _gemv_can_take(prologue, home, limits)]
     if not takers or takers[0] is not in_turn[0]:
         return False
     for home in takers:
-        home.feeder = feeder if home is takers[0] else replace(feeder, stored=[])
+        home.prologue = prologue if home is takers[0] else replace(prologue, stored=[])
     return True
 
 
-def _may_feed(feeder: Group, home: Group, limits: Limits) -> bool:
+def _gemv_can_take(prologue: Group, home: Group, limits: Limits) -> bool:
     anchor = home.anchor
-    if anchor is None or not isinstance(anchor.primitive, WithEpilogue) or anchor.primitive.takes_row is None:
+    if anchor is None or not isinstance(anchor.primitive, WithEpilogue) or anchor.primitive.fuses_row is None:
         return False
     row, weights = anchor.inputs[:2]
-    reads = [source for op in home.stages for source in op.inputs if source.op in feeder.stages]
-    if reads != [row] or not row.is_whole or row.op.is_steady or row.layout.shape != (1, feeder.length):
+    reads = [source for op in home.stages for source in op.inputs if source.op in prologue.stages]
+    if reads != [row] or not row.is_whole or row.op.is_constant or row.layout.shape != (1, prologue.length):
         return False
     layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
-    widest = max(op.dtype.size for op in feeder.stages)
+    widest = max(op.dtype.size for op in prologue.stages)
     return (
-        feeder.stages[row.op] is Stage.ELEMENT
-        and anchor.primitive.takes_row(layout, row.op.dtype, widest, limits)
-        and _fits(limits, feeder, home)
+        prologue.stages[row.op] is Stage.ELEMENT
+        and anchor.primitive.fuses_row(layout, row.op.dtype, widest, limits)
+        and _fits(limits, prologue, home)
     )
 
 
@@ -147,10 +169,10 @@ def _fits(limits: Limits, *groups: Group) -> bool:
 
 
 def _row_length(op: Op, limits: Limits) -> int | None:
-    """That of a reduction whose rows fit in a team's registers."""
+    """That of a reduction whose rows fit in the registers of a group reduction."""
     if isinstance(op.primitive, Reducing):
         blocks, length, columns = op.settings
-        if blocks and columns == 1 and 1 < length <= rows.longest_row(limits):
+        if blocks and columns == 1 and 1 < length <= longest_row(limits):
             return int(length)
     return None
 
@@ -168,13 +190,13 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
     for reader, source in reads:
         stage = home.stage_of_inputs(reader)
         if not source.is_whole:
-            length = None if op.is_steady and not reader.is_steady else _spread(source)
+            length = None if op.is_constant and not reader.is_constant else _spread(source)
             if stage is not Stage.ELEMENT or home.anchor or not length or grown.length not in (None, length):
                 return None
             stage, grown.length = Stage.ROW, length
         wanted.add(stage)
     stage = wanted.pop()
-    if wanted or stage is None or (stage is Stage.BEFORE and stored) or (grown.length or 0) > rows.longest_row(limits):
+    if wanted or stage is None or (stage is Stage.BEFORE and stored) or (grown.length or 0) > longest_row(limits):
         return None
 
     is_plain = grown.anchor is None and grown.length is None

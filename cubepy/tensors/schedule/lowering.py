@@ -20,8 +20,10 @@ from cubepy.tensors.graph import (
     ARRANGED,
     CONSTANT,
     FLAT_INDEX,
+    RESULT,
     Elementwise,
     Launching,
+    Primitive,
     Rearranging,
     Reducing,
     Unpacking,
@@ -32,16 +34,18 @@ from cubepy.tensors.graph import (
 _CHEAP_OPS, _SMALL_SIZE = 8, 1 << 16
 _DEEPEST_SINK = 128
 
+GIVEN = Primitive("given", lambda x: (x.shape, x.dtype), None, None)
 _COPY = Elementwise("copy", lambda x: (x.shape, x.dtype), None, None, identity)
 
 
 class Entry(NamedTuple):
     """A node without its data. Sources are places in the same list."""
 
-    primitive: Any
+    primitive: Primitive | None
     settings: tuple[Any, ...]
     shape: Shape
     dtype: ScalarType
+    is_recomputed: bool
     sources: tuple[int, ...]
     holders: int  # references to it, those of the list's nodes included
 
@@ -88,7 +92,7 @@ class PackedInput(NamedTuple):
 
 @dataclass(eq=False)
 class Op:
-    primitive: Any  # None if the value is in memory already
+    primitive: Primitive  # `GIVEN` if the value is in memory already
     settings: tuple[Any, ...]  # a reduction's are its blocks, length and columns; a constant's is its node
     shape: Shape
     dtype: ScalarType
@@ -96,8 +100,9 @@ class Op:
     places: list[int] = field(default_factory=list)  # the nodes that its buffer would settle
     orders: dict[int, Shape] = field(default_factory=dict)  # of those among them whose axes it has rearranged
     packed: PackedInput | None = None
-    is_steady: bool = False  # whether it comes from a plan's weights alone, and so will be folded
+    is_constant: bool = False  # whether it comes from a plan's weights alone, and so will be folded
     is_root: bool = False
+    is_recomputed: bool = False  # whether kernels have computed it twice already, and not stored it
     is_held: bool = False  # whether something outside this graph may yet ask for it
     chain: float = 0  # the elementwise ops that lead to it, or infinity if a kernel before could take it in
 
@@ -110,19 +115,21 @@ class Op:
         return self.primitive is CONSTANT or self.primitive is FLAT_INDEX
 
 
-def lower(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int]) -> list[Op]:
+def lower(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], constant: Collection[int]) -> list[Op]:
     """The ops that the roots need, each after its inputs."""
-    ops = _Lowering(queue, entries, frozenset(roots), steady).ops
+    ops = _Lowering(queue, entries, frozenset(roots), constant).ops
     needed = {op for op in ops if op.is_root}
     for op in reversed(ops):
         if op in needed:
             needed.update(source.op for source in op.inputs)
-    return [op for op in ops if op in needed]
+    return [op for op in ops if op in needed or (op.primitive is RESULT and op.inputs[0].op in needed)]
 
 
 class _Lowering:
-    def __init__(self, queue: Queue, entries: Sequence[Entry], roots: Collection[int], steady: Collection[int]) -> None:
-        self.fuses, self.limits = queue.fuses, queue.driver.limits
+    def __init__(
+        self, queue: Queue, entries: Sequence[Entry], roots: Collection[int], constant: Collection[int]
+    ) -> None:
+        self.fuses, self.limits = queue.fuses, queue.limits
         self.ops: list[Op] = []
         self.sunk: dict[Input, Input] = {}
         self.copies: dict[Input, Input] = {}
@@ -132,13 +139,14 @@ class _Lowering:
         seen: list[Input] = []
         for place, entry in enumerate(entries):
             value = self.value(entry, [seen[source] for source in entry.sources], place in roots)
-            value.op.is_steady |= place in steady
+            value.op.is_constant |= place in constant
             if entry.primitive is CONSTANT:
                 value.op.settings = (place,)
             if place in roots and (value.op.is_generated or not value.is_whole):
                 value = self.copy(value)
             if place in roots or not isinstance(entry.primitive, Rearranging):
                 value.op.places.append(place)
+                value.op.is_recomputed |= entry.is_recomputed
                 if order := value.order:
                     value.op.orders[place] = order
             value.op.is_root |= place in roots
@@ -146,11 +154,11 @@ class _Lowering:
             seen.append(value._replace(is_private=value.is_private and readers[place] == 1 and place not in roots))
 
     def add(
-        self, primitive: Any, settings: tuple[Any, ...], shape: Shape, dtype: ScalarType, inputs: list[Input]
+        self, primitive: Primitive, settings: tuple[Any, ...], shape: Shape, dtype: ScalarType, inputs: list[Input]
     ) -> Input:
         op = Op(primitive, settings, shape, dtype, inputs)
         stored = [source.op for source in inputs if not source.op.is_generated]
-        op.is_steady = bool(stored) and all(source.is_steady for source in stored)
+        op.is_constant = bool(stored) and all(source.is_constant for source in stored)
         if isinstance(primitive, Elementwise):
             op.chain = 1 + sum(source.chain for source in {each.op for each in inputs})
         elif isinstance(primitive, Reducing | WithEpilogue):
@@ -172,8 +180,10 @@ class _Lowering:
             )
             assert viewed is not None
             return viewed._replace(is_arranged=True) if primitive is ARRANGED else viewed
+        if primitive is RESULT:
+            return self.add_in(None, entry, inputs)
         if isinstance(primitive, Launching):
-            return self.launched(entry, inputs)
+            return self.launched(primitive, entry, inputs)
         order = None
         if isinstance(primitive, Reducing):
             inputs[0], settings = _gather_axes(inputs[0], settings[0])
@@ -184,17 +194,18 @@ class _Lowering:
     def add_in(self, order: Shape | None, entry: Entry, inputs: list[Input]) -> Input:
         """An op that gives the entry's elements with their axes in `order`."""
         shape = entry.shape if order is None else tuple(entry.shape[axis] for axis in order)
-        value = self.add(entry.primitive, entry.settings, shape, entry.dtype, inputs)
+        value = self.add(entry.primitive or GIVEN, entry.settings, shape, entry.dtype, inputs)
         return value if order is None else value.permuted(inverse(order))._replace(is_arranged=True)
 
-    def launched(self, entry: Entry, inputs: list[Input]) -> Input:
-        primitive, packed = entry.primitive, None
+    def launched(self, primitive: Launching, entry: Entry, inputs: list[Input]) -> Input:
+        packed = None
         if self.fuses and primitive.absorb is not None:
             inputs = primitive.absorb(inputs, self.limits)
         if isinstance(primitive, WithEpilogue) and primitive.weight_rows is not None:
             inputs[1] = _before_widening(inputs[1])
             packed = _packed(inputs[1].op, primitive.weight_rows(inputs[1].layout))
-        orders, result = (None,) * len(inputs), None
+        orders: Sequence[Shape | None] = (None,) * len(inputs)
+        result = None
         if primitive.arrange is not None:
             orders, result = primitive.arrange(*(value.layout for value in inputs), *entry.settings)
         if packed:
@@ -229,7 +240,7 @@ class _Lowering:
         if (
             op.chain == math.inf
             or not op.primitive.is_total
-            or (op.is_steady and size > op.size)
+            or (op.is_constant and size > op.size)
             or depth > _DEEPEST_SINK
             or (size > max(op.size, _SMALL_SIZE) and op.chain > _CHEAP_OPS)
         ):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.backends.shader import Binding, Shader
 from cubepy.dsl.types import HostArray, convert, from_storage, storage_dtype, to_storage
 from cubepy.kernels import elementwise
 from cubepy.kernels.formula import Formula, Operation, Recipe
@@ -18,40 +19,51 @@ from cubepy.runtime.arrays import Dense
 from cubepy.runtime.faults.taints import Taint, merged
 from cubepy.runtime.pool import Buffer
 from cubepy.runtime.profiling.metadata import LaunchMetadata, user_line
+from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Capture
-from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Launching, Node, Reducing, in_order
+from cubepy.tensors.graph import (
+    CONSTANT,
+    FLAT_INDEX,
+    RESULT,
+    Elementwise,
+    Launching,
+    MultiResult,
+    Node,
+    Reducing,
+    in_order,
+)
 
-_COSTLY = (Launching, Reducing)
 
+class _NumpyGraph(Program):
+    """A graph that `cpu` runs as one dispatch of a plan. It is its own pipeline."""
 
-class _NumpyProgram:
-    """A graph that `cpu` runs as one step of a plan. To the queue and the driver it looks like a program."""
-
-    reports = spills = prints = is_direct = False
-    writes = ()
+    times_itself = True
 
     def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
-        self.pipeline, self._queue = self, queue
-        self._nodes, self._results = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)], results
-
-    def pack(self, scalars: list[Any]) -> bytes:
-        return b""
+        given = sum(node.buffer is not None for node in order)
+        bindings = tuple(Binding(k, k >= given) for k in range(given + len(results)))
+        super().__init__(Shader("numpy", b"", 0, 0, bindings, (), ()), self, is_direct=False)
+        self._queue, self._results = queue, results
+        self._nodes = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)]
 
     def run(self, allocations: Sequence[HostArray], scalars: bytes, cubes: int) -> None:
         """The allocations are those of the nodes that have values, and then those of the results."""
         nodes: list[Node] = []
         remaining = iter(allocations)
-        for (primitive, settings, shape, dtype, sources), number, line in self._nodes:
-            nodes.append(
-                Node(self._queue, shape, dtype, primitive, tuple([nodes[k] for k in sources]), settings, number)
-            )
+        for (primitive, settings, shape, dtype, _, sources), number, line in self._nodes:
+            buffer, inputs = None if primitive else Buffer(next(remaining), 0), tuple([nodes[k] for k in sources])
+            nodes.append(Node(self._queue, shape, dtype, buffer, primitive, inputs, settings, number))
             nodes[-1].line = line
-            if primitive is None:
-                nodes[-1].settle(Buffer(next(remaining), 0))
         homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
-        del nodes
+        del nodes, inputs
         run_numpy(self._queue, list(homes), homes)
+
+
+def _is_costly(node: Node) -> bool:
+    """Then it is stored, in case something else awaits it."""
+    primitive = node.primitive
+    return primitive is RESULT or (isinstance(primitive, Launching | Reducing) and type(primitive) is not MultiResult)
 
 
 def _is_kernel(node: Node) -> bool:
@@ -69,7 +81,7 @@ def _note_taint(node: Node, taints: dict[Node, Taint]) -> None:
 
 
 def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
-    """Kernels are steps of their own, so that their faults are known apart."""
+    """Kernels are dispatches of their own, so that their faults are known apart."""
     for node in filter(_is_kernel, in_order(roots)[0]):
         _capture_graph(queue, node.sources, capture)
         capture.label = node.primitive.name  # type: ignore[union-attr]
@@ -86,16 +98,11 @@ def _capture_graph(queue: Queue, nodes: Sequence[Node], capture: Capture) -> Non
     taints: dict[Node, Taint] = {}
     for node in order:
         _note_taint(node, taints)
-    results = list(dict.fromkeys([*roots, *(node for node in order if isinstance(node.primitive, _COSTLY))]))
+    results = list(dict.fromkeys([*roots, *filter(_is_costly, order)]))
     inputs, outputs = [n.buffer for n in order if n.buffer is not None], [queue.allocate(n.bytes) for n in results]
-    capture.label = " ".join(node.primitive.name for node in order if node.primitive and node.sources)
-    capture.dispatch(
-        queue,
-        _NumpyProgram(queue, structure, order, [places[n] for n in results]),
-        inputs + outputs,
-        [],
-        1,
-    )
+    capture.label = " ".join(op.name for node in order if (op := node.primitive) and node.sources and op is not RESULT)
+    graph = _NumpyGraph(queue, structure, order, [places[node] for node in results])
+    capture.dispatch(queue, graph, inputs + outputs, [], 1)
     for node, buffer in zip(results, outputs, strict=True):
         buffer.taint = taints.get(node)
         node.settle(buffer)
@@ -115,7 +122,7 @@ def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | No
         sources = node.sources
         _note_taint(node, taints)
         if _is_kernel(node):
-            buffer = _launched(node, [upload(queue, values[source], source) for source in sources])
+            buffer = _launched(node, [queue.upload(to_storage(values[source], source.dtype)) for source in sources])
             if taint := merged([buffer.taint, taints.get(node)]):
                 buffer.taint = taints[node] = taint
             node.settle(buffer)
@@ -125,9 +132,8 @@ def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | No
         except MemoryError:
             values[node] = queue.with_room(node.bytes, compute, node, arrays)
         del arrays
-        # A costly result is kept, in case something else awaits it.
         home = homes.get(node) if homes else None
-        if home or (node.buffer is None and (node in wanted or isinstance(node.primitive, _COSTLY))):
+        if home or (node.buffer is None and (node in wanted or _is_costly(node))):
             buffer = home or queue.allocate(node.bytes)
             queue.write(buffer, to_storage(values[node], node.dtype))
             buffer.taint = taints.get(node)
@@ -139,22 +145,25 @@ def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | No
                 del values[source], last_user[source]
 
 
-def _timed_value(node: Node, arrays: list[HostArray]) -> HostArray:
-    primitive, timeline, start = node.primitive, node.queue.timeline, time.perf_counter()
+def _timed_value(node: Node, arrays: list[HostArray]) -> Any:
+    primitive: Any = node.primitive
+    timeline, start = node.queue.timeline, time.perf_counter()
     value = _value(node, arrays)
-    if timeline is not None and primitive is not None and primitive.numpy is not None:
-        end, size = time.perf_counter(), value.nbytes + sum(array.nbytes for array in arrays)
+    if timeline is not None and primitive not in (None, RESULT) and primitive.numpy is not None:
+        end, size = time.perf_counter(), sum(x.nbytes for x in (*arrays, *(value if type(value) is tuple else [value])))
         timeline.add("numpy", start, end, LaunchMetadata(bytes=size, ops=primitive.name, line=node.line or user_line()))
     return value
 
 
-def _value(node: Node, arrays: list[HostArray]) -> HostArray:
+def _value(node: Node, arrays: list[HostArray]) -> Any:
     primitive: Any = node.primitive
     if primitive is CONSTANT:
         number = np.array(node.number, node.dtype.dtype)  # `np.broadcast_to` costs more than a small op
         return np.ndarray(node.shape, number.dtype, number, strides=(0,) * len(node.shape))
     if primitive is FLAT_INDEX:
         return np.arange(math.prod(node.shape), dtype=np.int32).reshape(node.shape)
+    if type(node.primitive) is MultiResult:
+        return primitive.numpy(*arrays, *node.settings)
     if primitive is not None:
         return convert(np.asarray(primitive.numpy(*arrays, *node.settings)), node.dtype)
     assert node.buffer is not None
@@ -174,7 +183,3 @@ def _launched(node: Node, buffers: Sequence[Any]) -> Any:
     out = Dense.empty(node.queue, node.dtype, (math.prod(node.shape),))
     elementwise.apply(Recipe(formula, views, outs=(out,), is_total=primitive.is_total))
     return out.buffer
-
-
-def upload(queue: Queue, values: HostArray, like: Node) -> Any:
-    return queue.upload(to_storage(values, like.dtype))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 
 from cubepy.tensors.schedule.fusion import Group
-from cubepy.tensors.schedule.lowering import Op
+from cubepy.tensors.schedule.lowering import GIVEN, Op
 
 
 def _bytes(ops: list[Op]) -> int:
     """Given values and results take their memory in any order."""
-    return sum(op.size * op.dtype.size for op in ops if op.primitive is not None and not op.is_root)
+    return sum(op.size * op.dtype.size for op in ops if op.primitive is not GIVEN and not op.is_root)
 
 
-def thrifty(groups: list[Group]) -> list[Group]:
+def by_memory(groups: list[Group]) -> list[Group]:
     """The same order, except that a kernel which frees more than it fills runs as soon as it can.
 
     So a layer's weight gradient follows its input's, and does not keep its operands until the optimizer's turn.

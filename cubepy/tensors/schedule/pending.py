@@ -30,7 +30,7 @@ class _Pending(threading.local):
 
     def sweep(self, forget: Container[Node] = ()) -> list[Node]:
         """The node of each handle that is still pending, once the handles of those in `forget` are dropped."""
-        return untraced(self._sweep, forget)  # beneath any overlay, which would take these for reached
+        return untraced(self._sweep, forget)  # outside any mode, which would take these for reached
 
     def _sweep(self, forget: Container[Node]) -> list[Node]:
         alive = {id(handle): handle for reference in self.handles if (handle := reference()) is not None}
@@ -40,7 +40,7 @@ class _Pending(threading.local):
 
     def submit(self, queue: Queue) -> None:
         # A value that is too large to store can still be fused into smaller ones, so only reading it is an error.
-        limit = queue.driver.limits.max_array_bytes
+        limit = queue.limits.max_array_bytes
         nodes = [node for node in self.sweep() if node.queue is queue and node.bytes <= limit]
         try:
             realise(nodes)

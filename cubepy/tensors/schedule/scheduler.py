@@ -1,74 +1,79 @@
-"""Turns the structure of a graph into plans, one for each group of fused ops."""
+"""Turns the structure of a graph into a schedule: the kernels of each group of fused ops."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from cubepy.kernels import elementwise, rows
 from cubepy.kernels.formula import Formula, Operation, Recipe, identity
-from cubepy.kernels.layout import Shape, View
-from cubepy.kernels.matmul.fused_gemv import MadeRow
+from cubepy.kernels.layout import View
+from cubepy.kernels.matmul.fused_gemv import FusedRow
 from cubepy.kernels.matmul.packing import PackedRows
 from cubepy.kernels.reduce import reduce
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.arguments import LateScalar
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.replay.plan import Dependence, Plan, Recorder
-from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Elementwise, Reducing, WithEpilogue
+from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, RESULT, Elementwise, Launching, Reducing, WithEpilogue
 from cubepy.tensors.schedule.fusion import Group, Stage, group
-from cubepy.tensors.schedule.lowering import Entry, Input, Op, lower
-from cubepy.tensors.schedule.ordering import thrifty
+from cubepy.tensors.schedule.lowering import GIVEN, Entry, Input, Op, lower
+from cubepy.tensors.schedule.ordering import by_memory
+from cubepy.tensors.schedule.tasks import Output, Recorder, Schedule, Task, prepared
 
 
-class Task(NamedTuple):
-    """Values in memory are numbered by their places among the ops."""
+def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], constant: Collection[int]) -> Schedule:
+    ops = lower(queue, entries, roots, constant)
+    groups, awaited = group(ops, queue.limits, queue.fuses)
+    groups, given = by_memory(groups), [op for op in ops if op.primitive is GIVEN]
+    recorder = Recorder(queue, [math.prod(entry.shape) * entry.dtype.size for entry in entries])
+    buffers = {op: op.places[0] for op in given}
+    tasks = tuple(_Planner(each, recorder, buffers).task() for each in groups)
+    last_use = {
+        buffer: task
+        for each, task in zip(groups, tasks, strict=True)
+        for buffer in (*map(buffers.__getitem__, each.inputs), *dict(task.allocations))
+    }
+    for buffer, task in last_use.items():
+        task.done.append(buffer)
+    largest = max((op.size for op in given), default=0)  # so that an outer product stays unstored
+    return Schedule(
+        (None,) * (len(recorder.plan.sizes) - len(entries)),
+        tasks,
+        tuple(place for each in groups for op in each.outputs for place in op.places)[::-1],
+        tuple((alias, op.places[0]) for op in given for alias in op.places[1:]),
+        tuple(place for op in awaited if op.size <= largest for place in op.places),
+        any(op.primitive is CONSTANT for op in ops),
+    )
 
-    plan: Plan
-    inputs: tuple[int, ...]
-    outputs: tuple[tuple[int, tuple[int, ...]], ...]  # each value, and the nodes that it settles
-    done: list[int]  # values that no later task needs
-    label: str
-    chief: int  # the node whose line a profile shows
 
-
-class Schedule(NamedTuple):
-    values: int
-    given: tuple[tuple[int, int, tuple[int, ...]], ...]  # a value, the node that has it, and the nodes that alias it
-    tasks: tuple[Task, ...]
-    settled: tuple[int, ...]  # all the nodes that the tasks settle
-    orders: dict[int, Shape]  # of those among them whose axes are rearranged
-
-
-def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], steady: Collection[int] = ()) -> Schedule:
-    ops = lower(queue, entries, roots, steady)
-    numbers = {op: number for number, op in enumerate(ops)}
-    tasks = tuple(_Planner(queue, each).task(numbers) for each in thrifty(group(ops, queue.driver.limits, queue.fuses)))
-    last_use = {value: task for task in tasks for value in (*task.inputs, *(value for value, _ in task.outputs))}
-    for value, task in last_use.items():
-        task.done.append(value)
-    given = tuple((numbers[op], op.places[0], tuple(op.places[1:])) for op in ops if op.primitive is None)
-    settled = tuple(place for task in tasks for _, places in task.outputs for place in places)
-    return Schedule(len(ops), given, tasks, settled, {k: order for op in ops for k, order in op.orders.items()})
+def _function(op: Op) -> Any:
+    """What a formula calls for it."""
+    if isinstance(op.primitive, Reducing):
+        return op.primitive.reduction(op.dtype)
+    assert isinstance(op.primitive, Elementwise)
+    return op.primitive.function
 
 
 class _Planner:
-    def __init__(self, queue: Queue, fused: Group) -> None:
-        self.group = fused
-        self.inputs = fused.inputs
-        self.recorder = Recorder(queue, len(self.inputs))
+    def __init__(self, fused: Group, recorder: Recorder, buffers: dict[Op, int]) -> None:
+        """`buffers` has those of the ops in memory, and gets those of the group's outputs."""
+        self.group, self.recorder, self.buffers = fused, recorder, buffers
 
-    def task(self, numbers: dict[Op, int]) -> Task:
+    def task(self) -> Task:
+        plan = self.recorder.plan
+        buffer_count, dispatch_count = len(plan.sizes), len(plan.dispatches)
+        self.buffers.update(zip(self.group.outputs, (out.buffer for out in self.launch()), strict=True))
         return Task(
-            self.recorder.finish(tuple(out.buffer for out in self.launch()), self.dependence()),
-            tuple(numbers[op] for op in self.inputs),
-            tuple((numbers[op], tuple(op.places)) for op in self.group.outputs),
+            tuple(enumerate(plan.sizes[buffer_count:], buffer_count)),
+            tuple(map(prepared, plan.dispatches[dispatch_count:])),
+            self.outputs(),
             [],
-            " ".join(op.primitive.name for op in self.group.members),
+            " ".join(op.primitive.name for op in self.group.members if op.primitive is not RESULT),
             next((op.places[0] for op in (self.group.anchor, *self.group.stored) if op and op.places), -1),
         )
 
-    def dependence(self) -> tuple[Dependence, ...]:
+    def outputs(self) -> tuple[Output, ...]:
         members = self.group.members
         reached: dict[Op, set[Op]] = {}
         for op in members:
@@ -76,8 +81,10 @@ class _Planner:
             reached[op] = {op}.union(*(reached.get(source, {source}) for source in sources))
         checking = {op for op in members if op.primitive.may_fault} or members.keys()
         return tuple(
-            Dependence(
-                tuple(k for k, source in enumerate(self.inputs) if source in reached[op]),
+            Output(
+                self.buffers[op],
+                tuple(map(op.orders.get, op.places)),
+                tuple(self.buffers[source] for source in self.group.inputs if source in reached[op]),
                 not reached[op].isdisjoint(checking),
             )
             for op in self.group.outputs
@@ -85,8 +92,9 @@ class _Planner:
 
     def launch(self) -> Sequence[Dense]:
         anchor, stages, stored = self.group.anchor, self.group.stages, self.group.stored
-        if anchor is not None and not isinstance(anchor.primitive, Reducing | WithEpilogue):
-            return [anchor.primitive.launch(*map(self.view, anchor.inputs), *anchor.settings)]
+        if anchor and isinstance(anchor.primitive, Launching) and not isinstance(anchor.primitive, WithEpilogue):
+            results: Any = anchor.primitive.launch(*map(self.view, anchor.inputs), *anchor.settings)
+            return [results[op.settings[0]] if op.primitive is RESULT else results for op in stored]
         outs = self.empty(stored)
         after = self.recipe(self.group, (Stage.ELEMENT, Stage.ROW), stored)._replace(outs=outs)
         if self.group.length is not None:
@@ -99,27 +107,27 @@ class _Planner:
             if anchor.packed:
                 views[1:] = [PackedRows(views[1], views[2], *anchor.packed)]
             anchor.primitive.launch(*views, *anchor.settings, after)
-            if isinstance(first, MadeRow):
+            if isinstance(first, FusedRow):
                 return (*first.recipe.outs, *outs)
         else:
             before = self.recipe(self.group, (Stage.BEFORE,), anchor.inputs)
             blocks, length, columns = anchor.settings
-            reduce(before, blocks, length, columns, anchor.primitive.reduction(anchor.dtype), after)
+            reduce(before, blocks, length, columns, _function(anchor), after)
         return outs
 
     def empty(self, ops: Sequence[Op]) -> tuple[Dense, ...]:
         return tuple(Dense.empty(self.recorder, op.dtype, (op.size,)) for op in ops)
 
-    def first_input(self, anchor: Op) -> View | MadeRow:
-        source, feeder = anchor.inputs[0], self.group.feeder
-        if feeder is None:
+    def first_input(self, anchor: Op) -> View | FusedRow:
+        source, prologue = anchor.inputs[0], self.group.prologue
+        if prologue is None:
             return self.view(source)
-        recipe = self.recipe(feeder, (Stage.ELEMENT, Stage.ROW), [*feeder.stored, source.op])
-        return MadeRow(recipe._replace(outs=self.empty(feeder.stored)), source.op.size, source.op.dtype)
+        recipe = self.recipe(prologue, (Stage.ELEMENT, Stage.ROW), [*prologue.stored, source.op])
+        return FusedRow(recipe._replace(outs=self.empty(prologue.stored)), source.op.size, source.op.dtype)
 
     def view(self, source: Input) -> View:
         op = source.op
-        return View(Dense(self.recorder, self.inputs.index(op), op.dtype, (op.size,)), source.layout)
+        return View(Dense(self.recorder, self.buffers[op], op.dtype, (op.size,)), source.layout)
 
     def recipe(self, fused: Group, stages: Collection[Stage], results: Sequence[Op | Input]) -> Recipe:
         """Of the ops at those stages. Results are among them, or are what the anchor reads."""
@@ -148,10 +156,7 @@ class _Planner:
             if op is fused.anchor:
                 steps.append(Operation(identity, (numbers[None],), op.dtype))
             else:
-                function = (
-                    op.primitive.function if isinstance(op.primitive, Elementwise) else op.primitive.reduction(op.dtype)
-                )
-                steps.append(Operation(function, tuple(numbers[each] for each in reads[op]), op.dtype))
+                steps.append(Operation(_function(op), tuple(numbers[each] for each in reads[op]), op.dtype))
         per_row = [each for each in (*arrays, *counters) if each[1]] + [
             op for op in members if fused.stages[op] is Stage.ROW
         ]

@@ -118,31 +118,29 @@ def test_a_kernels_fault_fails_only_its_request(device):
             assert isinstance(future.exception(0), cb.BoundsError) and str(k) in str(future.exception(0))
 
 
-def test_a_fault_that_another_thread_reads_does_not_become_an_answer(vulkan):
-    table, stolen = nn.Embedding(10, 3), []
-
-    def steal():
-        with pytest.raises(cb.BoundsError):
-            vulkan.sync()
-        stolen.append(True)
+def test_a_fault_stays_with_its_request_when_another_thread_syncs(vulkan):
+    table, synced = nn.Embedding(10, 3), []
 
     def model(ids):
-        found = table(cb.tensor(ids))
-        if not stolen:
-            (thief := threading.Thread(target=steal)).start()
-            thief.join()
+        cb.realize(found := table(cb.tensor(ids)))
+        if not synced:
+            (other := threading.Thread(target=lambda: synced.append(vulkan.sync()))).start()
+            other.join()
         return found
 
     with nn.Serving(model, batch_timeout_ms=0) as serving, pytest.raises(cb.BoundsError):
         serving.run([77])
-    assert stolen
+    assert synced
 
 
 def test_another_threads_fault_is_not_blamed_on_a_request(vulkan):
     table = nn.Embedding(10, 3)
+    expected = table.weight.numpy()[[1]]
     with nn.Serving(table, batch_timeout_ms=0) as serving:
         cb.realize(table(cb.tensor([77])))
-        close(serving.run([1]), table.weight.numpy()[[1]])
+        close(serving.run([1]), expected)
+    with pytest.raises(cb.BoundsError):
+        vulkan.sync()
 
 
 def test_a_bundle_is_padded_to_the_sizes_that_it_was_exported_for(cpu, rng, tmp_path):

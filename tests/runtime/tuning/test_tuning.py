@@ -11,8 +11,8 @@ import pytest
 import cubepy as cb
 from cubepy import Array, f32, i32
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.replay.plan import Recorder
 from cubepy.runtime.tuning import bucket, choose, results
+from cubepy.tensors.schedule.tasks import Recorder
 from tests import rigs
 from tests.kernels.forcing import forget_schedules
 
@@ -160,7 +160,7 @@ def launch_job(candidate, job):
 
 
 def test_a_library_op_tunes_only_when_asked_and_rejects_one_that_leaves_a_gap(gpu):
-    recorder = Recorder(gpu._queue, 1)
+    recorder = Recorder(gpu._queue, [0])
     job = Job(Dense(recorder, 0, f32, (8192,)), 8192)
 
     def chosen(candidates):
@@ -172,7 +172,7 @@ def test_a_library_op_tunes_only_when_asked_and_rejects_one_that_leaves_a_gap(gp
     with cb.tuning():
         assert chosen([(SLOW, 0), (0, 0)]) == (0, 0)
     assert chosen([(SLOW, 0), (0, 0)]) == (0, 0) and chosen([(1, 0), (2, 0)]) == (1, 0)
-    assert recorder.finish((), ()).steps == ()
+    assert recorder.plan.dispatches == []
 
 
 def test_plans_are_made_again_when_tuning_starts(vulkan):
@@ -200,7 +200,7 @@ def test_a_shipped_file_serves_its_own_driver_only(vulkan, monkeypatch, tmp_path
     calls = []
     tuned_increment(calls=calls)(cb.zeros(8192))
     assert calls == [0]
-    monkeypatch.setattr(vulkan._queue.driver, "identity", "a newer driver")
+    monkeypatch.setattr(vulkan._queue, "identity", "a newer driver")
     tuned_increment(calls=calls)(cb.zeros(8192))
     assert SLOW in calls
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.dsl.derivative.rules import OF_ONE_VALUE, SLOPES
+from cubepy.dsl.derivative.rules import DERIVATIVE_RULES, OF_ONE_VALUE
 from cubepy.dsl.ir import semantics
 from tests.dsl.modules import run_cell
 
@@ -133,7 +133,7 @@ def test_each_function_in_f64(cpu, expression):
 
 
 def test_every_float_function_has_slopes():
-    assert set(semantics.FLOAT_MATH) <= set(SLOPES)
+    assert set(semantics.FLOAT_MATH) <= set(DERIVATIVE_RULES)
 
 
 def test_the_functions_whose_slopes_need_more_than_a_formula(library_device):

@@ -13,8 +13,8 @@ import cubepy as cb
 from cubepy import Array, f32, nn
 from cubepy.runtime.replay.replay import Replay
 from cubepy.tensors import handle
+from cubepy.tensors.jit.executable import Executable
 from cubepy.tensors.jit.jitted import MAX_PLANS
-from cubepy.tensors.jit.plans import Plan
 
 RUNS = 5  # enough for each way of running: traced, queued one by one, recorded, and replayed
 
@@ -151,7 +151,7 @@ def test_plans_and_their_memory_are_bounded(device):
     for length in range(3 * MAX_PLANS):
         assert fast(cb.ones(300 + length % 2 + 2 * length)).item() == 2 * (300 + length % 2 + 2 * length)
         used.append(device.memory_usage().used)
-    assert len(fast._plans) == MAX_PLANS < len(traces)
+    assert len(fast._executables) == MAX_PLANS < len(traces)
     assert used[-1] - used[0] < 2 * (used[MAX_PLANS] - used[0])
 
 
@@ -293,7 +293,7 @@ def test_temporaries_share_memory_and_the_plan_says_so(vulkan):
 
     w, fast = cb.tensor(np.eye(32)[::-1]), cb.jit(chain)
     np.testing.assert_array_equal(fast(np.eye(32)).numpy(), np.eye(32))
-    assert fast.plan.kernels == ("register_product: matmul",) * 20
+    assert fast.plan.kernels == ("register_matmul: matmul",) * 20
     assert fast.plan.memory == 4 * 4096  # two temporaries, the argument and the result
     assert str(fast.plan).startswith("20 kernels, 16,384 bytes\n")
 
@@ -444,7 +444,7 @@ def test_a_call_plans_again_if_another_thread_converts_a_weight_meanwhile(cpu, m
     layer.load_state_dict({"weight": np.array([[1.0, 2.0]])})
     total = cb.jit(lambda: layer.weight.sum())
     total(), total()
-    racing(monkeypatch, Plan, "_run", lambda: layer.to(cb.f16), patience=None)
+    racing(monkeypatch, Executable, "run", lambda: layer.to(cb.f16), patience=None)
     result = total()
     assert (result.item(), result.dtype) == (3, cb.f16)
 
@@ -469,6 +469,6 @@ def test_only_a_handle_sets_its_value_and_vertex():
     package, setters = Path(cb.__file__).parent, set()
     for path in (path for folder in ("tensors", "nn", "deploy", "serve") for path in (package / folder).rglob("*.py")):
         stores = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(getattr(n, "ctx", None), ast.Store))
-        if any(getattr(store, "attr", None) in ("_node", "_vertex") for store in stores):
+        if any(getattr(store, "attr", None) in ("_own_node", "_own_vertex") for store in stores):
             setters.add(path.relative_to(package).as_posix())
-    assert setters == {"tensors/handle.py", "importers/onnx/translation.py"}  # whose `_node` is ONNX's
+    assert setters == {"tensors/handle.py"}

@@ -67,7 +67,7 @@ def test_it_fuses_with_its_neighbours(vulkan, caplog):
     with caplog.at_level(logging.DEBUG, "cubepy"):
         result = (affine(softcap(x - 3, 2.5)) * x).numpy()
     np.testing.assert_allclose(result, [affine(softcap(v - 3, 2.5)) * v for v in range(8)], rtol=1e-5)
-    assert caplog.text.count("compiling") == 1
+    assert sum(message.startswith("compiling") for message in caplog.messages) == 1
 
 
 def test_keywords_and_defaults(cpu):

@@ -147,5 +147,3 @@ def test_augmented_assignment_through_arrays(cpu):
         array[array > 2] *= 10
         array[[0, 0, 1]] += 1
     np.testing.assert_array_equal(x.numpy(), expected)
-    with pytest.raises(ValueError, match="came from indexing"):
-        x[[0, 1]][0] = 5

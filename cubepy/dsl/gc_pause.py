@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     if not gc.isenabled():  # by the program, or by another thread that will turn it on again
         yield
         return

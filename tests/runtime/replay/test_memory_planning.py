@@ -2,12 +2,12 @@
 
 import itertools
 
-from cubepy.runtime.replay.capture import Captured
-from cubepy.runtime.replay.replay import share_buffers
+from cubepy.runtime.replay.memory import share_buffers
+from cubepy.runtime.replay.plan import Dispatch
 
 
 def steps_using(slots):
-    return [[Captured(None, tuple(each), [], 1, "")] for each in slots]
+    return [[Dispatch(None, tuple(each), [], 1)] for each in slots]
 
 
 def test_values_that_are_alive_together_never_share(rng):

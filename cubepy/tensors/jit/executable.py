@@ -1,0 +1,248 @@
+"""What `cb.jit` keeps of a trace: a plan, its guards, and how a call's tensors go in and come out."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.dsl.foreign import HOST_ARRAYS
+from cubepy.dsl.types import HostArray, ScalarType
+from cubepy.errors import TraceError
+from cubepy.runtime.device import chosen_device, queue_of
+from cubepy.runtime.faults.taints import Taint
+from cubepy.runtime.faults.verdicts import FaultFlow
+from cubepy.runtime.replay.folding import FoldedConstants, fold
+from cubepy.runtime.replay.replay import Replay
+from cubepy.tensors import trees, writes
+from cubepy.tensors.aliases import require_independent
+from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, Vertex
+from cubepy.tensors.autodiff.checkpoints import Recomputation
+from cubepy.tensors.graph import Node
+from cubepy.tensors.handle import changes
+from cubepy.tensors.jit.call_guards import NODE, VERTEX, CallGuards
+from cubepy.tensors.jit.functionalization import constants, snapshot
+from cubepy.tensors.jit.tracing import Draw, Trace, slot_of
+from cubepy.tensors.ops import creation, views
+from cubepy.tensors.schedule.execution import realise
+from cubepy.tensors.tensor import Tensor
+
+# What becomes of an output's vertex, unless it is None, an `Opaque` one, or the number of the input whose it is.
+_NEW_LEAF, _RECOMPUTED = "a new leaf", "recomputed"
+_STEPPED = "this came from a cb.jit function that updates parameters, so its gradient is no longer known"
+_ERRATIC = "this came from a cb.jit function that uses {}, so it cannot be run again for its gradient"
+_STORED = "a cb.jit function stored this tensor, and only what it returns has a gradient"
+
+_BUFFER, _TAINT = operator.attrgetter("buffer"), operator.attrgetter("taint")
+_NO_LOCK = contextlib.nullcontext()
+
+
+class StateChanged(Exception):
+    """Another thread has moved or converted a weight since the plan was chosen. Nothing has run."""
+
+
+class Incoming:
+    """A NumPy argument, described as the node that it would be. A replay takes it with no copy between."""
+
+    __slots__ = ("buffer", "dtype", "queue", "shape")
+
+    def __init__(self, array: HostArray) -> None:
+        self.queue, self.shape = queue_of(None), array.shape
+        self.buffer, self.dtype = creation.converted(self.queue, array)
+
+
+def as_tensors(arguments: Sequence[Any]) -> list[Tensor]:
+    return [creation.tensor(x.buffer) if type(x) is Incoming else x for x in arguments]
+
+
+class _Output(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: ScalarType
+    place: int  # of its buffer, among the replay's and the constants; if negative, among the inputs'
+    vertex: Any
+
+
+class Executable:
+    """Its outputs are the function's results, then the inputs that it wrote, then the tensors that it stored."""
+
+    def __init__(self, trace: Trace, pinned: Mapping[int, Tensor]) -> None:
+        self.guards, self.runs = CallGuards(trace, pinned), 0
+        self._queue: Any = trace.capture.queue
+        self._used_at = object()  # the mark of `changes` at which the replay was given the state's buffers
+        self._positions, self._state = trace.positions, trace.state
+        self._settings_read, self._settings_written = trace.settings_read, list(trace.settings_written.values())
+        self._live, self._pages = trace.live, [np.frombuffer(page.data, np.uint8) for page in trace.pages]
+        self._tree, self._identities = trace.tree, trace.identities
+        self._gives_arrays = any(isinstance(value, HOST_ARRAYS) for value in trees.others(trace.tree))
+        self._gives_gradients = bool(trees.gradient_keys(trace.tree))
+        self._vertices, count = [vertex for _, vertex in trace.before], len(trace.positions)
+        self._written = [k for k, before in enumerate(trace.before) if trace.after[k] != before]
+        self._written_arguments = [trace.positions[k] for k in self._written if k < count]
+        written_state = [self._state[k - count] for k in self._written if k >= count]
+        self._writes_state, self._written_views = bool(written_state), [x for x in written_state if x._is_view]
+        self._kept, self._kept_results, self._refusals = trace.kept, trace.kept_results, trace.refusals
+        self._prepare_replay(trace, made=self._place_outputs(trace))
+
+    def _place_outputs(self, trace: Trace) -> tuple[int, ...]:
+        """Works out where each output is found. Returns the buffers that the replay must give."""
+        values = [*trace.results, *(trace.after[k] for k in self._written), *trace.kept_values]
+        inputs, held = list(map(slot_of, trace.before)), trace.capture.plan.constants
+        slots = list(map(slot_of, values))
+        fixed = [slot for slot in dict.fromkeys(slots) if slot in held]
+        made = tuple(slot for slot in dict.fromkeys(slots) if slot not in held and slot not in inputs)
+        self._constants = [held[slot] for slot in fixed]
+        places = {slot: place for place, slot in enumerate([*inputs, *made, *fixed], -len(inputs))}
+        steps = any(vertex and vertex.is_leaf for vertex in map(self._vertices.__getitem__, self._written))
+        erratic = trace.reach.erratic if trace.reach else ""
+        problem = _STEPPED * steps or (erratic and _ERRATIC.format(erratic))
+        problems = [problem] * (len(values) - len(trace.kept)) + [_STORED] * len(trace.kept)
+        self._outputs = [
+            _Output(node.shape, node.dtype, places[slot], self._fate(vertex, problem))
+            for (node, vertex), slot, problem in zip(values, slots, problems, strict=True)
+        ]
+        self._recomputes = any(output.vertex is _RECOMPUTED for output in self._outputs)
+        self._keeps_arguments = self._recomputes or any(each.place < -len(trace.state) for each in self._outputs)
+        return made
+
+    def _prepare_replay(self, trace: Trace, made: tuple[int, ...]) -> None:
+        queue, count, inputs = self._queue, len(trace.positions), tuple(map(slot_of, trace.before))
+        self._argument_slots, self._state_slots = inputs[:count], inputs[count:]
+        arguments = (*self._argument_slots, *(page.slot.number for page in trace.pages))
+        staged = {*arguments, *made} - {slot_of(trace.after[k]) for k in self._written if k >= count}
+        taints = {slot_of(x): _TAINT(x.node.buffer) for x in (*trace.results, *trace.after, *trace.kept_values)}
+        self._faults = FaultFlow(queue, trace.capture, map(taints.get, made))
+        arguments += self._faults.verdict_slots
+        whole = replace(trace.capture.plan, inputs=arguments, outputs=made, state=self._state_slots)
+        once, self.plan = fold(whole, updated=[inputs[k] for k in self._written])
+        self._folded = FoldedConstants(queue, once) if once.outputs else None
+        self._replay = queue and Replay(queue, self.plan, staged)
+        self.plan.memory = sum(part.memory for part in (self._folded, self._replay) if part)
+
+    def _fate(self, vertex: Vertex | None, problem: str) -> Any:
+        if vertex is None:
+            return None
+        if vertex in self._vertices:
+            return self._vertices.index(vertex)
+        if vertex.is_leaf:
+            return _NEW_LEAF
+        return Opaque(problem) if problem else _RECOMPUTED
+
+    def run(self, function: Callable[..., Any], call: trees.Tree, arguments: list[Any], given: list[Any]) -> Any:
+        """An idle GPU waits for all that comes before the replay, so as little does as can."""
+        views_written = self._views_written(given) if self._written_arguments or self._written_views else ()
+        if self._keeps_arguments:
+            arguments = as_tensors(arguments)
+        inputs: list[Any] = list(map(arguments.__getitem__, self._positions))
+        nodes, replay = [x if type(x) is Incoming else x._own_node for x in inputs], self._replay
+        if pending := [node for node in nodes if node.buffer is None]:
+            realise(pending)  # together, since they may share work
+        with self._queue.lock if replay else _NO_LOCK:  # which keeps other threads from replacing the state
+            if replay and changes.mark is not self._used_at:
+                if changes.mark is not self.guards.fitted_at and not self.guards.state_fits():
+                    raise StateChanged
+                self._use_state(replay)
+            is_awaited = replay and self._queue.was_read
+            drawn = list(map(_draw, self._live))
+            made = self._replayed(replay, list(map(_BUFFER, nodes))) + self._constants if replay else []
+            inputs += self._state
+            joint = self._joint(function, call, arguments, inputs, drawn) if self._recomputes else None
+            result = self._deliver(inputs, made, joint)
+            for view in views_written:
+                writes.update_bases(view)
+            if is_awaited and self._writes_state and self.guards.state_fits():
+                self._use_state(replay)  # now, while the GPU works, and not when it waits for the next call
+                replay.reserve_results()
+            return result
+
+    def _views_written(self, given: list[Any]) -> list[Tensor]:
+        """Refuses a write that could not reach what the caller gave."""
+        written = [given[position] for position in self._written_arguments]
+        if any(isinstance(x, HOST_ARRAYS) for x in written):
+            raise TraceError("a function under cb.jit cannot write a NumPy argument, or PyTorch's. Pass a tensor.")
+        if found := [x for x in written if x._is_view] + self._written_views:
+            require_independent("a function under cb.jit", found, given + self._state)
+        return found
+
+    def _replayed(self, replay: Replay, buffers: list[Any]) -> list[Any]:
+        tainted = _tainted(self._argument_slots, buffers) + self._tainted_state
+        verdicts = self._faults.verdicts(tainted)
+        base = self._faults.start()
+        made = replay.run(buffers + self._pages + verdicts)
+        self._faults.taint(made, tainted, base)
+        return made
+
+    def _use_state(self, replay: Replay) -> None:
+        nodes = list(map(NODE, self._state))
+        if not all(buffers := list(map(_BUFFER, nodes))):
+            realise(nodes)
+            buffers = list(map(_BUFFER, nodes))
+        self._tainted_state = _tainted(self._state_slots, buffers) if any(map(_TAINT, buffers)) else []
+        replay.use(buffers + self._folded.results(nodes) if self._folded else buffers)
+        self._used_at = self.guards.fitted_at
+
+    def _joint(
+        self, function: Callable[..., Any], call: trees.Tree, arguments: list[Any], inputs: list[Any], drawn: list[Any]
+    ) -> Joint:
+        """The way back for gradients, which runs the function again."""
+        return Recomputation(
+            function,
+            call,
+            arguments,
+            {id(x): (x, snapshot(x)) for x in inputs},
+            {key: value for key, (_, value) in self._settings_read.items()},
+            [constants(self._queue, draw.dtype, numbers) for draw, numbers in zip(self._live, drawn, strict=True)],
+            [inputs[k] for k in self._written],
+            [output.shape for output in self._outputs[: len(self._identities) + len(self._written)]],
+            chosen_device(),
+            self.guards.python,
+        ).joint()
+
+    def _deliver(self, inputs: list[Any], made: list[Any], joint: Any) -> Any:
+        nodes: list[Node] = []
+        queue, vertices = self._queue, []
+        for shape, dtype, place, fate in self._outputs:
+            if type(fate) is int:
+                fate = inputs[fate]._own_vertex
+            elif type(fate) is str:
+                fate = Vertex() if fate is _NEW_LEAF else Outlet(joint, len(nodes))
+            buffer = inputs[place]._buffer_to_read() if place < 0 else made[place]
+            nodes.append(Node(queue, shape, dtype, buffer))
+            vertices.append(fate)
+        keys: Any = dict(zip(self._vertices, map(VERTEX, inputs), strict=True)) if self._gives_gradients else {}
+        count, handles = len(self._identities), inputs.copy()
+        for number, identity in enumerate(self._identities):
+            if identity < len(handles):
+                handles.append(handles[identity])
+            elif (stored := self._kept_results.get(number)) is not None:
+                handles.append(stored)
+            else:
+                handles.append(Tensor._of(nodes[number], vertices[number]))
+        targets = [*map(inputs.__getitem__, self._written), *self._kept]
+        for target, node, vertex in zip(targets, nodes[count:], vertices[count:], strict=True):
+            if vertex is not target._own_vertex:
+                target._follow(vertex)
+            target._bind(node)
+        for number, stored in self._kept_results.items():  # stored and returned, so it has a result's gradient
+            stored._follow(vertices[number])
+        results = handles[len(inputs) :]
+        for number, refusal in self._refusals.items():
+            views.read_only((results + self._kept)[number], refusal)
+        for write, value in self._settings_written:
+            write(value)
+        tree = trees.with_arrays_copied(self._tree) if self._gives_arrays else self._tree
+        return trees.unflatten(tree, iter(results), keys)
+
+
+def _draw(draw: Draw) -> Any:
+    numbers = draw.produce()
+    if draw.packer is not None:
+        draw.packer.pack_into(draw.page, draw.offset, *numbers)
+    return numbers
+
+
+def _tainted(slots: Sequence[int], buffers: Sequence[Any]) -> list[tuple[int, Taint]]:
+    return [(slots[k], buffer.taint) for k, buffer in enumerate(buffers) if getattr(buffer, "taint", None)]
