@@ -74,7 +74,7 @@ class Dense(DeviceArray):
 
 
 def require_indexable(shape: Sequence[int]) -> None:
-    if max((math.prod(shape), *shape)) > MAX_ELEMENTS:
+    if (math.prod(shape) or max(shape)) > MAX_ELEMENTS:
         raise ShapeError(f"shape {tuple(shape)} is too large: an array holds at most {MAX_ELEMENTS:,} elements")
 
 

@@ -153,9 +153,8 @@ class Queue(Destination):
             pipeline, allocations, packed = self._prepare(program, [*map(_ALLOCATION, buffers)], scalars, held)
             try:
                 if self.timeline is None:
-                    (self.driver.record if type(cubes) is int else self.driver.record_raw)(
-                        pipeline, allocations, packed, cubes
-                    )
+                    record: Any = self.driver.record if type(cubes) is int else self.driver.record_raw
+                    record(pipeline, allocations, packed, cubes)
                 else:
                     self.timeline.record(program, Command(pipeline, allocations, packed, cubes), metadata_in(scalars))
                 self._tasks += 1

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.types import ScalarType
+from cubepy.errors import DeviceError
 from cubepy.kernels.formula import Reduction
 from cubepy.kernels.layout import Arrangement, Layout, Shape, inverse
 from cubepy.runtime.arrays import Dense
@@ -138,11 +139,11 @@ _RECURSION_DEPTH = 200
 class Node:
     """A value: pending while it has a primitive, and realised once it has a buffer instead."""
 
-    __slots__ = (
-        "__weakref__", "buffer", "computations", "depth", "dtype", "line", "number", "primitive", "queue",
-        "settings", "shape", "sources",
-    )  # fmt: skip
-    results: Sequence[weakref.ref[Node]] = ()
+    # Most nodes keep these, so they are set only where they differ.
+    number: Any = None  # a CONSTANT's; not a setting, so that a new one needs no new plan
+    line = ""  # the user's, for a profile
+    results: Sequence[weakref.ref[Node]] = ()  # a `MultiResult`'s, so that a graph with one has all that are alive
+    computations = 0  # by kernels that did not store it
 
     def __init__(
         self,
@@ -153,21 +154,32 @@ class Node:
         primitive: Primitive | None = None,
         sources: tuple[Node, ...] = (),
         settings: tuple[Any, ...] = (),
-        number: Any = None,
     ) -> None:
         self.queue = queue
         self.shape = shape
         self.dtype = dtype
+        self.buffer = buffer
         self.primitive = primitive
         self.sources = sources
         self.settings = settings
-        self.number = number  # a CONSTANT's; not a setting, so that a new one needs no new plan
-        self.buffer = buffer
-        self.line = user_line() if sources and (profiles or capturing.get()) else ""
-        self.depth = self.computations = 0  # the second counts the kernels that computed it and did not store it
+        depth = 0
         for source in sources:
-            if source.depth >= self.depth:
-                self.depth = source.depth + 1
+            if source.queue is not queue:
+                raise DeviceError(
+                    f"{primitive and primitive.name} got tensors on {queue.label} and on {source.queue.label}. "
+                    "Move them to one with tensor.to(device)."
+                )
+            if source.depth >= depth:
+                depth = source.depth + 1
+        self.depth: int = depth
+        if depth and (profiles or capturing.get()):
+            self.line = user_line()
+
+    @classmethod
+    def constant(cls, queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Node:
+        node = cls(queue, shape, dtype, None, CONSTANT)
+        node.number = number
+        return node
 
     @property
     def bytes(self) -> int:
@@ -180,12 +192,6 @@ class Node:
         else:
             stored = Node(self.queue, tuple(self.shape[axis] for axis in order), self.dtype, buffer)
             self.primitive, self.sources, self.settings, self.depth = ARRANGED, (stored,), (inverse(order),), 1
-
-
-class MultiNode(Node):
-    """That of a `MultiResult`. It knows its `results`, so that a graph with one of them has all that are alive."""
-
-    __slots__ = ("results",)
 
 
 def can_donate(nodes: list[Any]) -> bool:

@@ -13,12 +13,12 @@ import numpy as np
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray
-from cubepy.errors import ArgumentError, DeviceError, DTypeError, GradientError, ShapeError
+from cubepy.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
 from cubepy.tensors.autodiff.backward import Gradients, Outlet, Vertex, backpropagate, no_grad, recording
 from cubepy.tensors.autodiff.kept_losses import losses
-from cubepy.tensors.graph import CONSTANT, RESULT, MultiNode, MultiResult, Node, Primitive, Rearranging
+from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging
 from cubepy.tensors.handle import Handle, active_mode
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import download, realise
@@ -41,28 +41,22 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], *settings: Any) -> Ten
 def apply_to_nodes(
     primitive: Primitive, sources: tuple[Node, ...], parents: tuple[Vertex | None, ...], settings: tuple[Any, ...]
 ) -> Tensor:
-    queue = sources[0].queue
-    for source in sources:
-        if source.queue is not queue:
-            raise DeviceError(
-                f"{primitive.name} got tensors on {queue.label} and on {source.queue.label}. "
-                "Move them to one with tensor.to(device)."
-            )
+    first = sources[0]
     shape, dtype = primitive.result(*sources, *settings)
-    if shape is not sources[0].shape:
+    if shape is not first.shape:
         require_indexable(shape)
-    if type(primitive) is Rearranging and sources[0].primitive is CONSTANT:
-        node = Node(queue, shape, dtype, None, CONSTANT, number=sources[0].number)
+    if first.primitive is CONSTANT and type(primitive) is Rearranging:
+        node = Node.constant(first.queue, shape, dtype, first.number)
     else:
-        node = Node(queue, shape, dtype, None, primitive, sources, settings)
+        node = Node(first.queue, shape, dtype, None, primitive, sources, settings)
     is_tracked = any(parents) and dtype.is_float and primitive.gradient is not None and recording.get()
     return _new(Tensor)._start(node, Vertex(primitive, parents, sources, node, settings) if is_tracked else None)
 
 
 def apply_multiple(primitive: MultiResult, inputs: Sequence[Tensor], *settings: Any) -> list[Tensor]:
-    """As `apply`, for inputs that are on one device."""
+    """As `apply`, with a tensor for each result."""
     sources, parents = tuple(x._node for x in inputs), tuple(x._vertex for x in inputs)
-    op = MultiNode(sources[0].queue, (), sources[0].dtype, None, primitive, sources, settings)
+    op = Node(sources[0].queue, (), sources[0].dtype, None, primitive, sources, settings)
     described = enumerate(primitive.result(*sources, *settings))
     nodes = [Node(op.queue, shape, dtype, None, RESULT, (op,), (k,)) for k, (shape, dtype) in described]
     op.results = [weakref.ref(node) for node in nodes]

@@ -35,7 +35,8 @@ class Tiling:
         problem, splits, stream = problem.in_quads(), self.splits, cast(Dense, problem.out).stream
         tasks, quads = problem.cubes(1), problem.value.features // QUAD
         partial = (Dense.empty(stream, F32, (tasks * splits * (quads + 1) * QUAD,)),) if splits > 1 else ()
-        problem.described(decode_attention[tasks * splits, self.units])(problem, partial, splits, self.group_size)
+        launcher = problem.described(decode_attention[tasks * splits, self.units], f"{splits} splits")
+        launcher(problem, partial, splits, self.group_size)
         if partial:
             merge_attention.forall(tasks * quads)(problem._replace(masks=(), new_tokens=()), *partial, splits)
 

@@ -68,7 +68,8 @@ class Tiling:
         return is_shared_out and size <= limits.max_shared_bytes and self.planes * self.plane_size <= limits.max_units
 
     def launch(self, problem: Problem) -> None:
-        problem.described(fragment_attention[problem.cubes(self.rows), self.planes * self.plane_size])(problem, self)
+        launcher = fragment_attention[problem.cubes(self.rows), self.planes * self.plane_size]
+        problem.described(launcher, f"{self.rows} queries by {self.planes} planes")(problem, self)
 
 
 @func

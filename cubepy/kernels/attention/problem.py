@@ -77,10 +77,10 @@ class Problem(NamedTuple):
     def cubes(self, queries_each: int) -> int:
         return self.batch * self.heads * -(-self.query.length // queries_each)
 
-    def described(self, launcher: Launcher) -> Launcher:
+    def described(self, launcher: Launcher, tiling: str) -> Launcher:
         sizes = self.batch, self.heads, self.query.length, self.key.length
         flops = 2 * math.prod(sizes) * (self.key.features + self.value.features)
-        return described(launcher, flops, "x".join(map(str, sizes)))
+        return described(launcher, flops, f"{'x'.join(map(str, sizes))}, {tiling}")
 
     @func
     def score(self, product: float, batch: int, head: int, query: int, key: int) -> Any:

@@ -24,7 +24,7 @@ class Tiling:
 
     def launch(self, problem: Problem) -> None:
         launcher = register_attention[problem.cubes(UNITS // self.group_size), UNITS]
-        problem.described(launcher)(problem.in_quads(), self.group_size)
+        problem.described(launcher, f"groups of {self.group_size}")(problem.in_quads(), self.group_size)
 
 
 @func

@@ -32,7 +32,7 @@ from cubepy.runtime.arrays import convert_finite, default_dtype, missing_feature
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.queue import Queue
 from cubepy.tensors.autodiff.backward import Opaque, Vertex, recording
-from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Node
+from cubepy.tensors.graph import FLAT_INDEX, Node
 from cubepy.tensors.ops import overflow, views
 from cubepy.tensors.tensor import Tensor
 
@@ -178,7 +178,7 @@ def constant(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Tens
 
 def constant_node(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Node:
     is_plain = dtype is F32 and type(number) in (float, int) and -3e38 < number < 3e38
-    return Node(queue, shape, dtype, None, CONSTANT, number=float(number) if is_plain else rounded(number, dtype))
+    return Node.constant(queue, shape, dtype, float(number) if is_plain else rounded(number, dtype))
 
 
 def rounded(number: Any, dtype: ScalarType) -> Any:

@@ -43,7 +43,7 @@ def _taps_in_numpy(size: Shape, window: Window, grid: Shape, is_adaptive: bool) 
     return found
 
 
-def _greatest_in_numpy(images: HostArray, window: Window, grid: Shape, is_adaptive: bool, gives_positions: bool) -> Any:
+def _max_pool_in_numpy(images: HostArray, window: Window, grid: Shape, is_adaptive: bool, gives_positions: bool) -> Any:
     leading, size = images.shape[:2], images.shape[2:]
     coordinates = _taps_in_numpy(size, window, grid, is_adaptive)
     if not gives_positions:
@@ -57,7 +57,7 @@ def _greatest_in_numpy(images: HostArray, window: Window, grid: Shape, is_adapti
     return positions[np.arange(len(positions)), winners].reshape(*leading, *grid)
 
 
-def _handed_back_in_numpy(values: HostArray, positions: HostArray, window: Window, size: Shape) -> Any:
+def _gradient_in_numpy(values: HostArray, positions: HostArray, window: Window, size: Shape) -> Any:
     count, places = math.prod(values.shape[:2]), math.prod(values.shape[2:])
     flat = positions.reshape(count, places) + np.arange(count)[:, None] * math.prod(size)
     return np.bincount(flat.ravel(), values.ravel(), count * math.prod(size)).reshape(*values.shape[:2], *size)
@@ -68,24 +68,24 @@ def _as_columns(x: Tensor) -> Tensor:
 
 
 def _gradient(grad: Tensor, x: Tensor, window: Window, grid: Shape, is_adaptive: bool) -> Tensor:
-    positions = apply(GREATEST, [x], window, grid, is_adaptive, True)
+    positions = apply(MAX_POOL, [x], window, grid, is_adaptive, True)
     if not is_adaptive:
-        return apply(HANDED_BACK, [grad, positions], window, x.shape[2:])
+        return apply(MAX_POOL_GRADIENT, [grad, positions], window, x.shape[2:])
     return summed_at(_as_columns(grad), _as_columns(positions), math.prod(x.shape[2:])).astype(x.dtype).reshape(x.shape)
 
 
-GREATEST: Launching = Launching(
+MAX_POOL: Launching = Launching(
     "max_pool",
     result=lambda x, window, grid, _, gives_positions: ((*x.shape[:2], *grid), I32 if gives_positions else x.dtype),
-    numpy=_greatest_in_numpy,
+    numpy=_max_pool_in_numpy,
     gradient=lambda grad, y, x, window, grid, is_adaptive, _: (_gradient(grad, x, window, grid, is_adaptive),),
     launch=windows.launch_max_pool,
     arrange=lambda images, *_: Arrangement((None,), windows.result_order(images)),
 )
-HANDED_BACK = Launching(
+MAX_POOL_GRADIENT = Launching(
     "max_pool_gradient",
     result=lambda values, positions, window, size: ((*values.shape[:2], *size), values.dtype),
-    numpy=_handed_back_in_numpy,
+    numpy=_gradient_in_numpy,
     gradient=lambda grad, y, values, positions, *_: (
         apply(GATHER, [_as_columns(grad), _as_columns(positions)]).reshape(values.shape),
         None,
@@ -99,5 +99,5 @@ def window_maxima(x: Tensor, window: Window, grid: Shape, is_adaptive: bool = Fa
     """Over the last axes: the values, and their flat positions in those axes. No window may be all padding."""
     leading, size = x.shape[: -len(grid)], x.shape[-len(grid) :]
     images = x if len(leading) == 2 else x.reshape(1, math.prod(leading), *size)
-    values, positions = (apply(GREATEST, [images], window, grid, is_adaptive, each) for each in (False, True))
+    values, positions = (apply(MAX_POOL, [images], window, grid, is_adaptive, each) for each in (False, True))
     return values.reshape(*leading, *grid).copy(), positions.reshape(*leading, *grid)

@@ -53,8 +53,8 @@ class _NumpyGraph(Program):
         remaining = iter(allocations)
         for (primitive, settings, shape, dtype, _, sources), number, line in self._nodes:
             buffer, inputs = None if primitive else Buffer(next(remaining), 0), tuple([nodes[k] for k in sources])
-            nodes.append(Node(self._queue, shape, dtype, buffer, primitive, inputs, settings, number))
-            nodes[-1].line = line
+            nodes.append(Node(self._queue, shape, dtype, buffer, primitive, inputs, settings))
+            nodes[-1].number, nodes[-1].line = number, line
         homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
         del nodes, inputs
         run_numpy(self._queue, list(homes), homes)
