@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Number
 
 from cubepy.deploy.format.contents import DTYPES, MAX_RANK, TensorSpec, Variant
 from cubepy.deploy.linking import link
@@ -14,19 +15,24 @@ from cubepy.nn.inference import CHANGES_STATE, Evaluating, Inference, Substitute
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.replay.capture import Slot
+from cubepy.runtime.replay.capture import INPUT_BITS, Slot
 from cubepy.runtime.replay.folding import fold
 from cubepy.runtime.replay.plan import Plan
 from cubepy.tensors import trees
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.jit.functionalization import FunctionalMode, Snapshot
+from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.jit.tracing import Trace, slot_of
 from cubepy.tensors.tensor import Tensor
 
 _READS_BACK = (
     "the model reads a tensor back, which a bundle cannot do: it is planned once, when no values exist. "
     "Choose between values with cb.where."
+)
+_VARIES = (
+    "the model does different work in each call: it changes its own state, or uses random numbers or a clock. "
+    "A bundle has none of those. Pass the value in as an input."
 )
 
 
@@ -65,17 +71,17 @@ def plan_variant(
     def evaluate(*inputs: Tensor) -> tuple[Tensor, ...]:
         return inference.call(inputs, Evaluating(substitutes))[0].tensors
 
-    def traced() -> Trace:
+    def traced(reach: Reach | None = None) -> Trace:
         try:
             with device, _Relocating(queue).active():
-                return Trace(evaluate, trees.flatten((tuple(stand_ins), {}), []), stand_ins, ())
+                return Trace(evaluate, trees.flatten((tuple(stand_ins), {}), []), stand_ins, (), reach)
         except TraceError as error:
             raise ExportError(_READS_BACK) from error
 
-    trace = traced()
-    # A tensor that outlives the call may be garbage, or kept for the caller. It is state if the next call reads it.
-    if trace.kept and not {*map(id, trace.kept)}.isdisjoint(map(id, traced().state)):
-        raise ExportError(CHANGES_STATE)
+    with inference.restoring() as reach:
+        trace = traced()
+        if trace.kept or reach.erratic or reach.unseen or reach.finish().failed():
+            _require_repeatable(trace, traced(Reach(inference.model, ())), traced())
     if len(trace.results) != len(names[1]):
         raise ExportError("the number of the model's outputs depends on the batch size")
     plan, slots = trace.capture.plan, tuple(map(slot_of, trace.before))
@@ -84,6 +90,25 @@ def plan_variant(
     for slot, weight in zip(slots[len(inputs) :], trace.state, strict=True):
         plan.constants[slot] = to_storage(weight.numpy(), weight.dtype).tobytes()
     return Variant(batch_size, inputs, _specs(names[1], [value.node for value in trace.results]), _folded(plan))
+
+
+def _require_repeatable(first: Trace, second: Trace, third: Trace) -> None:
+    """A first call may fill a cache from shapes and weights. It may also leave tensors that no later call reads."""
+    inputs = sum(1 << INPUT_BITS + slot_of(each) for each in first.before[: len(first.positions)])
+    read = set(map(id, second.state))
+    for handle, value in zip(first.kept, first.kept_values, strict=True):
+        taint = value.node.buffer and value.node.buffer.taint
+        if id(handle) in read and taint and taint.suspects & inputs:
+            raise ExportError(CHANGES_STATE)
+    if any(isinstance(guard.value, Number) for guard in second.guards.bindings if not guard.holds()):
+        raise ExportError(CHANGES_STATE)
+    if _fingerprint(second) != _fingerprint(third):
+        raise ExportError(_VARIES)
+
+
+def _fingerprint(trace: Trace) -> object:
+    plan = trace.capture.plan
+    return repr(plan.dispatches), [data.tobytes() for data in plan.constants.values()], list(map(id, trace.state))
 
 
 def _folded(plan: Plan[Program]) -> Plan[Program]:

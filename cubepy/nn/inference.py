@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.jit.functionalization import FunctionalMode, Producer, Snapshot
+from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.ops.creation import tensor
 from cubepy.tensors.tensor import Tensor
 
@@ -117,6 +118,15 @@ class Inference:
         state = [reached.handle for reached in mode.reached.values()]
         return result, [handle for handle in state if not any(handle is x for x in inputs)]
 
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[Reach]:
+        """What calls in this block change in the model's Python state is put back."""
+        reach = Reach(self.model, (), is_exact=True)
+        try:
+            yield reach
+        finally:
+            reach.finish().restore()
+
     def _returned(self, inputs: Sequence[Any]) -> Any:
         if isinstance(self.model, Module):
             self.model.eval()
@@ -128,7 +138,7 @@ class Inference:
         outputs: list[Any] = []
         if self._wide:
             # A model that takes only tensors may fail in any way.
-            with contextlib.suppress(Exception), self.device, no_grad(), Evaluating({}).active():
+            with self.restoring(), contextlib.suppress(Exception), self.device, no_grad(), Evaluating({}).active():
                 found: list[Any] = []
                 returned = self._returned([self._wide.get(id(x), x) for x in self.example])
                 trees.flatten(returned, found, also=(np.ndarray, np.generic))
@@ -138,7 +148,7 @@ class Inference:
 
     def run(self, mode: Evaluating) -> tuple[Result, list[Any]]:
         """`call`, on the example."""
-        with self.device:
+        with self.device, self.restoring():
             return self.call(self.example, mode)
 
     def _result(self, returned: Any) -> Result:

@@ -19,6 +19,10 @@ _STALE = (
     "this view is out of date: the tensor that it came from has been written since. "
     "Take the view again, or write to a `.copy()` of it."
 )
+CAME_OUT = (
+    "this view came out of a cb.jit or cb.checkpoint function, so a write to it cannot reach the tensor that it came "
+    "from. Take the view outside the function, or write to a `.copy()` of it."
+)
 
 
 class Alias:
@@ -67,7 +71,7 @@ class Alias:
             raise ArgumentError(_STALE)
         # The base of a view that was taken under a mode has another alias outside it.
         if any((tensor := alias.tensor()) is not None and tensor._alias is not alias for alias in chain):
-            raise ArgumentError(_STALE)
+            raise ArgumentError(CAME_OUT)
         return chain
 
 

@@ -89,7 +89,11 @@ def _stored(target: Tensor, result: Tensor) -> Tensor:
 
 
 def _augmented(compute: Operator) -> Operator:
-    return lambda self, other: _stored(self, compute(self, other))
+    def method(self: Tensor, other: Any) -> Tensor:
+        with self._stream.lock:
+            return _stored(self, compute(self, other))
+
+    return method
 
 
 def _operators(name: str) -> tuple[Operator, Operator, Operator]:
@@ -291,8 +295,9 @@ class Tensor(Handle):
         return indexing.read(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if not indexing.is_written_back(self, index, value):
-            writes.assign(self, indexing.replaced(self, index, value))
+        with self._stream.lock:  # or another thread's write to other elements could be lost
+            if not indexing.is_written_back(self, index, value):
+                writes.assign(self, indexing.replaced(self, index, value))
 
     def sum(self, axis: Axes = None, *, dtype: DType = None, keepdims: bool = False, **unused: Any) -> Tensor:
         _require_unused("sum", unused)

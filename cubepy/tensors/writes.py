@@ -19,9 +19,18 @@ from cubepy.tensors.tensor import Tensor
 def assign(target: Tensor, value: Tensor) -> None:
     """`target` names `value`'s value from now on. Under `no_grad`, a parameter stays one."""
     lineage = _writable_lineage(target)
+    if lineage and recording.get() and not target.requires_grad and any(map(_is_tracked, lineage)):
+        raise GradientError(
+            "this view was taken within `cb.no_grad()`, so a write to it would cut its base off from gradients. "
+            "Take the view outside, or write within `cb.no_grad()` too."
+        )
     _store(target, value)
     if lineage:
         _write_back(lineage)
+
+
+def _is_tracked(alias: Alias) -> bool:
+    return (tensor := alias.tensor()) is not None and tensor.requires_grad
 
 
 def update_bases(view: Tensor) -> None:
@@ -50,7 +59,7 @@ def _store(target: Tensor, value: Tensor) -> None:
         _require_changeable(target)
         value = gates.Gate([value])(value, target)
         losses.free_old()
-    else:
+    elif recording.get():  # or, as in PyTorch, the gradient passes as if nothing had been written
         target._follow(value._vertex)
     target._bind(value._node)
 

@@ -77,14 +77,15 @@ def dispatch(
 ) -> None:
     """Queues a launch whose arrays are all on the device."""
     buffers: list[Any] = [None] * len(program.arrays)
-    for position, argument in program.reads:
-        buffers[position] = arrays[argument]._buffer_to_read()
     written = [arrays[argument] for _, argument in program.writes]
-    for position, argument in program.writes:
-        buffers[position] = arrays[argument]._buffer_to_write(kernel, arrays, written)
-    stream.dispatch(program, buffers, scalars, cubes)
-    for array in written:
-        array._end_launch()
+    with stream.queue.lock:  # so that no other thread copies a tensor between its new buffer and the write
+        for position, argument in program.reads:
+            buffers[position] = arrays[argument]._buffer_to_read()
+        for position, argument in program.writes:
+            buffers[position] = arrays[argument]._buffer_to_write(kernel, arrays, written)
+        stream.dispatch(program, buffers, scalars, cubes)
+        for array in written:
+            array._end_launch()
 
 
 def copy_in(queue: Queue, program: Program, arrays: Sequence[Any]) -> list[Any]:

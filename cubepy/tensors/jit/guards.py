@@ -6,6 +6,7 @@ import contextlib
 import operator
 import random
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from types import CellType
 from typing import Any, ClassVar, NamedTuple
@@ -124,6 +125,23 @@ def on_array(name: str, array: Any) -> Guard:
         array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
     return Guard(name, array.tobytes, write, array.tobytes())
+
+
+def on_objects(name: str, array: Any) -> Guard:
+    def write(items: tuple[Any, ...]) -> None:
+        array.flat = np.fromiter(items, object)
+
+    return Guard(name, lambda: tuple(array.flat), write, tuple(array.flat))
+
+
+def on_context(variable: ContextVar[Any]) -> Guard:
+    def read() -> Any:
+        try:
+            return variable.get()
+        except LookupError:
+            return MISSING
+
+    return Guard(variable.name, read, lambda value: value is MISSING or variable.set(value), read())
 
 
 def on_generator(name: str, value: Any) -> Guard | None:

@@ -8,6 +8,7 @@ follows the public attributes that hold tensors, modules or functions, and those
 from __future__ import annotations
 
 import builtins
+import contextlib
 import enum
 import logging
 import numbers
@@ -16,12 +17,15 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import cached_property, partial
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from cubepy.dsl import foreign
+from cubepy.errors import DTypeError
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.jit import guards
 from cubepy.tensors.jit.guards import MISSING, Guard, Guards, Watched
@@ -153,8 +157,15 @@ class Reach:
             parts = (value.fget, value.fset) if isinstance(value, property) else (value.func,)
         elif isinstance(value, weakref.ref):
             parts = (value(),)
+        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+            parts = self._items(guards.on_objects(name, value)) if self._is_small(value.size, name, in_module) else ()
         elif isinstance(value, np.ndarray):
             self._array(value, name, in_module)
+        elif isinstance(value, foreign.TorchTensor):
+            with contextlib.suppress(DTypeError):  # then no op takes it either
+                self._array(foreign.stored(value), name, in_module)
+        elif isinstance(value, ContextVar):
+            self._bind(guards.on_context(value))
         elif isinstance(value, _CONTAINERS):
             parts = self._container(value, name, in_module)
         elif generator := guards.on_generator(name, value):
@@ -209,6 +220,8 @@ class Reach:
         if not self._is_users(module_name := space.get("__name__")):
             self._foreign(module_name, function.__name__)
             self._waiting.append((getattr(function, "__wrapped__", None), function.__name__, False))
+            registered = getattr(function, "registry", {})  # by `singledispatch`
+            self._waiting.extend((each, function.__name__, False) for each in registered.values())
             if _package(module_name) == "cubepy":
                 self._waiting.extend((guards.cell_value(cell), name, False) for name, cell in cells)
             return
@@ -326,12 +339,13 @@ class Reach:
             return ()
         if isinstance(container, tuple | frozenset):
             return container
-        self._guards.contents.append(guard := guards.on_items(name, container))
+        return self._items(guards.on_items(name, container))
+
+    def _items(self, guard: Guard) -> Iterable[Any]:
+        self._guards.contents.append(guard)
         return tuple(guard.value)
 
     def _array(self, array: Any, name: str, in_module: bool) -> None:
         owner = array.base if isinstance(array.base, np.ndarray) else array
-        if array.dtype.hasobject:
-            self.unseen = self.unseen or f"the objects in `{name}`"
-        elif owner.flags.writeable and self._is_small(array.nbytes // 256, name, in_module):
+        if owner.flags.writeable and self._is_small(array.nbytes // 256, name, in_module):
             self._guards.contents.append(guards.on_array(name, array if array.flags.writeable else owner))

@@ -12,6 +12,7 @@ from cubepy.errors import TraceError
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Capture, capturing
 from cubepy.tensors import trees
+from cubepy.tensors.aliases import CAME_OUT
 from cubepy.tensors.autodiff.backward import Opaque, Vertex
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
@@ -27,10 +28,6 @@ _FORMATS = {"f32": "f", "f64": "d", "i32": "i", "u32": "I"}
 _OUTSIDE = (
     "within cb.jit, backward() reached a tensor that was computed outside the function. "
     "Compute it inside, or .detach() it."
-)
-_VIEW = (
-    "this view came out of a cb.jit function, so a write to it cannot reach the tensor that it came from. "
-    "Take the view outside the function, or write to a `.copy()` of it."
 )
 _CHANGED = (
     "a function under cb.jit cannot change a list, dict or dataclass that it is given. "
@@ -130,7 +127,7 @@ class Trace(FunctionalMode):
         if (alias := handle._alias) is None:
             return ""
         *bases, _ = lineage = alias.lineage()
-        return lineage[0].refusal or _VIEW * (not self._visible.isdisjoint(bases))
+        return lineage[0].refusal or CAME_OUT * (not self._visible.isdisjoint(bases))
 
     def first_sight(self, handle: Handle, is_argument: bool = False) -> Snapshot:
         node, vertex = super().first_sight(handle)

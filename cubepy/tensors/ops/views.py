@@ -86,13 +86,12 @@ OVERWRITE: Launching = Launching(
 )
 
 
-def _as_view(result: Tensor, base: Tensor, primitive: Rearranging, setting: Any) -> Tensor:
-    result._set_alias(Alias(result, base._alias or base._set_alias(Alias(base)), (primitive, setting, base.shape)))
+def _view(primitive: Rearranging, x: Tensor, setting: Any, shape: Shape | None = None) -> Tensor:
+    with x._stream.lock:  # so that the alias has the version of the value that is read
+        step = primitive, setting, x.shape
+        result = apply(primitive, [x], setting) if shape is None else taken(x, step, shape)
+        result._set_alias(Alias(result, x._alias or x._set_alias(Alias(x)), step))
     return result
-
-
-def _view(primitive: Rearranging, x: Tensor, setting: Any) -> Tensor:
-    return _as_view(apply(primitive, [x], setting), x, primitive, setting)
 
 
 def read_only(x: Tensor, refusal: str) -> Tensor:
@@ -226,10 +225,9 @@ def _resolve(index: Any, shape: Shape) -> tuple[Spans, Shape]:
 
 def take(x: Tensor, index: Any) -> Tensor:
     spans, shape = _resolve(index, x.shape)
-    part = taken(x, (SLICE, spans, x.shape), shape)
     if shape or any(item is ... for item in (index if isinstance(index, tuple) else (index,))):
-        return _as_view(part, x, SLICE, spans)
-    return read_only(part, _ELEMENT)
+        return _view(SLICE, x, spans, shape)
+    return read_only(taken(x, (SLICE, spans, x.shape), shape), _ELEMENT)
 
 
 def is_part(x: Tensor, index: Any, view: Tensor) -> bool:

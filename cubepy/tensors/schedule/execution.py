@@ -33,10 +33,8 @@ def realise(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if node.buffer is None:
             with (queue := node.queue).lock:
-                roots, capture = (
-                    [each for each in nodes if each.buffer is None and each.queue is queue],
-                    capturing.get(),
-                )
+                roots = [each for each in nodes if each.buffer is None and each.queue is queue]
+                capture = capturing.get()
                 if not queue.runs_numpy:
                     _run_tasks(queue, roots, capture)
                 elif capture is None:

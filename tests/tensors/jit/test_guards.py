@@ -1,6 +1,7 @@
 """A replay gives what the plain call gives, whatever has changed in Python since it was planned."""
 
 import argparse
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -321,3 +322,25 @@ def test_fresh_random_numbers_never_give_a_wrong_gradient(cpu):
     assert loss.backward()[x].item() == loss.item()
     with pytest.raises(cb.CubeError, match="cannot be run again"):
         cb.jit(noisy)(x).backward()
+
+
+@pytest.mark.parametrize("where", ["PyTorch", "context", "dispatch", "objects"])
+def test_a_plan_follows_a_number_wherever_it_is_kept(cpu, where):
+    holder = types.SimpleNamespace(factor=1.0)
+    change = functools.partial(setattr, holder, "factor", 5.0)
+    if where == "PyTorch":
+        factor = pytest.importorskip("torch").ones(1)
+        planned, change = cb.jit(lambda x: x * factor), functools.partial(factor.fill_, 5)
+    elif where == "context":
+        variable = contextvars.ContextVar("factor", default=1.0)
+        planned, change = cb.jit(lambda x: x * variable.get()), functools.partial(variable.set, 5.0)
+    elif where == "dispatch":
+        scaled = functools.singledispatch(lambda x: x)
+        scaled.register(cb.Tensor, lambda x: x * holder.factor)
+        planned = cb.jit(scaled)
+    else:
+        objects = np.array([holder])
+        planned = cb.jit(lambda x: x * objects[0].factor)
+    assert [planned(cb.ones(1)).item() for _ in range(2)] == [1, 1]
+    change()
+    assert planned(cb.ones(1)).item() == 5

@@ -6,6 +6,7 @@ import operator
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -231,7 +232,7 @@ def test_a_planned_function_writes_through_views(device, is_argument):
 def test_a_view_that_a_plan_returns_cannot_be_written(cpu):
     t, _ = ramp(2, 2)
     row = cb.jit(lambda x: x[0])(t)
-    with pytest.raises(ValueError, match=r"came out of a cb\.jit function"):
+    with pytest.raises(ValueError, match=r"came out of a cb\.jit"):
         row[0] = 5
     assert row.tolist() == [0, 1]
 
@@ -279,3 +280,49 @@ def test_a_view_of_a_parameter_is_written_only_without_recording(cpu):
     with cb.no_grad():
         weight[0][1] = 5
     assert (weight.tolist(), weight.requires_grad) == ([[1, 5]], True)
+
+
+@cb.kernel
+def mark(x: Array[f32], place: cb.i32) -> None:
+    x[place] = 1
+
+
+@pytest.mark.parametrize("how", ["assignment", "kernel", "augmented"])
+def test_threads_lose_no_writes(cpu, how):
+    t, accepted, interval = cb.zeros(400), [], sys.getswitchinterval()
+
+    def write(start):
+        for i in range(start, 400, 4):
+            if how == "assignment":
+                t[i] = 1
+            elif how == "kernel":
+                earlier = t.copy()  # so that the launch cannot write in place
+                mark.forall(1)(t, i)
+                del earlier
+            else:
+                try:
+                    t[i : i + 1] += 1
+                except ValueError:
+                    continue
+            accepted.append(i)
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(write, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert np.flatnonzero(t.numpy()).tolist() == sorted(accepted)
+    assert len(accepted) == 400 or how == "augmented"
+
+
+def test_a_write_without_recording_leaves_the_history_as_pytorch_does(cpu):
+    x = cb.ones(2, requires_grad=True)
+    t = x * 3
+    with cb.no_grad():
+        t[0] = 7
+        t[1:][0] += 1
+        view = t[:1]
+    with pytest.raises(cb.CubeError, match="taken within"):
+        view *= 2
+    assert (t.tolist(), (t + x).sum().backward()[x].tolist()) == ([7, 4], [4, 4])
