@@ -73,6 +73,5 @@ def test_every_device_has_a_record_that_agrees_with_its_limits(device):
     assert device.limits.hardware.driver
 
 
-@pytest.mark.parametrize("profile", ["portable", "mobile"])
-def test_a_profile_describes_a_phone(profile):
-    assert cb.device("cpu", profile=profile).limits.hardware.cores == 8
+def test_the_mobile_profile_describes_a_phone():
+    assert cb.device("cpu", profile="mobile").limits.hardware.cores == 8

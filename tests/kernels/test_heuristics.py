@@ -35,14 +35,14 @@ def test_work_is_split_only_where_cores_would_be_idle(vulkan, rng, function, ref
 
 
 def test_a_phone_gets_fewer_splits_than_a_large_gpu():
-    phone = PROFILES["portable"].limits
+    phone = PROFILES["mobile"].limits
     large = with_hardware(phone, cores=132)
     assert [gemv.split_counts(8192, 4096, limits)[0] for limits in (phone, large)] == [2, 32]
     assert [reductions.reduction_splits(4096, 256, limits) for limits in (phone, large)] == [64, 512]
 
 
 def test_no_tiling_has_more_sums_than_a_unit_has_registers():
-    phone = PROFILES["portable"].limits
+    phone = PROFILES["mobile"].limits
     for registers, most in ((64, 32), (255, 64)):
         tilings = matmul.register_tilings(with_hardware(phone, registers=registers), F32)
         assert max(tiling.unit_rows * tiling.unit_columns for tiling in tilings) == most
