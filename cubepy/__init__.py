@@ -5,226 +5,293 @@ The public API is `__all__` here, in `cubepy.nn`, `cubepy.deploy` and `cubepy.se
 
 import importlib as _importlib
 import typing as _typing
-from math import e, inf, nan, pi
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
 
-from cubepy.dsl.annotations import Array, Const, bf16, f16, f32, f64, i8, i32, i64, u8, u32, u64
-from cubepy.dsl.annotations import boolean as bool
-from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import (
-    ABSOLUTE_POS,
-    ABSOLUTE_POS_X,
-    ABSOLUTE_POS_Y,
-    ABSOLUTE_POS_Z,
-    CUBE_COUNT,
-    CUBE_COUNT_X,
-    CUBE_COUNT_Y,
-    CUBE_COUNT_Z,
-    CUBE_DIM,
-    CUBE_DIM_X,
-    CUBE_DIM_Y,
-    CUBE_DIM_Z,
-    CUBE_POS,
-    CUBE_POS_X,
-    CUBE_POS_Y,
-    CUBE_POS_Z,
-    PLANE_DIM,
-    PLANE_POS,
-    UNIT_POS,
-    UNIT_POS_PLANE,
-    UNIT_POS_X,
-    UNIT_POS_Y,
-    UNIT_POS_Z,
-    atomic_add,
-    atomic_and,
-    atomic_compare_exchange,
-    atomic_exchange,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_store,
-    atomic_sub,
-    atomic_xor,
-    fragment_type,
-    index,
-    load_fragment,
-    local,
-    mma,
-    plane_all,
-    plane_any,
-    plane_ballot,
-    plane_broadcast,
-    plane_elect,
-    plane_exclusive_prod,
-    plane_exclusive_sum,
-    plane_inclusive_prod,
-    plane_inclusive_sum,
-    plane_max,
-    plane_min,
-    plane_prod,
-    plane_shuffle,
-    plane_shuffle_down,
-    plane_shuffle_up,
-    plane_shuffle_xor,
-    plane_sum,
-    shared,
-    store_fragment,
-    sync_cube,
-    unroll,
-    vector,
-    vector_type,
-)
-from cubepy.dsl.mathematics import (
-    abs,
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    bitcast,
-    cbrt,
-    ceil,
-    copysign,
-    cos,
-    cosh,
-    count_ones,
-    erf,
-    erfc,
-    exp,
-    exp2,
-    expm1,
-    floor,
-    fma,
-    hypot,
-    isfinite,
-    isinf,
-    isnan,
-    leading_zeros,
-    log,
-    log1p,
-    log2,
-    log10,
-    maximum,
-    minimum,
-    nextafter,
-    reverse_bits,
-    round,
-    rsqrt,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-    trailing_zeros,
-    trunc,
-    where,
-)
-from cubepy.dsl.random import random_bits, random_normal, random_uniform
-from cubepy.errors import (
-    BoundsError,
-    CompileError,
-    CubeError,
-    DeviceError,
-    KernelAssertionError,
-    LaunchError,
-    OutOfMemoryError,
-    RaceError,
-    RangeError,
-)
-from cubepy.runtime.device import Device, device, device_async, devices, set_device
-from cubepy.runtime.launch.kernel import Kernel, kernel
-from cubepy.runtime.launch.raw import raw_kernel
-from cubepy.runtime.profiling.profiler import Profile, profile
-from cubepy.runtime.tuning import load_tuning, save_tuning, tuning
-from cubepy.tensors import Tensor
-from cubepy.tensors.autodiff.backward import Gradients, no_grad
-from cubepy.tensors.autodiff.checkpoints import checkpoint
-from cubepy.tensors.autodiff.custom import custom_op
-from cubepy.tensors.autodiff.transforms import grad, value_and_grad
-from cubepy.tensors.dlpack import from_dlpack
+from cubepy.dsl.annotations import Array as Array
+from cubepy.dsl.annotations import Const as Const
+from cubepy.dsl.annotations import bf16 as bf16
+from cubepy.dsl.annotations import boolean as _boolean
+from cubepy.dsl.annotations import f16 as f16
+from cubepy.dsl.annotations import f32 as f32
+from cubepy.dsl.annotations import f64 as f64
+from cubepy.dsl.annotations import i8 as i8
+from cubepy.dsl.annotations import i32 as i32
+from cubepy.dsl.annotations import i64 as i64
+from cubepy.dsl.annotations import u8 as u8
+from cubepy.dsl.annotations import u32 as u32
+from cubepy.dsl.annotations import u64 as u64
+from cubepy.dsl.function import func as func
+from cubepy.dsl.intrinsics import ABSOLUTE_POS as ABSOLUTE_POS
+from cubepy.dsl.intrinsics import ABSOLUTE_POS_X as ABSOLUTE_POS_X
+from cubepy.dsl.intrinsics import ABSOLUTE_POS_Y as ABSOLUTE_POS_Y
+from cubepy.dsl.intrinsics import ABSOLUTE_POS_Z as ABSOLUTE_POS_Z
+from cubepy.dsl.intrinsics import CUBE_COUNT as CUBE_COUNT
+from cubepy.dsl.intrinsics import CUBE_COUNT_X as CUBE_COUNT_X
+from cubepy.dsl.intrinsics import CUBE_COUNT_Y as CUBE_COUNT_Y
+from cubepy.dsl.intrinsics import CUBE_COUNT_Z as CUBE_COUNT_Z
+from cubepy.dsl.intrinsics import CUBE_DIM as CUBE_DIM
+from cubepy.dsl.intrinsics import CUBE_DIM_X as CUBE_DIM_X
+from cubepy.dsl.intrinsics import CUBE_DIM_Y as CUBE_DIM_Y
+from cubepy.dsl.intrinsics import CUBE_DIM_Z as CUBE_DIM_Z
+from cubepy.dsl.intrinsics import CUBE_POS as CUBE_POS
+from cubepy.dsl.intrinsics import CUBE_POS_X as CUBE_POS_X
+from cubepy.dsl.intrinsics import CUBE_POS_Y as CUBE_POS_Y
+from cubepy.dsl.intrinsics import CUBE_POS_Z as CUBE_POS_Z
+from cubepy.dsl.intrinsics import PLANE_DIM as PLANE_DIM
+from cubepy.dsl.intrinsics import PLANE_POS as PLANE_POS
+from cubepy.dsl.intrinsics import UNIT_POS as UNIT_POS
+from cubepy.dsl.intrinsics import UNIT_POS_PLANE as UNIT_POS_PLANE
+from cubepy.dsl.intrinsics import UNIT_POS_X as UNIT_POS_X
+from cubepy.dsl.intrinsics import UNIT_POS_Y as UNIT_POS_Y
+from cubepy.dsl.intrinsics import UNIT_POS_Z as UNIT_POS_Z
+from cubepy.dsl.intrinsics import atomic_add as atomic_add
+from cubepy.dsl.intrinsics import atomic_and as atomic_and
+from cubepy.dsl.intrinsics import atomic_compare_exchange as atomic_compare_exchange
+from cubepy.dsl.intrinsics import atomic_exchange as atomic_exchange
+from cubepy.dsl.intrinsics import atomic_load as atomic_load
+from cubepy.dsl.intrinsics import atomic_max as atomic_max
+from cubepy.dsl.intrinsics import atomic_min as atomic_min
+from cubepy.dsl.intrinsics import atomic_or as atomic_or
+from cubepy.dsl.intrinsics import atomic_store as atomic_store
+from cubepy.dsl.intrinsics import atomic_sub as atomic_sub
+from cubepy.dsl.intrinsics import atomic_xor as atomic_xor
+from cubepy.dsl.intrinsics import fragment_type as fragment_type
+from cubepy.dsl.intrinsics import index as index
+from cubepy.dsl.intrinsics import load_fragment as load_fragment
+from cubepy.dsl.intrinsics import local as local
+from cubepy.dsl.intrinsics import mma as mma
+from cubepy.dsl.intrinsics import plane_all as plane_all
+from cubepy.dsl.intrinsics import plane_any as plane_any
+from cubepy.dsl.intrinsics import plane_ballot as plane_ballot
+from cubepy.dsl.intrinsics import plane_broadcast as plane_broadcast
+from cubepy.dsl.intrinsics import plane_elect as plane_elect
+from cubepy.dsl.intrinsics import plane_exclusive_prod as plane_exclusive_prod
+from cubepy.dsl.intrinsics import plane_exclusive_sum as plane_exclusive_sum
+from cubepy.dsl.intrinsics import plane_inclusive_prod as plane_inclusive_prod
+from cubepy.dsl.intrinsics import plane_inclusive_sum as plane_inclusive_sum
+from cubepy.dsl.intrinsics import plane_max as plane_max
+from cubepy.dsl.intrinsics import plane_min as plane_min
+from cubepy.dsl.intrinsics import plane_prod as plane_prod
+from cubepy.dsl.intrinsics import plane_shuffle as plane_shuffle
+from cubepy.dsl.intrinsics import plane_shuffle_down as plane_shuffle_down
+from cubepy.dsl.intrinsics import plane_shuffle_up as plane_shuffle_up
+from cubepy.dsl.intrinsics import plane_shuffle_xor as plane_shuffle_xor
+from cubepy.dsl.intrinsics import plane_sum as plane_sum
+from cubepy.dsl.intrinsics import shared as shared
+from cubepy.dsl.intrinsics import store_fragment as store_fragment
+from cubepy.dsl.intrinsics import sync_cube as sync_cube
+from cubepy.dsl.intrinsics import unroll as unroll
+from cubepy.dsl.intrinsics import vector as vector
+from cubepy.dsl.intrinsics import vector_type as vector_type
+from cubepy.dsl.mathematics import abs as abs
+from cubepy.dsl.mathematics import acos as acos
+from cubepy.dsl.mathematics import acosh as acosh
+from cubepy.dsl.mathematics import asin as asin
+from cubepy.dsl.mathematics import asinh as asinh
+from cubepy.dsl.mathematics import atan as atan
+from cubepy.dsl.mathematics import atan2 as atan2
+from cubepy.dsl.mathematics import atanh as atanh
+from cubepy.dsl.mathematics import bitcast as bitcast
+from cubepy.dsl.mathematics import cbrt as cbrt
+from cubepy.dsl.mathematics import ceil as ceil
+from cubepy.dsl.mathematics import copysign as copysign
+from cubepy.dsl.mathematics import cos as cos
+from cubepy.dsl.mathematics import cosh as cosh
+from cubepy.dsl.mathematics import count_ones as count_ones
+from cubepy.dsl.mathematics import erf as erf
+from cubepy.dsl.mathematics import erfc as erfc
+from cubepy.dsl.mathematics import exp as exp
+from cubepy.dsl.mathematics import exp2 as exp2
+from cubepy.dsl.mathematics import expm1 as expm1
+from cubepy.dsl.mathematics import floor as floor
+from cubepy.dsl.mathematics import fma as fma
+from cubepy.dsl.mathematics import hypot as hypot
+from cubepy.dsl.mathematics import isfinite as isfinite
+from cubepy.dsl.mathematics import isinf as isinf
+from cubepy.dsl.mathematics import isnan as isnan
+from cubepy.dsl.mathematics import leading_zeros as leading_zeros
+from cubepy.dsl.mathematics import log as log
+from cubepy.dsl.mathematics import log1p as log1p
+from cubepy.dsl.mathematics import log2 as log2
+from cubepy.dsl.mathematics import log10 as log10
+from cubepy.dsl.mathematics import maximum as maximum
+from cubepy.dsl.mathematics import minimum as minimum
+from cubepy.dsl.mathematics import nextafter as nextafter
+from cubepy.dsl.mathematics import reverse_bits as reverse_bits
+from cubepy.dsl.mathematics import round as round
+from cubepy.dsl.mathematics import rsqrt as rsqrt
+from cubepy.dsl.mathematics import signbit as signbit
+from cubepy.dsl.mathematics import sin as sin
+from cubepy.dsl.mathematics import sinh as sinh
+from cubepy.dsl.mathematics import sqrt as sqrt
+from cubepy.dsl.mathematics import tan as tan
+from cubepy.dsl.mathematics import tanh as tanh
+from cubepy.dsl.mathematics import trailing_zeros as trailing_zeros
+from cubepy.dsl.mathematics import trunc as trunc
+from cubepy.dsl.mathematics import where as where
+from cubepy.dsl.random import random_bits as random_bits
+from cubepy.dsl.random import random_normal as random_normal
+from cubepy.dsl.random import random_uniform as random_uniform
+from cubepy.errors import BoundsError as BoundsError
+from cubepy.errors import CompileError as CompileError
+from cubepy.errors import CubeError as CubeError
+from cubepy.errors import DeviceError as DeviceError
+from cubepy.errors import KernelAssertionError as KernelAssertionError
+from cubepy.errors import LaunchError as LaunchError
+from cubepy.errors import OutOfMemoryError as OutOfMemoryError
+from cubepy.errors import RaceError as RaceError
+from cubepy.errors import RangeError as RangeError
+from cubepy.exports import reexported_names as _reexported_names
+from cubepy.runtime.device import Device as Device
+from cubepy.runtime.device import device as device
+from cubepy.runtime.device import device_async as device_async
+from cubepy.runtime.device import devices as devices
+from cubepy.runtime.device import set_device as set_device
+from cubepy.runtime.launch.kernel import Kernel as Kernel
+from cubepy.runtime.launch.kernel import kernel as kernel
+from cubepy.runtime.launch.raw import raw_kernel as raw_kernel
+from cubepy.runtime.profiling.profiler import Profile as Profile
+from cubepy.runtime.profiling.profiler import profile as profile
+from cubepy.runtime.tuning import load_tuning as load_tuning
+from cubepy.runtime.tuning import save_tuning as save_tuning
+from cubepy.runtime.tuning import tuning as tuning
+from cubepy.tensors import Tensor as Tensor
+from cubepy.tensors.autodiff.backward import Gradients as Gradients
+from cubepy.tensors.autodiff.backward import no_grad as no_grad
+from cubepy.tensors.autodiff.checkpoints import checkpoint as checkpoint
+from cubepy.tensors.autodiff.custom import custom_op as custom_op
+from cubepy.tensors.autodiff.transforms import grad as grad
+from cubepy.tensors.autodiff.transforms import value_and_grad as value_and_grad
+from cubepy.tensors.dlpack import from_dlpack as from_dlpack
 from cubepy.tensors.dtypes import NamespaceInfo as _NamespaceInfo
-from cubepy.tensors.dtypes import can_cast, finfo, iinfo, isdtype, result_type
-from cubepy.tensors.jit.autotune import autotune
-from cubepy.tensors.jit.jitted import jit
-from cubepy.tensors.ops.arithmetic import astype
-from cubepy.tensors.ops.axes import (
-    broadcast_arrays,
-    broadcast_shapes,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    squeeze,
-    swapaxes,
-    unstack,
-)
-from cubepy.tensors.ops.composite import (
-    add,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    clip,
-    conj,
-    divide,
-    equal,
-    floor_divide,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    pow,
-    real,
-    reciprocal,
-    remainder,
-    sign,
-    square,
-    subtract,
-)
-from cubepy.tensors.ops.contractions import einsum, tensordot, vecdot
-from cubepy.tensors.ops.creation import (
-    asarray,
-    empty,
-    empty_like,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
-from cubepy.tensors.ops.cumulative import cumulative_max, cumulative_min, cumulative_prod, cumulative_sum, diff
-from cubepy.tensors.ops.distributions import bernoulli, normal, randint, uniform
-from cubepy.tensors.ops.elementwise_function import elementwise
-from cubepy.tensors.ops.gathering import one_hot, scatter, scatter_add, take, take_along_axis
-from cubepy.tensors.ops.grids import arange, eye, linspace, meshgrid, tril, triu
-from cubepy.tensors.ops.joining import concat, pad, repeat, roll, stack, tile
-from cubepy.tensors.ops.linalg import matmul
-from cubepy.tensors.ops.randomness import seed
-from cubepy.tensors.ops.rearranging import rearrange
-from cubepy.tensors.ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, sum
-from cubepy.tensors.ops.sets import isin, nonzero, unique_all, unique_counts, unique_inverse, unique_values
-from cubepy.tensors.ops.sorting import argsort, searchsorted, sort, top_k
-from cubepy.tensors.ops.statistics import log_softmax, logsumexp, matrix_norm, softmax, std, var, vector_norm
-from cubepy.tensors.ops.views import broadcast_to, permute_dims, reshape
-from cubepy.tensors.sharing import wgpu_array
+from cubepy.tensors.dtypes import can_cast as can_cast
+from cubepy.tensors.dtypes import finfo as finfo
+from cubepy.tensors.dtypes import iinfo as iinfo
+from cubepy.tensors.dtypes import isdtype as isdtype
+from cubepy.tensors.dtypes import result_type as result_type
+from cubepy.tensors.jit.autotune import autotune as autotune
+from cubepy.tensors.jit.jitted import jit as jit
+from cubepy.tensors.ops.arithmetic import astype as astype
+from cubepy.tensors.ops.axes import broadcast_arrays as broadcast_arrays
+from cubepy.tensors.ops.axes import broadcast_shapes as broadcast_shapes
+from cubepy.tensors.ops.axes import expand_dims as expand_dims
+from cubepy.tensors.ops.axes import flip as flip
+from cubepy.tensors.ops.axes import matrix_transpose as matrix_transpose
+from cubepy.tensors.ops.axes import moveaxis as moveaxis
+from cubepy.tensors.ops.axes import squeeze as squeeze
+from cubepy.tensors.ops.axes import swapaxes as swapaxes
+from cubepy.tensors.ops.axes import unstack as unstack
+from cubepy.tensors.ops.composite import add as add
+from cubepy.tensors.ops.composite import bitwise_and as bitwise_and
+from cubepy.tensors.ops.composite import bitwise_invert as bitwise_invert
+from cubepy.tensors.ops.composite import bitwise_left_shift as bitwise_left_shift
+from cubepy.tensors.ops.composite import bitwise_or as bitwise_or
+from cubepy.tensors.ops.composite import bitwise_right_shift as bitwise_right_shift
+from cubepy.tensors.ops.composite import bitwise_xor as bitwise_xor
+from cubepy.tensors.ops.composite import clip as clip
+from cubepy.tensors.ops.composite import conj as conj
+from cubepy.tensors.ops.composite import divide as divide
+from cubepy.tensors.ops.composite import equal as equal
+from cubepy.tensors.ops.composite import floor_divide as floor_divide
+from cubepy.tensors.ops.composite import greater as greater
+from cubepy.tensors.ops.composite import greater_equal as greater_equal
+from cubepy.tensors.ops.composite import less as less
+from cubepy.tensors.ops.composite import less_equal as less_equal
+from cubepy.tensors.ops.composite import logaddexp as logaddexp
+from cubepy.tensors.ops.composite import logical_and as logical_and
+from cubepy.tensors.ops.composite import logical_not as logical_not
+from cubepy.tensors.ops.composite import logical_or as logical_or
+from cubepy.tensors.ops.composite import logical_xor as logical_xor
+from cubepy.tensors.ops.composite import multiply as multiply
+from cubepy.tensors.ops.composite import negative as negative
+from cubepy.tensors.ops.composite import not_equal as not_equal
+from cubepy.tensors.ops.composite import positive as positive
+from cubepy.tensors.ops.composite import pow as pow
+from cubepy.tensors.ops.composite import real as real
+from cubepy.tensors.ops.composite import reciprocal as reciprocal
+from cubepy.tensors.ops.composite import remainder as remainder
+from cubepy.tensors.ops.composite import sign as sign
+from cubepy.tensors.ops.composite import square as square
+from cubepy.tensors.ops.composite import subtract as subtract
+from cubepy.tensors.ops.contractions import einsum as einsum
+from cubepy.tensors.ops.contractions import tensordot as tensordot
+from cubepy.tensors.ops.contractions import vecdot as vecdot
+from cubepy.tensors.ops.creation import asarray as asarray
+from cubepy.tensors.ops.creation import empty as empty
+from cubepy.tensors.ops.creation import empty_like as empty_like
+from cubepy.tensors.ops.creation import full as full
+from cubepy.tensors.ops.creation import full_like as full_like
+from cubepy.tensors.ops.creation import ones as ones
+from cubepy.tensors.ops.creation import ones_like as ones_like
+from cubepy.tensors.ops.creation import tensor as tensor
+from cubepy.tensors.ops.creation import zeros as zeros
+from cubepy.tensors.ops.creation import zeros_like as zeros_like
+from cubepy.tensors.ops.cumulative import cumulative_max as cumulative_max
+from cubepy.tensors.ops.cumulative import cumulative_min as cumulative_min
+from cubepy.tensors.ops.cumulative import cumulative_prod as cumulative_prod
+from cubepy.tensors.ops.cumulative import cumulative_sum as cumulative_sum
+from cubepy.tensors.ops.cumulative import diff as diff
+from cubepy.tensors.ops.distributions import bernoulli as bernoulli
+from cubepy.tensors.ops.distributions import normal as normal
+from cubepy.tensors.ops.distributions import randint as randint
+from cubepy.tensors.ops.distributions import uniform as uniform
+from cubepy.tensors.ops.elementwise_function import elementwise as elementwise
+from cubepy.tensors.ops.gathering import one_hot as one_hot
+from cubepy.tensors.ops.gathering import scatter as scatter
+from cubepy.tensors.ops.gathering import scatter_add as scatter_add
+from cubepy.tensors.ops.gathering import take as take
+from cubepy.tensors.ops.gathering import take_along_axis as take_along_axis
+from cubepy.tensors.ops.grids import arange as arange
+from cubepy.tensors.ops.grids import eye as eye
+from cubepy.tensors.ops.grids import linspace as linspace
+from cubepy.tensors.ops.grids import meshgrid as meshgrid
+from cubepy.tensors.ops.grids import tril as tril
+from cubepy.tensors.ops.grids import triu as triu
+from cubepy.tensors.ops.joining import concat as concat
+from cubepy.tensors.ops.joining import pad as pad
+from cubepy.tensors.ops.joining import repeat as repeat
+from cubepy.tensors.ops.joining import roll as roll
+from cubepy.tensors.ops.joining import stack as stack
+from cubepy.tensors.ops.joining import tile as tile
+from cubepy.tensors.ops.linalg import matmul as matmul
+from cubepy.tensors.ops.randomness import seed as seed
+from cubepy.tensors.ops.rearranging import rearrange as rearrange
+from cubepy.tensors.ops.reductions import all as all
+from cubepy.tensors.ops.reductions import any as any
+from cubepy.tensors.ops.reductions import argmax as argmax
+from cubepy.tensors.ops.reductions import argmin as argmin
+from cubepy.tensors.ops.reductions import count_nonzero as count_nonzero
+from cubepy.tensors.ops.reductions import max as max
+from cubepy.tensors.ops.reductions import mean as mean
+from cubepy.tensors.ops.reductions import min as min
+from cubepy.tensors.ops.reductions import prod as prod
+from cubepy.tensors.ops.reductions import sum as sum
+from cubepy.tensors.ops.sets import isin as isin
+from cubepy.tensors.ops.sets import nonzero as nonzero
+from cubepy.tensors.ops.sets import unique_all as unique_all
+from cubepy.tensors.ops.sets import unique_counts as unique_counts
+from cubepy.tensors.ops.sets import unique_inverse as unique_inverse
+from cubepy.tensors.ops.sets import unique_values as unique_values
+from cubepy.tensors.ops.sorting import argsort as argsort
+from cubepy.tensors.ops.sorting import searchsorted as searchsorted
+from cubepy.tensors.ops.sorting import sort as sort
+from cubepy.tensors.ops.sorting import top_k as top_k
+from cubepy.tensors.ops.statistics import log_softmax as log_softmax
+from cubepy.tensors.ops.statistics import logsumexp as logsumexp
+from cubepy.tensors.ops.statistics import matrix_norm as matrix_norm
+from cubepy.tensors.ops.statistics import softmax as softmax
+from cubepy.tensors.ops.statistics import std as std
+from cubepy.tensors.ops.statistics import var as var
+from cubepy.tensors.ops.statistics import vector_norm as vector_norm
+from cubepy.tensors.ops.views import broadcast_to as broadcast_to
+from cubepy.tensors.ops.views import permute_dims as permute_dims
+from cubepy.tensors.ops.views import reshape as reshape
+from cubepy.tensors.sharing import wgpu_array as wgpu_array
 from cubepy.tensors.tensor import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
-from cubepy.tensors.tensor import realize
+from cubepy.tensors.tensor import realize as realize
 
 __version__ = "0.1.0"
 
@@ -234,303 +301,8 @@ gather = take_along_axis  # the partner of `scatter`
 __array_api_version__ = _ARRAY_API_VERSIONS[-1]
 __array_namespace_info__ = _NamespaceInfo
 int8, int32, int64, uint8, uint32, uint64, float32, float64 = i8, i32, i64, u8, u32, u64, f32, f64
+bool = _boolean
 newaxis = None
-
-__all__ = [
-    "ABSOLUTE_POS",
-    "ABSOLUTE_POS_X",
-    "ABSOLUTE_POS_Y",
-    "ABSOLUTE_POS_Z",
-    "CUBE_COUNT",
-    "CUBE_COUNT_X",
-    "CUBE_COUNT_Y",
-    "CUBE_COUNT_Z",
-    "CUBE_DIM",
-    "CUBE_DIM_X",
-    "CUBE_DIM_Y",
-    "CUBE_DIM_Z",
-    "CUBE_POS",
-    "CUBE_POS_X",
-    "CUBE_POS_Y",
-    "CUBE_POS_Z",
-    "PLANE_DIM",
-    "PLANE_POS",
-    "UNIT_POS",
-    "UNIT_POS_PLANE",
-    "UNIT_POS_X",
-    "UNIT_POS_Y",
-    "UNIT_POS_Z",
-    "Array",
-    "BoundsError",
-    "CompileError",
-    "Const",
-    "CubeError",
-    "Device",
-    "DeviceError",
-    "Gradients",
-    "Kernel",
-    "KernelAssertionError",
-    "LaunchError",
-    "OutOfMemoryError",
-    "Profile",
-    "RaceError",
-    "RangeError",
-    "Tensor",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "atomic_add",
-    "atomic_and",
-    "atomic_compare_exchange",
-    "atomic_exchange",
-    "atomic_load",
-    "atomic_max",
-    "atomic_min",
-    "atomic_or",
-    "atomic_store",
-    "atomic_sub",
-    "atomic_xor",
-    "autotune",
-    "bernoulli",
-    "bf16",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "can_cast",
-    "cbrt",
-    "ceil",
-    "checkpoint",
-    "clip",
-    "concat",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "count_ones",
-    "cumulative_max",
-    "cumulative_min",
-    "cumulative_prod",
-    "cumulative_sum",
-    "custom_op",
-    "device",
-    "device_async",
-    "devices",
-    "diff",
-    "divide",
-    "e",
-    "einsum",
-    "elementwise",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "erfc",
-    "exp",
-    "exp2",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "f16",
-    "f32",
-    "f64",
-    "finfo",
-    "flip",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "fma",
-    "fragment_type",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "func",
-    "gather",
-    "grad",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "i8",
-    "i32",
-    "i64",
-    "iinfo",
-    "index",
-    "inf",
-    "int8",
-    "int32",
-    "int64",
-    "isdtype",
-    "isfinite",
-    "isin",
-    "isinf",
-    "isnan",
-    "jit",
-    "kernel",
-    "leading_zeros",
-    "less",
-    "less_equal",
-    "linspace",
-    "load_fragment",
-    "load_tuning",
-    "local",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_norm",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "mma",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "no_grad",
-    "nonzero",
-    "normal",
-    "not_equal",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "permute_dims",
-    "pi",
-    "plane_all",
-    "plane_any",
-    "plane_ballot",
-    "plane_broadcast",
-    "plane_elect",
-    "plane_exclusive_prod",
-    "plane_exclusive_sum",
-    "plane_inclusive_prod",
-    "plane_inclusive_sum",
-    "plane_max",
-    "plane_min",
-    "plane_prod",
-    "plane_shuffle",
-    "plane_shuffle_down",
-    "plane_shuffle_up",
-    "plane_shuffle_xor",
-    "plane_sum",
-    "positive",
-    "pow",
-    "prod",
-    "profile",
-    "randint",
-    "random_bits",
-    "random_normal",
-    "random_uniform",
-    "raw_kernel",
-    "real",
-    "realize",
-    "rearrange",
-    "reciprocal",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "reverse_bits",
-    "roll",
-    "round",
-    "rsqrt",
-    "save_tuning",
-    "scatter",
-    "scatter_add",
-    "searchsorted",
-    "seed",
-    "set_device",
-    "shared",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "softmax",
-    "sort",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "store_fragment",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "sync_cube",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensor",
-    "tensordot",
-    "tile",
-    "top_k",
-    "trailing_zeros",
-    "tril",
-    "triu",
-    "trunc",
-    "tuning",
-    "u8",
-    "u32",
-    "u64",
-    "uint8",
-    "uint32",
-    "uint64",
-    "uniform",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unroll",
-    "unstack",
-    "value_and_grad",
-    "var",
-    "vecdot",
-    "vector",
-    "vector_norm",
-    "vector_type",
-    "wgpu_array",
-    "where",
-    "zeros",
-    "zeros_like",
-]
 
 
 if _typing.TYPE_CHECKING:
@@ -538,6 +310,7 @@ if _typing.TYPE_CHECKING:
     from cubepy import nn as nn
     from cubepy import serve as serve
 else:
+    __all__ = _reexported_names(globals())
 
     def __getattr__(name):
         """`nn`, `deploy` and `serve` are imported when they are first used, which keeps `import cubepy` quick."""

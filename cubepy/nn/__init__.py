@@ -1,223 +1,127 @@
 """Neural networks, with PyTorch's names, arguments and weight names."""
 
-from cubepy.errors import ClosedError, DeadlineError, OverloadError, ServingError
-from cubepy.nn import data, functional, init, optim
-from cubepy.nn.checkpoints import load_checkpoint, save_checkpoint
-from cubepy.nn.config import Config
-from cubepy.nn.layers.activation import (
-    CELU,
-    ELU,
-    GELU,
-    GLU,
-    SELU,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    Mish,
-    PReLU,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Softsign,
-    Tanh,
-)
-from cubepy.nn.layers.cache import KeyValueCache
-from cubepy.nn.layers.channel_norms import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-)
-from cubepy.nn.layers.container import ModuleDict, ModuleList, Sequential
-from cubepy.nn.layers.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from cubepy.nn.layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
-from cubepy.nn.layers.embedding import Embedding
-from cubepy.nn.layers.embedding_loss import CosineEmbeddingLoss, TripletMarginLoss
-from cubepy.nn.layers.linear import Linear
-from cubepy.nn.layers.loss import CrossEntropyLoss, NLLLoss
-from cubepy.nn.layers.multihead import MultiheadAttention
-from cubepy.nn.layers.normalization import LayerNorm, RMSNorm
-from cubepy.nn.layers.padding import (
-    ConstantPad1d,
-    ConstantPad2d,
-    ReflectionPad1d,
-    ReflectionPad2d,
-    ReplicationPad1d,
-    ReplicationPad2d,
-    ZeroPad1d,
-    ZeroPad2d,
-)
-from cubepy.nn.layers.pointwise_loss import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MSELoss,
-    SmoothL1Loss,
-)
-from cubepy.nn.layers.pooling import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-)
-from cubepy.nn.layers.positions import RotaryEmbedding, SinusoidalEmbedding
-from cubepy.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
-from cubepy.nn.layers.resampling import PixelShuffle, PixelUnshuffle, Upsample
-from cubepy.nn.layers.shaping import Flatten, Identity, Unflatten
-from cubepy.nn.layers.similarity import CosineSimilarity
-from cubepy.nn.layers.transformer import (
-    Transformer,
-    TransformerDecoder,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderLayer,
-)
-from cubepy.nn.module import Module, Parameter
-from cubepy.nn.precision import mixed_precision
-from cubepy.nn.records import read_record
-from cubepy.nn.serving.serving import Serving
-from cubepy.nn.training.callbacks import Callback, EarlyStopping
-from cubepy.nn.training.compiling import compile
-from cubepy.nn.training.history import History
-from cubepy.nn.training.model import Model
+import typing as _typing
 
-__all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "GLU",
-    "GRU",
-    "LSTM",
-    "RNN",
-    "SELU",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "Callback",
-    "ClosedError",
-    "Config",
-    "ConstantPad1d",
-    "ConstantPad2d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "CosineEmbeddingLoss",
-    "CosineSimilarity",
-    "CrossEntropyLoss",
-    "DeadlineError",
-    "Dropout",
-    "Dropout1d",
-    "Dropout2d",
-    "Dropout3d",
-    "EarlyStopping",
-    "Embedding",
-    "Flatten",
-    "GRUCell",
-    "GroupNorm",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "History",
-    "HuberLoss",
-    "Identity",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "KLDivLoss",
-    "KeyValueCache",
-    "L1Loss",
-    "LSTMCell",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSigmoid",
-    "LogSoftmax",
-    "MSELoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "Mish",
-    "Model",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiheadAttention",
-    "NLLLoss",
-    "OverloadError",
-    "PReLU",
-    "Parameter",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "RMSNorm",
-    "RNNCell",
-    "ReLU",
-    "ReLU6",
-    "ReflectionPad1d",
-    "ReflectionPad2d",
-    "ReplicationPad1d",
-    "ReplicationPad2d",
-    "RotaryEmbedding",
-    "Sequential",
-    "Serving",
-    "ServingError",
-    "SiLU",
-    "Sigmoid",
-    "SinusoidalEmbedding",
-    "SmoothL1Loss",
-    "Softmax",
-    "Softplus",
-    "Softsign",
-    "Tanh",
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-    "TripletMarginLoss",
-    "Unflatten",
-    "Upsample",
-    "ZeroPad1d",
-    "ZeroPad2d",
-    "compile",
-    "data",
-    "functional",
-    "init",
-    "load_checkpoint",
-    "mixed_precision",
-    "optim",
-    "read_record",
-    "save_checkpoint",
-]
+from cubepy.errors import ClosedError as ClosedError
+from cubepy.errors import DeadlineError as DeadlineError
+from cubepy.errors import OverloadError as OverloadError
+from cubepy.errors import ServingError as ServingError
+from cubepy.exports import reexported_names as _reexported_names
+from cubepy.nn import data as data
+from cubepy.nn import functional as functional
+from cubepy.nn import init as init
+from cubepy.nn import optim as optim
+from cubepy.nn.checkpoints import load_checkpoint as load_checkpoint
+from cubepy.nn.checkpoints import save_checkpoint as save_checkpoint
+from cubepy.nn.config import Config as Config
+from cubepy.nn.layers.activation import CELU as CELU
+from cubepy.nn.layers.activation import ELU as ELU
+from cubepy.nn.layers.activation import GELU as GELU
+from cubepy.nn.layers.activation import GLU as GLU
+from cubepy.nn.layers.activation import SELU as SELU
+from cubepy.nn.layers.activation import Hardsigmoid as Hardsigmoid
+from cubepy.nn.layers.activation import Hardswish as Hardswish
+from cubepy.nn.layers.activation import Hardtanh as Hardtanh
+from cubepy.nn.layers.activation import LeakyReLU as LeakyReLU
+from cubepy.nn.layers.activation import LogSigmoid as LogSigmoid
+from cubepy.nn.layers.activation import LogSoftmax as LogSoftmax
+from cubepy.nn.layers.activation import Mish as Mish
+from cubepy.nn.layers.activation import PReLU as PReLU
+from cubepy.nn.layers.activation import ReLU as ReLU
+from cubepy.nn.layers.activation import ReLU6 as ReLU6
+from cubepy.nn.layers.activation import Sigmoid as Sigmoid
+from cubepy.nn.layers.activation import SiLU as SiLU
+from cubepy.nn.layers.activation import Softmax as Softmax
+from cubepy.nn.layers.activation import Softplus as Softplus
+from cubepy.nn.layers.activation import Softsign as Softsign
+from cubepy.nn.layers.activation import Tanh as Tanh
+from cubepy.nn.layers.cache import KeyValueCache as KeyValueCache
+from cubepy.nn.layers.channel_norms import BatchNorm1d as BatchNorm1d
+from cubepy.nn.layers.channel_norms import BatchNorm2d as BatchNorm2d
+from cubepy.nn.layers.channel_norms import BatchNorm3d as BatchNorm3d
+from cubepy.nn.layers.channel_norms import GroupNorm as GroupNorm
+from cubepy.nn.layers.channel_norms import InstanceNorm1d as InstanceNorm1d
+from cubepy.nn.layers.channel_norms import InstanceNorm2d as InstanceNorm2d
+from cubepy.nn.layers.channel_norms import InstanceNorm3d as InstanceNorm3d
+from cubepy.nn.layers.container import ModuleDict as ModuleDict
+from cubepy.nn.layers.container import ModuleList as ModuleList
+from cubepy.nn.layers.container import Sequential as Sequential
+from cubepy.nn.layers.convolution import Conv1d as Conv1d
+from cubepy.nn.layers.convolution import Conv2d as Conv2d
+from cubepy.nn.layers.convolution import Conv3d as Conv3d
+from cubepy.nn.layers.convolution import ConvTranspose1d as ConvTranspose1d
+from cubepy.nn.layers.convolution import ConvTranspose2d as ConvTranspose2d
+from cubepy.nn.layers.convolution import ConvTranspose3d as ConvTranspose3d
+from cubepy.nn.layers.dropout import Dropout as Dropout
+from cubepy.nn.layers.dropout import Dropout1d as Dropout1d
+from cubepy.nn.layers.dropout import Dropout2d as Dropout2d
+from cubepy.nn.layers.dropout import Dropout3d as Dropout3d
+from cubepy.nn.layers.embedding import Embedding as Embedding
+from cubepy.nn.layers.embedding_loss import CosineEmbeddingLoss as CosineEmbeddingLoss
+from cubepy.nn.layers.embedding_loss import TripletMarginLoss as TripletMarginLoss
+from cubepy.nn.layers.linear import Linear as Linear
+from cubepy.nn.layers.loss import CrossEntropyLoss as CrossEntropyLoss
+from cubepy.nn.layers.loss import NLLLoss as NLLLoss
+from cubepy.nn.layers.multihead import MultiheadAttention as MultiheadAttention
+from cubepy.nn.layers.normalization import LayerNorm as LayerNorm
+from cubepy.nn.layers.normalization import RMSNorm as RMSNorm
+from cubepy.nn.layers.padding import ConstantPad1d as ConstantPad1d
+from cubepy.nn.layers.padding import ConstantPad2d as ConstantPad2d
+from cubepy.nn.layers.padding import ReflectionPad1d as ReflectionPad1d
+from cubepy.nn.layers.padding import ReflectionPad2d as ReflectionPad2d
+from cubepy.nn.layers.padding import ReplicationPad1d as ReplicationPad1d
+from cubepy.nn.layers.padding import ReplicationPad2d as ReplicationPad2d
+from cubepy.nn.layers.padding import ZeroPad1d as ZeroPad1d
+from cubepy.nn.layers.padding import ZeroPad2d as ZeroPad2d
+from cubepy.nn.layers.pointwise_loss import BCELoss as BCELoss
+from cubepy.nn.layers.pointwise_loss import BCEWithLogitsLoss as BCEWithLogitsLoss
+from cubepy.nn.layers.pointwise_loss import HuberLoss as HuberLoss
+from cubepy.nn.layers.pointwise_loss import KLDivLoss as KLDivLoss
+from cubepy.nn.layers.pointwise_loss import L1Loss as L1Loss
+from cubepy.nn.layers.pointwise_loss import MSELoss as MSELoss
+from cubepy.nn.layers.pointwise_loss import SmoothL1Loss as SmoothL1Loss
+from cubepy.nn.layers.pooling import AdaptiveAvgPool1d as AdaptiveAvgPool1d
+from cubepy.nn.layers.pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
+from cubepy.nn.layers.pooling import AdaptiveAvgPool3d as AdaptiveAvgPool3d
+from cubepy.nn.layers.pooling import AdaptiveMaxPool1d as AdaptiveMaxPool1d
+from cubepy.nn.layers.pooling import AdaptiveMaxPool2d as AdaptiveMaxPool2d
+from cubepy.nn.layers.pooling import AdaptiveMaxPool3d as AdaptiveMaxPool3d
+from cubepy.nn.layers.pooling import AvgPool1d as AvgPool1d
+from cubepy.nn.layers.pooling import AvgPool2d as AvgPool2d
+from cubepy.nn.layers.pooling import AvgPool3d as AvgPool3d
+from cubepy.nn.layers.pooling import MaxPool1d as MaxPool1d
+from cubepy.nn.layers.pooling import MaxPool2d as MaxPool2d
+from cubepy.nn.layers.pooling import MaxPool3d as MaxPool3d
+from cubepy.nn.layers.positions import RotaryEmbedding as RotaryEmbedding
+from cubepy.nn.layers.positions import SinusoidalEmbedding as SinusoidalEmbedding
+from cubepy.nn.layers.recurrent import GRU as GRU
+from cubepy.nn.layers.recurrent import LSTM as LSTM
+from cubepy.nn.layers.recurrent import RNN as RNN
+from cubepy.nn.layers.recurrent import GRUCell as GRUCell
+from cubepy.nn.layers.recurrent import LSTMCell as LSTMCell
+from cubepy.nn.layers.recurrent import RNNCell as RNNCell
+from cubepy.nn.layers.resampling import PixelShuffle as PixelShuffle
+from cubepy.nn.layers.resampling import PixelUnshuffle as PixelUnshuffle
+from cubepy.nn.layers.resampling import Upsample as Upsample
+from cubepy.nn.layers.shaping import Flatten as Flatten
+from cubepy.nn.layers.shaping import Identity as Identity
+from cubepy.nn.layers.shaping import Unflatten as Unflatten
+from cubepy.nn.layers.similarity import CosineSimilarity as CosineSimilarity
+from cubepy.nn.layers.transformer import Transformer as Transformer
+from cubepy.nn.layers.transformer import TransformerDecoder as TransformerDecoder
+from cubepy.nn.layers.transformer import TransformerDecoderLayer as TransformerDecoderLayer
+from cubepy.nn.layers.transformer import TransformerEncoder as TransformerEncoder
+from cubepy.nn.layers.transformer import TransformerEncoderLayer as TransformerEncoderLayer
+from cubepy.nn.module import Module as Module
+from cubepy.nn.module import Parameter as Parameter
+from cubepy.nn.precision import mixed_precision as mixed_precision
+from cubepy.nn.records import read_record as read_record
+from cubepy.nn.serving.serving import Serving as Serving
+from cubepy.nn.training.callbacks import Callback as Callback
+from cubepy.nn.training.callbacks import EarlyStopping as EarlyStopping
+from cubepy.nn.training.compiling import compile as compile
+from cubepy.nn.training.history import History as History
+from cubepy.nn.training.model import Model as Model
+
+if not _typing.TYPE_CHECKING:
+    __all__ = [*_reexported_names(globals()), "data", "functional", "init", "optim"]

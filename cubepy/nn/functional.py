@@ -1,154 +1,87 @@
 """The layers and losses as plain functions."""
 
-from cubepy.nn.layers.activation import (
-    celu,
-    elu,
-    gelu,
-    glu,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    leaky_relu,
-    log_softmax,
-    logsigmoid,
-    mish,
-    prelu,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    softsign,
-    tanh,
-)
-from cubepy.nn.layers.attention import scaled_dot_product_attention
-from cubepy.nn.layers.channel_norms import batch_norm, group_norm, instance_norm
-from cubepy.nn.layers.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from cubepy.nn.layers.dropout import dropout, dropout1d, dropout2d, dropout3d
-from cubepy.nn.layers.embedding import embedding
-from cubepy.nn.layers.embedding_loss import cosine_embedding_loss, triplet_margin_loss
-from cubepy.nn.layers.linear import linear
-from cubepy.nn.layers.loss import cross_entropy, nll_loss
-from cubepy.nn.layers.normalization import layer_norm, rms_norm
-from cubepy.nn.layers.padding import pad
-from cubepy.nn.layers.pointwise_loss import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    mse_loss,
-    smooth_l1_loss,
-)
-from cubepy.nn.layers.pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-)
-from cubepy.nn.layers.positions import rotary_embedding, sinusoidal_embedding
-from cubepy.nn.layers.recurrent_functions import (
-    gru,
-    gru_cell,
-    lstm,
-    lstm_cell,
-    rnn_relu,
-    rnn_relu_cell,
-    rnn_tanh,
-    rnn_tanh_cell,
-)
-from cubepy.nn.layers.resampling import interpolate, pixel_shuffle, pixel_unshuffle
-from cubepy.nn.layers.shaping import flatten
-from cubepy.nn.layers.similarity import cosine_similarity, normalize
+import typing as _typing
 
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "batch_norm",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "celu",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "cosine_embedding_loss",
-    "cosine_similarity",
-    "cross_entropy",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "elu",
-    "embedding",
-    "flatten",
-    "gelu",
-    "glu",
-    "group_norm",
-    "gru",
-    "gru_cell",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "huber_loss",
-    "instance_norm",
-    "interpolate",
-    "kl_div",
-    "l1_loss",
-    "layer_norm",
-    "leaky_relu",
-    "linear",
-    "log_softmax",
-    "logsigmoid",
-    "lstm",
-    "lstm_cell",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "mish",
-    "mse_loss",
-    "nll_loss",
-    "normalize",
-    "pad",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "prelu",
-    "relu",
-    "relu6",
-    "rms_norm",
-    "rnn_relu",
-    "rnn_relu_cell",
-    "rnn_tanh",
-    "rnn_tanh_cell",
-    "rotary_embedding",
-    "scaled_dot_product_attention",
-    "selu",
-    "sigmoid",
-    "silu",
-    "sinusoidal_embedding",
-    "smooth_l1_loss",
-    "softmax",
-    "softplus",
-    "softsign",
-    "tanh",
-    "triplet_margin_loss",
-]
+from cubepy.exports import reexported_names as _reexported_names
+from cubepy.nn.layers.activation import celu as celu
+from cubepy.nn.layers.activation import elu as elu
+from cubepy.nn.layers.activation import gelu as gelu
+from cubepy.nn.layers.activation import glu as glu
+from cubepy.nn.layers.activation import hardsigmoid as hardsigmoid
+from cubepy.nn.layers.activation import hardswish as hardswish
+from cubepy.nn.layers.activation import hardtanh as hardtanh
+from cubepy.nn.layers.activation import leaky_relu as leaky_relu
+from cubepy.nn.layers.activation import log_softmax as log_softmax
+from cubepy.nn.layers.activation import logsigmoid as logsigmoid
+from cubepy.nn.layers.activation import mish as mish
+from cubepy.nn.layers.activation import prelu as prelu
+from cubepy.nn.layers.activation import relu as relu
+from cubepy.nn.layers.activation import relu6 as relu6
+from cubepy.nn.layers.activation import selu as selu
+from cubepy.nn.layers.activation import sigmoid as sigmoid
+from cubepy.nn.layers.activation import silu as silu
+from cubepy.nn.layers.activation import softmax as softmax
+from cubepy.nn.layers.activation import softplus as softplus
+from cubepy.nn.layers.activation import softsign as softsign
+from cubepy.nn.layers.activation import tanh as tanh
+from cubepy.nn.layers.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from cubepy.nn.layers.channel_norms import batch_norm as batch_norm
+from cubepy.nn.layers.channel_norms import group_norm as group_norm
+from cubepy.nn.layers.channel_norms import instance_norm as instance_norm
+from cubepy.nn.layers.convolution import conv1d as conv1d
+from cubepy.nn.layers.convolution import conv2d as conv2d
+from cubepy.nn.layers.convolution import conv3d as conv3d
+from cubepy.nn.layers.convolution import conv_transpose1d as conv_transpose1d
+from cubepy.nn.layers.convolution import conv_transpose2d as conv_transpose2d
+from cubepy.nn.layers.convolution import conv_transpose3d as conv_transpose3d
+from cubepy.nn.layers.dropout import dropout as dropout
+from cubepy.nn.layers.dropout import dropout1d as dropout1d
+from cubepy.nn.layers.dropout import dropout2d as dropout2d
+from cubepy.nn.layers.dropout import dropout3d as dropout3d
+from cubepy.nn.layers.embedding import embedding as embedding
+from cubepy.nn.layers.embedding_loss import cosine_embedding_loss as cosine_embedding_loss
+from cubepy.nn.layers.embedding_loss import triplet_margin_loss as triplet_margin_loss
+from cubepy.nn.layers.linear import linear as linear
+from cubepy.nn.layers.loss import cross_entropy as cross_entropy
+from cubepy.nn.layers.loss import nll_loss as nll_loss
+from cubepy.nn.layers.normalization import layer_norm as layer_norm
+from cubepy.nn.layers.normalization import rms_norm as rms_norm
+from cubepy.nn.layers.padding import pad as pad
+from cubepy.nn.layers.pointwise_loss import binary_cross_entropy as binary_cross_entropy
+from cubepy.nn.layers.pointwise_loss import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
+from cubepy.nn.layers.pointwise_loss import huber_loss as huber_loss
+from cubepy.nn.layers.pointwise_loss import kl_div as kl_div
+from cubepy.nn.layers.pointwise_loss import l1_loss as l1_loss
+from cubepy.nn.layers.pointwise_loss import mse_loss as mse_loss
+from cubepy.nn.layers.pointwise_loss import smooth_l1_loss as smooth_l1_loss
+from cubepy.nn.layers.pooling import adaptive_avg_pool1d as adaptive_avg_pool1d
+from cubepy.nn.layers.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
+from cubepy.nn.layers.pooling import adaptive_avg_pool3d as adaptive_avg_pool3d
+from cubepy.nn.layers.pooling import adaptive_max_pool1d as adaptive_max_pool1d
+from cubepy.nn.layers.pooling import adaptive_max_pool2d as adaptive_max_pool2d
+from cubepy.nn.layers.pooling import adaptive_max_pool3d as adaptive_max_pool3d
+from cubepy.nn.layers.pooling import avg_pool1d as avg_pool1d
+from cubepy.nn.layers.pooling import avg_pool2d as avg_pool2d
+from cubepy.nn.layers.pooling import avg_pool3d as avg_pool3d
+from cubepy.nn.layers.pooling import max_pool1d as max_pool1d
+from cubepy.nn.layers.pooling import max_pool2d as max_pool2d
+from cubepy.nn.layers.pooling import max_pool3d as max_pool3d
+from cubepy.nn.layers.positions import rotary_embedding as rotary_embedding
+from cubepy.nn.layers.positions import sinusoidal_embedding as sinusoidal_embedding
+from cubepy.nn.layers.recurrent_functions import gru as gru
+from cubepy.nn.layers.recurrent_functions import gru_cell as gru_cell
+from cubepy.nn.layers.recurrent_functions import lstm as lstm
+from cubepy.nn.layers.recurrent_functions import lstm_cell as lstm_cell
+from cubepy.nn.layers.recurrent_functions import rnn_relu as rnn_relu
+from cubepy.nn.layers.recurrent_functions import rnn_relu_cell as rnn_relu_cell
+from cubepy.nn.layers.recurrent_functions import rnn_tanh as rnn_tanh
+from cubepy.nn.layers.recurrent_functions import rnn_tanh_cell as rnn_tanh_cell
+from cubepy.nn.layers.resampling import interpolate as interpolate
+from cubepy.nn.layers.resampling import pixel_shuffle as pixel_shuffle
+from cubepy.nn.layers.resampling import pixel_unshuffle as pixel_unshuffle
+from cubepy.nn.layers.shaping import flatten as flatten
+from cubepy.nn.layers.similarity import cosine_similarity as cosine_similarity
+from cubepy.nn.layers.similarity import normalize as normalize
+
+if not _typing.TYPE_CHECKING:
+    __all__ = _reexported_names(globals())

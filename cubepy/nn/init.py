@@ -4,32 +4,17 @@ from __future__ import annotations
 
 import math
 import statistics
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cubepy.errors import ArgumentError, ShapeError
+from cubepy.exports import defined_names
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.ops import creation, distributions
 from cubepy.tensors.ops.checks import require_tensor
 from cubepy.tensors.schedule.execution import realise
-
-__all__ = [
-    "calculate_gain",
-    "constant_",
-    "eye_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "normal_",
-    "ones_",
-    "orthogonal_",
-    "trunc_normal_",
-    "uniform_",
-    "xavier_normal_",
-    "xavier_uniform_",
-    "zeros_",
-]
 
 _GAINS = {
     **dict.fromkeys(["linear", "sigmoid"], 1.0),
@@ -156,3 +141,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1) -> Tensor:
     q, r = np.linalg.qr(tall.astype(np.float64))
     q *= np.copysign(gain, gain * np.diagonal(r))  # or the factorisation's signs would bias the draw
     return _filled(tensor, _from_host, q.T if rows < columns else q)
+
+
+if not TYPE_CHECKING:
+    __all__ = defined_names(globals())

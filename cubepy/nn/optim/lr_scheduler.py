@@ -7,28 +7,14 @@ import bisect
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cubepy.errors import ArgumentError, DTypeError, RecordError, TraceError
+from cubepy.exports import defined_names
 from cubepy.nn.arguments import in_range
 from cubepy.nn.optim.optimizer import Optimizer
 from cubepy.tensors.jit.functionalization import effect, read_setting, write_setting
 from cubepy.tensors.ops.checks import as_integer
-
-__all__ = [
-    "ChainedScheduler",
-    "ConstantLR",
-    "CosineAnnealingLR",
-    "CosineAnnealingWarmRestarts",
-    "ExponentialLR",
-    "LRScheduler",
-    "LambdaLR",
-    "LinearLR",
-    "MultiStepLR",
-    "ReduceLROnPlateau",
-    "SequentialLR",
-    "StepLR",
-]
 
 
 def _rates_of(optimizer: Optimizer) -> list[float]:
@@ -325,3 +311,7 @@ class ReduceLROnPlateau(_RateSetter):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         vars(self).update({name: state_dict[name] for name in self._STATE})
+
+
+if not TYPE_CHECKING:
+    __all__ = defined_names(globals())

@@ -1,27 +1,11 @@
 """ONNX's ops as functions of tensors, one family in each file. Those not here run as their ONNX function bodies."""
 
-from cubepy.importers.onnx.ops import (  # noqa: F401 - each registers its ops
-    activations,
-    attention,
-    control,
-    convolution,
-    detection,
-    elementwise,
-    indexing,
-    linear,
-    normalization,
-    pooling,
-    quantization,
-    random,
-    recurrent,
-    reductions,
-    resizing,
-    sampling,
-    scattering,
-    sequences,
-    shapes,
-    signal,
-)
+import importlib
+import pkgutil
+
 from cubepy.importers.onnx.registry import OPS
 
 __all__ = ["OPS"]
+
+for _family in pkgutil.iter_modules(__path__):  # each registers its ops
+    importlib.import_module(f"{__name__}.{_family.name}")
