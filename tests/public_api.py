@@ -16,6 +16,7 @@ PIN = Path(__file__).with_suffix(".txt")
 ROOTS = ("cubepy", "cubepy.nn", "cubepy.deploy", "cubepy.serve")
 # Users get instances of these from the library, so their constructors are its own business.
 NOT_CONSTRUCTED = ("Device", "Gradients", "Kernel", "Profile", "Tensor")
+CONSTRUCTING = ("__init__", "__post_init__", "__init_subclass__")
 
 
 class _Shown(str):
@@ -60,7 +61,7 @@ def describe_class(name, cls, public, is_callable):
         function = getattr(value, "__func__", value)
         is_function = isinstance(function, types.FunctionType)
         is_written = is_function and function.__code__.co_filename.startswith(str(Path(cli.__file__).parents[1]))
-        is_operator = is_written and member.endswith("__") and member not in ("__init__", "__post_init__")
+        is_operator = is_written and member.endswith("__") and member not in CONSTRUCTING
         if is_operator or not member.startswith("_"):
             yield f"{name}.{member}{signature(function) if is_function else ''}"
 

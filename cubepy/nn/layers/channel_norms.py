@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.mathematics import rsqrt
@@ -11,7 +11,7 @@ from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.normalization import moments
-from cubepy.nn.layers.spatial import image_size, per_channel
+from cubepy.nn.layers.spatial import Spatial, image_size, per_channel
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
@@ -153,8 +153,7 @@ class GroupNorm(Module):
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
 
 
-class _RunningNorm(Module):
-    _rank: ClassVar[int]
+class _RunningNorm(Spatial):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -227,37 +226,25 @@ class _InstanceNorm(_RunningNorm):
         )
 
 
-class BatchNorm1d(_BatchNorm):
+class BatchNorm1d(_BatchNorm, rank=1):
     """`batch_norm` of `(N, C, L)` or `(N, C)`."""
 
-    _rank = 1
 
-
-class BatchNorm2d(_BatchNorm):
+class BatchNorm2d(_BatchNorm, rank=2):
     """`batch_norm` of `(N, C, H, W)`."""
 
-    _rank = 2
 
-
-class BatchNorm3d(_BatchNorm):
+class BatchNorm3d(_BatchNorm, rank=3):
     """`batch_norm` of `(N, C, D, H, W)`."""
 
-    _rank = 3
 
-
-class InstanceNorm1d(_InstanceNorm):
+class InstanceNorm1d(_InstanceNorm, rank=1):
     """`instance_norm` of `(N, C, L)` or `(C, L)`."""
 
-    _rank = 1
 
-
-class InstanceNorm2d(_InstanceNorm):
+class InstanceNorm2d(_InstanceNorm, rank=2):
     """`instance_norm` of `(N, C, H, W)` or `(C, H, W)`."""
 
-    _rank = 2
 
-
-class InstanceNorm3d(_InstanceNorm):
+class InstanceNorm3d(_InstanceNorm, rank=3):
     """`instance_norm` of `(N, C, D, H, W)` or `(C, D, H, W)`."""
-
-    _rank = 3

@@ -14,9 +14,19 @@ from cubepy.kernels.windows import Window
 from cubepy.nn import init
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.padding import MODES
-from cubepy.nn.layers.spatial import Sizes, as_window, biased, extents, grid_of, image_size, least_size, per_axis
+from cubepy.nn.layers.spatial import (
+    Sizes,
+    Spatial,
+    as_window,
+    biased,
+    extents,
+    grid_of,
+    image_size,
+    least_size,
+    per_axis,
+)
 from cubepy.nn.layers.variants import for_each_rank
-from cubepy.nn.module import Module, Parameter
+from cubepy.nn.module import Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.arithmetic import common_dtype
 from cubepy.tensors.ops.checks import as_integer, require_tensor
@@ -121,10 +131,9 @@ conv1d, conv2d, conv3d = for_each_rank(_conv, "conv")
 conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(_conv_transpose, "conv_transpose")
 
 
-class _Filters(Module):
+class _Filters(Spatial):
     """The weight and bias start uniform within `±1 / sqrt(fan_in)`."""
 
-    _rank: ClassVar[int]
     _is_transposed: ClassVar[bool] = False
 
     def __init__(
@@ -220,37 +229,25 @@ class _ConvTranspose(_Filters):
         return extra
 
 
-class Conv1d(_Conv):
+class Conv1d(_Conv, rank=1):
     """`conv1d` of `(N, C, L)` or `(C, L)`."""
 
-    _rank = 1
 
-
-class Conv2d(_Conv):
+class Conv2d(_Conv, rank=2):
     """`conv2d` of `(N, C, H, W)` or `(C, H, W)`."""
 
-    _rank = 2
 
-
-class Conv3d(_Conv):
+class Conv3d(_Conv, rank=3):
     """`conv3d` of `(N, C, D, H, W)` or `(C, D, H, W)`."""
 
-    _rank = 3
 
-
-class ConvTranspose1d(_ConvTranspose):
+class ConvTranspose1d(_ConvTranspose, rank=1):
     """`conv_transpose1d` of `(N, C, L)` or `(C, L)`."""
 
-    _rank = 1
 
-
-class ConvTranspose2d(_ConvTranspose):
+class ConvTranspose2d(_ConvTranspose, rank=2):
     """`conv_transpose2d` of `(N, C, H, W)` or `(C, H, W)`."""
 
-    _rank = 2
 
-
-class ConvTranspose3d(_ConvTranspose):
+class ConvTranspose3d(_ConvTranspose, rank=3):
     """`conv_transpose3d` of `(N, C, D, H, W)` or `(C, D, H, W)`."""
-
-    _rank = 3

@@ -7,7 +7,7 @@ from cubepy.dsl.types import F32, widened
 from cubepy.errors import ShapeError
 from cubepy.nn.arguments import as_probability
 from cubepy.nn.layers.activation import written_back
-from cubepy.nn.layers.spatial import image_size
+from cubepy.nn.layers.spatial import Spatial, image_size
 from cubepy.nn.layers.variants import for_each_rank
 from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
@@ -60,22 +60,18 @@ class Dropout(Module):
         return f"p={self.p}"
 
 
-class Dropout1d(Dropout):
+class _ChannelDropout(Dropout, Spatial):
+    def forward(self, input: Tensor) -> Tensor:
+        return _channel_dropout(self._rank, input, self.p, self.training, self.inplace)
+
+
+class Dropout1d(_ChannelDropout, rank=1):
     """`dropout1d` in train mode."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout1d(input, self.p, self.training, self.inplace)
 
-
-class Dropout2d(Dropout):
+class Dropout2d(_ChannelDropout, rank=2):
     """`dropout2d` in train mode."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout2d(input, self.p, self.training, self.inplace)
 
-
-class Dropout3d(Dropout):
+class Dropout3d(_ChannelDropout, rank=3):
     """`dropout3d` in train mode."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout3d(input, self.p, self.training, self.inplace)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from cubepy.errors import ArgumentError, ShapeError
-from cubepy.nn.layers.spatial import Sizes
-from cubepy.nn.module import Module
+from cubepy.nn.layers.spatial import Sizes, Spatial
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import joining
 from cubepy.tensors.ops.checks import as_integer, require_tensor
@@ -37,8 +36,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     return padded[tuple(slice(k.start, k.stop + sum(more)) for k, more in zip(kept, added, strict=True))].copy()
 
 
-class _Pad(Module):
-    _rank: ClassVar[int]
+class _Pad(Spatial):
     _mode: ClassVar[str] = "constant"
     value = 0.0
 
@@ -61,49 +59,41 @@ class _ConstantPad(_Pad):
         self.value = value
 
 
-class ZeroPad1d(_Pad):
+class ZeroPad1d(_Pad, rank=1):
     """Zeros around the last axis."""
 
-    _rank = 1
 
-
-class ZeroPad2d(_Pad):
+class ZeroPad2d(_Pad, rank=2):
     """Zeros around the last two axes."""
 
-    _rank = 2
 
-
-class ConstantPad1d(_ConstantPad):
+class ConstantPad1d(_ConstantPad, rank=1):
     """`value` around the last axis."""
 
-    _rank = 1
 
-
-class ConstantPad2d(_ConstantPad):
+class ConstantPad2d(_ConstantPad, rank=2):
     """`value` around the last two axes."""
 
-    _rank = 2
 
-
-class ReflectionPad1d(_Pad):
+class ReflectionPad1d(_Pad, rank=1):
     """A mirror image around the last axis."""
 
-    _rank, _mode = 1, "reflect"
+    _mode = "reflect"
 
 
-class ReflectionPad2d(_Pad):
+class ReflectionPad2d(_Pad, rank=2):
     """A mirror image around the last two axes."""
 
-    _rank, _mode = 2, "reflect"
+    _mode = "reflect"
 
 
-class ReplicationPad1d(_Pad):
+class ReplicationPad1d(_Pad, rank=1):
     """Copies of the edge around the last axis."""
 
-    _rank, _mode = 1, "replicate"
+    _mode = "replicate"
 
 
-class ReplicationPad2d(_Pad):
+class ReplicationPad2d(_Pad, rank=2):
     """Copies of the edge around the last two axes."""
 
-    _rank, _mode = 2, "replicate"
+    _mode = "replicate"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from cubepy.kernels.windows import Window
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.resampling import adaptive_means
 from cubepy.nn.layers.shaping import Stateless
-from cubepy.nn.layers.spatial import Sizes, as_window, extents, grid_of, image_size, per_axis
+from cubepy.nn.layers.spatial import Sizes, Spatial, as_window, extents, grid_of, image_size, per_axis
 from cubepy.nn.layers.variants import for_each_rank
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation
@@ -165,11 +165,7 @@ adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_a
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool, "adaptive_avg_pool")
 
 
-class _Pool(Stateless):
-    _rank: ClassVar[int]
-
-
-class _MaxPool(_Pool):
+class _MaxPool(Spatial, Stateless):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -188,7 +184,7 @@ class _MaxPool(_Pool):
         return _max_pool(self._rank, input, *window, self.ceil_mode, self.return_indices)
 
 
-class _AvgPool(_Pool):
+class _AvgPool(Spatial, Stateless):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -206,7 +202,7 @@ class _AvgPool(_Pool):
         return _avg_pool(self._rank, input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
 
 
-class _AdaptiveMaxPool(_Pool):
+class _AdaptiveMaxPool(Spatial, Stateless):
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         self.output_size, self.return_indices = output_size, return_indices
 
@@ -214,7 +210,7 @@ class _AdaptiveMaxPool(_Pool):
         return _adaptive_max_pool(self._rank, input, self.output_size, self.return_indices)
 
 
-class _AdaptiveAvgPool(_Pool):
+class _AdaptiveAvgPool(Spatial, Stateless):
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = output_size
 
@@ -222,73 +218,49 @@ class _AdaptiveAvgPool(_Pool):
         return _adaptive_avg_pool(self._rank, input, self.output_size)
 
 
-class MaxPool1d(_MaxPool):
+class MaxPool1d(_MaxPool, rank=1):
     """`max_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class MaxPool2d(_MaxPool):
+class MaxPool2d(_MaxPool, rank=2):
     """`max_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class MaxPool3d(_MaxPool):
+class MaxPool3d(_MaxPool, rank=3):
     """`max_pool3d` as a layer."""
 
-    _rank = 3
 
-
-class AvgPool1d(_AvgPool):
+class AvgPool1d(_AvgPool, rank=1):
     """`avg_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class AvgPool2d(_AvgPool):
+class AvgPool2d(_AvgPool, rank=2):
     """`avg_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class AvgPool3d(_AvgPool):
+class AvgPool3d(_AvgPool, rank=3):
     """`avg_pool3d` as a layer."""
 
-    _rank = 3
 
-
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, rank=1):
     """`adaptive_max_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, rank=2):
     """`adaptive_max_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, rank=3):
     """`adaptive_max_pool3d` as a layer."""
 
-    _rank = 3
 
-
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, rank=1):
     """`adaptive_avg_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, rank=2):
     """`adaptive_avg_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, rank=3):
     """`adaptive_avg_pool3d` as a layer."""
-
-    _rank = 3

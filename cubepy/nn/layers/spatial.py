@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
+from cubepy.nn.module import Module
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer, require_tensor
 
 Sizes = int | Sequence[int]
+
+
+class Spatial(Module):
+    """A layer with a class for each rank, as in `class Conv2d(_Conv, rank=2)`."""
+
+    _rank: ClassVar[int]
+
+    def __init_subclass__(cls, rank: int | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if rank is not None:
+            cls._rank = rank
 
 
 def per_axis(name: str, given: Sizes, rank: int, lowest: int = 1) -> Shape:
