@@ -37,7 +37,7 @@ class _Watching(Evaluating):
     def __init__(self) -> None:
         super().__init__({})
         self._views: dict[Node, tuple[int, Layout]] = {}  # with the id of the tensor that each shows
-        self.in_rows: dict[int, bool] = {}  # by id, for those that products or look-ups read: whether transposed
+        self.in_rows: dict[int, bool] = {}  # by id, for those that matmuls or look-ups read: whether transposed
 
     def first_sight(self, handle: Handle) -> Snapshot:
         shared = super().first_sight(handle).node
@@ -74,7 +74,7 @@ def _described(weight: Tensor, is_in_rows: bool, is_transposed: bool) -> Weight:
 def find_weights(inference: Inference) -> tuple[dict[str, Weight], Result]:
     """Those that could be smaller, by name; and the model's result.
 
-    They are parameters, and other tensors that products or look-ups read, but never a module's buffers.
+    They are parameters, and other tensors that matmuls or look-ups read, but never a module's buffers.
     """
     watching, model = _Watching(), inference.model
     result, state = inference.run(watching)

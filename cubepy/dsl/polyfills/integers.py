@@ -51,9 +51,9 @@ def reverse_bits(x: Any) -> Any:
 
 
 @func
-def high_product(a: Any, b: Any) -> Any:
-    """The upper word of the full product of two unsigned words."""
-    half = a.dtype.bits // 2
+def high_product(a: Any, b: Any, half: Any = None) -> Any:
+    """The upper word of the full product of two unsigned words. NumPy arrays need `half`, the bits in half a word."""
+    half = a.dtype.bits // 2 if half is None else half
     mask = (1 << half) - 1
     middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
     other = (a & mask) * (b >> half) + (middle & mask)

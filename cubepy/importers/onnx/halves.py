@@ -11,9 +11,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from cubepy.dsl.ir.flows import reached
 from cubepy.dsl.types import F32, ScalarType, convert
 from cubepy.importers.onnx.graph import Graph, Node
-from cubepy.importers.onnx.shape_dependence import find_dataflow, reachable
+from cubepy.importers.onnx.shape_dependence import find_dataflow
 from cubepy.importers.onnx.values import HOST_DTYPES, Place, Value, Wide, dtype_of, half_of
 from cubepy.tensors import Tensor
 
@@ -84,7 +85,7 @@ def find_angles(graph: Graph, matrices: Iterable[int]) -> set[int]:
     """
     forward, backward = find_dataflow(graph)
     angles = {node.inputs[0] for node in graph.all_nodes() if node.op.name in ("Sin", "Cos")}
-    return reachable(angles - reachable(matrices, forward), backward)
+    return reached(backward, angles - reached(forward, matrices))
 
 
 def _unwrapped(value: Value, rounds: bool) -> Value:

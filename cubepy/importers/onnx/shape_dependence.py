@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from cubepy.dsl.ir.flows import reached
 from cubepy.importers.onnx.graph import ABSENT, Graph, Node
 
 
@@ -29,19 +30,10 @@ def _edges(node: Node) -> Iterator[tuple[int, int]]:
 def find_dataflow(graph: Graph) -> tuple[Mapping[int, list[int]], Mapping[int, list[int]]]:
     """For each value, those that follow from it, and those from which it follows."""
     forward, backward = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
-    for source, result in (edge for node in graph.all_nodes() for edge in _edges(node)):
+    for source, result in (edge for node in graph.all_nodes() for edge in _edges(node) if ABSENT not in edge):
         forward[source].append(result)
         backward[result].append(source)
     return forward, backward
-
-
-def reachable(start: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]:
-    found, pending = set(), list(start)
-    while pending:
-        if (slot := pending.pop()) not in found and slot != ABSENT:
-            found.add(slot)
-            pending += edges.get(slot, ())
-    return found
 
 
 def find_shape_dependence(graph: Graph) -> ShapeValues:
@@ -56,7 +48,7 @@ def find_shape_dependence(graph: Graph) -> ShapeValues:
         if node.op.is_opaque:
             varying += node.outputs
     # Where a shape follows from the data, the weights that compute it are still weights.
-    known = reachable(set(wanted) - reachable(varying, forward), backward)
+    known = reached(backward, set(wanted) - reached(forward, varying) - {ABSENT})
     for node in nodes:
         node.decides_shape = not known.isdisjoint(node.outputs)
-    return ShapeValues(known, reachable(wanted, backward).intersection(graph.inputs))
+    return ShapeValues(known, reached(backward, wanted).intersection(graph.inputs))

@@ -60,7 +60,7 @@ class CustomOp:
             is_tracked = any(parents) and x.dtype.is_float
             x._assign(Tensor._of(stand_ins[id(x)]._node, Opaque(self._written()) if is_tracked else None))
 
-        joint = _Call(self._gradients, parents, saved, inputs, tree, [result._node for result in results]).joint()
+        joint = _Call(self, parents, saved, inputs, tree, [result._node for result in results]).joint()
         outlets = []
         for number, result in enumerate(results):
             vertex = Outlet(joint, number) if any(parents) and result.dtype.is_float else None
@@ -73,34 +73,11 @@ class CustomOp:
     def _captured(self) -> str:
         return f"`{self._name}` uses a tracked tensor that is not one of its arguments. Pass it in, or .detach() it."
 
-    def _gradients(
-        self, grads: dict[int, Tensor], tree: trees.Tree, results: list[Tensor], call: trees.Tree, inputs: list[Tensor]
-    ) -> list[Tensor | None]:
-        if self._backward is None:
-            raise GradientError(f"`{self._name}` has no gradient. Give it one with @{self._name}.backward.")
-        # Copies, since the user may write to them.
-        grad = trees.unflatten(tree, (grads[k].copy() if k in grads else zeros_like(r) for k, r in enumerate(results)))
-        args, keywords = trees.unflatten(call, iter(inputs))
-        answer = self._backward(grad, trees.unflatten(tree, iter(results)), *args, **keywords)
-        parts: list[Any] = []
-        trees.flatten(answer, parts, also=type(None))
-        where = f"the backward of `{self._name}`"
-        if len(parts) != len(inputs):
-            raise GradientError(
-                f"{where} must return a tensor or None for each of {len(inputs)} tensor arguments, not {len(parts)}"
-            )
-        for number, (part, x) in enumerate(zip(parts, inputs, strict=True)):
-            if part is not None and part.shape != x.shape:
-                raise GradientError(
-                    f"{where} gave shape {part.shape} for tensor argument {number}, which has shape {x.shape}"
-                )
-        return [None if part is None else part.astype(x.dtype) for part, x in zip(parts, inputs, strict=True)]
-
 
 class _Call(NamedTuple):
     """What the gradient needs of one call."""
 
-    gradients: Callable[..., list[Any]]
+    op: CustomOp
     parents: tuple[Vertex | None, ...]
     arguments: trees.Tree
     inputs: list[Node]
@@ -111,13 +88,33 @@ class _Call(NamedTuple):
         return Joint(self.parents, self.backward)
 
     def backward(self, grads: dict[int, Tensor], wanted: list[bool]) -> Sequence[Any]:
+        name, backward = self.op._name, self.op._backward
+        if backward is None:
+            raise GradientError(f"`{name}` has no gradient. Give it one with @{name}.backward.")
         is_nested, joint = recording.get(), self.joint()
         results = [
             Tensor._of(n, Outlet(joint, k) if is_nested and n.dtype.is_float else None)
             for k, n in enumerate(self.outputs)
         ]
         inputs = [Tensor._of(n, p if is_nested else None) for n, p in zip(self.inputs, self.parents, strict=True)]
-        return self.gradients(grads, self.results, results, self.arguments, inputs)
+        # Copies, since the user may write to them.
+        copies = (grads[k].copy() if k in grads else zeros_like(result) for k, result in enumerate(results))
+        grad, result = trees.unflatten(self.results, copies), trees.unflatten(self.results, iter(results))
+        args, keywords = trees.unflatten(self.arguments, iter(inputs))
+        answer = backward(grad, result, *args, **keywords)
+        parts: list[Any] = []
+        trees.flatten(answer, parts, also=type(None))
+        where = f"the backward of `{name}`"
+        if len(parts) != len(inputs):
+            raise GradientError(
+                f"{where} must return a tensor or None for each of {len(inputs)} tensor arguments, not {len(parts)}"
+            )
+        for number, (part, x) in enumerate(zip(parts, inputs, strict=True)):
+            if part is not None and part.shape != x.shape:
+                raise GradientError(
+                    f"{where} gave shape {part.shape} for tensor argument {number}, which has shape {x.shape}"
+                )
+        return [None if part is None else part.astype(x.dtype) for part, x in zip(parts, inputs, strict=True)]
 
 
 def custom_op(function: Callable[..., Any]) -> CustomOp:

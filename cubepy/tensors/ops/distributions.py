@@ -11,6 +11,7 @@ import numpy as np
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.function import func
 from cubepy.dsl.mathematics import cos, log, sqrt, where
+from cubepy.dsl.polyfills.integers import high_product
 from cubepy.dsl.types import F16, F32, F64, I32, U32, U64, ScalarType, largest_float, widened
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.kernels.layout import Shape
@@ -114,20 +115,10 @@ def bernoulli(shape: Sizes, *, p: Any = 0.5, dtype: DType = bool, device: Where 
 
 
 @func
-def _upper_product(a: Any, b: Any, half: Any) -> Any:
-    """The word that `a * b` loses, from halves of `half` bits."""
-    a_high, b_high = a >> half, b >> half
-    a_low, b_low = a - (a_high << half), b - (b_high << half)
-    first = a_high * b_low + (a_low * b_low >> half)
-    second = a_low * b_high + (first << half >> half)
-    return a_high * b_high + (first >> half) + (second >> half)
-
-
-@func
 def _below(high: Any, low: Any, count: Any, half: Any) -> Any:
     """`count` times the fraction that two words spell, rounded down. With one word, some results would be likelier."""
     middle = high * count
-    return _upper_product(high, count, half) + (middle + _upper_product(low, count, half) < middle)
+    return high_product(high, count, half) + (middle + high_product(low, count, half) < middle)
 
 
 BELOW = Elementwise("randint", lambda high, *_: (high.shape, high.dtype), _below, None, _below)

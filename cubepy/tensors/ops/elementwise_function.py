@@ -75,14 +75,8 @@ class ElementwiseFunction(Function):
                 raise self._locate_parameter(name).error(f"`{self._name}` takes `**{name}`", "Name each parameter.")
         return [(name,) for name in self._signature.parameters]
 
-    @functools.cached_property
-    def _arity(self) -> int | None:
-        """How many positional arguments need no binding."""
-        parameters = self._signature.parameters.values()
-        return len(parameters) if all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) else None
-
     def _bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
-        if not keywords and len(args) == self._arity:
+        if not keywords and self._positional is not None and len(args) == len(self._positional):
             return args
         try:
             bound = self._signature.bind(*args, **keywords)
@@ -138,11 +132,11 @@ class _Version:
         self.name = name
         self.narrowings: dict[tuple[int, ScalarType], None] = {}
         self.computed_with: set[int] = set()  # the operands that are more than a choice for the result
-        self.ops = self._lift(traces)
+        self.ops = self._as_ops(traces)
 
-    def _lift(self, traced: Trace | Results) -> TracedOp | Results:
+    def _as_ops(self, traced: Trace | Results) -> TracedOp | Results:
         if isinstance(traced, Results):
-            return Results(traced.cls, tuple(map(self._lift, traced.items)))
+            return Results(traced.cls, tuple(map(self._as_ops, traced.items)))
         # A comparison converts too, but it is right for any value.
         used = ((i.op, arg) for i in instructions(traced.body) if i.op not in COMPARISONS for arg in i.args)
         for user, value in (*used, (Op.SELECT, traced.result)):

@@ -25,7 +25,7 @@ from cubepy.dsl.types import (
 )
 from cubepy.kernels.formula import Reduction, add
 from cubepy.tensors.graph import Elementwise
-from cubepy.tensors.ops import creation
+from cubepy.tensors.ops import composite, creation
 
 # Which dtypes an op works in. FLOATS converts the others, and the rest refuse them.
 ANY, NUMBERS, FLOATS, BITS, INTEGERS = "any", "numbers", "floats", "bools and integers", "integers"
@@ -48,54 +48,9 @@ def _math(name: str, gradient: Any = None, takes: str = FLOATS, gives: ScalarTyp
     _declare(name, takes, getattr(m, name), m.ON_HOST[name], gradient, gives)
 
 
-def _slope(name: str, derivative: Callable[[Any, Any], Any], takes: str = FLOATS) -> None:
+def _with_derivative(name: str, derivative: Callable[[Any, Any], Any], takes: str = FLOATS) -> None:
     """A function of one value `x`, whose derivative is given from `x` and the result `y`."""
     _math(name, lambda grad, y, x: (grad * derivative(x, y),), takes)
-
-
-@func
-def _subtract(a: Any, b: Any) -> Any:
-    return a - b
-
-
-@func
-def multiply(a: Any, b: Any) -> Any:
-    return a * b
-
-
-@func
-def _divide(a: Any, b: Any) -> Any:
-    return a / b
-
-
-@func
-def _floor_divide(a: Any, b: Any) -> Any:
-    return a // b
-
-
-@func
-def _remainder(a: Any, b: Any) -> Any:
-    return a % b
-
-
-@func
-def _negative(a: Any) -> Any:
-    return -a
-
-
-@func
-def _and(a: Any, b: Any) -> Any:
-    return a & b
-
-
-@func
-def _or(a: Any, b: Any) -> Any:
-    return a | b
-
-
-@func
-def _xor(a: Any, b: Any) -> Any:
-    return a ^ b
 
 
 @func
@@ -112,26 +67,6 @@ def _left_shift(a: Any, b: Any) -> Any:
 @func
 def _right_shift(a: Any, b: Any) -> Any:
     return a >> b if 0 <= b < a.dtype.bits else a >> a.dtype.bits - 1 >> 1
-
-
-@func
-def _equal(a: Any, b: Any) -> Any:
-    return a == b
-
-
-@func
-def _not_equal(a: Any, b: Any) -> Any:
-    return a != b
-
-
-@func
-def _less(a: Any, b: Any) -> Any:
-    return a < b
-
-
-@func
-def _less_equal(a: Any, b: Any) -> Any:
-    return a <= b
 
 
 def _pow_gradient(grad: Any, result: Any, a: Any, b: Any) -> Any:
@@ -169,23 +104,29 @@ def _sign(x: Any) -> Any:
 
 
 _declare("add", ANY, add, np.add, lambda grad, y, a, b: (grad, grad))
-_declare("subtract", NUMBERS, _subtract, np.subtract, lambda grad, y, a, b: (grad, lambda: -grad))
-_declare("multiply", ANY, multiply, np.multiply, lambda grad, y, a, b: (lambda: grad * b, lambda: grad * a))
-_declare("divide", FLOATS, _divide, np.divide, lambda grad, y, a, b: (lambda: grad / b, lambda: -grad * y / b))
-_declare("floor_divide", NUMBERS, _floor_divide, np.floor_divide, lambda grad, y, a, b: (creation.zeros_like(y),) * 2)
-_declare("remainder", NUMBERS, _remainder, np.mod, lambda grad, y, a, b: (grad, lambda: -grad * (a // b)))
+_declare("subtract", NUMBERS, composite.subtract, np.subtract, lambda grad, y, a, b: (grad, lambda: -grad))
+_declare("multiply", ANY, composite.multiply, np.multiply, lambda grad, y, a, b: (lambda: grad * b, lambda: grad * a))
+_declare("divide", FLOATS, composite.divide, np.divide, lambda grad, y, a, b: (lambda: grad / b, lambda: -grad * y / b))
+_declare(
+    "floor_divide",
+    NUMBERS,
+    composite.floor_divide,
+    np.floor_divide,
+    lambda grad, y, a, b: (creation.zeros_like(y),) * 2,
+)
+_declare("remainder", NUMBERS, composite.remainder, np.mod, lambda grad, y, a, b: (grad, lambda: -grad * (a // b)))
 _declare("pow", NUMBERS, pow, semantics.meaning(Op.POW, None, F32, F32), _pow_gradient)
-_declare("negative", NUMBERS, _negative, np.negative, lambda grad, y, x: (-grad,))
-_declare("and", BITS, _and, np.bitwise_and)
-_declare("or", BITS, _or, np.bitwise_or)
-_declare("xor", BITS, _xor, np.bitwise_xor)
+_declare("negative", NUMBERS, composite.negative, np.negative, lambda grad, y, x: (-grad,))
+_declare("and", BITS, composite.bitwise_and, np.bitwise_and)
+_declare("or", BITS, composite.bitwise_or, np.bitwise_or)
+_declare("xor", BITS, composite.bitwise_xor, np.bitwise_xor)
 _declare("invert", BITS, _invert, np.invert)
 _declare("left_shift", INTEGERS, _left_shift, np.left_shift)
 _declare("right_shift", INTEGERS, _right_shift, np.right_shift)
-_declare("equal", ANY, _equal, np.equal, gives=BOOL)
-_declare("not_equal", ANY, _not_equal, np.not_equal, gives=BOOL)
-_declare("less", ANY, _less, np.less, gives=BOOL)
-_declare("less_equal", ANY, _less_equal, np.less_equal, gives=BOOL)
+_declare("equal", ANY, composite.equal, np.equal, gives=BOOL)
+_declare("not_equal", ANY, composite.not_equal, np.not_equal, gives=BOOL)
+_declare("less", ANY, composite.less, np.less, gives=BOOL)
+_declare("less_equal", ANY, composite.less_equal, np.less_equal, gives=BOOL)
 
 _declare("where", ANY, m.where, _where_in_numpy, _where_gradient)
 _math("minimum", functools.partial(_extreme_gradient, operator.lt), ANY)
@@ -193,11 +134,11 @@ _math("maximum", functools.partial(_extreme_gradient, operator.gt), ANY)
 _math("fma", lambda grad, y, a, b, c: (lambda: grad * b, lambda: grad * a, grad), NUMBERS)
 _math("copysign", lambda grad, y, a, b: (lambda: grad * _sign(a) * _sign(y), creation.zeros_like(y)))
 _math("nextafter", lambda grad, y, a, b: (grad, lambda: creation.zeros_like(y)))
-_slope("abs", lambda x, y: _sign(x), NUMBERS)
+_with_derivative("abs", lambda x, y: _sign(x), NUMBERS)
 for _name, _derivative in OF_ONE_VALUE.items():
-    _slope(_name, _derivative)
-for _name, _slopes in OF_TWO_VALUES.items():
-    _math(_name, functools.partial(_gradient_of_two, _slopes))
+    _with_derivative(_name, _derivative)
+for _name, _rules in OF_TWO_VALUES.items():
+    _math(_name, functools.partial(_gradient_of_two, _rules))
 for _name in ("floor", "ceil", "trunc", "round"):
     _math(_name, lambda grad, y, x: (creation.zeros_like(y),), NUMBERS)
 for _name in semantics.FLOAT_TESTS:
@@ -214,5 +155,6 @@ ROUGH_ERFC = replace(PRIMITIVES["erfc"][0], function=rough_erfc)
 def combination(name: str, dtype: ScalarType) -> Reduction:
     """How a sum, prod, max or min of `dtype` takes in each element, whether or not it is a running one."""
     low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
-    combine, neutral = {"sum": (add, 0), "prod": (multiply, 1), "max": (m.maximum, low), "min": (m.minimum, high)}[name]
+    combine = {"sum": add, "prod": composite.multiply, "max": m.maximum, "min": m.minimum}[name]
+    neutral = {"sum": 0, "prod": 1, "max": low, "min": high}[name]
     return Reduction(combine, neutral, widened(dtype))

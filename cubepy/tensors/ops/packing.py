@@ -1,4 +1,4 @@
-"""Weights of 8 or 4 bits. Products and convolutions read them as they are, and any other op unpacks them first.
+"""Weights of 8 or 4 bits. Matmuls and convolutions read them as they are, and any other op unpacks them first.
 
 A weight is a matrix with a row for each item of its first axis. A row holds the further axes and then the second,
 as a convolution's taps and then its input channels. It is cut into blocks, and an element is its signed code times

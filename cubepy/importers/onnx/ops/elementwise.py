@@ -121,24 +121,18 @@ def shift(x: Tensor, counts: Tensor, *, direction: str, call: Call) -> Tensor:
     return integers.exactly(call, operator.lshift, x, counts, in_floats=lambda x, counts: x * m.exp2(counts))
 
 
-@op("Max")
-def greatest(*xs: Tensor) -> Tensor:
-    return functools.reduce(m.maximum, xs)
+def _combined(combine: Any, *xs: Tensor) -> Tensor:
+    return functools.reduce(combine, xs)
 
 
-@op("Min")
-def least(*xs: Tensor) -> Tensor:
-    return functools.reduce(m.minimum, xs)
-
-
-@op("Sum")
-def total(*xs: Tensor) -> Tensor:
-    return functools.reduce(operator.add, xs)
+op("Max")(functools.partial(_combined, m.maximum))
+op("Min")(functools.partial(_combined, m.minimum))
+op("Sum")(functools.partial(_combined, operator.add))
 
 
 @op("Mean")
 def mean(*xs: Tensor) -> Tensor:
-    return (total(*map(wide, xs)) / len(xs)).astype(xs[0].dtype)
+    return (_combined(operator.add, *map(wide, xs)) / len(xs)).astype(xs[0].dtype)
 
 
 @op("Clip")
