@@ -112,7 +112,7 @@ def test_only_kernels_with_loops_change_and_they_stay_valid():
     contents = bundles.read(models.FORMAT_1)
     pairs = zip(contents.kernels, watching_loops(contents, "spirv").kernels, strict=True)
     changed = [new for old, new in pairs if new != old]
-    assert {"register_matmul", "add_row_maximum"} <= {kernel.name for kernel in changed}
+    assert {"register_product", "add_row_maximum"} <= {kernel.name for kernel in changed}
     assert "copy" not in [kernel.name for kernel in changed]
     assert not any(rigs.spirv_problems(kernel.codes["spirv"].inflated()) for kernel in changed)
 
