@@ -1,0 +1,107 @@
+"""What the rig compiles. A case is a profile, and a function that launches kernels on the current device."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import cubepy as cb
+from cubepy.nn import functional as F
+from tests.backends.samples import SAMPLES
+from tests.deploy import models
+from tests.golden.kernels import LAUNCHES
+from tests.vendor_rig import maxima
+
+
+def _gradient(of, function):
+    def gradient(*operands):
+        operands = [cb.tensor(x.numpy(), requires_grad=k == of) for k, x in enumerate(operands)]
+        return function(*operands).sum().backward()[operands[of]]
+
+    return gradient
+
+
+_convolve = functools.partial(F.conv2d, padding=1)
+_CONVOLVED = (8, 64, 56, 56), (64, 64, 3, 3)
+
+# Each is an op and the shapes of its operands.
+_OPS = {
+    "matmul": (cb.matmul, (2048, 2048), (2048, 2048)),
+    "conv": (_convolve, *_CONVOLVED),
+    "conv-input-gradient": (_gradient(0, _convolve), *_CONVOLVED),
+    "conv-weight-gradient": (_gradient(1, _convolve), *_CONVOLVED),
+    "attention64": (F.scaled_dot_product_attention, *[(1, 8, 1024, 64)] * 3),
+    "attention128": (F.scaled_dot_product_attention, *[(1, 8, 1024, 128)] * 3),
+    "gemv": (F.linear, (1, 4096), (4096, 4096)),
+    "gemv-columns": (cb.matmul, (1, 4096), (4096, 4096)),
+    "row-sum": (lambda x: x.sum(axis=-1), (1024, 1024)),
+    "softmax": (lambda x: F.softmax(x, -1), (1024, 1024)),
+    "layer-norm": (lambda x, w, b: F.layer_norm(x, 1024, w, b), (1024, 1024), (1024,), (1024,)),
+}
+_DTYPES = {"f32": np.float32, "f16": np.float16}
+
+
+def _run_op(dtype, op, *shapes):
+    op(*(cb.tensor(np.zeros(shape, dtype)) for shape in shapes)).numpy()
+
+
+def _launch(launcher, *arguments):
+    launcher(*(cb.tensor(x) if isinstance(x, np.ndarray) else x for x in arguments))
+
+
+def _load_exported(profile, model, *example):
+    with tempfile.TemporaryDirectory() as folder, cb.device("cpu") as cpu:
+        cb.deploy.export(model(), example, path := Path(folder, "model.cube"), profile=profile)
+        cpu.sync()
+        cb.deploy.load(path, "vulkan")
+
+
+def _attention():
+    return lambda x: F.scaled_dot_product_attention(x, x, x)
+
+
+def _maxima():
+    def model(x):
+        for kernel in maxima.KERNELS.values():
+            kernel[1, maxima.UNITS](x := x.copy())
+        return x
+
+    return model
+
+
+# Not every GPU has f64, or fragments of these shapes.
+_KERNELS = {
+    name.replace(" ", "-"): launch
+    for name, launch in (SAMPLES | LAUNCHES).items()
+    if name not in ("live f64", "fragments", "tile_product")
+}
+_BUNDLES = {
+    "small": (models.small, *models.small_inputs(2).values()),
+    "attention": (_attention, np.zeros((1, 4, 256, 64), np.float32)),
+}
+
+CASES = {
+    **{
+        f"{name}/{dtype}/{profile or 'native'}": (profile, functools.partial(_run_op, _DTYPES[dtype], *op))
+        for profile in (None, "portable", "mobile")
+        for name, op in _OPS.items()
+        for dtype in _DTYPES
+    },
+    **{f"language/{name}": (None, functools.partial(_launch, *launch)) for name, launch in _KERNELS.items()},
+    **{
+        f"maxima/{name}": (None, functools.partial(_launch, kernel[1, maxima.UNITS], np.zeros(1024, np.int32)))
+        for name, kernel in maxima.KERNELS.items()
+    },
+    **{
+        f"bundle/{name}/{profile}": (None, functools.partial(_load_exported, profile, *model))
+        for name, model in _BUNDLES.items()
+        for profile in ("portable", "mobile")
+    },
+    "bundle/maxima/portable": (None, functools.partial(_load_exported, "portable", _maxima, np.zeros(1024, np.int32))),
+}
+# For a GPU under qemu, unless cases are named.
+SAMPLE = (
+    "matmul/f32/native", "matmul/f16/mobile", "conv/f32/portable", "attention64/f16/native", "gemv/f16/native",
+    "softmax/f32/native", "language/histogram", "maxima/range",
+)  # fmt: skip
