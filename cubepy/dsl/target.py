@@ -37,3 +37,5 @@ class Target:
     has_loop_faults: bool = False
     # Whether it may lose what a unit computed in its last turn of a loop, as `passes.loop_exits` describes.
     loses_loop_values: bool = False
+    # Whether it may pick the wrong operand of a signed maximum, as `passes.signed_maxima` describes.
+    miscompiles_signed_max: bool = False

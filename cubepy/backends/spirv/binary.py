@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubepy.backends import footprints
-from cubepy.backends.spirv.spec import VERSION_1_3, Opcode
+from cubepy.backends.spirv.spec import GLSL, VERSION_1_3, Opcode
 from cubepy.errors import CompileError
 
 Words = tuple[int, ...]
@@ -61,6 +61,10 @@ class Binary:
             raise ValueError
         self.decorations = {each[:2]: each[2:] for each in self.operands[Opcode.Decorate]}
         self.member_decorations = {each[:3]: each[3:] for each in self.operands[Opcode.MemberDecorate]}
+
+    def has_signed_max(self) -> bool:
+        glsl = {each[0] for each in self.operands[Opcode.ExtInstImport] if string(each[1:]) == "GLSL.std.450"}
+        return any(each[2] in glsl and each[3] in (GLSL.SMax, GLSL.SClamp) for each in self.operands[Opcode.ExtInst])
 
     def _note(self, opcode: int, operands: Words) -> None:
         self.operands[opcode].append(operands)

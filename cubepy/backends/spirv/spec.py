@@ -155,6 +155,7 @@ class GLSL(IntEnum):
     SMin = 39
     UMax = 41
     SMax = 42
+    SClamp = 45
     Fma = 50
 
 

@@ -9,6 +9,7 @@ from cubepy.backends.hardware import identify
 from cubepy.backends.raw import WIDE_PLANES, RawLimits, float_atomics
 from cubepy.backends.shader import FragmentShape
 from cubepy.backends.software import has_loop_faults, loses_loop_values
+from cubepy.backends.turnip import miscompiles_signed_max
 from cubepy.backends.vulkan.api import NULL, VK, Functions, chain, ffi, strings, struct
 from cubepy.backends.vulkan.loader import extensions_of, instance
 from cubepy.dsl.target import Target
@@ -155,7 +156,11 @@ class PhysicalDevice:
             hardware=self._hardware(adapter, properties, plane_sizes),
         )
         push_bytes = min(256, limits.maxPushConstantsSize)
-        version = properties.driverVersion >> 22, properties.driverVersion >> 12 & 0x3FF
+        version = (
+            properties.driverVersion >> 22,
+            properties.driverVersion >> 12 & 0x3FF,
+            properties.driverVersion & 0xFFF,
+        )
         self.target = Target(
             "spirv",
             features,
@@ -164,6 +169,7 @@ class PhysicalDevice:
             strict_floats=self._has_strict_floats(features),
             has_loop_faults=has_loop_faults(adapter.name, version),
             loses_loop_values=loses_loop_values(adapter.name, version),
+            miscompiles_signed_max=miscompiles_signed_max(adapter.name, version),
         )
         uuid = bytes(properties.pipelineCacheUUID).hex()
         self.identity = f"vulkan {properties.vendorID:x} {properties.deviceID:x} {properties.driverVersion:x} {uuid}"

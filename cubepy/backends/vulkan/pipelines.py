@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.backends.shader import Shader
+from cubepy.backends.spirv.binary import Binary
+from cubepy.backends.turnip import unguarded_code_error
 from cubepy.backends.vulkan.api import NULL, VK, Functions, ffi, struct
 from cubepy.backends.vulkan.memory import DESCRIPTOR_BYTES
 from cubepy.backends.vulkan.physical import PhysicalDevice
@@ -42,6 +44,8 @@ class Pipelines:
         self._dropped: deque[int] = deque()  # filled by the garbage collector, on any thread
 
     def create(self, shader: Shader, saved: bytes) -> tuple[Pipeline, bytes]:
+        if self._physical.target.miscompiles_signed_max and Binary(shader.code).has_signed_max():
+            raise unguarded_code_error(shader.name, shader.is_raw)
         device = self._device
         with self._lock:
             while self._dropped:

@@ -10,6 +10,7 @@ import wgpu
 from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Limits
 from cubepy.backends.hardware import identify
 from cubepy.backends.software import has_loop_faults, loses_loop_values
+from cubepy.backends.turnip import miscompiles_signed_max
 from cubepy.dsl.target import Target
 
 # Our names for wgpu's, best first.
@@ -45,7 +46,7 @@ def _described(adapter: Any) -> Adapter:
 
 
 def _mesa_version(description: str) -> tuple[int, ...]:
-    found = re.search(r"Mesa (\d+)\.(\d+)", description)
+    found = re.search(r"Mesa (\d+)\.(\d+)\.(\d+)", description)
     return tuple(map(int, found.groups())) if found else ()
 
 
@@ -66,6 +67,7 @@ def capabilities(device: Any) -> tuple[Target, Limits]:
         lane_stores=False,
         has_loop_faults=has_loop_faults(*driver),
         loses_loop_values=loses_loop_values(*driver),
+        miscompiles_signed_max=miscompiles_signed_max(*driver),
     )
     largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
     return target, Limits(

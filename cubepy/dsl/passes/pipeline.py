@@ -17,6 +17,7 @@ from cubepy.dsl.passes.narrow import widen_narrow_types
 from cubepy.dsl.passes.opaque import hide_from_optimiser
 from cubepy.dsl.passes.reports import lower_reports
 from cubepy.dsl.passes.scopes import dissolve_scopes, lower_jumps
+from cubepy.dsl.passes.signed_maxima import avoid_signed_maxima
 from cubepy.dsl.passes.storage import lay_out_storage
 from cubepy.dsl.passes.sums import keep_sum_order
 from cubepy.dsl.passes.uniformity import check_uniformity
@@ -39,4 +40,5 @@ def lower_for_shaders(module: Module, target: Target) -> Module:
     module = dissolve_scopes(lower_arithmetic(module, target))
     module = widen_narrow_types(lay_out_storage(module, target), target)
     module = prove_barriers(add_loop_exits(module, target), target)
-    return remove_dead_code(clamp_constant_indices(lower_jumps(module)))
+    module = lower_jumps(avoid_signed_maxima(module, target))
+    return remove_dead_code(clamp_constant_indices(module))

@@ -36,7 +36,9 @@ _MAX_PROGRAMS = 512  # per kernel, in memory
 
 # What `emit` assumes: any feature may be asked for, and nothing else of the device.
 EMIT_TARGETS = {
-    "spirv": Target("spirv", tuple(f for f in FEATURES if f != "float_atomics"), loses_loop_values=True),
+    "spirv": Target(
+        "spirv", tuple(f for f in FEATURES if f != "float_atomics"), loses_loop_values=True, miscompiles_signed_max=True
+    ),
     "wgsl": Target(
         "wgsl",
         ("f16", "i64", "f64", "planes"),
@@ -44,6 +46,7 @@ EMIT_TARGETS = {
         lane_stores=False,
         is_for_browsers=True,
         loses_loop_values=True,
+        miscompiles_signed_max=True,
     ),
     "msl": Target(
         "msl", tuple(f for f in FEATURES if f not in ("f64", "float_atomics")), 128, 4096, strict_floats=True

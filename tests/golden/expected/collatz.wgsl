@@ -27,7 +27,7 @@ fn main(
     let value_2 = starts[index_0];
     count = 0i;
     value = value_2;
-    while ((value != 1u) & (count < 1000i)) {
+    while ((value != 1u) & ((u32(count) ^ 0x80000000u) < 0x800003e8u)) {
         if ((value & 1u) != 0u) {
             value_1 = 3u * value + 1u;
         } else {

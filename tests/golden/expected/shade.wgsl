@@ -25,8 +25,9 @@ fn main(
     let index_0 = i32(position);
     let x = distances[index_0];
     let distance = abs(x);
-    let holds = ((bitcast<i32>(distance) & 0x7fffffffi) > 0x7f800000i) | ((bitcast<i32>(parameters.circle_radius) & 0x7fffffffi) > 0x7f800000i);
-    if ((distance > parameters.circle_radius) & (!holds)) {
+    let holds = u32(bitcast<i32>(parameters.circle_radius) & 0x7fffffffi) > 0x7f800000u;
+    let holds_1 = (distance > parameters.circle_radius) & (!((u32(bitcast<i32>(distance) & 0x7fffffffi) > 0x7f800000u) | holds));
+    if (holds_1) {
         result = 0.0f;
     } else {
         result = (parameters.circle_radius - distance) * parameters.circle_softness;

@@ -29,7 +29,7 @@ fn main(
     step = 32i;
     while (step > 0i) {
         workgroupBarrier();
-        if (unit_pos < step) {
+        if ((u32(unit_pos) ^ 0x80000000u) < (u32(step) ^ 0x80000000u)) {
             let x_1 = partial[unit_pos];
             let x_2 = partial[unit_pos + step];
             let bits = min(bitcast<i32>(x_1), 0x7ffffffei);

@@ -24,12 +24,13 @@ fn main(
         return;
     }
     let index_0 = i32(position);
-    let difference = max(parameters.x_length, index_0) - index_0;
-    let v = select(0i, i32(u32(difference - 1i) >> 6u) + 1i, difference != 0i);
+    let v = max(u32(parameters.x_length) ^ 0x80000000u, u32(index_0) ^ 0x80000000u) ^ 0x80000000u;
+    let difference = i32(v) - index_0;
+    let v_1 = select(0i, i32(u32(difference - 1i) >> 6u) + 1i, difference != 0i);
     step = 0i;
     loop {
         let step_1 = step;
-        if (step_1 == v) {
+        if (step_1 == v_1) {
             break;
         }
         step = step_1 + 1i;

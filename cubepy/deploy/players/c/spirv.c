@@ -1,4 +1,5 @@
-/* Makes a kernel's SPIR-V notice a loop that was cut short. A new entry point calls the old one, and then tests. */
+/* Precautions against drivers' faults. To make a kernel's SPIR-V notice a loop that was cut short, a new entry point
+   calls the old one, and then tests. */
 
 #include <string.h>
 
@@ -7,6 +8,7 @@
 /* The specification's numbers. */
 /* clang-format off */
 enum {
+    OpExtInst = 12,
     OpEntryPoint = 15, OpExecutionMode = 16, OpTypeBool = 20, OpTypeInt = 21, OpTypeStruct = 30, OpTypePointer = 32,
     OpConstant = 43, OpFunction = 54, OpFunctionEnd = 56, OpFunctionCall = 57, OpVariable = 59, OpLoad = 61,
     OpStore = 62, OpAccessChain = 65, OpDecorate = 71, OpMemberDecorate = 72, OpIAdd = 128, OpINotEqual = 171,
@@ -14,7 +16,7 @@ enum {
     OpBranchConditional = 250, OpReturn = 253
 };
 /* clang-format on */
-enum { Block = 2, Binding = 33, DescriptorSet = 34, Offset = 35, StorageBuffer = 12 };
+enum { Block = 2, Binding = 33, DescriptorSet = 34, Offset = 35, StorageBuffer = 12, SMax = 42 };
 enum { HEADER_WORDS = 5, BOUND = 3, ADDED_WORDS = 256 };
 
 #define OP(opcode, ...) (uint32_t)(sizeof(uint32_t[]){0, __VA_ARGS__} / 4) << 16 | (opcode), __VA_ARGS__
@@ -48,6 +50,13 @@ static Module survey(uint32_t *words, size_t count, uint32_t entry) {
         }
     }
     return module;
+}
+
+bool cubepy_has_signed_max(const char *code, size_t size) {
+    const uint8_t *bytes = (const uint8_t *)code;
+    for (size_t at = 4 * HEADER_WORDS, words; at + 20 <= size && (words = word_at(bytes + at) >> 16); at += 4 * words)
+        if ((word_at(bytes + at) & 0xFFFF) == OpExtInst && word_at(bytes + at + 16) == SMax) return true;
+    return false;
 }
 
 static void insert(uint32_t *words, size_t *count, size_t at, const uint32_t *added, size_t bytes) {

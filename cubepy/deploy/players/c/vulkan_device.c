@@ -143,6 +143,26 @@ static VkDeviceSize largest_allocation(const Vulkan *vk, VkPhysicalDevice physic
     return own.maxMemoryAllocationSize;
 }
 
+/* Some releases of Mesa's driver for Adreno get signed maxima wrong. Only an older cubepy's bundles hold any. */
+static bool is_safe_from_turnip(const VkPhysicalDeviceProperties *properties, const Bundle *bundle,
+                                cubepy_error *error) {
+    bool is_suspect = strstr(properties->deviceName, "Turnip") &&
+                      properties->driverVersion >= VK_MAKE_VERSION(25, 3, 0) &&
+                      properties->driverVersion < VK_MAKE_VERSION(26, 2, 6);
+    for (const Kernel *kernel = bundle->kernels; is_suspect && kernel < bundle->kernels + bundle->kernel_count;
+         kernel++) {
+        char *code = cubepy_code(kernel, SPIRV, error);
+        bool is_safe = code && !cubepy_has_signed_max(code, kernel->codes[SPIRV].size);
+        free(code);
+        if (!is_safe)
+            return cubepy_fail(error, CUBEPY_UNSUPPORTED,
+                               "kernel `%s` takes a maximum of signed integers, which this release of the Turnip "
+                               "driver can get wrong. Install Mesa 26.2.6 or later, or export the bundle again.",
+                               kernel->name);
+    }
+    return true;
+}
+
 static bool can_run(const Vulkan *vk, VkPhysicalDevice physical, const VkPhysicalDeviceProperties *properties,
                     const Bundle *bundle, cubepy_error *error) {
     const VkPhysicalDeviceLimits *own = &properties->limits;
@@ -186,6 +206,7 @@ bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES]
     VkPhysicalDeviceProperties properties;
     vk->GetPhysicalDeviceProperties(physical, &properties);
     if (!can_run(vk, physical, &properties, bundle, error)) return false; /* with any binding that it has gained */
+    if (!is_safe_from_turnip(&properties, bundle, error)) return false;
     vk->family = compute_family(vk, physical);
     vk->GetPhysicalDeviceMemoryProperties(physical, &vk->memory);
     vk->largest_allocation = largest_allocation(vk, physical);

@@ -47,6 +47,7 @@ bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES]
 void cubepy_close_vulkan(Vulkan *vk);
 bool cubepy_vulkan_succeeded(VkResult result, const char *function, cubepy_error *error);
 Watcher cubepy_watch_spirv;
+bool cubepy_has_signed_max(const char *code, size_t size);
 #if defined __GNUC__ && !defined _WIN32
 #pragma GCC visibility pop
 #endif
