@@ -63,7 +63,7 @@ def enable_capture():
 
         def create_captured(owner, cache, count, info, *rest):
             info.flags |= _CAPTURE_FLAGS
-            return create_pipelines(owner, 0, count, info, *rest)  # a cache would hold no listings
+            return create_pipelines(owner, cache, count, info, *rest)
 
         device.CreateComputePipelines = create_captured
         return device

@@ -1,4 +1,4 @@
-"""The rig's GPUs, and how to start a Python that has one of them as its only Vulkan device."""
+"""The rig's GPUs, and how to start a program that has one of them as its only Vulkan device."""
 
 import os
 import subprocess
@@ -54,8 +54,8 @@ def _shim(gpu, libraries, scratch):
     return shim
 
 
-def python_on(name, scratch):
-    """A command and its environment. The drivers need a newer C library than the system's, so its loader comes first."""
+def command_on(name, scratch, program=None):
+    """What starts Python or `program`, and its environment. The drivers need a newer C library, and its loader."""
     gpu = GPUS[name]
     prefix = _installed("arm64" if gpu.is_emulated else "amd64")
     libraries = prefix / f"lib/{'aarch64' if gpu.is_emulated else 'x86_64'}-linux-gnu"
@@ -72,8 +72,8 @@ def python_on(name, scratch):
     paths = f"{libraries}:{libraries}/blas:{libraries}/lapack"
     options = ["--library-path", paths, "--preload", _shim(gpu, libraries, scratch)]
     if not gpu.is_emulated:
-        return [libraries / "ld-linux-x86-64.so.2", *options, sys.executable], environment
+        return [libraries / "ld-linux-x86-64.so.2", *options, program or sys.executable], environment
     environment |= {"PYTHONHOME": str(prefix), "PYTHONPATH": f"{ROOT}:{prefix}/lib/python3/dist-packages"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile NumPy again, under qemu
     qemu = [_installed("qemu") / "bin/qemu-aarch64", "-cpu", "cortex-a76"]
-    return [*qemu, libraries / "ld-linux-aarch64.so.1", *options, prefix / "bin/python3"], environment
+    return [*qemu, libraries / "ld-linux-aarch64.so.1", *options, program or prefix / "bin/python3"], environment

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.vendor_rig.cases import CASES, SAMPLE
-from tests.vendor_rig.gpus import GPUS, ROOT, python_on
+from tests.vendor_rig.gpus import GPUS, ROOT, command_on
 
 _TIMEOUT_SECONDS = 1800
 COLUMNS = {
@@ -31,7 +31,7 @@ def matching(names, patterns):
 def compile_on(gpu, patterns=(), dump=None, has_workaround=True):
     cases = list(dict.fromkeys(matching(CASES, patterns or (SAMPLE if GPUS[gpu].is_emulated else ["*"]))))
     with tempfile.TemporaryDirectory() as scratch:
-        python, environment = python_on(gpu, Path(scratch))
+        python, environment = command_on(gpu, Path(scratch))
         result = Path(scratch, "rows.json")
         request = {"gpu": gpu, "cases": cases, "result": str(result), "dump": dump, "has_workaround": has_workaround}
         command = [*python, "-X", "faulthandler", "-m", "tests.vendor_rig.worker", json.dumps(request)]

@@ -12,6 +12,7 @@ import weakref
 from pathlib import Path
 
 import cubepy as cb
+from cubepy.backends.spirv.binary import Binary
 from cubepy.backends.vulkan.driver import VulkanDriver
 from cubepy.dsl.passes import pipeline
 from cubepy.runtime.profiling import metadata
@@ -48,11 +49,11 @@ class Watcher:
 
         def compile_and_read(driver, shader, saved):
             with lock, _printed_into(printed := {}):
-                pipeline, _ = compile_(driver, shader, b"")
-            executable = executable_of(driver._device, pipeline.handle)
-            self.compiled[pipeline] = shader, executable._replace(listings=executable.listings | printed)
-            self.used.setdefault(pipeline, "")
-            return pipeline, b""
+                made, _ = compile_(driver, shader, b"")
+            executable = executable_of(driver._device, made.handle)
+            self.compiled[made] = shader, executable._replace(listings=executable.listings | printed)
+            self.used.setdefault(made, "")
+            return made, b""
 
         def dispatch_and_note(queue, program, buffers, scalars, cubes):
             taint = dispatch(queue, program, buffers, scalars, cubes)
@@ -90,6 +91,9 @@ def _rows(watcher, gpu, case, dump):
 
 
 def main(gpu, cases, result, dump, has_workaround):
+    if not has_workaround:
+        pipeline.avoid_signed_maxima = lambda module, target: module
+        Binary.has_signed_max = lambda binary: False
     watcher = Watcher()
     rows = [{"gpu": gpu, "case": case, **row} for case in cases for row in _rows(watcher, gpu, case, dump)]
     Path(result).write_text(json.dumps(rows))
