@@ -57,6 +57,7 @@ class Adapter:
     name: str
     rank: int  # DISCRETE, INTEGRATED, HOST or SOFTWARE
     handle: Any = None
+    pci_address: tuple[int, ...] = ()  # its domain, bus, device and function, where the driver tells
 
 
 DISCRETE, INTEGRATED, HOST, SOFTWARE = range(4)

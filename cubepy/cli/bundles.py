@@ -42,6 +42,7 @@ def add_to(commands: Any) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     from cubepy.deploy.bundle import read
+    from cubepy.deploy.work import WORK_NOTE
 
     contents = read(options.bundle)
     if options.code:
@@ -56,7 +57,8 @@ def _inspect(options: argparse.Namespace) -> None:
     lines.append(f"peak memory: {contents.memory:,} bytes")
     lines.append(f"batch sizes: {', '.join(map(str, sorted(each.batch_size for each in contents.variants)))}")
     lines += [f"input {spec}" for spec in first.inputs] + [f"output {spec}" for spec in first.outputs]
-    lines += [f"metadata {key}: {text[:60]}{'...' * (len(text) > 60)}" for key, text in contents.notes.items()]
+    notes = {key: text for key, text in contents.notes.items() if key != WORK_NOTE}
+    lines += [f"metadata {key}: {text[:60]}{'...' * (len(text) > 60)}" for key, text in notes.items()]
     steps = collections.Counter(dispatch.program for dispatch in first.plan.dispatches)
     lines += ["", "kernel  steps  units  shared bytes  buffers  name"]
     for number, (name, features, units, shared_bytes, _, written, *_) in enumerate(contents.kernels):

@@ -26,6 +26,7 @@ from cubepy.runtime.launch.kernel import EMIT_TARGETS, kernel
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.program import Program
 from cubepy.runtime.stream import Destination
+from cubepy.runtime.watchdog import Pace
 
 _CONTROLS = re.compile(f"[\0{''.join(PLACEHOLDERS.values())}]")
 
@@ -57,6 +58,7 @@ class _Players(Destination):
         self._targets = {language: profile.restricted(target) for language, target in targets.items()}
         target = dataclasses.replace(self._targets["spirv"], language="bundle")
         super().__init__(f"the {name} profile", "bundle", target, profile.limits)
+        self.pace = Pace(find_profile("mobile").limits.hardware)  # any bundle may be run on a phone
 
     def copy(self, source: Any, destination: Any, size: int) -> None:
         """As a launch, so that players need only one kind of dispatch."""

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, Buffer, Contents, Kernel, Variant, aligned
+from cubepy.deploy.work import WORK_NOTE, work_note
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
 from cubepy.dsl.passes.launch import fold_cubes
 from cubepy.runtime.program import Program
@@ -26,6 +27,7 @@ def link(variants: Sequence[Variant], notes: Mapping[str, str]) -> Contents:
     )
     for variant in linked:
         variant.plan.sizes = [buffer.size for buffer in linker.buffers]
+    notes = {**notes, WORK_NOTE: work_note(variants)}
     return Contents(notes, tuple(linker.buffers), tuple(linker.kernels), linked)
 
 

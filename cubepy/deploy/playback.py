@@ -20,6 +20,7 @@ from cubepy.deploy.format.contents import (
     Contents,
     Kernel,
 )
+from cubepy.deploy.work import work_of_steps
 from cubepy.dsl.passes.cut_loops import cut_loops_site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, from_storage, storage_dtype, to_storage, widened
 from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError, RangeError
@@ -43,6 +44,7 @@ class Playback:
                     f"the bundle has no code of kernel `{kernel.name}` for {queue.label}. Use another device."
                 )
             require_support(_shader(kernel), queue.label, target.features, queue.limits)
+        work = work_of_steps(contents)
         if target.has_loop_faults:
             contents = watching_loops(contents, target.language)
         programs = [_compile(kernel, queue) for kernel in contents.kernels]
@@ -53,7 +55,10 @@ class Playback:
             queue.write(own, start)
         allocations, self._recordings = [buffer.allocation for buffer in self._buffers], []
         for *_, plan in contents.variants:
-            linked = [x._replace(program=programs[x.program], cubes=math.prod(x.cubes)) for x in plan.dispatches]
+            linked = [
+                x._replace(program=programs[x.program], scalars=[*x.scalars, next(work)], cubes=math.prod(x.cubes))
+                for x in plan.dispatches
+            ]
             self._recordings.append(queue.prerecord(linked, allocations, programs))
 
     def run(self, number: int, inputs: Sequence[HostArray]) -> list[HostArray]:

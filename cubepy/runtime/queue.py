@@ -28,17 +28,19 @@ from cubepy.runtime.program import COPY, Program
 from cubepy.runtime.replay.capture import capturing, untraced
 from cubepy.runtime.replay.plan import Dispatch
 from cubepy.runtime.stream import Destination
+from cubepy.runtime.watchdog import MAX_SECONDS
 
 # A submission costs the host tens of microseconds, so those asked for in a burst are merged. The interval between them
 # starts short, so that the GPU is not kept waiting, and grows.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 100e-6, 1.6e-3
 _GROWTH = 1.25
 _MAX_FETCHED = 4
+_BRIEF_COPY = 1 << 20  # bytes, too few to be worth an estimate
 _ALLOCATION, _TAINT = operator.attrgetter("allocation"), operator.attrgetter("taint")
 
 
 class Recording(NamedTuple):
-    recorded: Any  # the driver's own
+    parts: list[tuple[Any, float]]  # the driver's own recordings, each with its seconds, which fit a submission
     held: list[Any]  # what must live as long
     described: list[tuple[Program, Command, LaunchMetadata]]  # each command with its program, for a profile
 
@@ -50,7 +52,7 @@ class Queue(Destination):
         self._submitted_at, self._interval = 0.0, _SHORTEST_INTERVAL
         self._flush_thread: FlushThread | None = None
         self._tasks_max = tasks_max
-        self._tasks = 0
+        self._tasks, self._seconds = 0, 0.0  # of the work that has not been submitted
         self.was_read = False  # since the last replay
         self.pool = Pool(driver, memory_limit, lambda: self._guarded(self.driver.wait))
         # Whether any kernel of the library may report, and not only those of ops that check something.
@@ -134,7 +136,10 @@ class Queue(Destination):
     def copy(self, source: Buffer, destination: Buffer, size: int) -> None:
         if capturing.get() is not None:
             super().copy(source, destination, size)
-        elif size and (timeline := self.timeline) is not None:
+            return
+        if size > _BRIEF_COPY:
+            self._guarded(self._make_time, 2 * size * self.pace.byte)
+        if size and (timeline := self.timeline) is not None:
             command = Command(None, (source.allocation, destination.allocation), b"", size)
             self._guarded(self._task, timeline.record, COPY, command, LaunchMetadata())
         elif size:
@@ -145,13 +150,20 @@ class Queue(Destination):
             return capture.dispatch(self, program, buffers, scalars, cubes)
         own = None
         held: list[Any] = []
-        with self.lock:  # `_guarded` and `_task`, written out: this is every launch's path
+        with self.lock:  # `_guarded`, `_make_time` and `_task`, written out: this is every launch's path
             if program.reports:
                 scalars[TOKEN_PARAMETER], own = self.reports.for_launch(program.sender)
             if own or any(map(_TAINT, buffers)):
                 spread(program, buffers, own)
             pipeline, allocations, packed = self._prepare(program, [*map(_ALLOCATION, buffers)], scalars, held)
+            if scalars and type(work := scalars[-1]) is LaunchMetadata:
+                seconds = work.flops * self.pace.flop + work.bytes * self.pace.byte
+            else:
+                seconds = cubes * self.pace.cube if type(cubes) is int else sum(cubes.sizes) * self.pace.byte
             try:
+                if self._seconds + seconds > MAX_SECONDS:
+                    self._submit()
+                self._seconds += seconds
                 if self.timeline is None:
                     record: Any = self.driver.record if type(cubes) is int else self.driver.record_raw
                     record(pipeline, allocations, packed, cubes)
@@ -186,16 +198,29 @@ class Queue(Destination):
             for program, buffers, scalars, cubes, _ in dispatches:
                 prepared = self._prepare(program, [allocations[k] for k in buffers], scalars, held)
                 described.append((program, Command(*prepared, cubes), metadata_in(scalars)))
-        return Recording(
-            self._guarded(self.driver.prerecord, [command for _, command, _ in described]), held, described
-        )
+        parts: list[list[Command]] = [[]]
+        totals = [0.0]
+        for program, command, work in described:
+            seconds = 2 * command.cubes * self.pace.byte if program is COPY else self.pace.seconds(work)
+            if totals[-1] + seconds > MAX_SECONDS and parts[-1]:
+                parts.append([])
+                totals.append(0.0)
+            parts[-1].append(command)
+            totals[-1] += seconds
+        recorded = [self._guarded(self.driver.prerecord, part) for part in parts]
+        return Recording([*zip(recorded, totals, strict=True)], held, described)
 
     def replay(self, recording: Recording) -> None:
         with self.lock:
             if self.timeline is None:
-                self._guarded(self._task, self.driver.replay, recording.recorded)
+                for recorded, seconds in recording.parts:
+                    if self._seconds + seconds > MAX_SECONDS:
+                        self.submit()
+                    self._seconds += seconds
+                    self._guarded(self._task, self.driver.replay, recorded)
             else:
                 for step in recording.described:
+                    self._guarded(self._make_time, self.pace.seconds(step[2]))
                     self._guarded(self.timeline.record, *step)
                 self._tasks += 1
 
@@ -242,6 +267,12 @@ class Queue(Destination):
             finally:
                 self._poisons = before
 
+    def _make_time(self, seconds: float) -> None:
+        """Before more work: submit what is queued, if both together would take too long."""
+        if self._seconds + seconds > MAX_SECONDS:
+            self._submit()
+        self._seconds += seconds
+
     def _task(self, action: Any, *args: Any) -> None:
         action(*args)
         self._tasks += 1
@@ -249,7 +280,7 @@ class Queue(Destination):
             self._submit()
 
     def _submit(self) -> None:
-        had_tasks, self._tasks = self._tasks, 0
+        had_tasks, self._tasks, self._seconds = self._tasks, 0, 0.0
         self.driver.submit()
         if had_tasks:  # or an idle device would hold its next work back
             self._submitted_at = time.perf_counter()
@@ -258,7 +289,7 @@ class Queue(Destination):
         self._guarded(self._submit)
 
     def _submit_for_reading(self, expected: list[tuple[Any, int]]) -> None:
-        self._tasks = 0
+        self._tasks, self._seconds = 0, 0.0
         self.driver.submit_for_reading(self.reports.with_records(expected))
         self._submitted_at = time.perf_counter()
 
@@ -299,7 +330,7 @@ class Queue(Destination):
             capture.refuse_reading()
         requests = [(buffer.allocation, array.reshape(-1).view(np.uint8)) for buffer, array in reads if array.size]
         with self.lock:
-            self._tasks, self._submitted_at, self.was_read = 0, 0.0, bool(requests)
+            self._tasks, self._seconds, self._submitted_at, self.was_read = 0, 0.0, 0.0, bool(requests)
             self._guarded(self.reports.collect, requests)
             if not reads:
                 self.reports.adopt_tasks()

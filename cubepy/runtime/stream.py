@@ -17,6 +17,7 @@ from cubepy.runtime.compiling import Specialisation
 from cubepy.runtime.faults.taints import Taint
 from cubepy.runtime.program import COPY, Program
 from cubepy.runtime.replay.capture import Capture, capturing
+from cubepy.runtime.watchdog import Pace
 
 
 class Stream(abc.ABC):
@@ -41,7 +42,7 @@ class Destination(Stream):
 
     def __init__(self, label: str, identity: str, target: Target, limits: Limits) -> None:
         self.queue, self.label, self.identity = self, label, identity
-        self.target, self.limits = target, limits
+        self.target, self.limits, self.pace = target, limits, Pace(limits.hardware)
         self.lock = threading.RLock()
 
     @abc.abstractmethod

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +24,11 @@ if TYPE_CHECKING:
 
 Source = str | os.PathLike[str] | Callable[[], Any]
 _BATCHES_PER_REPLICA = 4  # what Ray may send at once; its own default of 5 requests would never fill a batch
+# The runtimes whose numbers Ray uses: their libraries, their functions' prefix, and the variables that hide GPUs.
+_RUNTIMES = (
+    (("libcuda.so.1", "nvcuda.dll"), "cu", ("CUDA_VISIBLE_DEVICES",)),
+    (("libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"), "hip", ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")),
+)
 
 
 def _checked(model: Source) -> Path | Callable[[], Any]:
@@ -36,14 +44,36 @@ def _checked(model: Source) -> Path | Callable[[], Any]:
     return model
 
 
+def _pci_address(assigned: str) -> str | None:
+    """Of the GPU that CUDA or ROCm knows by that number or UUID, such as "0000:3b:00.0"."""
+    for libraries, prefix, variables in _RUNTIMES:
+        visible = next((os.environ[name].split(",") for name in variables if name in os.environ), [])
+        number = visible.index(assigned) if assigned in visible else int(assigned) if assigned.isdecimal() else -1
+        for library in libraries:
+            with contextlib.suppress(OSError):
+                runtime, address = ctypes.CDLL(library), ctypes.create_string_buffer(32)
+                if not (runtime[f"{prefix}Init"](0) or runtime[f"{prefix}DeviceGetPCIBusId"](address, 32, number)):
+                    return address.value.decode()
+    return None
+
+
 def _device(name: str | None) -> Device:
-    """Ray hides other actors' GPUs only from CUDA, so the one that it assigned is asked for by number."""
-    from cubepy.runtime.device import device
+    """Ray hides other actors' GPUs only from their vendor's runtime, and Vulkan lists them in another order."""
+    from cubepy.runtime.device import adapters_of, device
 
     ray = sys.modules.get("ray")
     assigned = ray.get_gpu_ids() if ray is not None and ray.is_initialized() else []
     if name is not None or not assigned or sys.platform == "darwin":  # a Mac has one GPU, and no Vulkan
         return device(name)
+    if (address := _pci_address(str(assigned[0]))) is not None:
+        wanted = tuple(int(part, 16) for part in re.split("[:.]", address))
+        for number, adapter in enumerate(adapters_of("vulkan")):
+            if adapter.pci_address == wanted:
+                return device(f"vulkan:{number}")
+        raise DeviceError(
+            f"Ray assigned the GPU at PCI address {address}, and Vulkan lists none there. Install its Vulkan driver, "
+            "or name a device with `device=`."
+        )
     if not str(assigned[0]).isdecimal():
         raise DeviceError(f"Ray assigned the GPU {assigned[0]}, which is not a number. Name one with `device=`.")
     return device(f"vulkan:{assigned[0]}")

@@ -25,3 +25,8 @@ def environment(**limits):
     search = os.pathsep.join(filter(None, [_built().name, os.environ.get("LD_LIBRARY_PATH")]))
     real = re.search(r"/\S*/libvulkan\.so\S*", Path("/proc/self/maps").read_text())[0]
     return {"LD_LIBRARY_PATH": search, "REAL_LOADER": real, **{name: str(value) for name, value in limits.items()}}
+
+
+def events(log, kind):
+    """The numbers of that kind in its `eventLog`."""
+    return [int(number) for number in re.findall(rf"^{kind} (\d+)$", log.read_text(), re.MULTILINE)]

@@ -107,3 +107,47 @@ def test_a_portability_driver_is_found_and_opened_as_one():
     )
     done = rigs.run_python("-c", script, **poor_loader.environment(maxPerStageDescriptorStorageBuffers=31))
     assert done.stdout == "[0, 2, 4] 29\n", done.stderr
+
+
+GIB_OF_WEIGHTS = """
+import numpy as np, cubepy as cb
+with cb.device("vulkan"):
+    x = np.random.default_rng(0).standard_normal((1, 4096), np.float32)
+    weight = np.random.default_rng(1).standard_normal((4096, 4096), np.float32) / 64
+    layers = [cb.tensor(weight) for _ in range(16)]
+    y, x = cb.tensor(x), x.astype(np.float64)
+    for layer in layers:
+        y, x = cb.tanh(y @ layer), np.tanh(x @ weight)
+    print(np.abs(y.numpy() - x).max() < 1e-4)
+"""
+
+
+def test_a_model_of_1_gib_runs_where_256_mib_are_local(tmp_path):
+    variables = poor_loader.environment(deviceType=1, localHeapSize=256 << 20, eventLog=(log := tmp_path / "log"))
+    done = rigs.run_python("-c", GIB_OF_WEIGHTS, **variables)
+    assert done.stdout == "True\n", done.stderr
+    assert 192 << 20 <= sum(poor_loader.events(log, "local")) <= 256 << 20
+    assert sum(poor_loader.events(log, "host")) >= 768 << 20
+
+
+@pytest.mark.parametrize(("kind", "outcome"), [(1, "True"), (2, "VK_ERROR_OUT_OF_DEVICE_MEMORY")])
+def test_a_heap_that_refuses_is_passed_over_but_not_on_a_card(kind, outcome):
+    script = (
+        "import numpy as np, cubepy as cb; print(cb.tensor(np.ones(16 << 20, 'u1'), device='vulkan').numpy().all())"
+    )
+    variables = poor_loader.environment(deviceType=kind, localHeapSize=256 << 20, localRoom=8 << 20)
+    done = rigs.run_python("-c", script, **variables)
+    assert outcome in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("twin", "place"), [(23, 1), (2, 1), (3, 0)], ids=["Dozen", "AMDVLK", "RADV"])
+def test_the_better_driver_comes_first_and_a_queue_without_graphics_is_taken(twin, place, tmp_path):
+    script = (
+        "import cubepy as cb; from cubepy.runtime.device import adapters_of\n"
+        "print([(k, a.pci_address) for k, a in enumerate(adapters_of('vulkan')) if a.name == 'twin'])\n"
+        f"print(cb.tensor([1, 2], device='vulkan:{1 - place}').tolist())"
+    )
+    variables = poor_loader.environment(twinDriver=twin, computeFamily=1, eventLog=tmp_path / "log")
+    done = rigs.run_python("-c", script, **variables)
+    assert done.stdout == f"[({place}, (1, 59, 2, 3))]\n[1, 2]\n", done.stderr
+    assert set(poor_loader.events(tmp_path / "log", "family")) == {1}

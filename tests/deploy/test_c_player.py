@@ -1,10 +1,15 @@
 """What only the C player promises."""
 
+import dataclasses
 import itertools
 import re
 
+import numpy as np
 import pytest
 
+from cubepy.deploy import bundle as bundles
+from cubepy.deploy.format import writer
+from cubepy.deploy.work import WORK_NOTE
 from tests.backends import poor_loader
 from tests.deploy import models, native, players
 
@@ -87,3 +92,72 @@ def test_it_runs_on_a_portability_driver(small_bundle, sets, tmp_path):
         commands = ("load", small_bundle), *sets, ("run",), ("get", "raised", tmp_path / name)
         assert set(native.play(start, environment | variables, *commands)) == {(0, "")}
     assert (tmp_path / "poor").read_bytes() == (tmp_path / "usual").read_bytes()
+
+
+def run_poorly(load, sets, folder, **variables):
+    """The device's description, the output, and the loader's log."""
+    start, environment = native.launcher("vulkan")
+    (log := folder / "log").write_text("")
+    commands = load, *sets, ("run",), ("get", "raised", folder / "out"), ("describe", "author")
+    *answers, (_, text) = native.play(
+        start, environment | poor_loader.environment(eventLog=log, **variables), *commands
+    )
+    assert set(answers) == {(0, "")}
+    return text, (folder / "out").read_bytes(), log
+
+
+@pytest.mark.parametrize("variables", [{"localHeapSize": 256}, {"localHeapSize": 256 << 20, "localRoom": 0}], ids=str)
+def test_it_falls_back_to_other_memory(variables, small_bundle, sets, tmp_path):
+    _, wanted, _ = run_poorly(("load", small_bundle), sets, tmp_path)
+    _, found, log = run_poorly(("load", small_bundle), sets, tmp_path, **variables)
+    assert found == wanted and not poor_loader.events(log, "local")
+
+
+@pytest.mark.parametrize(("twin", "is_taken"), [(23, False), (3, True)], ids=["Dozen", "RADV"])
+def test_it_takes_the_better_driver_and_a_queue_without_graphics(twin, is_taken, small_bundle, sets, tmp_path):
+    text, _, log = run_poorly(("load", small_bundle), sets, tmp_path, twinDriver=twin, computeFamily=1)
+    assert text.startswith("twin") == is_taken and set(poor_loader.events(log, "family")) == {1}
+
+
+def test_a_cache_reaches_the_driver_only_if_it_is_whole_and_the_drivers_own(small_bundle, sets, tmp_path):
+    def given(**variables):
+        _, output, log = run_poorly(("cached", small_bundle, cache), sets, tmp_path, **variables)
+        outputs.add(output)
+        return poor_loader.events(log, "cache")
+
+    cache, outputs = tmp_path / "cache", set()
+    cache.write_bytes(b"")
+    assert given() == [0]
+    saved = cache.read_bytes()
+    assert len(saved) > 32 and given() == [len(saved) - 32]
+    assert given(driverVersion=7) == [0]
+    for damaged in (saved[:-1], saved[:-1] + bytes([saved[-1] ^ 1])):
+        cache.write_bytes(damaged)
+        assert given() == [0]
+    assert len(outputs) == 1
+
+
+def test_a_run_is_cut_by_its_work(small_bundle, sets, tmp_path):
+    def submissions(note, **variables):
+        """Those of a run. One more uploads the weights."""
+        notes = {} if note is None else {WORK_NOTE: note}
+        path.write_bytes(b"".join(writer.encode(dataclasses.replace(contents, notes=notes))))
+        _, output, log = run_poorly(("load", path), sets, tmp_path, **variables)
+        outputs.add(output)
+        return len(poor_loader.events(log, "submit")) - 1
+
+    contents, path, outputs = bundles.read(small_bundle), tmp_path / "heavy.cube", set()
+    steps = len(contents.variants[0].plan.dispatches)
+    assert steps > 2 and submissions(contents.notes[WORK_NOTE]) == submissions(None) == 1
+    assert submissions(f"{10**12} " * steps) == steps
+    assert submissions(f"{10**11} " * steps, deviceType=2) == -(-steps // 2)
+    (raised,) = players.find("wgpu").run(path, [models.small_inputs(2)])
+    (whole,) = players.find("wgpu").run(small_bundle, [models.small_inputs(2)])
+    assert np.array_equal(raised["raised"], whole["raised"])
+
+    # With no note, the size of each grid decides. Cubes beyond the real ones end at once.
+    plan = contents.variants[0].plan
+    k = next(k for k, step in enumerate(plan.dispatches) if contents.kernels[step.program].shared_bytes)
+    plan.dispatches[k] = plan.dispatches[k]._replace(cubes=(65_535, 1))
+    assert submissions(None) > 1
+    assert len(outputs) == 1

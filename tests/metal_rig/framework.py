@@ -8,6 +8,7 @@ import contextlib
 import sys
 import time
 import types
+import weakref
 from collections import deque, namedtuple
 
 import numpy as np
@@ -81,7 +82,7 @@ class MTLDevice(Object):
     """By default, an M1."""
 
     def __init__(self, name="stand-in", families=("Apple3", "Apple7", "Metal3"), unified=True):
-        self._name, self._unified = name, unified
+        self._name, self._unified, self._buffers = name, unified, weakref.WeakSet()
         self._families = {ENUMS[f"MTLGPUFamily{family}"] for family in families}
 
     @selector("@")
@@ -108,6 +109,14 @@ class MTLDevice(Object):
     def maxBufferLength(self):
         return 256 << 20
 
+    @selector("Q")
+    def recommendedMaxWorkingSetSize(self):
+        return 5 << 30
+
+    @selector("Q")
+    def currentAllocatedSize(self):
+        return sum(buffer.bytes.size for buffer in self._buffers)
+
     @selector("@")
     def newCommandQueue(self):
         return MTLCommandQueue()
@@ -115,7 +124,8 @@ class MTLDevice(Object):
     @selector("@", "Q", "Q")
     def newBufferWithLength_options_(self, length, options):
         assert 0 < length <= self.maxBufferLength() and options == _MTL.ResourceStorageModeShared
-        return MTLBuffer(length)
+        self._buffers.add(buffer := MTLBuffer(length))
+        return buffer
 
     @selector("@", "@", "@", "o^@")
     def newLibraryWithSource_options_error_(self, source, options, _):

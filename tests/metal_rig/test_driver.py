@@ -177,6 +177,17 @@ def test_no_encoder_is_left_open_at_exit(monkeypatch):
     assert not commands.is_encoding
 
 
+def test_it_keeps_to_the_budget_and_gives_up_idle_buffers_first(metal, monkeypatch):
+    metal._queue.pool.release_idle()
+    budget = metal._queue.driver._device.currentAllocatedSize() + (5 << 20)
+    monkeypatch.setattr(MTLDevice, "recommendedMaxWorkingSetSize", lambda _: budget)
+    held = cb.tensor(np.ones(3 << 20, np.uint8))
+    with pytest.raises(cb.OutOfMemoryError, match=f"budget for this GPU is {budget:,}"):
+        cb.tensor(np.ones(4 << 20, np.uint8))
+    del held
+    assert cb.tensor(np.ones(4 << 20, np.uint8)).numpy().all()
+
+
 def test_a_refused_buffer_is_out_of_memory_and_the_device_lives(metal, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(cb.DeviceError, match="Metal refused a buffer") as caught:
         patch.setattr(MTLDevice, "newBufferWithLength_options_", lambda *_: None)

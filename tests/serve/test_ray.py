@@ -7,14 +7,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cubepy as cb
 from cubepy import nn
+from cubepy.backends.driver import DISCRETE, Adapter
 from cubepy.serve import RayPredictor, on_ray, ray_deployment
 from tests import rigs
+from tests.deploy import native
 from tests.nn.serving.stand_ins import expected, rows
 
 # A Serve replica listens on every interface, and has no setting against that. So the cluster gets a network of its own,
@@ -112,3 +115,42 @@ def test_a_deployments_mistakes_raise_before_ray_starts(cpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.serve", None)
     with pytest.raises(ImportError, match=r'\[ray\]"'):
         ray_deployment("model.cube")
+
+
+RUNTIME = """
+#include <stdio.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetPCIBusId(char *text, int size, int number) {
+    return number < 0 ? 101 : !snprintf(text, size, "0000:%02X:00.0", 0x3A + number);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("assigned", "visible", "outcome"),
+    [
+        (0, None, "vulkan:2"),
+        (1, None, "vulkan:1"),
+        (5, "5", "vulkan:2"),
+        ("GPU-1f", "GPU-1f", "vulkan:2"),
+        (2, None, ""),
+    ],
+)
+def test_the_assigned_gpu_is_found_by_its_address(assigned, visible, outcome, monkeypatch, tmp_path):
+    native.require_programs("cc")
+    (tmp_path / "runtime.c").write_text(RUNTIME)
+    native.call("cc", "-shared", "-fPIC", tmp_path / "runtime.c", "-o", library := str(tmp_path / "runtime.so"))
+    monkeypatch.setattr(on_ray, "_RUNTIMES", [(("absent.so", library), "cu", ("VISIBLE",))])
+    monkeypatch.setitem(
+        sys.modules, "ray", SimpleNamespace(is_initialized=lambda: True, get_gpu_ids=lambda: [assigned])
+    )
+    if visible:
+        monkeypatch.setenv("VISIBLE", visible)
+    found = [Adapter("", DISCRETE, None, address) for address in ((), (0, 0x3B, 0, 0), (0, 0x3A, 0, 0))]
+    monkeypatch.setattr("cubepy.runtime.device.adapters_of", lambda kind: found)
+    monkeypatch.setattr("cubepy.runtime.device.device", str)
+    if outcome:
+        assert on_ray._device(None) == outcome
+    else:
+        with pytest.raises(cb.DeviceError, match=r"PCI address 0000:3C:00\.0, and Vulkan lists none"):
+            on_ray._device(None)

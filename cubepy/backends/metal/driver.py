@@ -76,6 +76,9 @@ class MetalDriver(Driver):
         atexit.register(self._end_encoder)  # Metal aborts the process if an open one is dropped
 
     def allocate(self, size: int) -> _Allocation:
+        budget = self._device.recommendedMaxWorkingSetSize()  # Metal gives more, and then swaps or fails a command
+        if self._device.currentAllocatedSize() + size > budget:
+            raise OutOfMemoryError(f"Metal's budget for this GPU is {budget:,} bytes")
         with self._pool():
             buffer = self._device.newBufferWithLength_options_(size, self._metal.MTLResourceStorageModeShared)
             if buffer is None:

@@ -34,7 +34,9 @@ _pointees: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 @functools.cache
 def structure_type(name: str) -> str:
     """ "FENCE_CREATE_INFO" for "FenceCreateInfo"."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=SM)|(?<=[0-9])(?=[A-Z](?!it))|(?<=[a-z])(?=[234]|16Bit)", "_", name).upper()
+    return re.sub(
+        r"(?<=[a-z])(?=[A-Z])|(?<=SM|CI)|(?<=[0-9])(?=[A-Z](?!it))|(?<=[a-z])(?=[234]|16Bit)", "_", name
+    ).upper()
 
 
 def struct(name: str, **fields: Any) -> Any:

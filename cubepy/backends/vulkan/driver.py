@@ -74,7 +74,7 @@ class VulkanDriver(Driver):
         queue = ffi.new("VkQueue *")
         device.GetDeviceQueue(device.owner, physical.family, 0, queue)
         self._queue = queue[0]
-        self._heap = Heap(device, physical.memory, physical.max_allocations)
+        self._heap = Heap(device, physical.memory, physical.max_allocations, physical.is_discrete)
         self._pipelines = Pipelines(device, physical)
         self.is_software = physical.is_software
         self._spin_seconds = 0.0 if physical.is_software else SPIN_SECONDS  # which needs the core itself

@@ -1,4 +1,4 @@
-"""Device-local memory for arrays, and host-visible memory for moving them."""
+"""Memory for arrays, device-local while there is any, and host-visible memory for moving them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from cubepy.errors import DeviceError, OutOfMemoryError
 # Drivers may allow only 4,096 allocations, so small arrays of one size share one.
 _SLAB_BYTES = 1 << 20
 _MAX_SLOTS = 256
+_ORDINARY = 0xF  # the flags of memory types that need no feature: device-local, host-visible, coherent and cached
 DESCRIPTOR_BYTES = ffi.sizeof("VkDescriptorBufferInfo")
 
 
@@ -24,6 +25,8 @@ class Slab:
 
     buffer: int
     memory: int
+    heap: int = 0
+    size: int = 0  # of its memory
     slots: int = 1
     vacant: list[int] = field(default_factory=list)
 
@@ -50,18 +53,22 @@ def describe(slab: Slab, offset: int, size: int) -> bytes:
 
 
 class Heap:
-    def __init__(self, device: Functions, properties: Any, max_allocations: int) -> None:
+    def __init__(self, device: Functions, properties: Any, max_allocations: int, is_discrete: bool) -> None:
         self._device = device
+        # An integrated GPU may call only a little of its memory local, though the rest is as near. A card would
+        # reach the rest over its bus, many times more slowly.
+        self._for_arrays = [VK.MEMORY_PROPERTY_DEVICE_LOCAL_BIT] + [0] * (not is_discrete)
         self._allocations, self._max_allocations = 0, max_allocations  # to pass it is undefined, not an error
         self._types = [properties.memoryTypes[k] for k in range(properties.memoryTypeCount)]
-        self._properties = properties
+        self._sizes = [properties.memoryHeaps[k].size for k in range(properties.memoryHeapCount)]
+        self._used = [0] * len(self._sizes)
         self._with_room: dict[int, list[Slab]] = defaultdict(list)
 
     def allocate(self, size: int) -> Allocation:
         slabs = self._with_room[size]
         if not slabs:
             slots = max(1, min(_MAX_SLOTS, _SLAB_BYTES // size))
-            slab = self._slab(size * slots, [VK.MEMORY_PROPERTY_DEVICE_LOCAL_BIT])
+            slab = self._slab(size * slots, self._for_arrays)
             slab.slots, slab.vacant = slots, list(range(0, size * slots, size))
             slabs.append(slab)
         slab = slabs[-1]
@@ -102,26 +109,37 @@ class Heap:
         try:
             needs = struct("MemoryRequirements")
             device.GetBufferMemoryRequirements(device.owner, slab.buffer, needs)
-            # The specification orders the types so that the first match is the plainest and fastest.
-            index = next(
-                k
-                for flags in preferences
-                for k, kind in enumerate(self._types)
-                if needs.memoryTypeBits >> k & 1 and kind.propertyFlags & flags == flags
-            )
-            if needs.size > self._properties.memoryHeaps[self._types[index].heapIndex].size:
-                raise OutOfMemoryError(f"{size:,} bytes are more than the device's memory")
-            memory = ffi.new("VkDeviceMemory *")
-            info = struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
-            device.AllocateMemory(device.owner, info, NULL, memory)
-            slab.memory = memory[0]
+            self._give_memory(slab, needs, preferences)
             device.BindBufferMemory(device.owner, slab.buffer, slab.memory, 0)
         except BaseException:
             self._destroy(slab)
             raise
         return slab
 
+    def _give_memory(self, slab: Slab, needs: Any, preferences: list[int]) -> None:
+        # The specification orders the types so that a heap's first match is its plainest and fastest.
+        types: dict[int, int] = {}
+        for flags in preferences:
+            for k, kind in enumerate(self._types):
+                if needs.memoryTypeBits >> k & 1 and kind.propertyFlags & (flags | ~_ORDINARY) == flags:
+                    types.setdefault(kind.heapIndex, k)
+        refusal, memory = f"{needs.size:,} bytes are more than the device's memory", ffi.new("VkDeviceMemory *")
+        # A full heap comes last: some drivers go on giving from one, and then page.
+        for heap in sorted(types, key=lambda heap: self._used[heap] + needs.size > self._sizes[heap]):
+            if needs.size <= self._sizes[heap]:
+                info = struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=types[heap])
+                try:
+                    self._device.AllocateMemory(self._device.owner, info, NULL, memory)
+                except OutOfMemoryError as error:
+                    refusal = str(error)
+                    continue
+                slab.memory, slab.heap, slab.size = memory[0], heap, needs.size
+                self._used[heap] += needs.size
+                return
+        raise OutOfMemoryError(refusal)
+
     def _destroy(self, slab: Slab) -> None:
         self._device.DestroyBuffer(self._device.owner, slab.buffer, NULL)
         self._device.FreeMemory(self._device.owner, slab.memory, NULL)
         self._allocations -= 1
+        self._used[slab.heap] -= slab.size

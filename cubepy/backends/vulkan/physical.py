@@ -70,6 +70,20 @@ _CORE_COUNTS = (
     ("VK_AMD_shader_core_properties2", "ShaderCoreProperties2AMD", "activeComputeUnitCount"),
     ("VK_ARM_shader_core_builtins", "ShaderCoreBuiltinsPropertiesARM", "shaderCoreCount"),
 )
+# Drivers that yield to another for the same GPU, the last most readily. Dozen translates to Direct3D.
+_SECOND_CHOICES = (
+    VK.DRIVER_ID_MESA_NVK,
+    VK.DRIVER_ID_AMD_OPEN_SOURCE,
+    VK.DRIVER_ID_AMD_PROPRIETARY,
+    VK.DRIVER_ID_MESA_DOZEN,
+)
+
+
+def _properties_of(handle: int, name: str) -> Any:
+    whole = struct("PhysicalDeviceProperties2")
+    wanted = whole if name == "Properties2" else struct(f"PhysicalDevice{name}")
+    instance().GetPhysicalDeviceProperties2(handle, whole if wanted is whole else chain(whole, wanted))
+    return wanted
 
 
 def _families(handle: int) -> list[Any]:
@@ -77,23 +91,37 @@ def _families(handle: int) -> list[Any]:
 
 
 def _compute_family(handle: int) -> int | None:
-    return next((k for k, family in enumerate(_families(handle)) if family.queueFlags & VK.QUEUE_COMPUTE_BIT), None)
+    """One without graphics if there is any, since long work there does not hold up the display."""
+    flags = {k: each.queueFlags for k, each in enumerate(_families(handle)) if each.queueFlags & VK.QUEUE_COMPUTE_BIT}
+    return min(flags, key=lambda k: flags[k] & VK.QUEUE_GRAPHICS_BIT, default=None)
 
 
 def _adapter(handle: int, properties: Any) -> Adapter:
     ranks = {VK.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: DISCRETE, VK.PHYSICAL_DEVICE_TYPE_CPU: SOFTWARE}
     name = ffi.string(properties.deviceName).decode(errors="replace")
-    return Adapter(name, ranks.get(properties.deviceType, INTEGRATED), handle)
+    address: tuple[int, ...] = ()
+    if "VK_EXT_pci_bus_info" in extensions_of(instance(), "Device", handle):
+        pci = _properties_of(handle, "PCIBusInfoPropertiesEXT")
+        address = pci.pciDomain, pci.pciBus, pci.pciDevice, pci.pciFunction
+    return Adapter(name, ranks.get(properties.deviceType, INTEGRATED), handle, address)
+
+
+def _demerit(handle: int) -> int:
+    is_named = "VK_KHR_driver_properties" in extensions_of(instance(), "Device", handle)
+    driver = _properties_of(handle, "DriverProperties").driverID if is_named else 0
+    return _SECOND_CHOICES.index(driver) + 1 if driver in _SECOND_CHOICES else 0
 
 
 def adapters(graphics_api: str | None) -> list[Adapter]:
+    """In the loader's order, but a GPU's lesser drivers come last."""
     vulkan, found = instance(), []
     for handle in vulkan.listing("EnumeratePhysicalDevices", "PhysicalDevice", vulkan.owner):
         properties = struct("PhysicalDeviceProperties")
         vulkan.GetPhysicalDeviceProperties(handle, properties)
         if properties.apiVersion >= _VULKAN_1_1 and _compute_family(handle) is not None:
-            found.append(_adapter(handle, properties))
-    return found
+            found.append((_adapter(handle, properties), (properties.vendorID, properties.deviceID), _demerit(handle)))
+    best = {model: min(demerit for _, other, demerit in found if other == model) for _, model, _ in found}
+    return [adapter for adapter, *_ in sorted(found, key=lambda entry: entry[2] - best[entry[1]])]
 
 
 class PhysicalDevice:
@@ -114,7 +142,7 @@ class PhysicalDevice:
         whole = self._properties("Properties2")
         properties, limits = whole.properties, whole.properties.limits
         adapter = _adapter(handle, properties)
-        self.is_software = adapter.rank == SOFTWARE
+        self.is_software, self.is_discrete = adapter.rank == SOFTWARE, adapter.rank == DISCRETE
         self.tick_nanoseconds: float = limits.timestampPeriod
         self.tick_bits: int = _families(handle)[self.family or 0].timestampValidBits  # 0 where there is no clock
         planes = self._properties("SubgroupProperties")
@@ -188,10 +216,7 @@ class PhysicalDevice:
         return getattr(self._properties(structure), field) if extension in self.extensions else 0
 
     def _properties(self, name: str) -> Any:
-        whole = struct("PhysicalDeviceProperties2")
-        wanted = whole if name == "Properties2" else struct(f"PhysicalDevice{name}")
-        instance().GetPhysicalDeviceProperties2(self.handle, whole if wanted is whole else chain(whole, wanted))
-        return wanted
+        return _properties_of(self.handle, name)
 
     def _has(self, structure: str, extension: str | None, flags: tuple[str, ...]) -> bool:
         if extension is not None and extension not in self.extensions:

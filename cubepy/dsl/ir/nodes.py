@@ -134,6 +134,7 @@ class Geometry:
 
     cube: tuple[int, int, int]
     rank: int = 0
+    is_part: bool = False  # of a launch that was cut. The position of its first cube then follows the shape.
 
     @property
     def units(self) -> int:
@@ -142,7 +143,7 @@ class Geometry:
     @property
     def scalars(self) -> int:
         """How many scalars come before those of the kernel's own arguments."""
-        return SHAPE_PARAMETER + (self.rank or 3)
+        return SHAPE_PARAMETER + (self.rank or 3) + self.is_part
 
 
 ONE_UNIT = Geometry((1, 1, 1))  # of a piece of IR that is no kernel yet

@@ -40,6 +40,11 @@ class _Positions(Rewriter):
         self.total = self.parameter(TOTAL_PARAMETER, "total")
         with build.when(build.apply(Op.GE, self.absolute if geometry.rank else self.cube, self.total)):
             build.block.append(Return())
+        if geometry.is_part:
+            self.cube = build.add(self.cube, self.parameter(geometry.scalars - 1, "first_cube"))
+            self.absolute = build.add(build.mul(self.cube, geometry.units), self.unit)
+            x, y, z = (self.parameter(SHAPE_PARAMETER + k, f"grid{k}") for k in range(3))
+            self.total = build.mul(build.mul(x, y), z)
         # All are computed here, where every later block sees them; the unused ones are dead code.
         hints: dict[str, str] = {}
         for read in (i for i in instructions(self.module.body) if i.op is Op.POSITION):

@@ -203,7 +203,9 @@ class _Definition:
         return self.programs.setdefault(key, program)
 
 
-def _geometry(layout: int | Cube, target: Target) -> Geometry:
+def _geometry(layout: int | Cube | Geometry, target: Target) -> Geometry:
+    if isinstance(layout, Geometry):
+        return layout
     return Geometry((target.forall_units, 1, 1), layout) if isinstance(layout, int) else Geometry(layout)
 
 
@@ -212,9 +214,9 @@ class Launcher:
 
     __slots__ = ("_kernel", "_layout", "_metadata", "_scalars")
 
-    def __init__(self, kernel: Kernel, layout: int | Cube, scalars: list[Any]) -> None:
+    def __init__(self, kernel: Kernel, layout: int | Cube | Geometry, scalars: list[Any]) -> None:
         self._kernel = kernel
-        self._layout = layout  # the rank of a `forall`, or the cube's size
+        self._layout = layout  # the rank of a `forall`, the cube's size, or the geometry of a part
         self._scalars = scalars
         self._metadata: metadata.LaunchMetadata | None = None
 
@@ -229,6 +231,20 @@ class Launcher:
         for bind, value in zip(binders, args):  # noqa: B905 - `strict` costs time here
             signature.append(bind(value, scalars, arrays))
         return signature
+
+    def _parts(self, queue: Queue, arrays: list[Any]) -> list[Launcher]:
+        """Launchers for ranges of its cubes, if all of them would take too long for one submission."""
+        work, (token, cubes, *shape) = metadata.for_launch(self._metadata, arrays, is_direct=False), self._scalars
+        if not isinstance(self._layout, tuple) or (step := queue.pace.cubes_at_once(work, cubes)) >= cubes:
+            return []
+        parts = []
+        for first in range(0, cubes, step):
+            count = min(step, cubes - first)
+            part = Launcher(self._kernel, Geometry(self._layout, is_part=True), [token, count, *shape, first])
+            parts.append(
+                metadata.described(part, work.flops * count // cubes, work.detail, work.bytes * count // cubes)
+            )
+        return parts
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         definition, scalars = self._kernel._definition, self._scalars.copy()
@@ -247,6 +263,10 @@ class Launcher:
             stream = queue_of(None)
         elif (current := chosen_device()) is not None and current._queue.audits and not stream.queue.audits:
             definition.warn_unwatched(stream.queue)
+        if (stated := self._metadata) is not None and (parts := self._parts(stream.queue, arrays)):
+            for part in parts:
+                part(*args, **keywords)
+            return
 
         outside = definition.outside
         if outside is None or not outside[0].is_current():
@@ -262,10 +282,8 @@ class Launcher:
         operands = transfers.copy_in(stream, program, arrays) if has_host_arrays else arrays
         for argument, size in program.vectors:
             operands[argument]._require_whole_vectors(definition.name, size)
-        if stream is not stream.queue or metadata.are_wanted():
-            scalars.append(
-                metadata.for_launch(self._metadata, [operands[k] for k in program.arrays], stream is stream.queue)
-            )
+        if stream is not stream.queue or stated is not None or metadata.are_wanted():
+            scalars.append(metadata.for_launch(stated, [operands[k] for k in program.arrays], stream is stream.queue))
         transfers.dispatch(definition.name, stream, program, operands, scalars, cubes)
         if has_host_arrays:
             transfers.copy_back(stream, program, arrays, operands)

@@ -1,7 +1,8 @@
 /* Drives the C player, for tests and benchmarks:  play DRIVER COMMAND...
 
-   The commands are `load FILE`, `batch SIZE`, `set NAME FILE`, `run`, `get NAME FILE`, `describe KEY`, `time RUNS`
-   and `starve N`. Each prints one line, which starts with `=` and its status. Files hold tensors' raw bytes. */
+   The commands are `load FILE`, `batch SIZE`, `set NAME FILE`, `run`, `get NAME FILE`, `describe KEY`, `time RUNS`,
+   `starve N` and `cached FILE CACHE`, which loads with a cache and rewrites it. Each prints one line, which starts
+   with `=` and its status. Files hold tensors' raw bytes. */
 
 #define _POSIX_C_SOURCE 200112L
 
@@ -102,6 +103,16 @@ int main(int count, char **words) {
             cubepy_free(model);
             model = cubepy_load(bytes, size, find_driver(words[1]), &error);
             free(bytes - 1);
+        } else if (!strcmp(command, "cached")) {
+            size_t cache_size;
+            char *bytes = read_file(words[++k], &size), *cache = read_file(words[++k], &cache_size);
+            cubepy_free(model);
+            model = cubepy_load_cached(bytes, size, find_driver(words[1]), cache, cache_size, &error);
+            free(bytes - 1);
+            free(cache - 1);
+            const void *newer = cubepy_cache(model, &cache_size);
+            FILE *file = fopen(words[k], "wb");
+            if (!file || (newer && fwrite(newer, 1, cache_size, file) != cache_size) || fclose(file)) exit(2);
         } else if (!strcmp(command, "batch")) {
             cubepy_set_batch_size(model, (uint32_t)atoi(words[++k]), &error);
         } else if (!strcmp(command, "set")) {

@@ -195,6 +195,22 @@ static void read_plan(Reader *reader, Plan *plan) {
     bundle->step_count += plan->step_count;
 }
 
+/* From the note that the format's page defines. Where that is silent, a kernel with shared memory counts as a product. */
+static void estimate_work(Bundle *bundle) {
+    const char *at = "";
+    for (uint32_t k = 0; k < bundle->note_count; k++)
+        if (!strcmp(bundle->notes[k].key, "cubepy.work")) at = bundle->notes[k].text;
+    for (const Plan *plan = bundle->plans; plan < bundle->plans + bundle->plan_count; plan++)
+        for (Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+            const Kernel *kernel = &bundle->kernels[step->kernel];
+            double units = (double)step->columns * step->rows * kernel->units;
+            char *end;
+            uint64_t stated = strtoull(at, &end, 10);
+            step->work = stated ? (double)stated : units * (kernel->shared_bytes ? 1 << 16 : 1 << 9);
+            at = end;
+        }
+}
+
 static bool read_index(Reader *reader) {
     Bundle *bundle = reader->bundle;
     bundle->notes = list(reader, &bundle->note_count, sizeof *bundle->notes);
@@ -246,7 +262,9 @@ bool cubepy_read_bundle(Bundle *bundle, const uint8_t *file, size_t size, cubepy
     uint8_t *index = cubepy_allocate(bundle, reader.left, 1, error);
     if (!index) return false;
     reader.at = memcpy(index, file + HEADER_BYTES, reader.left);
-    return read_index(&reader);
+    if (!read_index(&reader)) return false;
+    estimate_work(bundle);
+    return true;
 }
 
 char *cubepy_code(const Kernel *kernel, Language language, cubepy_error *error) {

@@ -7,7 +7,7 @@
            puts(error.message);
        cubepy_free(model);
 
-   A function that can fail fills `error`, unless that is NULL. None aborts, and only `cubepy_load` allocates.
+   A function that can fail fills `error`, unless that is NULL. None aborts, and only loading allocates.
    But wgpu-native, under `cubepy_webgpu`, allocates in each run, and can end the process if its device is lost.
    One thread at a time may use a model. Models share nothing. */
 
@@ -72,6 +72,14 @@ const cubepy_driver *cubepy_webgpu(void);
    `bytes` needs no alignment, and can be freed as soon as this returns. */
 cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *driver, cubepy_error *error);
 void cubepy_free(cubepy_model *model);
+
+/* As `cubepy_load`, but quicker if `cache` holds what `cubepy_cache` gave for this bundle before. It can be NULL, and
+   is ignored if it is damaged or from another GPU or driver. */
+cubepy_model *cubepy_load_cached(const void *bytes, size_t size, const cubepy_driver *driver, const void *cache,
+                                 size_t cache_size, cubepy_error *error);
+/* The compiled kernels of a model from `cubepy_load_cached`, for the app to save. They live as long as the model.
+   NULL, with a size of 0, where there are none, as on WebGPU. */
+const void *cubepy_cache(const cubepy_model *model, size_t *size);
 
 /* What these return lives as long as the model. Each gives NULL or 0 for an index or a key that it does not have. */
 const cubepy_tensor *cubepy_input(const cubepy_model *model, size_t index);

@@ -59,6 +59,7 @@ typedef struct {
     uint32_t kernel, columns, rows;
     uint32_t *buffers; /* and then FAULT_BUFFER, for a kernel that `cubepy_watch_loops` gives another binding */
     const uint8_t *scalars;
+    double work; /* in flops, as an estimate */
 } Step;
 
 typedef struct {
@@ -93,6 +94,9 @@ typedef struct {
 typedef struct {
     char name[DEVICE_NAME_BYTES];
     uint8_t *upload, *download;
+    bool is_discrete;
+    const Blob *old_cache; /* while it opens, if the app keeps one */
+    Blob cache;
 } Gpu;
 
 /* The state starts as zeros, and is closed even if it failed to open. `error` is never NULL. */
@@ -127,6 +131,8 @@ void *cubepy_allocate(Bundle *bundle, size_t count, size_t size, cubepy_error *e
 /* A kernel's code with a NUL after it, for the caller to free. */
 char *cubepy_code(const Kernel *kernel, Language language, cubepy_error *error);
 bool cubepy_fits(const Bundle *bundle, const Limits *limits, const char *device, cubepy_error *error);
+/* Where the submission that starts with `first` must end, so that no watchdog resets the GPU. */
+const Step *cubepy_submission_end(const Gpu *gpu, const Plan *plan, const Step *first);
 /* Old releases of Mesa's llvmpipe cut long loops short. On llvmpipe, and nowhere else, this has each kernel with a
    loop end with the test that the bundle format's page defines. That may take one more binding. */
 bool cubepy_watch_loops(Bundle *bundle, const char *device, Watcher *watcher, cubepy_error *error);

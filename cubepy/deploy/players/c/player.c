@@ -58,6 +58,14 @@ bool cubepy_fits(const Bundle *bundle, const Limits *limits, const char *device,
     return true;
 }
 
+/* A modest GPU of its kind takes about 0.2 s for that much. */
+const Step *cubepy_submission_end(const Gpu *gpu, const Plan *plan, const Step *first) {
+    const Step *step = first;
+    for (double left = gpu->is_discrete ? 200e9 : 40e9; step < plan->steps + plan->step_count; step++)
+        if ((left -= step->work) < 0 && step > first) break;
+    return step;
+}
+
 static bool watch_kernel(Bundle *bundle, const Step *step, Watcher *watcher, cubepy_error *error) {
     Kernel *kernel = &bundle->kernels[step->kernel];
     Watch watch = {0, step->kernel + 1, false};
@@ -97,7 +105,8 @@ static bool is_given(const void *pointer, const char *what, cubepy_error *error)
     return pointer || cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "%s is NULL", what);
 }
 
-cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *driver, cubepy_error *error) {
+static cubepy_model *load(const void *bytes, size_t size, const cubepy_driver *driver, const Blob *cache,
+                          cubepy_error *error) {
     cubepy_error spare;
     error = begin(error, &spare);
     if (!is_given(bytes, "the bundle", error) || !is_given(driver, "the driver", error)) return NULL;
@@ -109,9 +118,24 @@ cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *d
     model->driver = driver;
     if (cubepy_read_bundle(&model->bundle, bytes, size, error))
         model->gpu = cubepy_allocate(&model->bundle, 1, driver->state_bytes, error);
+    if (model->gpu) model->gpu->old_cache = cache;
     if (model->gpu && driver->open(model->gpu, &model->bundle, error)) return model;
     cubepy_free(model);
     return NULL;
+}
+
+cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *driver, cubepy_error *error) {
+    return load(bytes, size, driver, NULL, error);
+}
+
+cubepy_model *cubepy_load_cached(const void *bytes, size_t size, const cubepy_driver *driver, const void *cache,
+                                 size_t cache_size, cubepy_error *error) {
+    return load(bytes, size, driver, &(Blob){cache, cache ? (uint32_t)cache_size : 0}, error);
+}
+
+const void *cubepy_cache(const cubepy_model *model, size_t *size) {
+    if (size) *size = model ? model->gpu->cache.size : 0;
+    return model ? model->gpu->cache.data : NULL;
 }
 
 void cubepy_free(cubepy_model *model) {

@@ -1,4 +1,4 @@
-/* The Vulkan driver. Each plan is recorded once, from upload to download, so a run is one submit and one wait. */
+/* The Vulkan driver. Each plan is recorded once, from upload to download, so a run only submits and waits. */
 
 #include <stdlib.h>
 #include <string.h>
@@ -6,6 +6,7 @@
 #include "vulkan_device.h"
 
 enum { BLOCK_BYTES = 128 << 20, WEIGHT_STAGING_BYTES = 4 << 20 };
+enum { ORDINARY_MEMORY = 0xF }; /* the flags that need no feature: device-local, host-visible, coherent and cached */
 
 /* An allocation, and a buffer over all of it. */
 typedef struct {
@@ -25,6 +26,18 @@ typedef struct {
     VkPipeline pipeline;
 } Pipeline;
 
+/* A plan's commands, as one buffer for each submission. */
+typedef struct {
+    uint32_t count;
+    VkCommandBuffer *commands;
+} Recording;
+
+/* What comes before the driver's own data in a cache. Some drivers crash on data that is not theirs, or is damaged. */
+typedef struct {
+    uint32_t checksum, vendor, device, driver_version;
+    uint8_t uuid[VK_UUID_SIZE];
+} CacheHeader;
+
 typedef struct {
     Gpu gpu;
     Vulkan vk;
@@ -34,7 +47,7 @@ typedef struct {
     Pipeline *pipelines;
     VkDescriptorPool descriptors;
     VkCommandPool command_pool;
-    VkCommandBuffer *plans;
+    Recording *plans;
     VkFence fence;
     size_t barriers;
 } State;
@@ -47,8 +60,9 @@ static bool has_no_room(VkDeviceSize size, cubepy_error *error) {
                        (unsigned long long)size);
 }
 
-/* Takes memory that has all of `wanted`, or else all of `needed`. */
-static bool create_block(const Vulkan *vk, Block *block, VkDeviceSize size, VkMemoryPropertyFlags wanted,
+/* Takes memory that has all of `wanted`, or else all of `needed`. A full heap comes last: some drivers go on giving
+   from one, and then page. */
+static bool create_block(Vulkan *vk, Block *block, VkDeviceSize size, VkMemoryPropertyFlags wanted,
                          VkMemoryPropertyFlags needed, cubepy_error *error) {
     VkBufferCreateInfo info = {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
                                .size = size ? size : 4,
@@ -58,20 +72,24 @@ static bool create_block(const Vulkan *vk, Block *block, VkDeviceSize size, VkMe
     if (!CREATE(block->buffer, CreateBuffer, &info)) return false;
     VkMemoryRequirements needs;
     vk->GetBufferMemoryRequirements(vk->device, block->buffer, &needs);
-    for (uint32_t k = 0; k < 2 * vk->memory.memoryTypeCount; k++) {
-        uint32_t type = k % vk->memory.memoryTypeCount, flags = k == type ? wanted : needed;
-        const VkMemoryType *kind = &vk->memory.memoryTypes[type];
-        if (!(needs.memoryTypeBits >> type & 1) || (kind->propertyFlags & flags) != flags ||
-            needs.size > vk->memory.memoryHeaps[kind->heapIndex].size)
+    for (uint32_t k = 0, types = vk->memory.memoryTypeCount; k < 3 * types; k++) {
+        uint32_t type = k % types, flags = k < types ? wanted : needed, heap = vk->memory.memoryTypes[type].heapIndex;
+        if (!(needs.memoryTypeBits >> type & 1) ||
+            (vk->memory.memoryTypes[type].propertyFlags & (flags | ~(uint32_t)ORDINARY_MEMORY)) != flags ||
+            needs.size + (k < 2 * types ? vk->heap_used[heap] : 0) > vk->memory.memoryHeaps[heap].size)
             continue;
         VkMemoryAllocateInfo allocation = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, NULL, needs.size, type};
-        return CREATE(block->memory, AllocateMemory, &allocation) &&
-               CALL(BindBufferMemory, vk->device, block->buffer, block->memory, 0);
+        VkDeviceMemory memory;
+        VkResult result = vk->AllocateMemory(vk->device, &allocation, NULL, &memory);
+        if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) continue;
+        if (!cubepy_vulkan_succeeded(result, "vkAllocateMemory", error)) return false;
+        vk->heap_used[heap] += needs.size;
+        return CALL(BindBufferMemory, vk->device, block->buffer, block->memory = memory, 0);
     }
     return has_no_room(size, error); /* each kind that is needed exists on every device */
 }
 
-static uint8_t *create_staging(const Vulkan *vk, Block *block, size_t size, bool is_read, cubepy_error *error) {
+static uint8_t *create_staging(Vulkan *vk, Block *block, size_t size, bool is_read, cubepy_error *error) {
     VkMemoryPropertyFlags needed = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
     VkMemoryPropertyFlags wanted = needed | (is_read ? VK_MEMORY_PROPERTY_HOST_CACHED_BIT : 0);
     void *mapped;
@@ -199,8 +217,8 @@ static bool create_layouts(const Vulkan *vk, const Kernel *kernel, Pipeline *pip
            CREATE(pipeline->layout, CreatePipelineLayout, &layout);
 }
 
-static bool create_pipeline(const Vulkan *vk, const Kernel *kernel, const void *code, Pipeline *pipeline,
-                            cubepy_error *error) {
+static bool create_pipeline(const Vulkan *vk, const Kernel *kernel, const void *code, VkPipelineCache cache,
+                            Pipeline *pipeline, cubepy_error *error) {
     VkShaderModuleCreateInfo source = {
         .sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = kernel->codes[SPIRV].size, .pCode = code};
     VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
@@ -209,19 +227,65 @@ static bool create_pipeline(const Vulkan *vk, const Kernel *kernel, const void *
                                                   .pName = kernel->codes[SPIRV].entry_point},
                                         .layout = pipeline->layout};
     bool is_created = CREATE(info.stage.module, CreateShaderModule, &source) &&
-                      CREATE(pipeline->pipeline, CreateComputePipelines, VK_NULL_HANDLE, 1, &info);
+                      CREATE(pipeline->pipeline, CreateComputePipelines, cache, 1, &info);
     vk->DestroyShaderModule(vk->device, info.stage.module, NULL);
     return is_created;
 }
 
-static bool compile(const Vulkan *vk, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
+static bool compile(const Vulkan *vk, const Kernel *kernel, VkPipelineCache cache, Pipeline *pipeline,
+                    cubepy_error *error) {
     char *code = create_layouts(vk, kernel, pipeline, error) ? cubepy_code(kernel, SPIRV, error) : NULL;
     if (!code) return false;
     cubepy_error cause = {CUBEPY_OK, ""};
-    bool is_compiled = create_pipeline(vk, kernel, code, pipeline, &cause);
+    bool is_compiled = create_pipeline(vk, kernel, code, cache, pipeline, &cause);
     free(code);
     return is_compiled ||
            cubepy_fail(error, cause.status, "kernel `%s` did not compile: %s", kernel->name, cause.message);
+}
+
+static CacheHeader header_for(const Vulkan *vk, const uint8_t *data, size_t size) {
+    const VkPhysicalDeviceProperties *own = &vk->properties;
+    CacheHeader header = {cubepy_crc32(data, size), own->vendorID, own->deviceID, own->driverVersion, {0}};
+    memcpy(header.uuid, own->pipelineCacheUUID, VK_UUID_SIZE);
+    return header;
+}
+
+static bool open_cache(const Vulkan *vk, Blob old, VkPipelineCache *cache, cubepy_error *error) {
+    VkPipelineCacheCreateInfo info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO};
+    uint8_t *data = NULL; /* a copy, which is aligned */
+    if (old.size > sizeof(CacheHeader)) {
+        size_t size = old.size - sizeof(CacheHeader);
+        CacheHeader header = header_for(vk, old.data + sizeof header, size);
+        if (!memcmp(old.data, &header, sizeof header) && (data = calloc(size, 1))) {
+            info.pInitialData = memcpy(data, old.data + sizeof header, size);
+            info.initialDataSize = size;
+        }
+    }
+    bool is_open = CREATE(*cache, CreatePipelineCache, &info);
+    free(data);
+    return is_open;
+}
+
+static bool keep_cache(State *state, Bundle *bundle, VkPipelineCache cache, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    size_t size;
+    if (!CALL(GetPipelineCacheData, vk->device, cache, &size, NULL)) return false;
+    uint8_t *kept = cubepy_allocate(bundle, sizeof(CacheHeader) + size, 1, error);
+    if (!kept || !CALL(GetPipelineCacheData, vk->device, cache, &size, kept + sizeof(CacheHeader))) return false;
+    CacheHeader header = header_for(vk, kept + sizeof header, size);
+    state->gpu.cache = (Blob){memcpy(kept, &header, sizeof header), (uint32_t)(sizeof header + size)};
+    return true;
+}
+
+static bool compile_all(State *state, Bundle *bundle, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
+    VkPipelineCache cache = VK_NULL_HANDLE;
+    bool is_done = !state->gpu.old_cache || open_cache(vk, *state->gpu.old_cache, &cache, error);
+    for (uint32_t k = 0; is_done && k < bundle->kernel_count; k++)
+        is_done = compile(vk, &bundle->kernels[k], cache, &state->pipelines[k], error);
+    is_done = is_done && (!cache || keep_cache(state, bundle, cache, error));
+    vk->DestroyPipelineCache(vk->device, cache, NULL);
+    return is_done;
 }
 
 /* A step gets a barrier only if it touches what was written since the last one, or writes what was read. */
@@ -277,21 +341,30 @@ static void record_copies(State *state, VkCommandBuffer commands, const Ports *p
         record_copy(state, commands, port->buffer, port->staged, in_whole_words(port->tensor.size), is_upload);
 }
 
-static VkCommandBuffer record_plan(State *state, const Bundle *bundle, const Plan *plan, cubepy_error *error) {
+static bool record_plan(State *state, Bundle *bundle, const Plan *plan, Recording *recording, cubepy_error *error) {
     const Vulkan *vk = &state->vk;
     const VkDescriptorBufferInfo *faults = &state->places[FAULT_BUFFER].range;
-    VkCommandBuffer commands = begin(state, error);
-    if (!commands) return NULL;
+    recording->commands = cubepy_allocate(bundle, (size_t)plan->step_count + 1, sizeof *recording->commands, error);
+    VkCommandBuffer commands = recording->commands ? begin(state, error) : NULL;
+    if (!commands) return false;
     vk->CmdFillBuffer(commands, faults->buffer, faults->offset, FAULT_BYTES, 0);
     record_copies(state, commands, &plan->inputs, true);
     separate(state, commands);
-    for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++)
-        if (!record_step(state, commands, &bundle->kernels[step->kernel], step, error)) return NULL;
+    const Step *end = cubepy_submission_end(&state->gpu, plan, plan->steps);
+    for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (step == end) {
+            recording->commands[recording->count++] = commands;
+            if (!CALL(EndCommandBuffer, commands) || !(commands = begin(state, error))) return false;
+            end = cubepy_submission_end(&state->gpu, plan, step);
+        }
+        if (!record_step(state, commands, &bundle->kernels[step->kernel], step, error)) return false;
+    }
     separate(state, commands);
     record_copy(state, commands, FAULT_BUFFER, 0, FAULT_BYTES, false);
     record_copies(state, commands, &plan->outputs, false);
     barrier(state, commands, COMMANDS, HOST);
-    return CALL(EndCommandBuffer, commands) ? commands : NULL;
+    recording->commands[recording->count++] = commands;
+    return CALL(EndCommandBuffer, commands);
 }
 
 static bool create_pools(State *state, const Bundle *bundle, cubepy_error *error) {
@@ -320,18 +393,21 @@ static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
     if (error->status || !cubepy_open_vulkan(vk, bundle, gpu->name, error) || !create_pools(state, bundle, error) ||
         !(gpu->upload = create_staging(vk, &state->upload, bundle->upload_bytes, false, error)) ||
         !(gpu->download = create_staging(vk, &state->download, bundle->download_bytes, true, error)) ||
-        !place_buffers(state, bundle, error) || !fill_buffers(state, bundle, error))
+        !place_buffers(state, bundle, error) || !fill_buffers(state, bundle, error) ||
+        !compile_all(state, bundle, error))
         return false;
-    for (uint32_t k = 0; k < bundle->kernel_count; k++)
-        if (!compile(vk, &bundle->kernels[k], &state->pipelines[k], error)) return false;
+    gpu->is_discrete = vk->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
     for (uint32_t k = 0; k < bundle->plan_count; k++)
-        if (!(state->plans[k] = record_plan(state, bundle, &bundle->plans[k], error))) return false;
+        if (!record_plan(state, bundle, &bundle->plans[k], &state->plans[k], error)) return false;
     return true;
 }
 
 static bool run_plan(Gpu *gpu, const Bundle *bundle, uint32_t plan, cubepy_error *error) {
     (void)bundle;
-    return execute((State *)gpu, ((State *)gpu)->plans[plan], error);
+    const Recording *recording = &((State *)gpu)->plans[plan];
+    for (uint32_t k = 0; k < recording->count; k++)
+        if (!execute((State *)gpu, recording->commands[k], error)) return false;
+    return true;
 }
 
 static void close_driver(Gpu *gpu, const Bundle *bundle) {

@@ -92,13 +92,17 @@ static bool open_instance(Vulkan *vk, cubepy_error *error) {
     return has_all || cubepy_fail(error, CUBEPY_UNSUPPORTED, "there is no driver for Vulkan 1.1");
 }
 
+/* One without graphics if there is any, since long work there does not hold up the display. */
 static uint32_t compute_family(const Vulkan *vk, VkPhysicalDevice physical) {
     VkQueueFamilyProperties families[MAX_FAMILIES];
-    uint32_t count = MAX_FAMILIES;
+    uint32_t count = MAX_FAMILIES, found = NO_FAMILY;
     vk->GetPhysicalDeviceQueueFamilyProperties(physical, &count, families);
-    for (uint32_t k = 0; k < count; k++)
-        if (families[k].queueFlags & VK_QUEUE_COMPUTE_BIT) return k;
-    return NO_FAMILY;
+    for (uint32_t k = 0; k < count; k++) {
+        if (!(families[k].queueFlags & VK_QUEUE_COMPUTE_BIT)) continue;
+        if (!(families[k].queueFlags & VK_QUEUE_GRAPHICS_BIT)) return k;
+        found = lesser(found, k);
+    }
+    return found;
 }
 
 typedef struct {
@@ -180,33 +184,57 @@ static int rank_of(VkPhysicalDeviceType type) {
     return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 2 : type == VK_PHYSICAL_DEVICE_TYPE_CPU ? 0 : 1;
 }
 
+/* These drivers yield to another for the same GPU, the last most readily: NVK, AMDVLK, AMD's closed one, and Dozen,
+   which translates to Direct3D. Older headers lack their names. */
+static int demerit(const Vulkan *vk, VkPhysicalDevice physical, cubepy_error *error) {
+    static const int second_choices[] = {24, 2, 1, 23};
+    VkPhysicalDeviceDriverPropertiesKHR driver = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES_KHR};
+    VkPhysicalDeviceProperties2 all = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &driver};
+    if (has_extension(vk, physical, VK_KHR_DRIVER_PROPERTIES_EXTENSION_NAME, error))
+        vk->GetPhysicalDeviceProperties2(physical, &all);
+    for (int k = 0; k < 4; k++)
+        if ((int)driver.driverID == second_choices[k]) return k + 1;
+    return 0;
+}
+
+/* The first device that can run the bundle, or a better driver for the same GPU. */
+static VkPhysicalDevice first_of_rank(const Vulkan *vk, const Bundle *bundle, const VkPhysicalDevice *devices,
+                                      uint32_t count, int rank, cubepy_error *refusal, cubepy_error *error) {
+    VkPhysicalDevice best = NULL;
+    VkPhysicalDeviceProperties own, chosen = {0};
+    for (uint32_t k = 0; k < count; k++) {
+        vk->GetPhysicalDeviceProperties(devices[k], &own);
+        bool is_better = !best || (own.vendorID == chosen.vendorID && own.deviceID == chosen.deviceID &&
+                                   demerit(vk, devices[k], error) < demerit(vk, best, error));
+        if (is_better && rank_of(own.deviceType) == rank && can_run(vk, devices[k], &own, bundle, refusal)) {
+            best = devices[k];
+            chosen = own;
+        }
+    }
+    return best;
+}
+
 /* A software driver is taken only where there is no GPU, so that it cannot quietly stand in for one. */
-static VkPhysicalDevice choose(const Vulkan *vk, const Bundle *bundle, char *name, cubepy_error *error) {
-    VkPhysicalDevice devices[MAX_DEVICES];
+static VkPhysicalDevice choose(const Vulkan *vk, const Bundle *bundle, cubepy_error *error) {
+    VkPhysicalDevice devices[MAX_DEVICES], found;
     uint32_t count = MAX_DEVICES;
     cubepy_error refusal = {CUBEPY_OK, ""};
     if (vk->EnumeratePhysicalDevices(vk->instance, &count, devices) < 0) count = 0;
     for (int rank = 2; rank > 0 || (rank == 0 && refusal.status == CUBEPY_OK); rank--)
-        for (uint32_t k = 0; k < count; k++) {
-            VkPhysicalDeviceProperties properties;
-            vk->GetPhysicalDeviceProperties(devices[k], &properties);
-            if (rank_of(properties.deviceType) != rank || !can_run(vk, devices[k], &properties, bundle, &refusal))
-                continue;
-            memcpy(name, properties.deviceName, DEVICE_NAME_BYTES);
-            return devices[k];
-        }
+        if ((found = first_of_rank(vk, bundle, devices, count, rank, &refusal, error))) return found;
     if (refusal.status) cubepy_fail(error, refusal.status, "%s", refusal.message);
     cubepy_fail(error, CUBEPY_UNSUPPORTED, "Vulkan lists no GPU");
     return NULL;
 }
 
 bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES], cubepy_error *error) {
-    VkPhysicalDevice physical = open_instance(vk, error) ? choose(vk, bundle, name, error) : NULL;
-    if (!physical || !cubepy_watch_loops(bundle, name, cubepy_watch_spirv, error)) return false;
-    VkPhysicalDeviceProperties properties;
-    vk->GetPhysicalDeviceProperties(physical, &properties);
-    if (!can_run(vk, physical, &properties, bundle, error)) return false; /* with any binding that it has gained */
-    if (!is_safe_from_turnip(&properties, bundle, error)) return false;
+    VkPhysicalDevice physical = open_instance(vk, error) ? choose(vk, bundle, error) : NULL;
+    if (!physical) return false;
+    vk->GetPhysicalDeviceProperties(physical, &vk->properties);
+    memcpy(name, vk->properties.deviceName, DEVICE_NAME_BYTES);
+    if (!cubepy_watch_loops(bundle, name, cubepy_watch_spirv, error)) return false;
+    if (!can_run(vk, physical, &vk->properties, bundle, error)) return false; /* with any binding that it has gained */
+    if (!is_safe_from_turnip(&vk->properties, bundle, error)) return false;
     vk->family = compute_family(vk, physical);
     vk->GetPhysicalDeviceMemoryProperties(physical, &vk->memory);
     vk->largest_allocation = largest_allocation(vk, physical);

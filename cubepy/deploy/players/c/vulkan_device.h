@@ -18,6 +18,7 @@
     X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(BindBufferMemory)                                \
     X(AllocateMemory) X(FreeMemory) X(MapMemory)                                                                       \
     X(CreateShaderModule) X(DestroyShaderModule) X(CreateComputePipelines) X(DestroyPipeline)                          \
+    X(CreatePipelineCache) X(DestroyPipelineCache) X(GetPipelineCacheData)                                             \
     X(CreateDescriptorSetLayout) X(DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout)        \
     X(CreateDescriptorPool) X(DestroyDescriptorPool) X(AllocateDescriptorSets) X(UpdateDescriptorSets)                 \
     X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) X(FreeCommandBuffers)                         \
@@ -35,7 +36,9 @@ typedef struct {
     VkDevice device;
     VkQueue queue;
     uint32_t family;
+    VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
+    VkDeviceSize heap_used[VK_MAX_MEMORY_HEAPS];
     VkDeviceSize largest_allocation;
 } Vulkan;
 

@@ -105,6 +105,7 @@ static bool find_adapter(State *state, cubepy_error *error) {
     if (wgpuAdapterGetInfo(state->adapter, &info) == WGPUStatus_Success) {
         snprintf(state->gpu.name, DEVICE_NAME_BYTES, "%.*s", length_of(info.device), info.device.data);
         snprintf(driver, sizeof driver, "%.*s", length_of(info.description), info.description.data);
+        state->gpu.is_discrete = info.adapterType == WGPUAdapterType_DiscreteGPU;
         wgpuAdapterInfoFreeMembers(info);
     }
     if (strstr(state->gpu.name, "llvmpipe") && !is_sound_mesa(driver))
@@ -232,20 +233,24 @@ static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
     return is_sound(state, error);
 }
 
-static void encode(State *state, WGPUCommandEncoder encoder, const Plan *plan, const WGPUBindGroup *groups) {
-    wgpuCommandEncoderClearBuffer(encoder, state->buffers[FAULT_BUFFER], 0, FAULT_BYTES);
+/* One submission, from `step` on. Returns where the next one starts, or NULL after the last. */
+static const Step *encode(State *state, WGPUCommandEncoder encoder, const Plan *plan, const Step *step,
+                          const WGPUBindGroup *groups) {
+    if (step == plan->steps) wgpuCommandEncoderClearBuffer(encoder, state->buffers[FAULT_BUFFER], 0, FAULT_BYTES);
     WGPUComputePassEncoder pass = wgpuCommandEncoderBeginComputePass(encoder, NULL);
-    for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+    for (const Step *end = cubepy_submission_end(&state->gpu, plan, step); step < end; step++) {
         wgpuComputePassEncoderSetPipeline(pass, state->pipelines[step->kernel].pipeline);
-        wgpuComputePassEncoderSetBindGroup(pass, 0, *groups++, 0, NULL);
+        wgpuComputePassEncoderSetBindGroup(pass, 0, groups[step - plan->steps], 0, NULL);
         wgpuComputePassEncoderDispatchWorkgroups(pass, step->columns, step->rows, 1);
     }
     wgpuComputePassEncoderEnd(pass);
     wgpuComputePassEncoderRelease(pass);
+    if (step < plan->steps + plan->step_count) return step;
     wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[FAULT_BUFFER], 0, state->readable, 0, FAULT_BYTES);
     for (const Port *port = plan->outputs.ports; port < plan->outputs.ports + plan->outputs.count; port++)
         wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[port->buffer], 0, state->readable, port->staged,
                                              in_whole_words(port->tensor.size));
+    return NULL;
 }
 
 /* WebGPU cannot submit commands twice, so each run encodes them again. */
@@ -257,12 +262,14 @@ static bool run_plan(Gpu *gpu, const Bundle *bundle, uint32_t number, cubepy_err
     for (const Port *port = plan->inputs.ports; port < plan->inputs.ports + plan->inputs.count; port++)
         wgpuQueueWriteBuffer(state->queue, state->buffers[port->buffer], 0, gpu->upload + port->staged,
                              in_whole_words(port->tensor.size));
-    WGPUCommandEncoder encoder = wgpuDeviceCreateCommandEncoder(state->device, NULL);
-    encode(state, encoder, plan, groups);
-    WGPUCommandBuffer commands = wgpuCommandEncoderFinish(encoder, NULL);
-    if (!state->failure.status) wgpuQueueSubmit(state->queue, 1, &commands);
-    wgpuCommandBufferRelease(commands);
-    wgpuCommandEncoderRelease(encoder);
+    for (const Step *step = plan->steps; step;) {
+        WGPUCommandEncoder encoder = wgpuDeviceCreateCommandEncoder(state->device, NULL);
+        step = encode(state, encoder, plan, step, groups);
+        WGPUCommandBuffer commands = wgpuCommandEncoderFinish(encoder, NULL);
+        if (!state->failure.status) wgpuQueueSubmit(state->queue, 1, &commands);
+        wgpuCommandBufferRelease(commands);
+        wgpuCommandEncoderRelease(encoder);
+    }
     if (!is_sound(state, error)) return false;
 
     wgpuBufferMapAsync(state->readable, WGPUMapMode_Read, 0, bundle->download_bytes,
