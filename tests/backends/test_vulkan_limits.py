@@ -122,6 +122,7 @@ with cb.device("vulkan"):
 """
 
 
+@pytest.mark.slow
 def test_a_model_of_1_gib_runs_where_256_mib_are_local(tmp_path):
     variables = poor_loader.environment(deviceType=1, localHeapSize=256 << 20, eventLog=(log := tmp_path / "log"))
     done = rigs.run_python("-c", GIB_OF_WEIGHTS, **variables)

@@ -1,6 +1,5 @@
 """What only the C player promises."""
 
-import dataclasses
 import itertools
 import re
 
@@ -141,7 +140,7 @@ def test_a_run_is_cut_by_its_work(small_bundle, sets, tmp_path):
     def submissions(note, **variables):
         """Those of a run. One more uploads the weights."""
         notes = {} if note is None else {WORK_NOTE: note}
-        path.write_bytes(b"".join(writer.encode(dataclasses.replace(contents, notes=notes))))
+        path.write_bytes(b"".join(writer.encode(contents._replace(notes=notes))))
         _, output, log = run_poorly(("load", path), sets, tmp_path, **variables)
         outputs.add(output)
         return len(poor_loader.events(log, "submit")) - 1

@@ -87,42 +87,29 @@ def test_a_product_of_16384_is_cut_on_a_small_gpu(opened):
             device.sync()
             flops = sum(flops for flops, _ in device._queue.driver.submitted)
             seconds = device._queue.driver.seconds()
-            print(len(seconds), max(seconds), sum(seconds))
             assert flops == pytest.approx(2 * 16_384**3) and product.shape == a.shape
             assert max(seconds) <= 0.2 and len(seconds) < 300
 
 
-class Block(nn.Module):
-    def __init__(self):
-        self.norms = [nn.LayerNorm(768), nn.LayerNorm(768)]
-        self.qkv, self.out = nn.Linear(768, 2304), nn.Linear(768, 768)
-        self.up, self.down = nn.Linear(768, 3072), nn.Linear(3072, 768)
-
-    def forward(self, x):
-        heads = self.qkv(self.norms[0](x)).reshape(*x.shape[:2], 3, 12, 64).permute(2, 0, 3, 1, 4)
-        mixed = nn.functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], is_causal=True)
-        x = x + self.out(mixed.permute(0, 2, 1, 3).reshape(x.shape))
-        return x + self.down(nn.functional.gelu(self.up(self.norms[1](x))))
-
-
+@pytest.mark.slow
 def test_a_training_step_of_gpt2_is_cut_on_a_small_gpu(opened):
     with opened(SMALL) as device:
         words = nn.Embedding(50_257, 768)
-        model = nn.Sequential(words, *(Block() for _ in range(12)), nn.LayerNorm(768))
-        optimizer, tokens = nn.AdamW(model.parameters()), cb.tensor(np.zeros((4, 1024), np.int32))
+        layer = nn.TransformerEncoderLayer(768, 12, 3072, 0.0, nn.GELU("tanh"), batch_first=True, norm_first=True)
+        stack = nn.TransformerEncoder(layer, 12, norm=nn.LayerNorm(768))
+        model = nn.Sequential(words, stack)
+        optimizer, tokens = nn.optim.AdamW(model.parameters()), cb.tensor(np.zeros((4, 1024), np.int32))
 
         def step(tokens):
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy((model(tokens) @ words.weight.T).reshape(4096, -1), tokens.reshape(-1))
-            loss.backward()
-            optimizer.step()
+            logits = stack(words(tokens), is_causal=True) @ words.weight.T
+            loss = nn.functional.cross_entropy(logits.reshape(4096, -1), tokens.reshape(-1))
+            optimizer.step(loss.backward())
             return loss
 
         for run in (step, *[cb.jit(step)] * 3):
             run(tokens).item()
             device.sync()
             seconds = device._queue.driver.seconds()
-            print(len(seconds), max(seconds), sum(seconds))
             assert max(seconds) <= 0.2 and sum(seconds) > 6 * 124e6 * 4096 / 200e9
 
 
