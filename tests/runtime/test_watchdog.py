@@ -145,24 +145,23 @@ def test_the_parts_of_a_launch_see_the_positions_of_the_whole(device, monkeypatc
 
 
 def test_cut_products_are_right_when_run_replayed_and_exported(gpu, monkeypatch, tmp_path):
-    a, b = np.random.default_rng(0).standard_normal((2, 331, 331), np.float32)
+    a, b = np.random.default_rng(0).standard_normal((2, 331, 331), np.float32)  # a size with no plan yet
     wanted = np.maximum(a.astype(np.float64) @ b, 0) + a
-    with cb.device(gpu.kind, tasks_max=63) as device:  # a device of its own, since plans are kept
-        slowed(monkeypatch, device._queue, 331**3 // 2)
-        slowed(monkeypatch, planning_device("mobile")._queue, 331**3 // 2)
+    slowed(monkeypatch, gpu._queue, 331**3 // 2)
+    slowed(monkeypatch, planning_device("mobile")._queue, 331**3 // 2)
 
-        def function(a, b):
-            return cb.maximum(a @ b, 0) + a
+    def function(a, b):
+        return cb.maximum(a @ b, 0) + a
 
-        for run in (function, *[replayed := cb.jit(function)] * 3):
-            np.testing.assert_allclose(run(cb.tensor(a), cb.tensor(b)).numpy(), wanted, atol=1e-3)
-        with cb.profile() as profile:
-            replayed(cb.tensor(a), cb.tensor(b)).numpy()
-        assert sum("matmul" in each.kernel for each in profile.dispatches) >= 4
-        cb.deploy.export(function, (a, b), path := tmp_path / "cut.cube", profile="mobile")
-        bundle = cb.deploy.load(path)
-        assert len(bundle._playback._recordings[0].parts) >= 4
-        np.testing.assert_allclose(bundle(a, b), wanted, atol=1e-3)
+    for run in (function, *[replayed := cb.jit(function)] * 3):
+        np.testing.assert_allclose(run(cb.tensor(a), cb.tensor(b)).numpy(), wanted, atol=1e-3)
+    with cb.profile() as profile:
+        replayed(cb.tensor(a), cb.tensor(b)).numpy()
+    assert sum("matmul" in each.kernel for each in profile.dispatches) >= 4
+    cb.deploy.export(function, (a, b), path := tmp_path / "cut.cube", profile="mobile")
+    bundle = cb.deploy.load(path)
+    assert len(bundle._playback._recordings[0].parts) >= 4
+    np.testing.assert_allclose(bundle(a, b), wanted, atol=1e-3)
 
 
 def test_a_bundle_without_the_note_is_estimated_by_its_grids():
