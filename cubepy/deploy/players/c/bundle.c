@@ -195,7 +195,7 @@ static void read_plan(Reader *reader, Plan *plan) {
     bundle->step_count += plan->step_count;
 }
 
-/* From the note that the format's page defines. Where that is silent, a kernel with shared memory counts as a product. */
+/* From the note that the format defines. Where that is silent, a kernel with shared memory counts as a product. */
 static void estimate_work(Bundle *bundle) {
     const char *at = "";
     for (uint32_t k = 0; k < bundle->note_count; k++)
