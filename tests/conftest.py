@@ -103,6 +103,12 @@ def pytest_collection_finish():
     _freeze_heap()
 
 
+@pytest.fixture(autouse=True)
+def no_default_tuning(monkeypatch):
+    """Or a test's kernels would depend on timings, and on the tests before it."""
+    monkeypatch.setattr("cubepy.runtime.tuning.library.DEFAULT_SECONDS", 0)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def nothing_piles_up(request):
     """A device keeps idle memory up to its peak, and a kernel its pipelines, and both last as long as the run."""

@@ -3,7 +3,7 @@
 import pytest
 
 from cubepy import cli
-from cubepy.cli import doctor, self_test
+from cubepy.cli import doctor, self_test, speed
 from tests import rigs
 
 
@@ -22,6 +22,29 @@ def test_a_device_is_described_and_tested(vulkan, run, monkeypatch):
         assert fact in report
     assert f"kernels chosen for: {vulkan.limits.hardware.cores} cores" in report
     assert "self-test: passed" in report and "secret" not in report
+
+
+def test_speed_is_measured_on_gpus_alone_and_in_an_empty_cache(run, monkeypatch):
+    status, report = run("--kind", "cpu", "--speed")
+    assert status == 0 and "self-test: passed" in report and "Untuned" not in report
+    child = "import os, sys; print(sys.argv[1], os.listdir(os.environ['CUBEPY_CACHE_DIR']))"
+    monkeypatch.setattr(doctor, "_CHILD", child)
+    assert "vulkan speed []" in run("--kind", "vulkan", "--speed")[1]
+
+
+def test_the_table_of_speeds(vulkan, monkeypatch, capfd):
+    shapes = [[(4096,)] * 2, [(1, 64), (64, 8)], [(1, 64), (63, 8)], [(1, 1, 2, 2), (1, 1, 3, 3)], [(1, 1, 1, 4)] * 3]
+    cases = {name: case._replace(shapes=s) for (name, case), s in zip(speed.CASES.items(), shapes, strict=True)}
+    monkeypatch.setattr(speed, "CASES", cases)
+    monkeypatch.setattr(speed, "_ROUND_SECONDS", 1e-3)
+    monkeypatch.setattr(speed, "_TUNING_SECONDS", 0)
+    monkeypatch.setattr(doctor, "SOFTWARE", None)
+    monkeypatch.setattr(self_test, "CHECKS", {})
+    assert doctor.examine("vulkan", "speed") == 0
+    rows = [line.split("|")[1:-1] for line in capfd.readouterr().out.splitlines() if line.startswith("|")][2:12]
+    assert [row[0].strip() for row in rows[::2]] == list(cases) and {len(row) for row in rows} == {4}
+    assert "GB/s" in rows[0][2] and "ShapeError" in rows[4][2]
+    assert all("GFLOP/s" in cell for row in rows[2:4] + rows[6:] for cell in row[2:])
 
 
 def test_a_missing_driver_is_no_failure_unless_it_was_asked_for(run, monkeypatch):

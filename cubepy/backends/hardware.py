@@ -68,6 +68,11 @@ def identify(
     )
 
 
+def lacks_measured_defaults(hardware: Hardware) -> bool:
+    """Whether it is a real GPU unlike those that the heuristics were fitted to. A profile's record has no driver."""
+    return bool(hardware.driver) and hardware.family not in ("software", *(facts[0] for facts in _MODELS.values()))
+
+
 def _family(name: str, vendor: str, plane_sizes: tuple[int, int] | None) -> str:
     if found := _FAMILY_IN_NAME.search(name):
         return found.group().replace(" (TM)", "")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import platform
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cubepy.backends.driver import SOFTWARE
+from cubepy.backends.driver import HOST, SOFTWARE
 from cubepy.cli import cache
 from cubepy.errors import DeviceError
 from cubepy.runtime import device as devices
@@ -23,9 +25,10 @@ _PACKAGES = ("numpy", "cffi", "wgpu", "safetensors", "onnx", "pyobjc-framework-M
 # By prefix. CUBEPY_SERVE_TOKEN is a secret, so ours are named in full.
 _VARIABLES = ("CUBEPY_DEVICE", "CUBEPY_CACHE_DIR", "VK_", "WGPU_", "MESA_", "MVK_", "NVIDIA_DRIVER_CAPABILITIES")
 _FOLDER = Path(__file__).parents[1]
-_SECONDS = 120
+_SECONDS, _SPEED_SECONDS = 120, 600
 _MISSING, _FAILED = 3, 4  # a child's exit statuses
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from cubepy.cli import doctor; sys.exit(doctor.examine(sys.argv[1]))"
+_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from cubepy.cli import doctor; "
+_CHILD += "sys.exit(doctor.examine(*sys.argv[1].split()))"
 
 
 def add_to(commands: Any) -> None:
@@ -35,6 +38,7 @@ def add_to(commands: Any) -> None:
         description="List the devices with their features and limits, test each, and say what is missing.",
     )
     parser.add_argument("--kind", action="append", choices=devices.KINDS, help="only this kind of device")
+    parser.add_argument("--speed", action="store_true", help="also time each GPU, untuned and tuned")
     parser.set_defaults(run=_run)
 
 
@@ -88,7 +92,7 @@ def _passes(device: devices.Device) -> bool:
     return not failures
 
 
-def examine(kind: str) -> int:
+def examine(kind: str, *extras: str) -> int:
     """In the child. The kind "default" only tells which device that is."""
     try:
         if kind == "default":
@@ -111,19 +115,25 @@ def examine(kind: str) -> int:
             status = _FAILED
         else:
             _print_device(device)
-            status = status if _passes(device) else _FAILED
+            if not _passes(device):
+                status = _FAILED
+            elif "speed" in extras and adapter.rank not in (HOST, SOFTWARE):
+                from cubepy.cli import speed
+
+                speed.print_table(device)
     return status
 
 
-def _examine_apart(kind: str) -> int:
-    command = [sys.executable, "-u", "-c", _CHILD, kind, *sys.path]
-    settings = {**os.environ, "PYTHONIOENCODING": "utf-8"}
+def _examine_apart(kind: str, speed_cache: str | None) -> int:
+    command = [sys.executable, "-u", "-c", _CHILD, kind + " speed" * bool(speed_cache), *sys.path]
+    settings = {**os.environ, "PYTHONIOENCODING": "utf-8"} | ({"CUBEPY_CACHE_DIR": speed_cache} if speed_cache else {})
+    seconds = _SPEED_SECONDS if speed_cache else _SECONDS
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=settings) as child:
         try:
-            outputs, fate = child.communicate(timeout=_SECONDS), ""
+            outputs, fate = child.communicate(timeout=seconds), ""
         except subprocess.TimeoutExpired:
             child.kill()
-            outputs, fate = child.communicate(), f"gave no answer in {_SECONDS} s"
+            outputs, fate = child.communicate(), f"gave no answer in {seconds} s"
     said, complaints = (output.decode(errors="replace").strip() for output in outputs)
     status = child.returncode
     print(f"\n{said or f'{kind}:'}")
@@ -139,5 +149,7 @@ def _examine_apart(kind: str) -> int:
 def _run(options: argparse.Namespace) -> int:
     _print_setting()
     kinds = options.kind or [*(k for k in devices.KINDS if k != "metal" or sys.platform == "darwin"), "default"]
-    statuses = {_examine_apart(kind) for kind in dict.fromkeys(kinds)}
+    # In an empty cache nothing is tuned yet.
+    with tempfile.TemporaryDirectory() if options.speed else contextlib.nullcontext() as speed_cache:
+        statuses = {_examine_apart(kind, speed_cache) for kind in dict.fromkeys(kinds)}
     return 0 if statuses <= ({0} if options.kind else {0, _MISSING}) else 1

@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from cubepy.backends.driver import Limits
 from cubepy.kernels.attention import decode as decode
-from cubepy.kernels.attention.problem import describe, has_tokens_first
+from cubepy.kernels.attention.problem import Method, Problem, describe, has_tokens_first
 from cubepy.kernels.heuristics import attention as heuristics
-from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
+from cubepy.kernels.heuristics.occupancy import usual_cube_size
 from cubepy.kernels.layout import Arrangement, View
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.tuning import bucket, choose
 
 MAX_FEATURES = 128  # beyond which a query's sums do not fit in registers
 _TOKENS_FIRST = (0, 2, 1, 3)
@@ -34,5 +36,18 @@ def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
     size = math.prod(query.layout.shape[:3]) * value.layout.shape[3]
     out = Dense.empty(query.data.stream, query.data.dtype, (size,))
     problem = describe(out, query, key, value, rest[:-1], rest[-1])
-    heuristics.choose(problem, usual_cube_size(out), limits_of(out)).launch(problem)
+    sizes = problem.batch * problem.heads, problem.query.length, problem.key.length
+    features, extras = (problem.key.features, problem.value.features), (len(problem.masks), len(problem.new_tokens))
+    key_of_kind = out.dtype.name, *map(bucket, sizes), features, problem.is_causal, extras
+    flops, units = 2 * math.prod(sizes) * sum(features), usual_cube_size(out)
+
+    def ranked(limits: Limits) -> list[Method]:
+        return [heuristics.choose(problem, units, limits)]
+
+    if method := choose(out.stream.queue, "attention", key_of_kind, flops, ranked, _trial, problem):
+        method.launch(problem)
     return out
+
+
+def _trial(method: Method, problem: Problem) -> None:
+    method.launch(problem)

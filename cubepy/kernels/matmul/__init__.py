@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from cubepy.dsl.types import ScalarType
 from cubepy.kernels.formula import Recipe, writing
 from cubepy.kernels.heuristics import matmul as heuristics
-from cubepy.kernels.heuristics.occupancy import limits_of
 from cubepy.kernels.layout import Layout, Shape, View, merge_axes
 from cubepy.kernels.matmul import fused_gemv
 from cubepy.kernels.matmul.operands import Operand, as_operand
 from cubepy.kernels.matmul.packing import PackedRows
 from cubepy.kernels.matmul.problem import Problem, Sizes
 from cubepy.runtime.arrays import Dense
-from cubepy.runtime.queue import Queue
 from cubepy.runtime.tuning import bucket, choose
 
 
@@ -28,16 +27,13 @@ def multiply(shape: Shape, a: Operand, b: Operand, dtype: ScalarType, epilogue: 
     kinds = [(type(operand).__name__, operand.inner.value, operand.run) for operand in (a, b)]
     result = problem.result_dtype
     key = dtype.name if result is dtype else f"{dtype} to {result}", *map(bucket, shape), *kinds
-    options = heuristics.choices(problem, limits_of(epilogue.outs[0]))
-    choose(queue, "matmul", key, options, _trial, queue, sizes, a, b, dtype, result).launch(problem)
+    out, ranked = Dense(queue, None, result, (problem.size,)), functools.partial(heuristics.choices, problem)
+    if choice := choose(queue, "matmul", key, 2 * math.prod(shape), ranked, _trial, sizes, a, b, dtype, out):
+        choice.launch(problem)
 
 
-def _trial(
-    choice: heuristics.Choice, queue: Queue, sizes: Sizes, a: Operand, b: Operand, dtype: ScalarType, result: ScalarType
-) -> Dense:
-    out = Dense.empty(queue, result, (math.prod(sizes[:3]),))
+def _trial(choice: heuristics.Choice, sizes: Sizes, a: Operand, b: Operand, dtype: ScalarType, out: Dense) -> None:
     choice.launch(Problem(sizes, a, b, dtype, writing(out)))
-    return out
 
 
 def matmul(a: View | fused_gemv.FusedRow, b: View | PackedRows, epilogue: Recipe) -> None:

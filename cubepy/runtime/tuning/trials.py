@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
     problem: str | None
 
 
-WRONG = "its output differs"
+WRONG, _UNTIMED = "its output differs", "the device's clock read zero"
 
 
 @dataclass(eq=False)
@@ -53,6 +53,7 @@ class Autotuner:
     trial: Trial
     reference: Any = None  # a candidate that only gives the right outputs. Without one, the first that runs does.
     tolerance: float | None = None
+    most: int | None = None  # of the candidates to try
     errors: list[CubeError] = field(default_factory=list)
     _times: dict[int, list[float]] = field(default_factory=dict)
     _problems: dict[int, str] = field(default_factory=dict)
@@ -65,8 +66,12 @@ class Autotuner:
         finally:
             budget.seconds_left = max(0.0, budget.seconds_left - (time.perf_counter() - start))
         medians = self._medians()
-        if not medians:
+        if not self._times:
             return None
+        if len(medians) < len(self._times):  # nothing can be compared with a candidate that has no time
+            if budget.shows_progress:
+                show(f"could not tune {self.title}: {_UNTIMED}\n")
+            return self.candidates[min(self._times)]
         best = next(k for k, seconds in medians.items() if seconds <= _MARGIN * min(medians.values()))
         tried = len(self._times) + len(self._problems)
         winner = results.Winner(repr(self.candidates[best]), medians[best], tried == len(self.candidates))
@@ -74,27 +79,27 @@ class Autotuner:
         if budget.shows_progress:
             gain = f", {medians[0] / winner.seconds:.2f} times as quick as the default" if best and 0 in medians else ""
             counts = f"{tried} of {len(self.candidates)} tried, {len(self._problems)} rejected"
-            _show(f"tuned {self.title}: {winner.candidate} takes {winner.seconds * 1e6:,.1f} µs{gain} ({counts})\n")
+            show(f"tuned {self.title}: {winner.candidate} takes {winner.seconds * 1e6:,.1f} µs{gain} ({counts})\n")
         return self.candidates[best]
 
     def verdicts(self) -> tuple[Verdict, ...]:
-        medians = self._medians()
+        medians, problems = self._medians(), dict.fromkeys(self._times, _UNTIMED) | self._problems
         return tuple(
-            Verdict(candidate, medians.get(k), None if k in medians else self._problems.get(k, "time ran out"))
+            Verdict(candidate, medians.get(k), None if k in medians else problems.get(k, "time ran out"))
             for k, candidate in enumerate(self.candidates)
         )
 
     def _medians(self) -> dict[int, float]:
-        return {k: max(statistics.median(times), 1e-9) for k, times in self._times.items()}
+        return {k: statistics.median(times) for k, times in self._times.items() if times}
 
     def _try_all(self, deadline: float, shows_progress: bool) -> None:
         with device_of(self.queue), self.queue.autotune_trial():
             expected = None if self.reference is None else self._outputs(self.reference)
-            for k, candidate in enumerate(self.candidates):
+            for k, candidate in enumerate(self.candidates[: self.most]):
                 if self._times and time.perf_counter() > deadline:
                     return
                 if shows_progress:
-                    _show(f"tuning {self.title}: {k + 1} of {len(self.candidates)}")
+                    show(f"tuning {self.title}: {k + 1} of {len(self.candidates)}")
                 try:
                     with own_faults():
                         outputs = self._outputs(candidate)
@@ -102,7 +107,7 @@ class Autotuner:
                         if difference := _difference(outputs, expected, self.tolerance):
                             self._problems[k] = f"{WRONG} {difference}"
                         else:
-                            self._times[k] = self._time(candidate, 2)
+                            self._times[k] = self._time(candidate, 2) or self._time(candidate, 2)
                 except CubeError as error:
                     self.queue.look()  # which raises if the device itself has failed
                     self.errors.append(error)
@@ -112,12 +117,12 @@ class Autotuner:
     def _time_the_close_ones(self, deadline: float) -> None:
         """In turns, so that a change of the GPU's clock rate meets them all."""
         for _ in range(_ROUNDS):
-            quickest = {k: min(times) for k, times in self._times.items()}
+            quickest = {k: min(times) for k, times in self._times.items() if times}
             close = [k for k, seconds in quickest.items() if seconds <= _CLOSE * min(quickest.values())]
             if len(close) < 2 or time.perf_counter() > deadline:
                 return
             for k in close:
-                runs = min(_MAX_RUNS, math.ceil(_ROUND_SECONDS / max(quickest[k], 1e-9)))
+                runs = min(_MAX_RUNS, math.ceil(_ROUND_SECONDS / quickest[k]))
                 self._times[k] += self._time(self.candidates[k], runs)
 
     def _outputs(self, candidate: Any) -> Outputs:
@@ -128,7 +133,7 @@ class Autotuner:
         return outputs
 
     def _time(self, candidate: Any, runs: int) -> list[float]:
-        """By the device's clock, without the copies that make scratch arrays."""
+        """By the device's clock, without the copies that make scratch arrays, and without runs that read zero."""
         first = self.queue.start_timing()
         try:
             for _ in range(runs):
@@ -136,10 +141,12 @@ class Autotuner:
             self.queue.finish()
         finally:
             times = [each.time for each in self.queue.stop_timing()[first:] if not each.is_copy]
+        if not times:
+            return [1e-9]  # it launches nothing
         each_run, rest = divmod(len(times), runs)
-        if rest or not each_run:
-            return [sum(times) / runs]
-        return [sum(times[k : k + each_run]) for k in range(0, len(times), each_run)]
+        if rest:
+            return [sum(times) / runs] * all(times)
+        return [sum(run) for k in range(0, len(times), each_run) if all(run := times[k : k + each_run])]
 
 
 def _difference(outputs: Outputs, expected: Outputs, tolerance: float | None) -> str | None:
@@ -159,7 +166,7 @@ def _difference(outputs: Outputs, expected: Outputs, tolerance: float | None) ->
     return None
 
 
-def _show(text: str) -> None:
+def show(text: str) -> None:
     """A line with no end is overwritten by the next, so only a terminal gets it."""
     if sys.stderr is not None and sys.stderr.isatty():
         print(f"\r\x1b[Kcubepy: {text}", end="", file=sys.stderr, flush=True)

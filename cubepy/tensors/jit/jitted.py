@@ -14,7 +14,7 @@ from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.errors import DTypeError, TraceError
 from cubepy.runtime.device import chosen_device
 from cubepy.runtime.replay.plan import Plan
-from cubepy.runtime.tuning import epoch
+from cubepy.runtime.tuning import default_tuning, epoch
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import recording
 from cubepy.tensors.handle import active_mode
@@ -135,7 +135,8 @@ class Jitted:
         if self._is_exact and (cause := reach.erratic or reach.unseen):
             raise NotRepeatable(f"it uses {cause}.")
         try:
-            return Trace(self._function, call, arguments, pinned, reach)
+            with default_tuning():
+                return Trace(self._function, call, arguments, pinned, reach)
         except TraceError:
             reach.finish().restore()
             raise

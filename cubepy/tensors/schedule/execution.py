@@ -15,7 +15,7 @@ from cubepy.runtime.profiling.metadata import profiles, user_line
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.replay.capture import Capture, capturing
-from cubepy.runtime.tuning import ON_NEW_EPOCH
+from cubepy.runtime.tuning import ON_NEW_EPOCH, tuned_plan, tunes_by_default
 from cubepy.tensors.graph import Node, in_order
 from cubepy.tensors.schedule.lowering import Entry
 from cubepy.tensors.schedule.on_host import capture_numpy, run_numpy
@@ -45,8 +45,15 @@ def realise(nodes: Sequence[Node]) -> None:
 
 @functools.lru_cache(maxsize=_MAX_SCHEDULES)
 def _schedule(
-    queue: Queue, structure: tuple[Any, ...], counts: tuple[int, ...], roots: tuple[int, ...], constant: frozenset[int]
+    queue: Queue,
+    structure: tuple[Any, ...],
+    counts: tuple[int, ...],
+    roots: tuple[int, ...],
+    constant: frozenset[int],
+    tunes: bool,
 ) -> Schedule:
+    if tunes:
+        return tuned_plan(queue, lambda: _schedule.__wrapped__(queue, structure, counts, roots, constant, False))
     entries = [Entry._make((*entry, count - _OWN_REFERENCES)) for entry, count in zip(structure, counts, strict=True)]
     return schedule(queue, entries, roots, constant)
 
@@ -64,8 +71,9 @@ def _run_tasks(queue: Queue, roots: list[Node], capture: Capture | None) -> None
     places, structure = in_order(roots)
     order = [*places]
     constant = _NOTHING if capture is None else _constant_places(order, capture)
+    tunes = capture is not None and tunes_by_default(queue)
     further, tasks, settled, aliases, left_pending, has_numbers = _schedule(
-        queue, tuple(structure), references(order), tuple(map(places.get, roots)), constant
+        queue, tuple(structure), references(order), tuple(map(places.get, roots)), constant, tunes
     )
     buffers: list[Any] = [*map(_BUFFER, order), *further]
     for alias, place in aliases:

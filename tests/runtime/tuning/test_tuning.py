@@ -164,15 +164,29 @@ def test_a_library_op_tunes_only_when_asked_and_rejects_one_that_leaves_a_gap(gp
     job = Job(Dense(recorder, 0, f32, (8192,)), 8192)
 
     def chosen(candidates):
-        return choose(gpu._queue, "job", bucket(job.size), candidates, launch_job, job)
+        return choose(gpu._queue, "job", bucket(job.size), 0, lambda limits: candidates, launch_job, job)
 
     with cb.tuning():
-        assert choose(gpu._queue, "gap", (), [(SLOW, 0), (0, 1)], launch_job, job) == (SLOW, 0)
+        assert choose(gpu._queue, "gap", (), 0, lambda limits: [(SLOW, 0), (0, 1)], launch_job, job) == (SLOW, 0)
     assert chosen([(SLOW, 0), (0, 0)]) == (SLOW, 0)
     with cb.tuning():
         assert chosen([(SLOW, 0), (0, 0)]) == (0, 0)
     assert chosen([(SLOW, 0), (0, 0)]) == (0, 0) and chosen([(1, 0), (2, 0)]) == (1, 0)
     assert recorder.plan.dispatches == []
+
+
+@pytest.mark.parametrize("unread", [1, 2], ids=["one", "both"])
+def test_a_clock_that_reads_zero_decides_nothing(vulkan, monkeypatch, unread):
+    calls, stop = [], vulkan._queue.stop_timing
+    increment = tuned_increment(calls=calls)
+
+    def stop_timing():
+        return [each._replace(time=0.0) if unread == 2 or calls[-1] == 0 else each for each in stop()]
+
+    monkeypatch.setattr(vulkan._queue, "stop_timing", stop_timing)
+    increment(cb.zeros(8192))
+    assert increment.settings == {"rounds": SLOW} and not results.everything()
+    assert increment.trials[1][1:] == (None, "the device's clock read zero")
 
 
 def test_plans_are_made_again_when_tuning_starts(vulkan):
