@@ -100,9 +100,9 @@ def test_predict_tunes_but_eager_ops_and_export_do_not(tried, rng, tmp_path):
     model, x = nn.Linear(256, 32), rng.standard_normal((32, 256)).astype(np.float32)
     expected = x @ model.weight.numpy().T + model.bias.numpy()
     model(cb.tensor(x)).numpy()
-    cb.export(model, tmp_path / "model.cubepy", x)
+    cb.deploy.export(model, x, tmp_path / "model.cubepy")
     assert not tried
-    np.testing.assert_allclose(model.predict(x), expected, atol=1e-4)
+    np.testing.assert_allclose(nn.Model(model).predict(x), expected, atol=1e-4)
     assert tried
 
 
