@@ -28,10 +28,11 @@ from cubepy.runtime.tuning.trials import Autotuner, Outputs, random_buffer, show
 
 C = TypeVar("C")
 
-DEFAULT_SECONDS = 8.0  # for each plan
+DEFAULT_SECONDS = 10.0  # for each plan
 # Unasked, nothing is tuned that is too small to matter, or so large that its trials would use up the time.
 _FEWEST_FLOPS, _MOST_FLOPS, _MOST_ELEMENTS = 1 << 23, 1 << 36, 1 << 24
 _SMALLEST_SHARE = 1 / 500
+_SHORT_LIST = 3  # a shorter one is filled with runners-up. Each candidate costs a compilation.
 # The cores, bandwidth and registers that a GPU may have in truth, whatever its hardware record says.
 _GUESSES = ((128, 3000, 255), (32, 500, 255), (8, 50, 64))
 
@@ -87,11 +88,13 @@ def choose(
 
 
 def shortlist(ranked: Callable[[Limits], Sequence[C]], limits: Limits) -> list[C]:
-    """The first choice, and what it would be for GPUs of other sizes or without matrix units. Then the second."""
+    """The first choice, and what it would be for GPUs of other sizes or without matrix units."""
     guesses = [replace(limits.hardware, cores=c, bandwidth=b, registers=r) for c, b, r in _GUESSES]
     others = [*(replace(limits, hardware=guess) for guess in guesses), replace(limits, fragments=())]
-    first, *rest = ranked(limits)
-    return list({repr(each): each for each in (first, *(ranked(other)[0] for other in others), *rest[:1])}.values())
+    own = ranked(limits)
+    found = {repr(each): each for each in (own[0], *(ranked(other)[0] for other in others))}
+    runners_up = own[: _SHORT_LIST - len(found) + 1] if len(found) < _SHORT_LIST else ()
+    return list((found | {repr(each): each for each in runners_up}).values())
 
 
 def _is_worth_trials(flops: int, operands: tuple[Any, ...]) -> bool:

@@ -102,7 +102,7 @@ def test_predict_tunes_but_eager_ops_and_export_do_not(tried, rng, tmp_path):
     model(cb.tensor(x)).numpy()
     cb.deploy.export(model, x, tmp_path / "model.cubepy")
     assert not tried
-    np.testing.assert_allclose(nn.Model(model).predict(x), expected, atol=1e-4)
+    np.testing.assert_allclose(nn.compile(model).predict(x), expected, atol=1e-4)
     assert tried
 
 
@@ -121,4 +121,4 @@ def test_the_shortlist_recovers_from_a_wrong_core_count(vulkan, monkeypatch, dty
         heuristics.estimate(problem, method, rates[method], splits, H100)
         for method, splits in (ranked(real)[0], *library.shortlist(ranked, replace(real, hardware=UNKNOWN)))
     )
-    assert min(times) < best / 0.9 < times[0] and len(times) <= 6
+    assert min(times) < best / 0.9 < times[0] and len(times) <= 5
