@@ -102,7 +102,8 @@ def test_predict_tunes_but_eager_ops_and_export_do_not(tried, rng, tmp_path):
     model(cb.tensor(x)).numpy()
     cb.deploy.export(model, x, tmp_path / "model.cubepy")
     assert not tried
-    np.testing.assert_allclose(nn.compile(model).predict(x), expected, atol=1e-4)
+    found = nn.compile(model).predict(np.tile(x, (32, 1)), batch_size=32)
+    np.testing.assert_allclose(found, np.tile(expected, (32, 1)), atol=1e-4)
     assert tried
 
 
