@@ -24,7 +24,17 @@ ROOT = Path(__file__).resolve().parents[1]
 # In CI, whatever is missing is a failure.
 STRICT = os.environ.get("CI", "").lower() in ("true", "1")
 
-DEVICES = ("cpu", "vulkan", "vulkan-bare", "vulkan-swiftshader", "wgpu", "wgpu-opengl", "chromium", "metal")
+DEVICES = (
+    "cpu",
+    "vulkan",
+    "vulkan-bare",
+    "vulkan-swiftshader",
+    "wgpu",
+    "wgpu-opengl",
+    "chromium",
+    "metal",
+    "metal-fast-math",
+)
 GPU_DEVICES = DEVICES[1:]
 # `cpu` runs tensor ops in NumPy; `cpu-audit` runs their kernels, and reports strays and races.
 LIBRARY_DEVICES = (*(name.replace("-bare", "-portable") for name in DEVICES), "cpu-audit")
@@ -46,7 +56,7 @@ GET_DEVICE = {
     "vulkan-swiftshader": "install a Vulkan loader, and Chromium, which holds it (Debian: libvulkan1 chromium)",
     "wgpu-opengl": "install an OpenGL driver with EGL (Debian and Ubuntu: libegl1 libgl1-mesa-dri)",
     "chromium": "put `chromium` on the PATH (Debian: chromium), and install the `test` extra for Playwright",
-    "metal": "install clang 14 or later on Linux, or the `metal` extra on macOS",
+    **dict.fromkeys(("metal", "metal-fast-math"), "install clang 14 or later on Linux, or the `metal` extra on macOS"),
 }
 GET_TOOLS = "run .ci/run, which installs it from conda-forge"
 
@@ -111,6 +121,8 @@ def _create(name):
         return cb.device("wgpu", graphics_api="opengl")
     if name == "chromium":
         return browser_rig.open_device()
+    if name == "metal-fast-math":
+        return metal_rig.open_with_fast_math()
     if name == "metal" and sys.platform != "darwin":
         return metal_rig.open_device()
     return cb.device(name)

@@ -31,8 +31,12 @@ class Target:
     lane_stores: bool = True
     # Whether the driver can be told to keep NaN, infinity and -0.0, and so compares as IEEE 754.
     strict_floats: bool = False
-    # Whether WGSL must meet the standard where wgpu differs: declare its use of planes, and prove its barriers.
+    # Whether the code may be compiled with Metal's fast math, as `passes.fast_math` describes.
+    has_fast_math: bool = False
+    # Whether WGSL must declare its use of planes, as the standard says and wgpu refuses.
     is_for_browsers: bool = False
+    # Whether the compiler refuses a barrier unless it can prove that every unit reaches it, as browsers and FXC do.
+    checks_barriers: bool = False
     # Whether the driver cuts long loops short, as `passes.cut_loops` describes.
     has_loop_faults: bool = False
     # Whether it may lose what a unit computed in its last turn of a loop, as `passes.loop_exits` describes.

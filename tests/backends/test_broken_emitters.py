@@ -69,7 +69,7 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("CUBEPY_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("name", [name for name in rigs.GPU_DEVICES if name != "metal"])
+@pytest.mark.parametrize("name", [name for name in rigs.GPU_DEVICES if not name.startswith("metal")])
 @pytest.mark.parametrize("breakage", BREAKAGES)
 def test_the_suite_notices(name, breakage, monkeypatch):
     tests, planters = BREAKAGES[breakage]

@@ -24,11 +24,8 @@ def test_a_small_kernel_reads_like_its_source():
 
 
 EXPECTED = """\
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -47,6 +44,8 @@ kernel void mirror(
 ) {
     threadgroup float window[64];
 
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    float minus_zero = as_type<float>(zero ^ 0x80000000u);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     uint position = cube * 64u + unit;
     if (cube >= parameters.total) {
@@ -57,7 +56,7 @@ kernel void mirror(
     window[unit_pos] = signal[absolute_pos];
     threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
     float opposite = window[int(63u - uint(unit_pos))];
-    signal[absolute_pos] = parameters.gain * opposite;
+    signal[absolute_pos] = fma(parameters.gain, opposite, minus_zero);
 }
 """
 

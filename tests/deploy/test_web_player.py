@@ -57,6 +57,33 @@ def test_sources_descriptions_and_mistakes(chromium):
         assert failure.startswith("bad-argument: ") and reason in failure
 
 
+def test_a_run_ends_where_only_a_submission_reveals_finished_work(chromium):
+    """Firefox, but without its timer of 100 ms."""
+    found = chromium.script(
+        """
+        const model = await load(given);
+        const [{ mapAsync }, { submit }, finished] = [GPUBuffer.prototype, GPUQueue.prototype, []];
+        const after = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+        let submissions = 0;
+        GPUBuffer.prototype.mapAsync = function (mode) {
+          return mapAsync.call(this, mode).then(() => new Promise((resolve) => finished.push(resolve)));
+        };
+        GPUQueue.prototype.submit = function (commands) {
+          submissions++;
+          finished.splice(0).forEach((resolve) => resolve());
+          submit.call(this, commands);
+        };
+        const run = model.run({ image: new Float32Array(384), columns: new Int32Array(2) });
+        const ended = await Promise.race([run.then(() => true), after(60000)]);
+        submissions = 0;
+        await after(50);
+        return { ended, submissions };
+        """,
+        chromium.serve(models.FORMAT_1),
+    )
+    assert found == {"ended": True, "submissions": 0}
+
+
 def test_the_demo_classifies_the_middle_of_a_photograph(chromium, tmp_path):
     metadata = {"labels": "red\r\n<b>green</b>\r\nblue", "mean": "0.5, 0, 0", "std": "1, 0.5, 1"}
     with cb.device("cpu"):

@@ -32,10 +32,12 @@ _FLAGS = [
     *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-cl-single-precision-constant"),
     *("-Xclang", "-cl-ext=" + ",".join(f"-{feature}" for feature in _NOT_IN_MSL)),
     *("-Xclang", f"-fsanitize={_UNDEFINED}"),
-    # Optimising would take longer than running, and would hide shared memory from the scheduler.
-    *("-O0", "-march=native", "-ffp-contract=on", "-fPIC", "-fvisibility=hidden", "-fno-asynchronous-unwind-tables"),
+    *("-march=native", "-fPIC", "-fvisibility=hidden", "-fno-asynchronous-unwind-tables"),
     *("-Werror=pre-c++17-compat", "-Werror=return-type", "-Wno-unknown-attributes"),
 ]
+_SAFE_MATH = ("-O0", "-ffp-contract=on")  # optimising would take longer than running
+# Only the optimiser uses what fast math allows. A GPU's units are scalar, and its `sqrt` is not x86's estimate.
+_FAST_MATH = ("-O2", "-ffast-math", "-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-mrecip=none")
 _PRECOMPILE = ("-Wno-pre-c++17-compat", "-S", "-Xclang", "-emit-pch")
 _SCHEDULER_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-shared", "-fPIC")  # a fortified longjmp refuses to change stacks
 # Shared memory is the library's only zero-initialised data.
@@ -95,21 +97,24 @@ class _Toolchain:
         self.run = ctypes.CDLL(scheduler, ctypes.RTLD_GLOBAL)["__rig_run"]
         self.run.restype = ctypes.c_char_p
         # Through a file that includes it, or its `#pragma once` would not count.
-        prefix, self.header = self.folder / "prefix.h", self.folder / "prefix.pch"
-        self.flags = [*_FLAGS, f"-I{self.folder}"]
+        prefix = self.folder / "prefix.h"
         shutil.copy(_HERE / "metal_stdlib", self.folder)  # or a checkout during the run would make it stale
         (self.folder / "simd").mkdir()
         for name in (prefix.name, "metal_atomic", "simd/simd.h"):  # spirv-cross includes the last two
             (self.folder / name).write_text("#include <metal_stdlib>\n")
-        _run(DeviceError, self.clang, *self.flags, *_PRECOMPILE, prefix, "-o", self.header)
+        self.flags = {}  # by whether math is fast
+        for fast_math, mode in enumerate((_SAFE_MATH, _FAST_MATH)):
+            flags, header = [*_FLAGS, *mode, f"-I{self.folder}"], self.folder / f"prefix-{fast_math}.pch"
+            _run(DeviceError, self.clang, *flags, *_PRECOMPILE, prefix, "-o", header)
+            self.flags[fast_math] = [*flags, "-include-pch", header]
 
-    def build(self, source, harness):
+    def build(self, source, harness, fast_math):
         stem = self.folder / f"{os.getpid()}-{next(_numbers)}"
         text, main, code, library = files = [stem.with_suffix(suffix) for suffix in (".metal", ".cpp", ".o", ".so")]
         try:
             text.write_text(source)
             main.write_text(harness(text))
-            _run(Rejected, self.clang, *self.flags, "-include-pch", self.header, "-c", main, "-o", code)
+            _run(Rejected, self.clang, *self.flags[fast_math], "-c", main, "-o", code)
             _run(Rejected, self.linker, "-shared", "-Bsymbolic", "-T", self.folder / "layout.ld", code, "-o", library)
             return ctypes.CDLL(library)
         finally:
@@ -139,7 +144,7 @@ class Function:
 
     _library = None
 
-    def __init__(self, source):
+    def __init__(self, source, fast_math=False):
         code = rules.without_comments(source)
         self.signature = signature = rules.check(code)
         buffers = [argument for argument in signature.arguments if argument.slot is not None]
@@ -148,10 +153,13 @@ class Function:
             "arguments": ", ".join(map(_value, signature.arguments)),
             "sizes": " ".join(f"__sizes[{b.slot}] = sizeof({b.type[:-1]});" for b in buffers),
         }
-        self._library = library = toolchain().build(source, lambda path: _HARNESS.format(source=path, **fields))
+        self._library = library = toolchain().build(
+            source, lambda path: _HARNESS.format(source=path, **fields), fast_math
+        )
         sizes = (ctypes.c_uint64 * rules.BUFFER_SLOTS)()
         library["__rig_sizes"](sizes)
         self.least_bytes = {buffer.slot: sizes[buffer.slot] for buffer in buffers}
+        self.writable = [buffer.slot for buffer in buffers if "const" not in buffer.type.rpartition(" ")[0]]
         shared = _address(library, "__rig_shared")
         self.shared_bytes = _address(library, "__rig_shared_end") - shared
         self._work = _Dispatch(_address(library, "__rig_entry"), shared=shared, shared_bytes=self.shared_bytes)
@@ -171,8 +179,9 @@ class Function:
             if slot not in buffers or buffers[slot].nbytes < least:
                 raise Fault(f"buffer {slot} is missing, or shorter than its type")
             addresses[slot] = buffers[slot].ctypes.data
-        if len({addresses[slot] for slot in self.least_bytes}) < len(self.least_bytes):
-            raise Fault("two buffer arguments alias")
+        bound = [addresses[slot] for slot in self.least_bytes]
+        if any(bound.count(addresses[slot]) > 1 for slot in self.writable):
+            raise Fault("two buffer arguments alias, and one may be written")
         with _lock:
             self._work.buffers, self._work.cubes[:], self._work.units[:] = addresses, cubes, units
             if message := toolchain().run(ctypes.byref(self._work)):

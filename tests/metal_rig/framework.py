@@ -129,9 +129,11 @@ class MTLDevice(Object):
 
     @selector("@", "@", "@", "o^@")
     def newLibraryWithSource_options_error_(self, source, options, _):
-        assert not options.fast_math and options.version == _MTL.LanguageVersion3_0, "the rig compiles no other way"
+        assert options.version == _MTL.LanguageVersion3_0, "the rig compiles no other way"
         try:
-            return MTLLibrary(compiler.Function(source)), autoreleased(NSError("warning: unused variable"))
+            return MTLLibrary(compiler.Function(source, options.fast_math)), autoreleased(
+                NSError("warning: unused variable")
+            )
         except rules.Rejected as error:
             return None, autoreleased(NSError(str(error)))
 

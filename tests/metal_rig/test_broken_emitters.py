@@ -8,7 +8,7 @@ import pytest
 import cubepy as cb
 from cubepy.backends import msl
 from tests import metal_rig
-from tests.dsl import test_atomics, test_dtypes, test_fragments, test_planes, test_shared_memory
+from tests.dsl import test_atomics, test_driver_algebra, test_dtypes, test_fragments, test_planes, test_shared_memory
 
 
 def exchange(device, rng):
@@ -62,3 +62,8 @@ def test_the_suite_notices(name, empty_cache, monkeypatch):
     with metal_rig.open_device() as device, pytest.raises(failure, match=message or None):
         test(device, np.random.default_rng(0))
     assert any(changes)
+
+
+def test_fast_math_breaks_code_that_was_not_lowered_for_it():
+    with metal_rig.open_with_fast_math(withstands=False) as device, pytest.raises(AssertionError, match="not equal"):
+        test_driver_algebra.test_terms_do_not_cancel_before_they_are_rounded(device)

@@ -146,9 +146,11 @@ def test_an_idle_buffer_is_written_in_place(metal, monkeypatch):
     assert not commands
 
 
-def test_one_array_in_several_arguments_is_never_aliased(metal):
+def test_one_array_in_several_arguments_is_copied_only_if_it_is_written(metal, monkeypatch):
     x, out = cb.tensor([1.0, 2.0]), cb.zeros(2)
+    copies = spy(monkeypatch, driver.MetalDriver, "copy")
     add.forall(2)(x, x, out)
+    assert out.numpy().tolist() == [2, 4] and not copies
     add.forall(2)(out, out, out)
     assert out.numpy().tolist() == [4, 8]
 

@@ -43,7 +43,6 @@ class _Allocation:
 class _Pipeline:
     state: Any
     cube: tuple[int, int, int]
-    writes: tuple[bool, ...]
 
 
 def _explain(error: Any) -> str:
@@ -64,7 +63,7 @@ class MetalDriver(Driver):
             raise DeviceError("Metal could not make a command queue")
         self._options = self._metal.MTLCompileOptions.alloc().init()
         self._options.setLanguageVersion_(self._metal.MTLLanguageVersion3_0)
-        self._options.setFastMathEnabled_(False)  # it is on by default, and removes tests for NaN
+        self._options.setFastMathEnabled_(False)  # it is on by default, and code that withstands it is longer
         self._state_for = functools.lru_cache(_MAX_PIPELINES)(self._build)
         self._commands: Any = None
         self._encoder: Any = None
@@ -117,7 +116,7 @@ class MetalDriver(Driver):
             raise DeviceError(f"Metal allows kernel `{shader.name}` {allowed} units per cube, not {shader.units}")
         if "planes" in shader.features and self.limits.plane_size not in (None, state.threadExecutionWidth()):
             raise DeviceError(f"Metal gave kernel `{shader.name}` planes that are not {self.limits.plane_size} wide")
-        return _Pipeline(state, (shader.units, 1, 1), tuple(binding.written for binding in shader.bindings)), b""
+        return _Pipeline(state, (shader.units, 1, 1)), b""
 
     def _build(self, name: str, code: bytes) -> Any:
         with self._pool():
@@ -132,8 +131,6 @@ class MetalDriver(Driver):
             return state
 
     def record(self, pipeline: _Pipeline, allocations: Sequence[_Allocation], scalars: bytes, cubes: int) -> None:
-        if len(set(allocations)) < len(allocations):
-            allocations = self._unaliased(allocations, pipeline.writes)
         encoder = self._encode(copying=False)
         if pipeline is not self._bound:
             self._bound = None  # or Ctrl-C could leave it wrong
@@ -158,15 +155,6 @@ class MetalDriver(Driver):
         self.wait()
         timed, self._timed = self._timed, []
         return [(commands.GPUStartTime(), commands.GPUEndTime()) for commands in timed]
-
-    def _unaliased(self, allocations: Sequence[_Allocation], writes: Sequence[bool]) -> list[_Allocation]:
-        """MSL forbids one buffer in two arguments, so a repeat that is only read gets a copy."""
-        distinct = list(allocations)
-        for index, allocation in enumerate(allocations):
-            if not writes[index] and distinct.count(allocation) > 1:
-                distinct[index] = self.allocate(allocation.bytes.size)
-                self.copy(allocation, distinct[index], allocation.bytes.size)
-        return distinct
 
     def _encode(self, copying: bool) -> Any:
         if self._encoder is None or self._is_copying != copying:

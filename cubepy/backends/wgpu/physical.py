@@ -23,6 +23,7 @@ _FEATURES = {
     "float_atomics": "shader-float32-atomic",
 }
 _RANKS = {"DiscreteGPU": DISCRETE, "CPU": SOFTWARE}
+_METAL_BUFFERS = 29  # of 31 slots, wgpu takes one for our scalars and one for the sizes of arrays
 SLOT = 256  # bytes of scalars per dispatch, and the largest offset alignment that WebGPU allows
 
 
@@ -59,12 +60,15 @@ def capabilities(device: Any) -> tuple[Target, Limits]:
     limits, info = device.limits, device.adapter.info
     units = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
     driver = info["device"], _mesa_version(info["description"])
+    is_metal = info["backend_type"] == GRAPHICS_APIS["metal"]
     target = Target(
         "wgsl",
         tuple(ours for ours, theirs in _FEATURES.items() if theirs in device.features),
         min(256, units),
         parameter_bytes=SLOT,
         lane_stores=False,
+        has_fast_math=is_metal,  # wgpu never turns it off
+        checks_barriers=info["backend_type"] == GRAPHICS_APIS["dx12"],
         has_loop_faults=has_loop_faults(*driver),
         loses_loop_values=loses_loop_values(*driver),
         miscompiles_signed_max=miscompiles_signed_max(*driver),
@@ -73,7 +77,7 @@ def capabilities(device: Any) -> tuple[Target, Limits]:
     return target, Limits(
         max_units=units,
         max_shared_bytes=limits["max-compute-workgroup-storage-size"],
-        max_buffers=min(64, limits["max-storage-buffers-per-shader-stage"]),
+        max_buffers=min(_METAL_BUFFERS if is_metal else 64, limits["max-storage-buffers-per-shader-stage"]),
         max_array_bytes=largest // GRANULE * GRANULE,
         plane_size=None,
         fragments=(),

@@ -1,7 +1,8 @@
 """Rewrites a kernel so that a browser can prove what `uniformity` already has: that every unit reaches each barrier.
 
 WGSL's own analysis is coarser. It distrusts all that is read from writable memory, and it does not see that units
-which part at a `continue` meet again for the next turn.
+which part at a `continue` meet again for the next turn. FXC, wgpu's compiler on DirectX 12, likewise wants a
+barrier after the read of a value that decides whether another is reached.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ UNIFORM_LOAD = "uniform"
 
 
 def prove_barriers(module: Module, target: Target) -> Module:
-    if not target.is_for_browsers or not any(i.op is Op.BARRIER for i in instructions(module.body)):
+    if not target.checks_barriers or not any(i.op is Op.BARRIER for i in instructions(module.body)):
         return module
     module = _without_continues(module)
     deciding: set[If] = set()

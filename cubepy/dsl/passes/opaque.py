@@ -21,7 +21,7 @@ def hide_from_optimiser(module: Module, target: Target) -> Module:
     return _Opaque(module, target).run()
 
 
-def _is_ordinary_constant(value: Value) -> bool:
+def is_ordinary_constant(value: Value) -> bool:
     return isinstance(value, Constant) and value.value != 0 and math.isfinite(value.value)
 
 
@@ -44,8 +44,8 @@ class _Opaque(Rewriter):
     def is_at_risk(self, user: Instruction, position: int) -> bool:
         operand, last = user.args[position], user.args[-1]
         if isinstance(operand, Constant):
-            return not _is_ordinary_constant(operand)
-        if user.op is Op.DIV and _is_ordinary_constant(last):
+            return not is_ordinary_constant(operand)
+        if user.op is Op.DIV and is_ordinary_constant(last):
             return False
         if user.op not in (Op.DIV, Op.SUB):
             return operand.place is not None and not _is_input(operand) and operand.place not in self.varying

@@ -10,6 +10,7 @@ from cubepy.dsl.passes.bounds import check_bounds
 from cubepy.dsl.passes.browser_barriers import prove_barriers
 from cubepy.dsl.passes.constant_indices import clamp_constant_indices
 from cubepy.dsl.passes.dead_code import remove_dead_code
+from cubepy.dsl.passes.fast_math import withstand_fast_math
 from cubepy.dsl.passes.float_atomics import lower_float_atomics
 from cubepy.dsl.passes.launch import lower_positions
 from cubepy.dsl.passes.loop_exits import add_loop_exits
@@ -39,6 +40,6 @@ def lower_for_shaders(module: Module, target: Target) -> Module:
     module = hide_from_optimiser(keep_sum_order(module, target), target)
     module = dissolve_scopes(lower_arithmetic(module, target))
     module = widen_narrow_types(lay_out_storage(module, target), target)
-    module = prove_barriers(add_loop_exits(module, target), target)
+    module = prove_barriers(add_loop_exits(withstand_fast_math(module, target), target), target)
     module = lower_jumps(avoid_signed_maxima(module, target))
     return remove_dead_code(clamp_constant_indices(module))

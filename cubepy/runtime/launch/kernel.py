@@ -44,12 +44,14 @@ EMIT_TARGETS = {
         ("f16", "i64", "f64", "planes"),
         parameter_bytes=256,
         lane_stores=False,
+        has_fast_math=True,
         is_for_browsers=True,
+        checks_barriers=True,
         loses_loop_values=True,
         miscompiles_signed_max=True,
     ),
     "msl": Target(
-        "msl", tuple(f for f in FEATURES if f not in ("f64", "float_atomics")), 128, 4096, strict_floats=True
+        "msl", tuple(f for f in FEATURES if f not in ("f64", "float_atomics")), 128, 4096, has_fast_math=True
     ),
 }
 

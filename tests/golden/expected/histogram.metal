@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -32,6 +29,8 @@ kernel void histogram(
 ) {
     uint seen = {};
 
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    float one = as_type<float>(zero ^ 0x3f800000u);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     uint position = cube * 128u + unit;
     if (position >= parameters.total) {
@@ -44,7 +43,7 @@ kernel void histogram(
     seen = weights_before;
     while (true) {
         uint seen_1 = seen;
-        uint weights_before_1 = compare_exchange(&weights[level], seen_1, as_type<uint>(as_type<float>(seen_1) + 0.5f));
+        uint weights_before_1 = compare_exchange(&weights[level], seen_1, as_type<uint>(fma(one, 0.5f, as_type<float>(seen_1))) | zero);
         if (weights_before_1 == seen_1) {
             break;
         }

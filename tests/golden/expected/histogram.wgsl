@@ -30,6 +30,8 @@ fn main(
     var seen: u32;
 
     seen = 0u;
+    let zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    let one = bitcast<f32>(zero ^ 0x3f800000u);
     let cube = workgroup_id.y * num_workgroups.x + workgroup_id.x;
     let position = cube * 128u + local_invocation_index;
     if (position >= parameters.total) {
@@ -45,7 +47,7 @@ fn main(
             break;
         }
         let seen_1 = seen;
-        let weights_before_1 = compare_exchange_weights(level, seen_1, bitcast<u32>(bitcast<f32>(seen_1) + 0.5f));
+        let weights_before_1 = compare_exchange_weights(level, seen_1, bitcast<u32>(fma(one, 0.5f, bitcast<f32>(seen_1))) | zero);
         if (weights_before_1 == seen_1) {
             break;
         }

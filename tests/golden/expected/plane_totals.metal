@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 

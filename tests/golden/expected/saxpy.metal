@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -40,6 +37,7 @@ kernel void saxpy(
     float element = {};
     float element_1 = {};
 
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     uint position = cube * 128u + unit;
     if (position >= parameters.total) {
@@ -58,7 +56,7 @@ kernel void saxpy(
         if (holds) {
             element = x[i];
         } else {
-            element = 0.0f;
+            element = as_type<float>(zero);
             if (fault_site == 0u) {
                 fault_site = 1u;
                 fault_value = as_type<uint>(i);
@@ -68,7 +66,7 @@ kernel void saxpy(
         if (holds_1) {
             element_1 = y[i];
         } else {
-            element_1 = 0.0f;
+            element_1 = as_type<float>(zero);
             if (fault_site == 0u) {
                 fault_site = 2u;
                 fault_value = as_type<uint>(i);
@@ -76,9 +74,9 @@ kernel void saxpy(
             }
         }
     }
-    float sum = parameters.a * element + element_1;
+    float v = fma(parameters.a, element, element_1);
     if (holds_1) {
-        y[i] = sum;
+        y[i] = v;
     } else {
         if (fault_site == 0u) {
             fault_site = 3u;
@@ -91,14 +89,14 @@ kernel void saxpy(
     uint fault_value_3 = fault_value_1;
     if (fault_site_1 != 0u) {
         uint report_before = atomic_load_explicit(&report[0], memory_order_relaxed);
-        uint v = (parameters.report_token < 0x100000u) ? parameters.report_token : (parameters.report_token + (report_before << 20u));
-        int product = int(uint(int(v >> 20u)) * 16u);
+        uint v_1 = (parameters.report_token < 0x100000u) ? parameters.report_token : (parameters.report_token + (report_before << 20u));
+        int product = int(uint(int(v_1 >> 20u)) * 16u);
         uint report_before_1 = compare_exchange(&report[product], 0u, parameters.report_token);
         if (report_before_1 == 0u) {
-            int sum_1 = int(uint(product) + 1u);
-            atomic_store_explicit(&report[sum_1], fault_site_1 - 1u, memory_order_relaxed);
-            atomic_store_explicit(&report[int(uint(sum_1) + 1u)], fault_value_2, memory_order_relaxed);
-            atomic_store_explicit(&report[int(uint(sum_1) + 2u)], fault_value_3, memory_order_relaxed);
+            int sum = int(uint(product) + 1u);
+            atomic_store_explicit(&report[sum], fault_site_1 - 1u, memory_order_relaxed);
+            atomic_store_explicit(&report[int(uint(sum) + 1u)], fault_value_2, memory_order_relaxed);
+            atomic_store_explicit(&report[int(uint(sum) + 2u)], fault_value_3, memory_order_relaxed);
         }
     }
 }

@@ -37,6 +37,7 @@ fn main(
     var element: f32;
     var element_1: f32;
 
+    let zero = parameters.total - min(parameters.total, 0x7fffffffu);
     let cube = workgroup_id.y * num_workgroups.x + workgroup_id.x;
     let position = cube * 128u + local_invocation_index;
     if (position >= parameters.total) {
@@ -55,7 +56,7 @@ fn main(
         if (holds) {
             element = x[i];
         } else {
-            element = 0.0f;
+            element = bitcast<f32>(zero);
             if (fault_site == 0u) {
                 fault_site = 1u;
                 fault_value = bitcast<u32>(i);
@@ -65,7 +66,7 @@ fn main(
         if (holds_1) {
             element_1 = y[i];
         } else {
-            element_1 = 0.0f;
+            element_1 = bitcast<f32>(zero);
             if (fault_site == 0u) {
                 fault_site = 2u;
                 fault_value = bitcast<u32>(i);
@@ -73,9 +74,9 @@ fn main(
             }
         }
     }
-    let sum = parameters.a * element + element_1;
+    let v = fma(parameters.a, element, element_1);
     if (holds_1) {
-        y[i] = sum;
+        y[i] = v;
     } else {
         if (fault_site == 0u) {
             fault_site = 3u;
@@ -88,14 +89,14 @@ fn main(
     let fault_value_3 = fault_value_1;
     if (fault_site_1 != 0u) {
         let report_before = atomicLoad(&report[0i]);
-        let v = select(parameters.report_token + (report_before << 20u), parameters.report_token, (parameters.report_token < 0x100000u));
-        let product = i32(v >> 20u) * 16i;
+        let v_1 = select(parameters.report_token + (report_before << 20u), parameters.report_token, (parameters.report_token < 0x100000u));
+        let product = i32(v_1 >> 20u) * 16i;
         let report_before_1 = compare_exchange_report(product, 0u, parameters.report_token);
         if (report_before_1 == 0u) {
-            let sum_1 = product + 1i;
-            atomicStore(&report[sum_1], fault_site_1 - 1u);
-            atomicStore(&report[sum_1 + 1i], fault_value_2);
-            atomicStore(&report[sum_1 + 2i], fault_value_3);
+            let sum = product + 1i;
+            atomicStore(&report[sum], fault_site_1 - 1u);
+            atomicStore(&report[sum + 1i], fault_value_2);
+            atomicStore(&report[sum + 2i], fault_value_3);
         }
     }
 }

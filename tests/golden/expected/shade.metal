@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -22,6 +19,9 @@ kernel void shade(
 ) {
     float result = {};
 
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    float one = as_type<float>(zero ^ 0x3f800000u);
+    float minus_zero = as_type<float>(zero ^ 0x80000000u);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     uint position = cube * 128u + unit;
     if (position >= parameters.total) {
@@ -30,10 +30,13 @@ kernel void shade(
     int index_0 = int(position);
     float x = distances[index_0];
     float distance = fabs(x);
-    if (distance > parameters.circle_radius) {
-        result = 0.0f;
+    bool holds = (int(as_type<uint>(parameters.circle_radius) | zero) & 0x7fffffff) > 0x7f800000;
+    bool holds_1 = ((int(as_type<uint>(distance) | zero) & 0x7fffffff) > 0x7f800000) || holds;
+    if ((distance > parameters.circle_radius) && (!holds_1)) {
+        result = as_type<float>(zero);
     } else {
-        result = (parameters.circle_radius - distance) * parameters.circle_softness;
+        float v = fma(fma(-one, distance, parameters.circle_radius), parameters.circle_softness, minus_zero);
+        result = v;
     }
     distances[index_0] = result;
 }

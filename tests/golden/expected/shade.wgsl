@@ -17,6 +17,9 @@ fn main(
 ) {
     var result: f32;
 
+    let zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    let one = bitcast<f32>(zero ^ 0x3f800000u);
+    let minus_zero = bitcast<f32>(zero ^ 0x80000000u);
     let cube = workgroup_id.y * num_workgroups.x + workgroup_id.x;
     let position = cube * 128u + local_invocation_index;
     if (position >= parameters.total) {
@@ -25,12 +28,13 @@ fn main(
     let index_0 = i32(position);
     let x = distances[index_0];
     let distance = abs(x);
-    let holds = u32(bitcast<i32>(parameters.circle_radius) & 0x7fffffffi) > 0x7f800000u;
-    let holds_1 = (distance > parameters.circle_radius) & (!((u32(bitcast<i32>(distance) & 0x7fffffffi) > 0x7f800000u) | holds));
-    if (holds_1) {
-        result = 0.0f;
+    let holds = u32(i32(bitcast<u32>(parameters.circle_radius) | zero) & 0x7fffffffi) > 0x7f800000u;
+    let holds_1 = (u32(i32(bitcast<u32>(distance) | zero) & 0x7fffffffi) > 0x7f800000u) | holds;
+    if ((distance > parameters.circle_radius) & (!holds_1)) {
+        result = bitcast<f32>(zero);
     } else {
-        result = (parameters.circle_radius - distance) * parameters.circle_softness;
+        let v = fma(fma(-one, distance, parameters.circle_radius), parameters.circle_softness, minus_zero);
+        result = v;
     }
     distances[index_0] = result;
 }

@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -38,13 +35,14 @@ kernel void tile_product(
     uint3 cube_position [[threadgroup_position_in_grid]],
     uint3 cube_count [[threadgroups_per_grid]]
 ) {
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     if (cube >= parameters.total) {
         return;
     }
     simdgroup_half8x8 left = load_fragment(&a[0], ulong(8), false);
     simdgroup_half8x8 right = load_fragment(&b[0], ulong(8), false);
-    simdgroup_float8x8 v = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+    simdgroup_float8x8 v = make_filled_simdgroup_matrix<float, 8, 8>(as_type<float>(zero));
     simdgroup_float8x8 v_1 = mma(fragment_to_float(left), fragment_to_float(right), v);
     simdgroup_store(v_1, &out[0], ulong(8), ulong2(0ul), false);
 }

@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -22,6 +19,8 @@ kernel void tree_sum(
     threadgroup float partial[64];
     int step = {};
 
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    float one = as_type<float>(zero ^ 0x3f800000u);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     uint position = cube * 64u + unit;
     if (cube >= parameters.total) {
@@ -37,9 +36,9 @@ kernel void tree_sum(
         if (unit_pos < step) {
             float x_1 = partial[unit_pos];
             float x_2 = partial[int(uint(unit_pos) + uint(step))];
-            int bits = min(as_type<int>(x_1), 0x7ffffffe);
-            int bits_1 = min(as_type<int>(x_2), 0x7ffffffe);
-            partial[unit_pos] = as_type<float>(bits) + as_type<float>(bits_1);
+            int bits = min(int(as_type<uint>(x_1) | zero), 0x7ffffffe);
+            int bits_1 = min(int(as_type<uint>(x_2) | zero), 0x7ffffffe);
+            partial[unit_pos] = fma(one, as_type<float>(bits_1), as_type<float>(bits));
         }
         step = step >> 1;
     }

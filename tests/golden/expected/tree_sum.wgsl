@@ -17,6 +17,8 @@ fn main(
 ) {
     var step: i32;
 
+    let zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    let one = bitcast<f32>(zero ^ 0x3f800000u);
     let cube = workgroup_id.y * num_workgroups.x + workgroup_id.x;
     let position = cube * 64u + local_invocation_index;
     if (cube >= parameters.total) {
@@ -32,9 +34,9 @@ fn main(
         if ((u32(unit_pos) ^ 0x80000000u) < (u32(step) ^ 0x80000000u)) {
             let x_1 = partial[unit_pos];
             let x_2 = partial[unit_pos + step];
-            let bits = min(bitcast<i32>(x_1), 0x7ffffffei);
-            let bits_1 = min(bitcast<i32>(x_2), 0x7ffffffei);
-            partial[unit_pos] = bitcast<f32>(bits) + bitcast<f32>(bits_1);
+            let bits = min(i32(bitcast<u32>(x_1) | zero), 0x7ffffffei);
+            let bits_1 = min(i32(bitcast<u32>(x_2) | zero), 0x7ffffffei);
+            partial[unit_pos] = fma(one, bitcast<f32>(bits_1), bitcast<f32>(bits));
         }
         step = step >> 1u;
     }

@@ -1,8 +1,5 @@
-// Needs MSL 3.0, with fast math off.
+// Needs MSL 3.0.
 #include <metal_stdlib>
-#if __METAL_VERSION__ >= 320
-#pragma METAL fp math_mode(safe)
-#endif
 
 using namespace metal;
 
@@ -22,6 +19,8 @@ kernel void widen(
 ) {
     int step = {};
 
+    uint zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    float minus_zero = as_type<float>(zero ^ 0x80000000u);
     uint cube = cube_position.y * cube_count.x + cube_position.x;
     uint position = cube * 128u + unit;
     if (position >= parameters.total) {
@@ -38,6 +37,6 @@ kernel void widen(
         }
         step = int(uint(step_1) + 1u);
         int k = int(uint(index_0) + (uint(step_1) * 64u));
-        out[k] = float(x[k]) * 2.0f;
+        out[k] = fma(float(x[k]), 2.0f, minus_zero);
     }
 }

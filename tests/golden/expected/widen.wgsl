@@ -18,6 +18,8 @@ fn main(
 ) {
     var step: i32;
 
+    let zero = parameters.total - min(parameters.total, 0x7fffffffu);
+    let minus_zero = bitcast<f32>(zero ^ 0x80000000u);
     let cube = workgroup_id.y * num_workgroups.x + workgroup_id.x;
     let position = cube * 128u + local_invocation_index;
     if (position >= parameters.total) {
@@ -35,6 +37,6 @@ fn main(
         }
         step = step_1 + 1i;
         let k = index_0 + step_1 * 64i;
-        out[k] = f32(x[k]) * 2.0f;
+        out[k] = fma(f32(x[k]), 2.0f, minus_zero);
     }
 }

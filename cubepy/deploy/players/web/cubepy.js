@@ -420,11 +420,14 @@ class Model {
     if (this.#failure) throw this.#failure;
     const [plan, tensors] = this.#choosePlan(inputs ?? {});
     const [readable, verdict] = watched(this.#device, () => this.#submit(plan, tensors));
+    // Firefox looks for finished work only every 100 ms, and whenever something is submitted.
+    const reminder = setInterval(() => this.#device.queue.submit([]), 1);
     try {
       await Promise.all([verdict, readable.mapAsync(GPUMapMode.READ)]);
     } catch (error) {
       this.#failure ??= new CubepyError(error.code === "out-of-memory" ? error.code : "device-failed", error.message);
     }
+    clearInterval(reminder);
     if (this.#failure) throw this.#failure;
     try {
       const download = readable.getMappedRange();
