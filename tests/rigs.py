@@ -67,6 +67,18 @@ def lacking(what, how):
     pytest.fail(message, pytrace=False) if STRICT else pytest.skip(message)
 
 
+def windows_lacks(what):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {what}")
+
+
+def link(path, target):
+    """Windows keeps symbolic links for privileged users, and wine only pretends to make them."""
+    with contextlib.suppress(*[OSError] * (sys.platform == "win32")):
+        path.symlink_to(target, (path.parent / target).is_dir())
+    if not path.is_symlink():
+        lacking("symbolic links", "turn on Developer Mode in Windows")
+
+
 def swiftshader_manifest():
     chromium = find_chromium()
     folders = [Path(chromium).resolve().parent] if chromium else []

@@ -132,3 +132,8 @@ def test_mistakes(file, suffix, options, message, capfd):
     out, err = capfd.readouterr()
     assert not out
     assert message in err
+
+
+def test_a_letter_that_the_code_page_lacks_is_escaped(tmp_path):
+    done = rigs.run_python("-m", "cubepy", "player", "web", tmp_path / "é", PYTHONIOENCODING="cp932")
+    assert done.returncode == 0 and "\\xe9" in done.stdout, done.stderr

@@ -34,7 +34,9 @@ def _read(file: str) -> HostArray | dict[str, HostArray]:
             return np.array(found)
         with found:
             return {name: np.asarray(array) for name, array in found.items()}
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, OSError) as error:
+        if isinstance(error, OSError) and getattr(error, "winerror", None) != 8:  # how Windows refuses to map too much
+            raise
         raise ArgumentError(f"{file} is not a whole .npy or .npz file of numbers. Write one with np.save.") from None
 
 

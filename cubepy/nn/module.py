@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -394,11 +395,12 @@ class Module(Watched):
     def summary(self) -> str:
         """A table of the modules, with the parameters that each holds itself. A shared one counts once."""
         rows, counted = [("Name", "Module", "Shapes", "Parameters")], set[int]()
+        by = "×" if "×".encode(getattr(sys.stdout, "encoding", None) or "utf-8", "ignore") else "x"
         for name, module in self.named_modules():
             own = list(module.parameters(recurse=False))
             count = sum(parameter.size for parameter in own if id(parameter) not in counted)
             counted.update(map(id, own))
-            shapes = " ".join("×".join(map(str, parameter.shape)) or "1" for parameter in own)
+            shapes = " ".join(by.join(map(str, parameter.shape)) or "1" for parameter in own)
             rows.append((name, type(module).__name__, shapes, f"{count:,}" if own else ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map("{:{}{}}".format, row, "<<<>", widths)).rstrip() for row in rows]

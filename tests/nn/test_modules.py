@@ -1,6 +1,8 @@
 """Buffers, freezing, shared weights, containers and initialisers."""
 
+import contextlib
 import copy
+import io
 
 import numpy as np
 import pytest
@@ -64,6 +66,13 @@ def test_summary_counts_a_shared_weight_once(cpu):
     lines = net.summary().splitlines()
     assert lines[-2].split() == ["head.2", "Linear", "3×2", "3", "3"]
     assert lines[-1] == "18 parameters, 15 trainable; 96 bytes with buffers"
+
+
+@pytest.mark.parametrize("encoding", ["cp932", "cp1251", "cp1252", "cp874"])
+def test_a_summary_can_be_printed_in_the_code_pages_of_windows(cpu, encoding):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as pipe:
+        print(nn.Linear(2, 3).summary(), flush=True)
+    assert "3x2 3" in pipe.buffer.getvalue().decode(encoding).replace("×", "x")
 
 
 @pytest.mark.parametrize(

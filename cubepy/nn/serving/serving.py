@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,7 @@ from cubepy.nn.serving.worker_pool import WorkerPool
 from cubepy.runtime.device import Device, device
 
 DEFAULT_BATCH_SIZE = 32
+_LONGEST_WAIT = 0.1 if sys.platform == "win32" else -1  # there, Ctrl-C does not end a wait for a lock
 
 
 def _sizes(batch_size: int | None, pad_to: Iterable[int] | None, possible: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -107,7 +109,8 @@ class Serving:
         request = BlockingRequest()
         self._put(request, inputs, named, timeout_ms)
         try:
-            request.lock.acquire()
+            while not request.lock.acquire(True, _LONGEST_WAIT):
+                pass
         except BaseException:
             self._queue.withdraw(request)
             raise

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -34,9 +36,13 @@ class WorkerPool:
 
     def _work(self, worker: Worker) -> None:
         self.idents.add(threading.get_ident())
+        if sys.platform == "win32":  # or a wait for a batch or a deadline ends only at the next tick, of 15.6 ms
+            ctypes.windll.winmm.timeBeginPeriod(1)
         try:
             untraced(worker.serve)
         finally:
+            if sys.platform == "win32":
+                ctypes.windll.winmm.timeEndPeriod(1)
             self.idents.discard(threading.get_ident())
             self._left.remove(worker)
             if not self._left:

@@ -84,7 +84,7 @@ class Profile:
         """A row for each of `kernels`, or with `in_order` for each of `dispatches`; at most `limit` of them."""
         totals = [_total([each]) for each in self.dispatches] if in_order else self.kernels
         shown, whole = totals[:limit], self.time
-        rows = [("calls", "total µs", "each µs", "share", "GB/s", "TFLOP/s", "line", "kernel")]
+        rows = [("calls", "total us", "each us", "share", "GB/s", "TFLOP/s", "line", "kernel")]
         rows += (_cells(total, whole) for total in shown)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"{len(self.dispatches):,} dispatches, {whole * 1e3:,.3f} ms on {self._device._queue.label}"]

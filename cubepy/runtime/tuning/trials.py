@@ -79,7 +79,7 @@ class Autotuner:
         if budget.shows_progress:
             gain = f", {medians[0] / winner.seconds:.2f} times as quick as the default" if best and 0 in medians else ""
             counts = f"{tried} of {len(self.candidates)} tried, {len(self._problems)} rejected"
-            show(f"tuned {self.title}: {winner.candidate} takes {winner.seconds * 1e6:,.1f} µs{gain} ({counts})\n")
+            show(f"tuned {self.title}: {winner.candidate} takes {winner.seconds * 1e6:,.1f} us{gain} ({counts})\n")
         return self.candidates[best]
 
     def verdicts(self) -> tuple[Verdict, ...]:

@@ -2,8 +2,11 @@
 
 import asyncio
 import collections
+import ctypes
 import dataclasses
+import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -36,6 +39,21 @@ def test_a_lone_request_waits_for_company_and_then_leaves():
         start = time.perf_counter()
         same(serving.submit(rows(0)).result(PATIENCE), expected(rows(0)))
         assert time.perf_counter() - start > 0.05
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has a coarse timer")
+def test_the_timer_is_fine_for_as_long_as_a_worker_lives(monkeypatch):
+    """The waits themselves prove nothing under wine, whose timer is always fine."""
+    real, calls = ctypes.windll.winmm, []
+    spy = types.SimpleNamespace(
+        timeBeginPeriod=lambda ms: calls.append(("begin", ms, real.timeBeginPeriod(ms))),
+        timeEndPeriod=lambda ms: calls.append(("end", ms, real.timeEndPeriod(ms))),
+    )
+    monkeypatch.setattr(ctypes.windll, "winmm", spy)
+    with nn.Serving(expected) as serving:
+        serving.run(rows(0))
+        assert calls == [("begin", 1, 0)]
+    assert calls == [("begin", 1, 0), ("end", 1, 0)]
 
 
 def test_company_does_not_prolong_the_wait():

@@ -185,7 +185,10 @@ def test_ctrl_c_withdraws_the_request(ctrl_c):
         while not serving.statistics().accepted:
             time.sleep(0.01)
         time.sleep(0.05)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if sys.platform == "win32":
+            signal.raise_signal(signal.SIGINT)  # there, Ctrl-C always arrives on another thread
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with nn.Serving(model := Watched(), batch_timeout_ms=FOR_EVER) as serving:
         threading.Thread(target=interrupt).start()

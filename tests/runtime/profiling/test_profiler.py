@@ -127,6 +127,12 @@ def test_an_exception_ends_the_profile_and_keeps_what_ran(vulkan):
         pass
 
 
+def test_the_table_can_be_printed_in_any_code_page(cpu):
+    with cb.profile() as profile:
+        churn.forall(4)(cb.zeros(4), 1)
+    assert profile.dispatches and str(profile).isascii()
+
+
 def test_the_table_and_the_trace_hold_the_same_figures(cpu, tmp_path):
     x = cb.tensor(np.zeros(1000, np.float32))
     with cb.profile() as profile:
