@@ -3,6 +3,7 @@ import gc
 import random
 import signal
 import sys
+import zlib
 
 import hypothesis
 import numpy as np
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--targets", type=int, metavar="N", help="run each test of kernels, tensors and nn on cpu and N more targets"
     )
+    parser.addoption("--one-in", type=int, metavar="N", help="run one case in N, picked by its name, and no slow ones")
     parser.addoption("--all-onnx", action="store_true", help="run all of the ONNX tests on GPUs too, not a sample")
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are slow on software drivers")
 
@@ -84,6 +86,10 @@ def pytest_collection_modifyitems(config, items):
     sampled = items if _is_quick(config) else [item for item in items if item.nodeid.startswith(LIBRARY_TESTS)]
     left_out = set(_beyond(count, sampled)) if (count := _target_count(config)) else set()
     left_out.update(item for item in items if _is_quick(config) and item.get_closest_marker("slow"))
+    if one_in := config.getoption("one_in", None):
+        left_out.update(
+            item for item in items if item.get_closest_marker("slow") or zlib.crc32(item.nodeid.encode()) % one_in
+        )
 
     def is_wanted(item):
         is_too_slow = item.get_closest_marker("exhaustive") and not config.getoption("exhaustive", False)

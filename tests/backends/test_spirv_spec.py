@@ -13,7 +13,7 @@ ENUMS = [value for value in vars(spec).values() if isinstance(value, enum.EnumTy
 
 def load(name):
     path = f"spirv/unified1/{name}.grammar.json"
-    return json.loads((rigs.khronos_headers(path) / path).read_text())
+    return json.loads((rigs.khronos_headers(path) / path).read_text("utf-8"))
 
 
 @pytest.fixture(scope="module")

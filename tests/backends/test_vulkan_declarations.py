@@ -14,7 +14,7 @@ from cubepy.backends.vulkan import api, compiled
 from tests import rigs
 
 FOLDER = rigs.ROOT / "cubepy/backends/vulkan"
-DECLARATIONS = (FOLDER / "declarations.h").read_text()
+DECLARATIONS = (FOLDER / "declarations.h").read_text("utf-8")
 STANDARD_TYPES = "typedef int uint8_t, int32_t, uint32_t, uint64_t, uintptr_t, size_t;"
 PRELUDE = """
 #include <stddef.h>
@@ -84,7 +84,7 @@ def claims(declarations, header):
 
 def objections(declarations):
     include = rigs.khronos_headers("vulkan/vulkan_core.h")
-    header = (include / "vulkan/vulkan_core.h").read_text()
+    header = (include / "vulkan/vulkan_core.h").read_text("utf-8")
     if "VkCooperativeMatrixPropertiesKHR" not in header:
         rigs.lacking("our Vulkan declarations against recent headers", rigs.GET_TOOLS)
     if shutil.which("cc") is None:
@@ -131,6 +131,6 @@ def test_the_compiled_tables_are_those_of_the_declarations():
 
 def test_every_constant_in_use_is_declared():
     """They are looked up on first use, which for some is only when a driver fails."""
-    used = {name for path in FOLDER.glob("*.py") for name in re.findall(r"\bVK\.([A-Z0-9_]+)", path.read_text())}
+    used = {name for path in FOLDER.glob("*.py") for name in re.findall(r"\bVK\.([A-Z0-9_]+)", path.read_text("utf-8"))}
     assert "ERROR_DEVICE_LOST" in used
     assert {f"VK_{name}" for name in used} <= set(api.ffi.typeof("enum VkConstant").relements)

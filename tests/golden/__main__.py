@@ -6,5 +6,5 @@ texts = {file: render(file) for file in FILES}
 for stale in FOLDER.iterdir():
     stale.unlink()
 for file, text in texts.items():
-    (FOLDER / file).write_text(text)
+    (FOLDER / file).write_text(text, "utf-8", newline="\n")
 print(f"wrote {len(texts)} shaders in {FOLDER}")

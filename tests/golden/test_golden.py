@@ -14,7 +14,7 @@ from tests.golden import kernels, shaders
 def test_the_shader_is_the_one_that_was_reviewed(file):
     if file.endswith(".spvasm") and shutil.which("spirv-dis") is None:
         rigs.lacking("the golden SPIR-V", rigs.GET_TOOLS)
-    assert shaders.render(file) == (shaders.FOLDER / file).read_text(), __doc__
+    assert shaders.render(file) == (shaders.FOLDER / file).read_text("utf-8"), __doc__
 
 
 def test_no_golden_file_has_lost_its_kernel():

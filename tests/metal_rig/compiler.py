@@ -19,6 +19,7 @@ from tests.metal_rig import rules
 from tests.metal_rig.rules import Rejected
 
 _HERE = Path(__file__).parent
+_CLOSE = getattr(_ctypes, "dlclose", None)  # Windows has none, and never runs the rig
 # Generic pointers stay, because clang cannot copy a struct without them; rules.py refuses them in the text.
 _NOT_IN_MSL = (
     "cl_khr_fp64",
@@ -168,7 +169,7 @@ class Function:
             ends = rules.loop_ends(code)
             self._work.loop_ends = (ctypes.c_int * len(ends))(*ends)
 
-    def __del__(self, close=_ctypes.dlclose):
+    def __del__(self, close=_CLOSE):
         if self._library is not None:  # a process can map only so many
             close(self._library._handle)
 

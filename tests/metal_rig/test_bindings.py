@@ -33,7 +33,7 @@ def metadata():
     objc, names = mock.MagicMock(arch="arm64"), {}
     objc.createStructType = lambda name, encoding, fields, *_: (encoding, fields)
     with mock.patch.dict("sys.modules", objc=objc):
-        exec(path.read_text(), names)
+        exec(path.read_text("utf-8"), names)
     signatures = collections.defaultdict(list)
     for call in objc.registerMetaDataForSelector.call_args_list:
         _, selector, signature = call.args
@@ -76,7 +76,7 @@ def test_functions_and_structs_exist(metadata):
 
 
 def test_the_driver_names_nothing_else_even_on_paths_that_no_test_takes():
-    trees = [ast.parse(path.read_text()) for path in Path(metal.__file__).parent.glob("*.py")]
+    trees = [ast.parse(path.read_text("utf-8")) for path in Path(metal.__file__).parent.glob("*.py")]
     attributes = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     objective_c = {name for name in attributes if re.match(r"MTL|[a-z]+[A-Z]", name)}
     known = set(SELECTORS) | set(framework.ENUMS) | {"MTLCompileOptions", "MTLCopyAllDevices"}

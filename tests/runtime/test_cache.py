@@ -123,7 +123,7 @@ def test_a_read_only_cache_is_still_read(cpu, compiled, monkeypatch):
 
 
 def test_a_full_disk_leaves_no_part_of_an_entry(cpu, compiled, tmp_path, monkeypatch):
-    if not os.path.exists("/dev/full"):
+    if os.name != "posix" or not os.path.exists("/dev/full"):
         pytest.skip("this system has no /dev/full")
     real_open = os.open
 

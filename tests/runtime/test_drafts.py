@@ -13,6 +13,7 @@ import cubepy as cb
 from cubepy import nn
 from cubepy.cli import main
 from cubepy.runtime import cache, drafts
+from tests import rigs
 
 PAUSED_WRITER = """
 import os, pathlib, sys
@@ -75,6 +76,7 @@ def test_writers_of_one_file_do_not_break_each_other(tmp_path):
     assert (data, hidden(tmp_path)) == (data[:1] * 1000, [])
 
 
+@rigs.windows_lacks("way to delete an open file")
 def test_a_draft_that_is_swept_by_mistake_is_written_again(tmp_path, monkeypatch):
     thefts = [lambda: (tmp_path / hidden(tmp_path)[0]).unlink()]
     monkeypatch.setattr(os, "fsync", lambda _: thefts and thefts.pop()())

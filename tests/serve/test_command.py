@@ -67,8 +67,9 @@ def test_a_bundle_behind_a_token(bundle, tmp_path, vulkan):
             np.testing.assert_array_equal(result.as_numpy("y"), expected(rows(0, 9)))
         with pytest.raises(triton.InferenceServerException, match=r"\[413\].* may have 9"):
             client.infer("my_model", [as_input("x", rows(0, 10))], headers=token)
-        process.send_signal(signal.SIGINT)  # while the client's connection is open
-        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+        if sys.platform != "win32":  # which cannot send one process Ctrl-C
+            process.send_signal(signal.SIGINT)  # while the client's connection is open
+            assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
 
 
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
@@ -91,6 +92,7 @@ def busy(bundle):
         yield process, address, waiting
 
 
+@rigs.windows_lacks("way to send one process Ctrl-C or SIGTERM")
 def test_sigterm_stops_listening_and_answers_the_requests_that_have_begun(busy):
     process, address, waiting = busy
     body = json.dumps({"inputs": [ONE_ROW["inputs"][0] | {"shape": [3, 3], "data": [0] * 9}]}).encode()
@@ -105,6 +107,7 @@ def test_sigterm_stops_listening_and_answers_the_requests_that_have_begun(busy):
     assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
 
 
+@rigs.windows_lacks("way to send one process Ctrl-C or SIGTERM")
 def test_a_second_ctrl_c_does_not_wait(busy):
     process, address, waiting = busy
     process.send_signal(signal.SIGINT)
@@ -114,6 +117,7 @@ def test_a_second_ctrl_c_does_not_wait(busy):
     assert "stopped before every request" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
 
 
+@rigs.windows_lacks("os.killpg")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_large_json_is_still_converted_after_a_signal_to_every_process(bundle, number):
     body = json.dumps(ONE_ROW).encode().ljust(1 << 20)

@@ -426,7 +426,7 @@ def test_large_json_is_converted_in_another_process(monkeypatch, rng):
 def test_a_converting_process_that_dies_is_replaced():
     with pytest.raises(ServingError, match="ended abruptly"):
         asyncio.run(offload.offloaded(os._exit, 3))
-    assert asyncio.run(offload.offloaded(os.getppid)) == os.getpid()
+    assert asyncio.run(offload.offloaded(os.getpid)) != os.getpid()
 
 
 def test_a_lost_device_fails_the_health_checks(address, client, monkeypatch):

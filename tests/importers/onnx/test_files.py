@@ -13,6 +13,7 @@ import safetensors.numpy
 import cubepy as cb
 from cubepy.deploy import OnnxError, load_onnx
 from cubepy.importers.onnx.files import read_tensor
+from tests import rigs
 from tests.importers.onnx.models import floats, model
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -43,7 +44,7 @@ def written(path, data):
 
 def linked(path, target):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(os.path.relpath(target, path.parent))
+    rigs.link(path, os.path.relpath(target, path.parent))
     return path
 
 

@@ -468,7 +468,9 @@ def test_only_a_handle_sets_its_value_and_vertex():
     """A plan would not notice a change that went unmarked."""
     package, setters = Path(cb.__file__).parent, set()
     for path in (path for folder in ("tensors", "nn", "deploy", "serve") for path in (package / folder).rglob("*.py")):
-        stores = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(getattr(n, "ctx", None), ast.Store))
+        stores = (
+            n for n in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(getattr(n, "ctx", None), ast.Store)
+        )
         if any(getattr(store, "attr", None) in ("_own_node", "_own_vertex") for store in stores):
             setters.add(path.relative_to(package).as_posix())
     assert setters == {"tensors/handle.py"}
