@@ -37,6 +37,7 @@ class Hardware:
     bandwidth: int  # of memory, in GB/s
     registers: int  # of 32 bits, that a unit can have before it spills
     plane_sizes: tuple[int, int]  # the smallest and the largest
+    has_matrix_units: bool = True  # False where fragments, if there are any, are emulated or known to be slow
 
 
 @dataclass(frozen=True)

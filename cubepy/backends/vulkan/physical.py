@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy.backends.driver import DISCRETE, GRANULE, INTEGRATED, SOFTWARE, Adapter, Hardware, Limits
-from cubepy.backends.hardware import identify
+from cubepy.backends.hardware import best_plane_size, identify
 from cubepy.backends.raw import WIDE_PLANES, RawLimits, float_atomics
 from cubepy.backends.shader import FragmentShape
 from cubepy.backends.software import has_loop_faults, loses_loop_values
@@ -174,14 +174,18 @@ class PhysicalDevice:
             buffers = min(buffers, _PORTABILITY_BINDINGS)
         extras = tuple(words for name, words in _RAW_EXTRAS.items() if name in self._optional)
         self.raw_limits = RawLimits(tuple(limits.maxComputeWorkGroupSize), extras)
+        hardware = self._hardware(adapter, properties, plane_sizes)
+        plane_size = best_plane_size(hardware, planes.subgroupSize)
+        if units > plane_size * self.controlled_planes:  # a size must hold for every cube
+            plane_size = planes.subgroupSize
         self.limits = Limits(
             max_units=units,
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             max_buffers=min(_MAX_BINDINGS, buffers),
             max_array_bytes=largest // GRANULE * GRANULE,
-            plane_size=planes.subgroupSize if flags["planes"] else None,
+            plane_size=plane_size if flags["planes"] else None,
             fragments=fragments if flags["fragments"] else (),
-            hardware=self._hardware(adapter, properties, plane_sizes),
+            hardware=hardware,
         )
         push_bytes = min(256, limits.maxPushConstantsSize)
         version = (

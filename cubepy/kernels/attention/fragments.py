@@ -43,79 +43,90 @@ HEAVIEST = 1024.0  # the most that a unit's weights may add up to in a step
 
 @dataclass(frozen=True)
 class Tiling:
-    fragment: int  # rows, columns and depth
+    fragment: tuple[int, int, int]  # rows, columns and depth
     plane_size: int
     planes: int  # each takes one fragment of queries
     across: int  # fragments of keys in each step, at least
+    holds_queries: bool = True  # in registers, and not in shared memory
+    parts: int = 1  # of the values' features. Each has its own cubes, which compute the scores again.
 
     @property
     def keys(self) -> int:
-        return max(self.across * self.fragment, self.group_size * LANES)
+        return max(self.across * self.fragment[1], self.fragment[2], self.group_size * LANES)
 
     @property
     def rows(self) -> int:
-        return self.planes * self.fragment
+        return self.planes * self.fragment[0]
 
     @property
     def group_size(self) -> int:
         """The units that share a row."""
-        return self.plane_size // self.fragment
+        return self.plane_size // self.fragment[0]
+
+    def registers(self, problem: Problem) -> int:
+        """The sums and scores, which Intel's compiler holds twice, the queries, and the next keys and values."""
+        key, value = problem.key.features, problem.value.features // self.parts
+        held = (2 * (value + self.keys) + self.holds_queries * key // 2) // self.group_size
+        return held + self.keys * (key + value) // (2 * self.planes * self.plane_size)
 
     def fits(self, limits: Limits, features: int) -> bool:
-        halves = max(2 * self.keys, self.rows) * (features + PADDING)
+        lines = max(2 * self.keys, self.rows) if self.holds_queries else 2 * self.keys + self.rows
+        halves = lines * (features + PADDING)
         size = 2 * halves + 2 * self.rows * (self.keys + PADDING) + 4 * self.rows * (self.keys + QUAD) + 4
         is_shared_out = self.group_size > 0 and self.keys % (self.group_size * LANES) == 0
         return is_shared_out and size <= limits.max_shared_bytes and self.planes * self.plane_size <= limits.max_units
 
     def launch(self, problem: Problem) -> None:
-        launcher = fragment_attention[problem.cubes(self.rows), self.planes * self.plane_size]
-        problem.described(launcher, f"{self.rows} queries by {self.planes} planes")(problem, self)
+        launcher = fragment_attention[problem.cubes(self.rows) * self.parts, self.planes * self.plane_size]
+        detail = f"{self.rows} queries by {self.planes} planes" + f", {self.parts} parts" * (self.parts > 1)
+        part = problem.value._replace(features=problem.value.features // self.parts)
+        problem.described(launcher, detail)(problem._replace(value=part), self)
 
 
 @func
-def fetch_tokens(heads: Heads, batch: int, head: int, first: int, count: int) -> Any:
+def fetch_tokens(heads: Heads, batch: int, head: int, first: int, count: int, start: int = 0) -> Any:
     places = vector_positions(count, heads.features, LANES)
-    return tuple(heads.read(heads.row(batch, head, first + line), along, f16) for line, along in places)
+    return tuple(heads.read(heads.row(batch, head, first + line), start + along, f16) for line, along in places)
 
 
 @func
 def own_row(tiling: Tiling) -> tuple[int, int]:
     """This unit's query within the cube, and its place in that query's group."""
-    member, row = divmod(UNIT_POS_PLANE, tiling.fragment)
-    return PLANE_POS * tiling.fragment + row, member
+    member, row = divmod(UNIT_POS_PLANE, tiling.fragment[0])
+    return PLANE_POS * tiling.fragment[0] + row, member
 
 
 @func
 def over_group(value: float, combine: Any, tiling: Tiling) -> Any:
     for level in unroll(range(4)):
         if 1 << level < tiling.group_size:
-            value = combine(value, plane_shuffle_xor(value, tiling.fragment << level))
+            value = combine(value, plane_shuffle_xor(value, tiling.fragment[0] << level))
     return value
 
 
 @func
-def place_of(array: Array[Any], j: int, tiling: Tiling) -> tuple[int, int]:
+def place_of(array: Array[Any], column: int, tiling: Tiling) -> tuple[int, int]:
     """The offset and stride of a plane's fragment."""
     pitch = array.shape[1]
-    return (PLANE_POS * pitch + j) * tiling.fragment, pitch
+    return PLANE_POS * pitch * tiling.fragment[0] + column, pitch
 
 
 @func
 def pass_sums(sums: Array[Any], scores: Array[Any], use: Any, details: Any, comes_back: bool, tiling: Tiling) -> None:
     """`use(place, feature, *details)` for each quad of this unit's sums, which is at that place among the scores."""
-    size, (row, member) = tiling.fragment, own_row(tiling)
+    (m, size, _), (row, member) = tiling.fragment, own_row(tiling)
     for start in unroll(range(0, len(sums), tiling.keys // size)):
         count = min(tiling.keys // size, len(sums) - start)
         for j in unroll(range(count)):
-            store_fragment(sums[start + j], scores, *place_of(scores, j, tiling))
+            store_fragment(sums[start + j], scores, *place_of(scores, j * size, tiling))
         sync_cube()
         for quad in range(member, count * size // QUAD, tiling.group_size):
             use(scores.vectors(QUAD), row * (scores.shape[1] // QUAD) + quad, start * size + quad * QUAD, *details)
         sync_cube()
         if comes_back:
             for j in unroll(range(count)):
-                kind = fragment_type("sum", f32, size, size)
-                sums[start + j] = load_fragment(kind, scores, *place_of(scores, j, tiling))
+                kind = fragment_type("sum", f32, m, size)
+                sums[start + j] = load_fragment(kind, scores, *place_of(scores, j * size, tiling))
             sync_cube()
 
 
@@ -134,24 +145,27 @@ def _store(
 
 @func
 def add_values(sums: Array[Any], weights: Array[Any], staged: Array[Any], start: int, tiling: Tiling) -> None:
-    size, pitch = tiling.fragment, len(sums) * tiling.fragment + PADDING
-    a_type, b_type = fragment_type("a", f16, size, size), fragment_type("b", f16, size, size)
-    for k in unroll(range(tiling.keys // size)):
+    (m, n, depth), pitch = tiling.fragment, len(sums) * tiling.fragment[1] + PADDING
+    a_type, b_type = fragment_type("a", f16, m, depth), fragment_type("b", f16, depth, n)
+    for k in unroll(range(0, tiling.keys, depth)):
         shares = load_fragment(a_type, weights, *place_of(weights, k, tiling))
         for j in unroll(range(len(sums))):
-            sums[j] = mma(shares, load_fragment(b_type, staged, start + (k * pitch + j) * size, pitch), sums[j])
+            sums[j] = mma(shares, load_fragment(b_type, staged, start + k * pitch + j * n, pitch), sums[j])
 
 
 @kernel(checked=False)
 def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
     query, key, value = problem.query, problem.key, problem.value
-    size, keys, blocks = tiling.fragment, tiling.keys, (query.length - 1) // tiling.rows + 1
-    a_type, b_type = fragment_type("a", f16, size, size), fragment_type("b", f16, size, size)
-    sum_type = fragment_type("sum", f32, size, size)
-    batch, head, block = unravel(CUBE_POS, (0, problem.heads, blocks))
+    (m, size, depth), keys, blocks = tiling.fragment, tiling.keys, (query.length - 1) // tiling.rows + 1
+    a_type, b_type = fragment_type("a", f16, m, depth), fragment_type("b", f16, depth, size)
+    sum_type = fragment_type("sum", f32, m, size)
+    cube, part = divmod(CUBE_POS, tiling.parts) if tiling.parts > 1 else (CUBE_POS, 0)
+    batch, head, block = unravel(cube, (0, problem.heads, blocks))
     top, (row, member) = (blocks - 1 - block) * tiling.rows, own_row(tiling)  # the longest causal rows start first
     key_pitch, values_start = key.features + PADDING, keys * (key.features + PADDING)
-    staged = shared(f16, max(values_start + keys * (value.features + PADDING), tiling.rows * key_pitch))
+    values_end = values_start + keys * (value.features + PADDING)
+    queries_start = 0 if tiling.holds_queries else values_end
+    staged = shared(f16, max(values_end, queries_start + tiling.rows * key_pitch))
     scores, weights = shared(f32, (tiling.rows, keys + QUAD)), shared(f16, (tiling.rows, keys + PADDING))
     last_rise = shared(i32, 1)
     if UNIT_POS == 0:
@@ -159,11 +173,10 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
 
     queries = fetch_tokens(query, batch, head, top, tiling.rows)
     next_keys = fetch_tokens(key, batch, head, 0, keys)
-    stage_tile(staged, 0, (tiling.rows, query.features), queries)
+    stage_tile(staged, queries_start, (tiling.rows, query.features), queries)
     sync_cube()
-    own_query = tuple(
-        load_fragment(a_type, staged, PLANE_POS * size * key_pitch + k, key_pitch) for k in range(0, key.features, size)
-    )
+    own_start, held_features = queries_start + PLANE_POS * m * key_pitch, key.features * tiling.holds_queries
+    held = tuple(load_fragment(a_type, staged, own_start + k, key_pitch) for k in range(0, held_features, depth))
     sync_cube()
 
     sums, reference, total = local(sum_type, value.features // size), f32(LOWEST), f32(0)
@@ -178,14 +191,20 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
     # A step adds the values of the step before, so that there is work to do while its own are fetched.
     for first in range(0, problem.keys_seen(top + tiling.rows - 1), keys):
         next_keys = fetch_tokens(key, batch, head, first + keys, keys)
-        values = fetch_tokens(value, batch, head, first, keys)
+        values = fetch_tokens(value, batch, head, first, keys, part * value.features)
         add_values(sums, weights, staged, values_start, tiling)
         for j in unroll(range(keys // size)):
             products = local(sum_type, 1)
-            for k in unroll(range(len(own_query))):
-                key_fragment = load_fragment(b_type, staged, j * size * key_pitch + k * size, key_pitch, True)
-                products[0] = mma(own_query[k], key_fragment, products[0])
-            store_fragment(products[0], scores, *place_of(scores, j, tiling))
+            for k, own_query in enumerate(held):
+                key_fragment = load_fragment(b_type, staged, j * size * key_pitch + k * depth, key_pitch, True)
+                products[0] = mma(own_query, key_fragment, products[0])
+            if not tiling.holds_queries:
+                for at in range(0, key.features, depth):
+                    key_fragment = load_fragment(b_type, staged, j * size * key_pitch + at, key_pitch, True)
+                    products[0] = mma(
+                        load_fragment(a_type, staged, own_start + at, key_pitch), key_fragment, products[0]
+                    )
+            store_fragment(products[0], scores, *place_of(scores, j * size, tiling))
         sync_cube()
 
         stage_tile(staged, 0, (keys, key.features), next_keys)
@@ -214,5 +233,6 @@ def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
             pass_sums(sums, scores, _scale, (shrink,), True, tiling)
 
     add_values(sums, weights, staged, values_start, tiling)
-    factor, first_result = share_of_total(over_group(total, add, tiling)), problem.result_row(batch, head, top + row)
+    factor = share_of_total(over_group(total, add, tiling))
+    first_result = problem.result_row(batch, head, top + row) * tiling.parts + part * value.features
     pass_sums(sums, scores, _store, (factor, problem.out, first_result, top + row < query.length), False, tiling)

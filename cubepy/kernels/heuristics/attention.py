@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.types import F16
-from cubepy.kernels.attention import decode, fragments, registers
+from cubepy.kernels.attention import decode, fragments, registers, tiles
 from cubepy.kernels.attention.problem import Method, Problem
-from cubepy.kernels.heuristics.occupancy import power_of_two_from, resident_units, rounded_cores
+from cubepy.kernels.heuristics.occupancy import (
+    has_registers,
+    is_timed,
+    power_of_two_from,
+    resident_units,
+    rounded_cores,
+)
 from cubepy.kernels.layout import QUAD
 from cubepy.kernels.matmul.fragments import LANES, largest_fragment
 
 FRAGMENT_SHAPES = ((4, 2), (2, 4))  # planes and fragments of keys, with the most queries first
+_LEAN_SHAPE, _MOST_PARTS = (8, 1), 4  # where registers are too few for those
+_TILED_GROUPS = (8, 16, 32)
 _SMALLEST_DECODE_GROUP = 16
 _FEWEST_SPLITS, _MOST_SPLITS = 8, 32
 
@@ -18,7 +26,7 @@ _FEWEST_SPLITS, _MOST_SPLITS = 8, 32
 def choose(problem: Problem, cube_size: int, limits: Limits) -> Method:
     if problem.query.length <= decode.MAX_QUERIES:
         return decode_tiling(problem, cube_size, limits)
-    return fragment_tiling(problem, limits) or register_tiling(problem, limits)
+    return fragment_tiling(problem, limits) or (register_tiling if is_timed(limits) else shared_tiling)(problem, limits)
 
 
 def decode_tiling(problem: Problem, cube_size: int, limits: Limits) -> decode.Tiling:
@@ -33,13 +41,21 @@ def decode_tiling(problem: Problem, cube_size: int, limits: Limits) -> decode.Ti
 def fragment_tiling(problem: Problem, limits: Limits) -> fragments.Tiling | None:
     """The largest that gives each core two cubes, or else the smallest."""
     fragment, operands = largest_fragment(limits), (problem.query, problem.key, problem.value)
-    if fragment is None or limits.plane_size is None or len(set(fragment)) > 1 or problem.out.dtype is not F16:
+    if fragment is None or limits.plane_size is None or not limits.hardware.has_matrix_units:
         return None
-    size, features = fragment[0], max(heads.features for heads in operands)
-    if problem.query.length < size or any(heads.run != LANES or heads.features % size for heads in operands):
+    size, features = max(fragment), max(heads.features for heads in operands)
+    is_aligned = all(heads.run == LANES and heads.features % size == 0 for heads in operands)
+    if problem.out.dtype is not F16 or problem.query.length < fragment[0] or not is_aligned:
         return None
-    options = [fragments.Tiling(size, limits.plane_size, *shape) for shape in FRAGMENT_SHAPES]
-    options = [tiling for tiling in options if tiling.fits(limits, features)]
+    usual = [fragments.Tiling(fragment, limits.plane_size, *shape) for shape in FRAGMENT_SHAPES]
+    lean = [
+        fragments.Tiling(fragment, limits.plane_size, *_LEAN_SHAPE, holds_queries, parts)
+        for parts in range(1, _MOST_PARTS + 1)
+        for holds_queries in (True, False)
+        if problem.value.features % (parts * size) == 0 and not is_timed(limits)
+    ]
+    fitting = [t for t in usual + lean if t.fits(limits, features) and has_registers(limits, t.registers(problem))]
+    options = [tiling for tiling in fitting if tiling in usual] or fitting[:1]
     busy = (tiling for tiling in options if problem.cubes(tiling.rows) >= 2 * rounded_cores(limits))
     return next(busy, options[-1] if options else None)
 
@@ -48,3 +64,10 @@ def register_tiling(problem: Problem, limits: Limits) -> registers.Tiling:
     """The smallest group that fills half a cube, and the GPU. Its units have so many registers that few run at once."""
     least = max(resident_units(limits) / 8 / problem.cubes(1), registers.UNITS / 2 / problem.query.length)
     return registers.Tiling(next((size for size in (1, 4) if size >= least), 16))
+
+
+def shared_tiling(problem: Problem, limits: Limits) -> tiles.Tiling:
+    """The one with the most queries that gives each core a cube, or else the one with the fewest."""
+    features = max(problem.key.features, problem.value.features)
+    options = [tiles.Tiling(size) for size in _TILED_GROUPS if size * QUAD >= features]
+    return next((tiling for tiling in options if problem.cubes(tiling.rows) >= rounded_cores(limits)), options[-1])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cubepy.backends.driver import Hardware, Limits
 from cubepy.dsl.types import F16, F32, ScalarType
 from cubepy.kernels.heuristics import gemv
+from cubepy.kernels.heuristics.occupancy import has_registers, is_timed
 from cubepy.kernels.matmul import fragments, registers
 from cubepy.kernels.matmul.gemv import DirectGemv, GroupGemv
 from cubepy.kernels.matmul.operands import Axis
@@ -47,6 +48,18 @@ FRAGMENT_SHAPES = {
     ((2, 2), (2, 2, 2), 1): Rates(6.3e5, 0.29, 8700),
     ((2, 2), (1, 2, 4), 1): Rates(5.1e5, 0.26, 4900),
     ((2, 2), (1, 1, 8), 1): Rates(3.2e5, 0.21, 2000),
+}
+# More of each, for GPUs with fewer registers. Their rates are guessed from the nearest above.
+LEAN_TILINGS = {
+    registers.Tiling(128, 64, 16, unit_rows=8, unit_columns=4): Rates(1.46e5, 0.5, 6600),
+    registers.Tiling(64, 64, 8, unit_rows=8, unit_columns=4): Rates(1.3e5, 0.35, 6600),
+    registers.Tiling(64, 64, 16, unit_rows=4, unit_columns=4): Rates(1.1e5, 0.35, 7400),
+    registers.Tiling(32, 32, 8, unit_rows=4, unit_columns=4): Rates(0.95e5, 0.28, 7400),
+}
+LEAN_FRAGMENT_SHAPES = {
+    ((8, 4), (2, 2, 2), 1): Rates(7.0e5, 0.46, 7000),
+    ((4, 4), (4, 1, 2), 1): Rates(6.3e5, 0.35, 7000),
+    ((2, 2), (2, 1, 2), 1): Rates(4.0e5, 0.26, 4900),
 }
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -85,26 +98,40 @@ def choices(problem: Problem, limits: Limits) -> list[Choice]:
 
 
 def register_tilings(limits: Limits, dtype: ScalarType) -> dict[Tiling, Rates]:
-    return {tiling: rates for tiling, rates in REGISTER_TILINGS.items() if tiling.fits(limits, dtype)}
+    rated = REGISTER_TILINGS if is_timed(limits) else REGISTER_TILINGS | LEAN_TILINGS
+    return {tiling: rates for tiling, rates in rated.items() if tiling.fits(limits, dtype)}
 
 
 def fragment_tilings(limits: Limits, result: ScalarType = F16) -> dict[Tiling, Rates]:
-    """Results leave as fragments of f16, so the device must have those too."""
     fragment = fragments.largest_fragment(limits)
-    if fragment is None or limits.plane_size is None or (*fragment, "f16") not in limits.fragments:
+    if fragment is None or limits.plane_size is None:
         return {}
-    rated = {fragments.Tiling(fragment, limits.plane_size, *shape): rates for shape, rates in FRAGMENT_SHAPES.items()}
+    size, has_f16_sums = limits.plane_size, (*fragment, "f16") in limits.fragments
+    shapes = FRAGMENT_SHAPES if is_timed(limits) else FRAGMENT_SHAPES | LEAN_FRAGMENT_SHAPES
+    rated = {fragments.Tiling(fragment, size, *shape, has_f16_sums): rates for shape, rates in shapes.items()}
     return {tiling: rates for tiling, rates in rated.items() if tiling.fits(limits, result)}
 
 
 def _tiled(problem: Problem, limits: Limits) -> list[Choice]:
-    tilings = fragment_tilings(limits, problem.result_dtype) if problem.dtype is F16 else {}
+    plain = _ranked(problem, register_tilings(limits, problem.dtype), limits)
+    matrix = _ranked(problem, fragment_tilings(limits, problem.result_dtype), limits) if problem.dtype is F16 else []
+    likely, others = (matrix, plain) if matrix and limits.hardware.has_matrix_units else (plain, matrix)
+    # The record may be wrong about matrix units, so tuning soon tries the best of the other kind.
+    place = len(likely) if is_timed(limits) else 1
+    return likely[:place] + others[:1] + likely[place:]
+
+
+def _ranked(problem: Problem, tilings: dict[Tiling, Rates], limits: Limits) -> list[Choice]:
     times: dict[Choice, float] = {}
-    for tiling, rates in (tilings or register_tilings(limits, problem.dtype)).items():
+    for tiling, rates in tilings.items():
         most = max(1, min((problem.sizes.depth - 1) // tiling.depth, _MOST_PARTIAL_SUMS // problem.size))
         timed = sorted((estimate(problem, tiling, rates, n, limits.hardware), n) for n in _SPLITS if n <= most)
         times |= {Choice(tiling, splits): time for time, splits in timed[:_SPLITS_TO_TRY]}
-    return sorted(times, key=times.__getitem__)
+    ranked = sorted(times, key=times.__getitem__)
+    # Registers are an estimate, so a tiling that may spill is left for tuning to try.
+    fewest = min((tiling.registers for tiling in tilings), default=0)
+    safe = {tiling for tiling in tilings if has_registers(limits, tiling.registers) or tiling.registers == fewest}
+    return list(dict.fromkeys([choice for choice in ranked if choice.method in safe][:1] + ranked))
 
 
 def estimate(problem: Problem, tiling: Tiling, rates: Rates, splits: int, hardware: Hardware) -> float:

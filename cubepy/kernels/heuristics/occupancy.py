@@ -28,6 +28,16 @@ def resident_units(limits: Limits) -> int:
     return rounded_cores(limits) * _UNITS_PER_CORE
 
 
+def is_timed(limits: Limits) -> bool:
+    """Whether the heuristics were timed with this GPU's compiler, or it stands in for one that they were."""
+    return limits.hardware.vendor == "NVIDIA" or limits.hardware.family == "software"
+
+
+def has_registers(limits: Limits, needed: int) -> bool:
+    """Whether a unit can hold that many values. Mesa's compilers need nearly as many again for addresses and copies."""
+    return is_timed(limits) or needed <= limits.hardware.registers // 2 + 8
+
+
 def largest_group(limits: Limits, most: int) -> int:
     return 1 << min(most, limits.max_units).bit_length() - 1
 

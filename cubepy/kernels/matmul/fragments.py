@@ -27,7 +27,7 @@ from cubepy.dsl.intrinsics import (
     sync_cube,
     unroll,
 )
-from cubepy.dsl.types import F16, ScalarType
+from cubepy.dsl.types import F16, F32, ScalarType
 from cubepy.kernels.formula import Fused, writing
 from cubepy.kernels.layout import QUAD, Layout, read_lanes
 from cubepy.kernels.matmul.operands import A, Axis, B
@@ -48,6 +48,7 @@ class Tiling:
     planes: tuple[int, int]  # down and across a tile
     block: tuple[int, int, int]  # fragments per plane: down, across, and deep
     slices: int = 1
+    has_f16_sums: bool = True  # whether the device has such fragments, in which results of f16 can leave
 
     def __str__(self) -> str:
         return f"fragments {self.rows}x{self.columns}x{self.depth} by {self.units}"
@@ -73,14 +74,22 @@ class Tiling:
         """The elements of shared memory that one row of fragments from each plane takes."""
         return self.planes[0] * self.fragment[0] * (self.columns + PADDING)
 
+    @property
+    def registers(self) -> int:
+        """The sums, a row of fragments of `b`, one of `a`, and the next tiles."""
+        (m, n, k), (down, across, _) = self.fragment, self.block
+        held = (down * across * m * n + (across * n + m) * k // 2) // self.plane_size
+        return held + (self.rows + self.columns) * self.depth // self.units
+
     def fits(self, limits: Limits, result: ScalarType) -> bool:
+        is_half = result is F16 and self.has_f16_sums
         staged = sum(extent * self.depth + max(extent, self.depth) * PADDING for extent in (self.rows, self.columns))
-        sums = math.prod(slice_sums_shape(self)) if self.slices > 1 or result is F16 else self.strip
+        sums = math.prod(slice_sums_shape(self)) if self.slices > 1 or is_half else self.strip
         return self.units <= limits.max_units and 2 * max(staged, self.strip) + 4 * sums <= limits.max_shared_bytes
 
     def launch(self, problem: Problem, splits: int) -> None:
         problem = problem.split_k(splits, self.depth)
-        sizes, epilogue, result = problem.sizes, problem.epilogue, problem.result_dtype
+        sizes, epilogue, result = problem.sizes, problem.epilogue, problem.result_dtype if self.has_f16_sums else F32
         launcher = fragment_matmul[problem.splits * problem.tiles(self), self.units]
         is_whole = sizes.depth >= _MANY_STEPS * self.depth and sizes.depth % self.depth == 0
         if self.slices > 1:

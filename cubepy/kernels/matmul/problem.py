@@ -57,6 +57,10 @@ class Tiling(Method, Protocol):
     def slices(self) -> int:
         """Of each step, under sliced-K."""
 
+    @property
+    def registers(self) -> int:
+        """About how many values a unit holds at once."""
+
 
 class Problem(NamedTuple):
     sizes: Sizes

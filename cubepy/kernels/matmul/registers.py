@@ -47,6 +47,12 @@ class Tiling:
     def units(self) -> int:
         return self.slices * (self.rows // self.unit_rows) * (self.columns // self.unit_columns)
 
+    @property
+    def registers(self) -> int:
+        """The sums, the values of two depths, and the next tiles."""
+        held = self.unit_rows * self.unit_columns + 2 * (self.unit_rows + self.unit_columns)
+        return held + (self.rows + self.columns) * self.depth // self.units
+
     def fits(self, limits: Limits, dtype: ScalarType) -> bool:
         staged = self.depth * (self.rows + self.columns + 2 * PADDING)
         shared_bytes = (staged + math.prod(slice_sums_shape(self))) * widened(dtype).size

@@ -1,0 +1,41 @@
+"""Tests of the library's first choices on each of the rig's GPUs. Like `checks.py`, they run only by name."""
+
+import subprocess
+
+import pytest
+
+from tests.kernels.test_other_gpus import WITH_FRAGMENTS
+from tests.vendor_rig import table
+from tests.vendor_rig.gpus import GPUS, ROOT, command_on
+
+EVERY_CASE = "*/f16/*", "*/f32/*"
+# Under qemu, those that come closest to spilling.
+TIGHTEST = "conv/f32/*", "conv-weight-gradient/f16/*", "attention128/f16/portable", "attention64/f32/native"
+
+
+def require_good_choices(name, rows):
+    assert not table.failures(rows), "\n".join(table.failures(rows))
+    spilled = [row for row in rows if row["loop_scratch"]]
+    assert not spilled, table.render(spilled)
+    tiled = [row for row in rows if row["kernel"].endswith(("_matmul", "_attention"))]
+    assert tiled
+    for row in tiled:
+        if name in ("rdna3", "rdna4", "xe2") and row["case"].endswith("/f16/native"):
+            assert row["matrix"] > 0, row["case"]
+        if row["kernel"].endswith("_matmul"):
+            height, width, _ = row["method"].split(", ")[1].split()[1].split("x")
+            assert int(height) * int(width) >= 16 * row["units"], row["method"]
+
+
+@pytest.mark.parametrize("name", sorted(GPUS, key=lambda name: not GPUS[name].is_emulated))
+def test_first_choices_spill_nothing_and_are_not_tiny(name):
+    require_good_choices(name, table.compile_on(name, TIGHTEST if GPUS[name].is_emulated else EVERY_CASE))
+
+
+@pytest.mark.parametrize(("name", "posed"), [("rdna3", "rdna3"), ("rdna4", "rdna3"), ("arc", "arc"), ("xe2", "xe2")])
+def test_the_cpu_device_poses_with_what_the_driver_reports(name, posed, tmp_path):
+    facts = "x.plane_size, x.fragments, x.max_shared_bytes, x.hardware.registers, x.hardware.has_matrix_units"
+    python, environment = command_on(name, tmp_path)
+    command = [*python, "-c", f"import cubepy as cb; x = cb.device('vulkan').limits; print(({facts}))"]
+    found = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=120).stdout
+    assert found.strip() == str(eval(facts, {"x": WITH_FRAGMENTS[posed]}))
