@@ -32,7 +32,7 @@ WITH_FRAGMENTS = {
     "rdna3": limits_for("AMD Radeon RX 7900 XTX", (32, 64), 64, 64, (16, 16, 16)),
     "arc": limits_for("Intel Arc A770", (8, 32), 16, 48, (8, 8, 16), ("f32",)),
     "xe2": limits_for("Intel Arc B580", (16, 32), 16, 48, (8, 16, 16)),
-    "metal": limits_for("Apple M1", (32, 32), 32, 32, (8, 8, 8)),
+    "apple": limits_for("Apple M1", (32, 32), 32, 32, (8, 8, 8)),
 }
 H100 = limits_for("NVIDIA H100", (32, 32), 32, 48, (16, 16, 16))
 
@@ -64,23 +64,23 @@ def require_product_and_convolution(rng, tiling, dtype):
     np.testing.assert_array_equal(found, np.einsum("nchwij,ocij->nohw", windows, filters))
 
 
-@pytest.mark.parametrize("tiling", [*REGISTER_TILINGS, *matmul.LEAN_TILINGS], ids=str)
+@pytest.mark.parametrize("tiling", [*map(slow, REGISTER_TILINGS), *matmul.LEAN_TILINGS], ids=str)
 def test_each_register_tiling(rng, tiling):
     with posing(WITH_FRAGMENTS["rdna3"]):
         require_product_and_convolution(rng, tiling, cb.f32)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "tiling"),
+    ("name", "tiling"),
     [
-        pytest.param(gpu, tiling, id=f"{gpu}-{tiling}", marks=[pytest.mark.slow] * (gpu != "xe2"))
-        for gpu, limits in WITH_FRAGMENTS.items()
+        pytest.param(name, tiling, id=f"{name}-{tiling}", marks=[pytest.mark.slow] * (name != "xe2"))
+        for name, limits in WITH_FRAGMENTS.items()
         for tiling in matmul.fragment_tilings(limits)
         if has_registers(limits, tiling.registers)
     ],
 )
-def test_each_fragment_tiling_that_can_come_first(rng, gpu, tiling):
-    with posing(WITH_FRAGMENTS[gpu]):
+def test_each_fragment_tiling_that_can_come_first(rng, name, tiling):
+    with posing(WITH_FRAGMENTS[name]):
         require_product_and_convolution(rng, tiling, cb.f16)
 
 
@@ -91,9 +91,9 @@ def rising(rng, queries, keys, features, values):
 
 
 @pytest.mark.parametrize(("features", "values"), [(64, 64), (128, 128), (32, 96)])
-@pytest.mark.parametrize(("gpu", "cores"), [("xe2", 20), slow("rdna3", 1), slow("rdna3", 96), slow("metal", 8)])
-def test_attention_on_matrix_units(rng, gpu, cores, features, values):
-    limits = WITH_FRAGMENTS[gpu]
+@pytest.mark.parametrize(("name", "cores"), [("xe2", 20), slow("rdna3", 1), slow("rdna3", 96), slow("apple", 8)])
+def test_attention_on_matrix_units(rng, name, cores, features, values):
+    limits = WITH_FRAGMENTS[name]
     with posing(replace(limits, hardware=replace(limits.hardware, cores=cores))):
         plan = require_attention(*rising(rng, 70, 75, features, values), cb.f16, is_causal=values == 96)
     assert plan.kernels[0].startswith(fragments.fragment_attention.__name__)

@@ -65,6 +65,8 @@ LEAN_FRAGMENT_SHAPES = {
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SPLITS_TO_TRY = 3  # of each tiling, when tuning
 _MOST_PARTIAL_SUMS = 1 << 23
+# Planes wider than those that were timed thin out a tiling. Of this many multiply-adds, each unit keeps this many sums.
+_LARGE_PRODUCT, _FEWEST_SUMS = 1 << 28, 16
 # The microseconds to start split-K's second kernel. The GPU takes 3.5; the rest is for the host's launch, and for a
 # barrier that keeps other work from overlapping.
 _REDUCTION_START = 6
@@ -131,6 +133,8 @@ def _ranked(problem: Problem, tilings: dict[Tiling, Rates], limits: Limits) -> l
     # Registers are an estimate, so a tiling that may spill is left for tuning to try.
     fewest = min((tiling.registers for tiling in tilings), default=0)
     safe = {tiling for tiling in tilings if has_registers(limits, tiling.registers) or tiling.registers == fewest}
+    if not is_timed(limits) and problem.size * problem.sizes.depth >= _LARGE_PRODUCT:
+        safe = {t for t in safe if t.slices * t.rows * t.columns >= _FEWEST_SUMS * t.units} or safe
     return list(dict.fromkeys([choice for choice in ranked if choice.method in safe][:1] + ranked))
 
 

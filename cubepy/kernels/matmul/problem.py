@@ -58,6 +58,9 @@ class Tiling(Method, Protocol):
         """Of each step, under sliced-K."""
 
     @property
+    def units(self) -> int: ...
+
+    @property
     def registers(self) -> int:
         """About how many values a unit holds at once."""
 
