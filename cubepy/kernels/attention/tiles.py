@@ -23,11 +23,11 @@ AT_ONCE = 2  # keys
 
 @dataclass(frozen=True)
 class Tiling:
-    group_size: int  # at least the quads in a key, and those in a value
+    members: int  # of a group: at least the quads in a key, and those in a value
 
     @property
     def rows(self) -> int:
-        return UNITS // self.group_size * QUAD
+        return UNITS // self.members * QUAD
 
     def launch(self, problem: Problem) -> None:
         launcher = tiled_attention[problem.cubes(self.rows), UNITS]
@@ -66,7 +66,7 @@ def add_value(sums: Array[Any], value: Any, shares: Any) -> None:
 
 @kernel(checked=False)
 def tiled_attention(problem: Problem, tiling: Const[Tiling]) -> None:
-    query, value, size, quad_type = problem.query, problem.value, tiling.group_size, vector_type(f32, QUAD)
+    query, value, size, quad_type = problem.query, problem.value, tiling.members, vector_type(f32, QUAD)
     batch, head, block = unravel(CUBE_POS, (0, problem.heads, (query.length - 1) // tiling.rows + 1))
     top, step, (group, member) = block * tiling.rows, size * AT_ONCE, divmod(UNIT_POS, size)
     queries = shared(f32, (query.features, tiling.rows))

@@ -33,8 +33,8 @@ DEFAULT_SECONDS = 10.0  # for each plan
 _FEWEST_FLOPS, _MOST_FLOPS, _MOST_ELEMENTS = 1 << 23, 1 << 36, 1 << 24
 _SMALLEST_SHARE = 1 / 500
 _SHORT_LIST = 3  # a shorter one is filled with runners-up. Each candidate costs a compilation.
-# The cores, bandwidth and registers that a GPU may have in truth, whatever its hardware record says.
-_GUESSES = ((128, 3000, 255), (32, 500, 255), (8, 50, 64))
+# The vendor, cores, bandwidth and registers of what a GPU may be like in truth, whatever its hardware record says.
+_GUESSES = (("NVIDIA", 128, 3000, 255), ("NVIDIA", 32, 500, 255), ("", 8, 50, 64))
 
 
 @dataclass
@@ -89,7 +89,8 @@ def choose(
 
 def shortlist(ranked: Callable[[Limits], Sequence[C]], limits: Limits) -> list[C]:
     """The first choice, and what it would be for GPUs of other sizes or without matrix units."""
-    guesses = [replace(limits.hardware, cores=c, bandwidth=b, registers=r) for c, b, r in _GUESSES]
+    hardware = replace(limits.hardware, has_matrix_units=True)
+    guesses = [replace(hardware, vendor=v, cores=c, bandwidth=b, registers=r) for v, c, b, r in _GUESSES]
     others = [*(replace(limits, hardware=guess) for guess in guesses), replace(limits, fragments=())]
     own = ranked(limits)
     found = {repr(each): each for each in (own[0], *(ranked(other)[0] for other in others))}

@@ -116,10 +116,11 @@ def test_the_shortlist_recovers_from_a_wrong_core_count(vulkan, monkeypatch, dty
     problem, fragments = Problem(Sizes(1, *shape, shape[2], False), a, b, dtype, None), vulkan.limits.fragments
     fragments = tuple(type(each)(16, 16, 16, each[3]) for each in fragments)
     real = replace(vulkan.limits, hardware=H100, plane_size=32, max_shared_bytes=48 << 10, fragments=fragments)
-    rates = heuristics.register_tilings(real, dtype) | heuristics.fragment_tilings(real)
+    posed = replace(real, hardware=UNKNOWN)
+    rates = heuristics.register_tilings(posed, dtype) | heuristics.fragment_tilings(posed)
     ranked = functools.partial(heuristics.choices, problem)
     best, *times = (
         heuristics.estimate(problem, method, rates[method], splits, H100)
-        for method, splits in (ranked(real)[0], *library.shortlist(ranked, replace(real, hardware=UNKNOWN)))
+        for method, splits in (ranked(real)[0], *library.shortlist(ranked, posed))
     )
     assert min(times) < best / 0.9 < times[0] and len(times) <= 5
