@@ -101,10 +101,10 @@ def test_masks(vulkan, rng, dtype, kind):
     "shape", [heuristics.FRAGMENT_SHAPES[0], *map(for_hardware, heuristics.FRAGMENT_SHAPES[1:])], ids=str
 )
 def test_each_tiling_with_scores_that_keep_rising(vulkan, rng, shape):
-    size = fragment_tilings(vulkan)[0].fragment[0]
+    fragment = fragment_tilings(vulkan)[0].fragment
     query, key, value = drawn(rng, 37, 200, 32, 48)
     query[..., 0], key[..., 0] = np.linspace(-1, 9, 37), np.arange(200) / 4
-    tiling = fragments.Tiling(size, vulkan.limits.plane_size, *shape)
+    tiling = fragments.Tiling(fragment, vulkan.limits.plane_size, *shape)
     with patched(heuristics, "fragment_tiling", lambda *_: tiling):
         assert require_attention(query, key, value, cb.f16).kernels[0].startswith("fragment_attention")
 
