@@ -39,6 +39,7 @@ class Batch:
         self._submit_info = struct("SubmitInfo", commandBufferCount=1, pCommandBuffers=commands)
         self._sets: dict[Layout, list[Any]] = {}  # pointers to descriptor sets
         self._vacant_sets: dict[Layout, list[Any]] = {}
+        self._written_sets: dict[bytes, Any] = {}
         self.held: set[object] = set()  # pipelines and recordings
         self.garbage: list[Allocation] = []
         self.staging: Staging | None = None
@@ -48,7 +49,7 @@ class Batch:
         device = self._device
         device.ResetCommandPool(device.owner, self._pool, 0)
         device.ResetFences(device.owner, 1, self._fence)
-        self._vacant_sets, self.staged = {}, 0
+        self._vacant_sets, self._written_sets, self.staged = {}, {}, 0
         device.BeginCommandBuffer(self.commands, self._begin_info)
 
     def submit(self, queue: int) -> None:
@@ -63,9 +64,11 @@ class Batch:
 
     def bind_set(self, layout: Layout, descriptors: bytes) -> None:
         """Push descriptors would be simpler, but cost an NVIDIA GPU 0.4 µs more for each dispatch."""
-        device, vacant = self._device, self._vacant_sets.get(layout) or self._more_sets(layout)
-        pointer = vacant.pop()
-        device.UpdateDescriptorSetWithTemplate(device.owner, pointer[0], layout.template, descriptors)
+        device = self._device
+        if (pointer := self._written_sets.get(descriptors)) is None:  # the pool hands a loop the same buffers again
+            pointer = (self._vacant_sets.get(layout) or self._more_sets(layout)).pop()
+            device.UpdateDescriptorSetWithTemplate(device.owner, pointer[0], layout.template, descriptors)
+            self._written_sets[descriptors] = pointer
         device.CmdBindDescriptorSets(self.commands, _COMPUTE, layout.handle, 0, 1, pointer, 0, NULL)
 
     def _more_sets(self, layout: Layout) -> list[Any]:
