@@ -48,7 +48,8 @@ def test_decoding_with_masks_and_scores_that_keep_rising(gpu, rng, kind, dtype, 
     padding[0, ..., :140], padding[1] = False, False
     mask = {"causal": None, "padding": padding, "added": 3 * rng.standard_normal((3, 300), np.float32)}[kind]
     plan = require_attention(query, key, value, dtype, mask, is_causal=kind == "causal")
-    assert plan.kernels == ("decode_attention: attention", "merge_attention: attention")[: 1 + (kind != "causal")]
+    is_split = kind != "causal" and gpu.limits.hardware.cores > 100  # a small GPU is full without that
+    assert plan.kernels == ("decode_attention: attention", "merge_attention: attention")[: 1 + is_split]
 
 
 @pytest.mark.parametrize(("keys", "features", "values"), [(100, 128, 12), (2200, 4, 4)])

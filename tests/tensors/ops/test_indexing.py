@@ -131,7 +131,7 @@ def test_each_op_checks_indices_in_a_tensor(cpu, call, message):
 
 def test_only_a_length_is_read_back(cpu, monkeypatch):
     sizes, finish = [], Queue.finish
-    monkeypatch.setattr(Queue, "finish", lambda q, reads: (sizes.extend(a.size for _, a in reads), finish(q, reads)))
+    monkeypatch.setattr(Queue, "finish", lambda q, reads=(): (sizes.extend(a.size for _, a in reads), finish(q, reads)))
     x = cb.arange(10.0)
     x[x > 5] = 0
     x[cb.argsort(x)[:2]] = cb.tensor(x[3:5])
