@@ -81,7 +81,15 @@ def test_eager_op(compare, torch):
     a, b = cb.tensor(ones), cb.tensor(ones)
     np.testing.assert_array_equal((a + b).numpy(), 2 * ones)
     peer = on_cuda(torch, "PyTorch eager", lambda a, b: a + b, ones, ones)
-    compare("a small eager op", lambda: cb.realize(a + b), peer, repeats=2000, target=1 / 3)
+    compare("a small eager op", lambda: cb.realize(a + b), peer, repeats=2000, target=1 / 2)
+
+
+def test_eager_matmul(compare, torch):
+    left, right = np.ones((200, 640), np.float32), np.ones((640, 2560), np.float32)
+    a, b = cb.tensor(left), cb.tensor(right)
+    np.testing.assert_array_equal((a @ b).numpy(), left @ right)
+    peer = on_cuda(torch, "PyTorch eager", lambda a, b: a @ b, left, right)
+    compare("an eager matmul of 200 x 640 x 2560", lambda: cb.realize(a @ b), peer, repeats=500, target=1 / 2)
 
 
 def make_step(library, device):
