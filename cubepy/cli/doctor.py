@@ -117,7 +117,9 @@ def examine(kind: str, *extras: str) -> int:
             _print_device(device)
             if not _passes(device):
                 status = _FAILED
-            elif "speed" in extras and adapter.rank not in (HOST, SOFTWARE):
+            elif "speed" in extras and adapter.rank in (HOST, SOFTWARE):
+                print("  not timed, since it is no hardware GPU")
+            elif "speed" in extras:
                 from cubepy.cli import speed
 
                 speed.print_table(device)

@@ -33,7 +33,9 @@ class Profile:
 
 
 # Android's baseline, but with WebGPU's 8 buffers. Kernels are chosen for the GPU of a recent phone, of any vendor.
-_PHONE_GPU = Hardware("", "phone", "", cores=8, bandwidth=50, registers=64, plane_sizes=(4, 128))
+_PHONE_GPU = Hardware(
+    "", "phone", "", cores=8, bandwidth=50, registers=64, plane_sizes=(4, 128), has_matrix_units=False
+)
 _PHONE = Limits(128, 16 << 10, 8, 128 << 20, plane_size=None, fragments=(), hardware=_PHONE_GPU)
 # A portable bundle runs on desktops too. Work divided for 8 cores takes a large GPU twice as long, so it is divided
 # for many, which costs a small GPU only the partial sums.

@@ -138,7 +138,8 @@ def _tune(queue: Queue, problems: list[tuple[str, _Untuned]], budget: Budget) ->
     dominant = [(problem, each) for problem, each in problems if each.flops >= least and budget.seconds_left]
     for k, (problem, each) in enumerate(dominant):
         if not k:
-            show(f"tuning for this GPU, once, for up to about {budget.seconds_left:.0f} s. cb.tuning(0) skips this.\n")
+            way_out = "To skip this, call it within `with cb.tuning(0):`."
+            show(f"tuning for this GPU, once, for up to about {budget.seconds_left:.0f} s. {way_out}\n")
         show(f"tuning {k + 1} of {len(dominant)}: {problem}"[:70])
         for _, coming in dominant[k : k + 2] if queue.driver.compiles_in_parallel else ():
             untraced(_start_compiling, queue, coming, deadline)
@@ -150,7 +151,7 @@ def _tune(queue: Queue, problems: list[tuple[str, _Untuned]], budget: Budget) ->
         if not budget.seconds_left:
             break
     if dominant:
-        show(f"tuned {done} of {len(problems)} kernels in {time.perf_counter() - start:.1f} s\n")
+        show(f"tried {done} of {len(problems)} kernels in {time.perf_counter() - start:.1f} s\n")
     for problem, each in problems:  # so that only `cb.tuning()` comes back to the rest
         if results.find(queue, problem) is None:
             results.remember(queue, problem, results.Winner(repr(each.candidates[0]), 0.0, is_final=False))

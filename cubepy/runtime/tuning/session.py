@@ -59,7 +59,7 @@ def tuning(budget_s: float = 60.0, *, progress: bool = True) -> Iterator[None]:
     """Within this block, ops that have several kernels try them all, and keep the quickest from then on.
 
     It holds for all threads. Once trials have taken `budget_s` seconds, the remaining ops use their defaults.
-    `cb.tuning(0)` turns off all tuning, also that which `cb.jit` does unasked on a GPU with no measured defaults.
+    `with cb.tuning(0):` turns off all tuning, also what `cb.jit` does unasked on a GPU with no measured defaults.
     """
     budget = Budget(checked_seconds(budget_s), bool(progress))
     _budgets.append(budget)
