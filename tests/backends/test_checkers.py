@@ -63,7 +63,7 @@ def test_the_layer_sees_a_missing_barrier(layer, vulkan, capfd, monkeypatch):
     add_one.forall(4)(x, y)
     add_one.forall(4)(x, z)
     vulkan.sync()
-    with vulkan._queue.lock, monkeypatch.context() as patch:  # or the flush thread could submit between them
+    with monkeypatch.context() as patch:
         patch.setattr(vulkan._queue.driver._device, "CmdPipelineBarrier", lambda *arguments: None)
         add_one.forall(4)(x, y)
         add_one.forall(4)(y, z)

@@ -269,11 +269,10 @@ def test_plans_for_a_flag_are_kept_and_others_freed(cpu, traces):
 
 
 @pytest.mark.parametrize(
-    ("function", "cause"),
-    [(fresh_noise, "uses `numpy.random.default_rng`"), (Counting(lambda m: m.calls), "reads and changes `calls`")],
+    ("is_counting", "cause"), [(False, "uses `numpy.random.default_rng`"), (True, "reads and changes `calls`")]
 )
-def test_jit_of_a_function_that_differs_each_time_is_right_and_warns(cpu, function, cause):
-    fast = cb.jit(function)
+def test_jit_of_a_function_that_differs_each_time_is_right_and_warns(cpu, is_counting, cause):
+    fast = cb.jit(Counting(lambda m: m.calls) if is_counting else fresh_noise)
     with pytest.warns(UserWarning, match=cause):
         assert len({fast(cb.zeros(2))[0].item() for _ in range(5)}) == 5
 
