@@ -157,7 +157,7 @@ def open_device(name):
 
 
 def release_idle_memory():
-    for queue in list(_queues):
+    for queue in _queues():
         with queue.lock:
             if queue._failure is None:
                 queue.pool.release_idle()
@@ -229,7 +229,7 @@ def spirv_problems(code):
 
 def _is_between_reports(error):
     race = re.search(r"vkCmdDispatch .* VkBuffer (\w+), which was previously written by another vkCmdDispatch", error)
-    reports = (queue.reports._allocation for queue in _queues)
+    reports = (queue.reports._allocation for queue in _queues())
     return race and int(race[1], 16) in {report.slab.buffer for report in reports if hasattr(report, "slab")}
 
 

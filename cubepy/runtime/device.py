@@ -60,7 +60,6 @@ class Device:
             label += f" in the {profile} profile"
         queue = Queue(driver, label, tasks_max, memory_limit, audits=debug)
         queue.fuses = fusion
-        _queues.append(queue)
         return cls(kind, name, queue, profile)
 
     @property
@@ -112,7 +111,6 @@ class Device:
 
 _lock = threading.RLock()
 _owners: dict[Queue, Device] = {}
-_queues: list[Queue] = []  # those that have a driver
 _adapters: dict[tuple[str, str | None], list[Adapter]] = {}
 _opened: dict[tuple[Any, ...], Device] = {}
 _entered: contextvars.ContextVar[tuple[Device, ...]] = contextvars.ContextVar("cubepy_devices", default=())
@@ -300,13 +298,18 @@ def device_of(queue: Queue) -> Device:
     return _owners[queue]
 
 
+def _queues() -> list[Queue]:
+    """Those that have a driver, which a profile's does not."""
+    return [queue for queue in list(_owners) if isinstance(queue, Queue)]
+
+
 def _after_fork() -> None:
     global _lock, _forked_from_gpu
     _lock, _forked_from_gpu = (
         threading.RLock(),
         _forked_from_gpu or any(key[0] != "cpu" for key in (*_adapters, *_opened)),
     )
-    for queue in _queues:
+    for queue in _queues():
         queue.after_fork()
     # Drivers' exit handlers crash in a child, or tear down what the parent still uses. Once Python has
     # finished, this one runs before them and ends the process.
@@ -317,7 +320,7 @@ def _after_fork() -> None:
 @atexit.register
 def _finish_at_exit() -> None:
     """Drivers crash if torn down while busy, and a kernel's last words should not be lost."""
-    for queue in _queues:
+    for queue in _queues():
         try:
             queue.look()
             for message in dict.fromkeys(fault.message for fault in queue.reports.unheard()):

@@ -214,9 +214,7 @@ class Queue(Destination):
         with self.lock:
             if self.timeline is None:
                 for recorded, seconds in recording.parts:
-                    if self._seconds + seconds > MAX_SECONDS:
-                        self.submit()
-                    self._seconds += seconds
+                    self._guarded(self._make_time, seconds)
                     self._guarded(self._task, self.driver.replay, recorded)
             else:
                 for step in recording.described:
