@@ -73,6 +73,8 @@ from cubepy.nn.layers.padding import ReplicationPad1d as ReplicationPad1d
 from cubepy.nn.layers.padding import ReplicationPad2d as ReplicationPad2d
 from cubepy.nn.layers.padding import ZeroPad1d as ZeroPad1d
 from cubepy.nn.layers.padding import ZeroPad2d as ZeroPad2d
+from cubepy.nn.layers.patches import Fold as Fold
+from cubepy.nn.layers.patches import Unfold as Unfold
 from cubepy.nn.layers.pointwise_loss import BCELoss as BCELoss
 from cubepy.nn.layers.pointwise_loss import BCEWithLogitsLoss as BCEWithLogitsLoss
 from cubepy.nn.layers.pointwise_loss import HuberLoss as HuberLoss

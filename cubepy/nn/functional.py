@@ -47,6 +47,8 @@ from cubepy.nn.layers.loss import nll_loss as nll_loss
 from cubepy.nn.layers.normalization import layer_norm as layer_norm
 from cubepy.nn.layers.normalization import rms_norm as rms_norm
 from cubepy.nn.layers.padding import pad as pad
+from cubepy.nn.layers.patches import fold as fold
+from cubepy.nn.layers.patches import unfold as unfold
 from cubepy.nn.layers.pointwise_loss import binary_cross_entropy as binary_cross_entropy
 from cubepy.nn.layers.pointwise_loss import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
 from cubepy.nn.layers.pointwise_loss import huber_loss as huber_loss
@@ -79,6 +81,8 @@ from cubepy.nn.layers.recurrent_functions import rnn_tanh_cell as rnn_tanh_cell
 from cubepy.nn.layers.resampling import interpolate as interpolate
 from cubepy.nn.layers.resampling import pixel_shuffle as pixel_shuffle
 from cubepy.nn.layers.resampling import pixel_unshuffle as pixel_unshuffle
+from cubepy.nn.layers.sampling import affine_grid as affine_grid
+from cubepy.nn.layers.sampling import grid_sample as grid_sample
 from cubepy.nn.layers.shaping import flatten as flatten
 from cubepy.nn.layers.similarity import cosine_similarity as cosine_similarity
 from cubepy.nn.layers.similarity import normalize as normalize

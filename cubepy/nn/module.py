@@ -16,7 +16,7 @@ import numpy as np
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import ScalarType, as_dtype, find_dtype, widened
 from cubepy.errors import ArgumentError, DTypeError, RangeError, RecordError
-from cubepy.nn import records
+from cubepy.nn import hooks, records
 from cubepy.nn.conversion import InputConverter, beside, converted, fitted
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
@@ -119,6 +119,8 @@ class Module(Watched):
 
     _training = True
     _unguarded = "_training"
+    _hooks: tuple[hooks.Hook, ...] = ()
+    _guarded: tuple[str, ...] = ("_hooks",)
     _buffers: Mapping[str, bool] = MappingProxyType({})  # by name, whether each is saved
     _rounds_inputs = False  # whether it decides itself which of its inputs become halves
     _requires_buffers = True  # of a record that is loaded strictly
@@ -200,7 +202,19 @@ class Module(Watched):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (mode := active_mode.get()) is not None:
             mode.calls(self)
-        return self.forward(*args, **kwargs)
+        return hooks.call(self, self._hooks, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> hooks.RemovableHandle:
+        """Call `hook(module, args)` before each `forward`. Unless it returns None, it gives the arguments."""
+        return hooks.add(self, hooks.Hook(hook, True, bool(with_kwargs)), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+    ) -> hooks.RemovableHandle:
+        """Call `hook(module, args, output)` after each `forward`. Unless it returns None, it gives the output."""
+        return hooks.add(self, hooks.Hook(hook, False, bool(with_kwargs), always_call), prepend)
 
     def _members(self) -> Mapping[str, Any]:
         return vars(self)

@@ -43,6 +43,7 @@ def images(n):
     pools = n.MaxPool2d(2), n.AvgPool2d(3, 2), n.AdaptiveMaxPool2d((2, 4)), n.AdaptiveAvgPool2d((2, 4))
     down = n.Conv2d(3, 8, (3, 2), (2, 1), 1, bias=False), n.BatchNorm2d(8), n.ReLU(), pads, side_by_side(n, *pools)
     up = n.PixelShuffle(2), n.InstanceNorm2d(2), n.ConvTranspose2d(2, 2, 2), n.Upsample((4, 6), mode="bilinear")
+    up += n.Unfold(2, stride=(2, 1)), n.Fold((4, 6), 2, stride=(2, 1))
     return n.Sequential(*down, *up, n.PixelUnshuffle(2), n.GroupNorm(2, 8), n.Flatten(), n.Linear(48, 3))
 
 

@@ -5,79 +5,38 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
-from cubepy.dsl.mathematics import where
-from cubepy.dsl.types import F64, I32, widened
+from cubepy.dsl.mathematics import maximum
+from cubepy.dsl.types import F32, F64, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.nn.arguments import require_floats
+from cubepy.nn.layers import resampling_axes as axes
 from cubepy.nn.layers.shaping import Stateless
 from cubepy.nn.layers.spatial import Sizes, per_axis
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks
-from cubepy.tensors.ops.creation import tensor
-from cubepy.tensors.ops.gathering import rows_at
 from cubepy.tensors.ops.joining import repeat
-from cubepy.tensors.ops.pooling import adaptive_bounds
+from cubepy.tensors.ops.quotients import nearest_quotient
 
 Factors = float | Sequence[float]
 
 _SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _MODES = ("nearest", "nearest-exact", "area", *_SMOOTH_RANKS)
-CUBIC_SLOPE = -0.75  # that of PyTorch's cubic filter at a distance of 1
-
-
-def _weighted_sum(x: Tensor, axis: int, taps: Any, weights: Any) -> Tensor:
-    """Along an axis. `taps` has a column of positions for each result, in which -1 is none."""
-    taken = rows_at(x, tensor(taps, I32, device=x.device), axis)
-    factors = tensor(weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1)), x.dtype, device=x.device)
-    return (taken * factors).sum(axis)
-
-
-def resample_nearest(x: Tensor, axis: int, positions: Any) -> Tensor:
-    """The elements at an array of positions along an axis."""
-    repeats, rest = divmod(len(positions), x.shape[axis])
-    if not rest and np.array_equal(positions, np.arange(len(positions)) // repeats):
-        return repeat(x, repeats, axis=axis)  # whose gradient needs no atomics
-    return rows_at(x, tensor(positions, I32, device=x.device), axis)
-
-
-def cubic_weight(distance: Any, slope: float) -> Any:
-    """Keys' filter, for arrays or tensors of distances from 0 to 2."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    far = slope * (((distance - 5) * distance + 8) * distance - 4)
-    return (where if isinstance(distance, Tensor) else np.where)(distance <= 1, near, far)
-
-
-def resample_filtered(
-    x: Tensor, axis: int, sources: Any, slope: float | None, shrink: float = 1, exclude_outside: bool = False
-) -> Tensor:
-    """At an array of coordinates along an axis: a linear filter, or a cubic with `slope`, widened by `1 / shrink`."""
-    radius, length = 1 if slope is None else 2, x.shape[axis]
-    reach = math.ceil(radius / shrink)
-    taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.minimum(np.abs(taps - sources) * shrink, radius)
-    weights = 1 - distance if slope is None else cubic_weight(distance, slope)
-    if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps < length))
-    totals = weights.sum(0)
-    return _weighted_sum(x, axis, taps.clip(0, length - 1), weights / np.where(totals == 0, 1, totals))
+_ANTIALIAS_SLOPE = -0.5  # PyTorch then uses the cubic filter of PIL
 
 
 def adaptive_means(input: Tensor, grid: Shape) -> Tensor:
     """The means of the windows that share out the last axes, so that those have the shape `grid`."""
     x, first = input.astype(widened(input.dtype)), input.ndim - len(grid)
-    axes = list(zip(input.shape[first:], grid, strict=True))
-    if not any(length % places for length, places in axes):
-        blocks = x.reshape(*x.shape[:first], *(n for length, places in axes for n in (places, length // places)))
+    pairs = list(zip(input.shape[first:], grid, strict=True))
+    if all(isinstance(length, int) or places == 1 for length, places in pairs) and not any(n % k for n, k in pairs):
+        blocks = x.reshape(*x.shape[:first], *(n for length, places in pairs for n in (places, length // places)))
         return blocks.mean(tuple(range(first + 1, blocks.ndim, 2))).astype(input.dtype)
-    for axis, (length, places) in enumerate(axes, first):
-        starts, ends = adaptive_bounds(length, places)
-        taps = starts + np.arange((ends - starts).max())
-        x = _weighted_sum(x, axis, np.where(taps < ends, taps, -1).T, 1 / (ends - starts).T)
+    for axis, places in enumerate(grid, first):
+        x = axes.resample_means(x, axis, places)
     return x.astype(input.dtype)
 
 
@@ -86,23 +45,47 @@ def _is_small_image(grid: Shape) -> bool:
     return len(grid) == 2 and sum(grid) <= 128
 
 
-def _nearest(x: Tensor, axis: int, grid: Shape, step: float, is_exact: bool) -> Tensor:
+def _step(x: Tensor, length: int, places: int, factor: float | None, real: Any) -> Tensor:
+    """From one place's source to the next."""
+    if factor:
+        return axes.number(x, 1 / factor, real)
+    return nearest_quotient(axes.number(x, length, real), axes.number(x, places, real))
+
+
+def _nearest(x: Tensor, axis: int, grid: Shape, factor: float | None, is_exact: bool) -> Tensor:
     length, places = x.shape[axis], grid[axis - 2]
-    real: Any = np.float64 if x.dtype is F64 and not _is_small_image(grid) else np.float32  # as PyTorch rounds
-    sources = (np.arange(places, dtype=real) + 0.5 * is_exact) * real(step)
-    return resample_nearest(x, axis, np.minimum(sources.astype(np.float32).astype(np.int32), length - 1))
+    real = F64 if x.dtype is F64 and not _is_small_image(grid) else F32  # as PyTorch rounds
+    times = factor or (places / length if isinstance(length, int) and isinstance(places, int) else 0)
+    if times >= 1 and times % 1 == 0 and axes.as_ratio(1 / times, F32, 2 * places) == Fraction(1, int(times)):
+        return repeat(x, int(times), axis=axis)  # whose gradient needs no atomics
+    sources = (axes.places_along(x, places, real) + 0.5 * is_exact) * _step(x, length, places, factor, real)
+    return axes.resample_nearest(x, axis, sources.astype(F32))
 
 
-def _smooth(x: Tensor, axis: int, places: int, step: float, is_cubic: bool, align_corners: bool) -> Tensor:
-    length, place = x.shape[axis], np.arange(places)
-    sources = place * ((length - 1) / max(places - 1, 1)) if align_corners else (place + 0.5) * step - 0.5
-    return resample_filtered(x, axis, sources, CUBIC_SLOPE if is_cubic else None)
+def _smooth(
+    x: Tensor, axis: int, places: int, factor: float | None, is_cubic: bool, align_corners: bool, antialias: bool
+) -> Tensor:
+    length, place = x.shape[axis], axes.places_along(x, places, x.dtype)
+    if align_corners:
+        gaps = axes.number(x, places - 1, x.dtype)
+        step = nearest_quotient(axes.number(x, length - 1, x.dtype), maximum(gaps, 1)) * (gaps > 0)
+    else:
+        step = _step(x, length, places, factor, x.dtype)
+    sources = place * step if align_corners and not antialias else (place + 0.5) * step - 0.5
+    if not antialias:
+        return axes.resample_filtered(x, axis, sources, axes.CUBIC_SLOPE if is_cubic else None)
+    widening: tuple[Any, Any] = (1, factor) if factor else (length, places)
+    if align_corners:
+        widening = (length - 1, places - 1) if places > 1 else (1, 1)
+    return axes.resample_filtered(x, axis, sources, _ANTIALIAS_SLOPE if is_cubic else None, widening, True)
 
 
-def _ignores_factor(mode: str, length: int, places: int, grid: Shape) -> bool:
+def _ignores_factor(mode: str, factor: float, length: int, places: int, grid: Shape) -> bool:
     """Where PyTorch goes by the sizes, though a factor such as 1.1 or 2.05 would pick other pixels."""
+    if factor < 1 or factor % 1 == 0:
+        return False
     if mode == "nearest":
-        return _is_small_image(grid) and places in (length, 2 * length)
+        return places in (length, 2 * length) and _is_small_image(grid)
     return mode.endswith("linear") and places == length
 
 
@@ -110,7 +93,7 @@ def _factors(scale_factor: Any, rank: int) -> tuple[float, ...]:
     factors = tuple(scale_factor) if isinstance(scale_factor, tuple | list) else (scale_factor,) * rank
     if len(factors) != rank or not all(isinstance(f, numbers.Real) and 0 < float(f) < math.inf for f in factors):
         raise ArgumentError(f"scale_factor is a positive number, or one for each of {rank} axes, not {scale_factor!r}")
-    return factors
+    return tuple(map(float, factors))
 
 
 def interpolate(
@@ -127,8 +110,8 @@ def interpolate(
     rank, lengths = input.ndim - 2, input.shape[2:]
     if mode not in _MODES:
         raise ArgumentError(f"interpolate's mode is one of {', '.join(_MODES)}, not {mode!r}")
-    if antialias:
-        raise ArgumentError('antialias is not supported. To shrink an image smoothly, use mode="area".')
+    if antialias and mode not in ("bilinear", "bicubic"):
+        raise ArgumentError(f'antialias is for the modes "bilinear" and "bicubic", not {mode!r}')
     if align_corners is not None and mode not in _SMOOTH_RANKS:
         raise ArgumentError(f"align_corners has no meaning in mode {mode!r}")
     if rank < 1 or rank != _SMOOTH_RANKS.get(mode, rank) or 0 in lengths:
@@ -138,7 +121,7 @@ def interpolate(
         raise ArgumentError("interpolate takes exactly one of size and scale_factor")
     factors = _factors(scale_factor, rank) if size is None else ()
     if size is None:
-        size = [math.floor(length * factor) for length, factor in zip(lengths, factors, strict=True)]
+        size = [axes.scaled_length(length, factor, F64) for length, factor in zip(lengths, factors, strict=True)]
     grid = per_axis("the result's size", size, rank)
     if not mode.startswith("nearest"):
         require_floats(f"mode {mode!r}", input)
@@ -146,12 +129,15 @@ def interpolate(
         return adaptive_means(input, grid)
     x = input.astype(widened(input.dtype)) if mode in _SMOOTH_RANKS else input
     for k, places in enumerate(grid):
-        is_scaled = factors and not recompute_scale_factor and not _ignores_factor(mode, lengths[k], places, grid)
-        step = 1 / factors[k] if is_scaled else lengths[k] / places
+        factor = factors[k] if factors and not recompute_scale_factor else None
+        if antialias and places == lengths[k]:
+            continue
+        if factor and _ignores_factor(mode, factor, lengths[k], places, grid):
+            factor = None
         if mode in _SMOOTH_RANKS:
-            x = _smooth(x, k + 2, places, step, mode == "bicubic", bool(align_corners))
+            x = _smooth(x, k + 2, places, factor, mode == "bicubic", bool(align_corners), antialias)
         else:
-            x = _nearest(x, k + 2, grid, step, mode == "nearest-exact")
+            x = _nearest(x, k + 2, grid, factor, mode == "nearest-exact")
     return x.astype(input.dtype).copy()
 
 

@@ -305,7 +305,8 @@ class Reach:
 
     def _attributes_of(self, holder: Any) -> None:
         cls, space, is_module = type(holder), vars(holder), isinstance(holder, Watched)
-        guarded, unguarded = getattr(cls, "_guarded", ()), getattr(cls, "_unguarded", "")
+        guarded = [name for base in cls.__mro__ for name in vars(base).get("_guarded", ())]
+        unguarded = getattr(cls, "_unguarded", "")
         is_ours, is_layer = _is_ours(cls), bool(_layers_of(cls))
 
         def wants(name: str, value: Any) -> bool:

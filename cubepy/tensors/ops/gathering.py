@@ -7,6 +7,7 @@ The primitives work along the middle one of three axes, as their kernels do.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,16 @@ def rows_at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     rows = None if x._node.buffer is not None or x.requires_grad else _narrow_rows(table._node, listed)
     rows = apply(GATHER, [table, listed]) if rows is None else rows
     return views.with_shape(rows, x.shape[:axis] + positions.shape + x.shape[axis + 1 :])
+
+
+def flat_positions(coordinates: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """Row-major positions from those along each axis, or -1 where one of them is."""
+    device = coordinates[0].device if coordinates else None
+    flat, is_valid = creation.zeros((), I32, device=device), creation.ones((), bool, device=device)
+    for coordinate, length in zip(coordinates, lengths, strict=True):
+        flat, is_valid = flat * length + coordinate, is_valid & (coordinate >= 0)
+    positions: Tensor = where(is_valid, flat, -1)
+    return positions
 
 
 def as_integers(what: str, given: Any) -> Tensor | HostArray:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Const
-from cubepy.dsl.mathematics import where
 from cubepy.errors import ShapeError
-from cubepy.importers.onnx.ops.indexing import flat_positions, iota
 from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.kernels.convolution import Geometry
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
+from cubepy.nn.layers.patches import summed_windows
 from cubepy.nn.layers.spatial import as_window, biased, extents, grid_of, least_size, per_axis
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import gathering
 from cubepy.tensors.ops.convolution import convolve, convolve_transposed
 
 Integers = Sequence[int]
@@ -27,12 +24,6 @@ class SlidingWindow(NamedTuple):
     window: Window
     after: Shape  # the padding at the end of each axis
     grid: Shape
-
-    def coordinates(self, axis: int) -> Tensor:
-        """Of each tap at each place, along one axis. It broadcasts to the shape `(*window.size, *grid)`."""
-        rank, (size, stride, padding, dilation) = len(self.grid), (each[axis] for each in self.window)
-        taps, starts = iota(size, 2 * rank - 1 - axis), iota(self.grid[axis], rank - 1 - axis)
-        return taps * dilation + starts * stride - padding
 
 
 def _split_padding(totals: Integers, auto_pad: str) -> list[int]:
@@ -134,12 +125,5 @@ def transposed_convolution(
 def columns_to_image(
     x: Tensor, image_shape: Const[Integers], block_shape: Const[Integers], **attributes: Any
 ) -> Tensor:
-    size, taps = tuple(image_shape), math.prod(block_shape)
-    blocks = sliding(size, block_shape, **attributes)
-    if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != math.prod(blocks.grid):
-        raise ShapeError(f"shape {x.shape} does not hold blocks of {block_shape} at {blocks.grid} places")
-    coordinates = [where((along := blocks.coordinates(k)) < length, along, -1) for k, length in enumerate(size)]
-    positions, channels = flat_positions(coordinates, size), x.shape[1] // taps
-    columns = x.reshape(len(x) * channels, positions.size, 1)
-    sums = gathering.summed_at(columns, positions.reshape(1, positions.size, 1), math.prod(size))
-    return sums.reshape(len(x), channels, *size).astype(x.dtype)
+    window, _, grid = sliding(tuple(image_shape), block_shape, **attributes)
+    return summed_windows(x, tuple(image_shape), window, grid)

@@ -26,14 +26,6 @@ def iota(length: int, trailing: int = 0) -> Tensor:
     return creation.flat_index(queue_of(None), (length, *[1] * trailing))
 
 
-def flat_positions(coordinates: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """Row-major positions from those along each axis, or -1 where one of them is."""
-    flat, is_valid = creation.zeros((), I32), creation.ones((), bool)
-    for coordinate, length in zip(coordinates, lengths, strict=True):
-        flat, is_valid = flat * length + coordinate, is_valid & (coordinate >= 0)
-    return where(is_valid, flat, -1)
-
-
 def tuple_positions(indices: Value, lengths: Sequence[int]) -> list[Tensor]:
     """The checked coordinates that lie along the last axis of `indices`."""
     if indices.shape[-1] > len(lengths):
@@ -64,7 +56,7 @@ def gather_tuples(x: Tensor, indices: Value, *, batch_dims: int = 0) -> Tensor:
     coordinates = [iota(x.shape[k], indices.ndim - 2 - k) for k in range(batch_dims)]
     coordinates += tuple_positions(indices, x.shape[batch_dims:])
     indexed, rest = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
-    positions = views.broadcast_to(flat_positions(coordinates, indexed), indices.shape[:-1])
+    positions = views.broadcast_to(gathering.flat_positions(coordinates, indexed), indices.shape[:-1])
     return gathering.rows_at(x.reshape(math.prod(indexed), *rest), positions, 0)
 
 

@@ -12,11 +12,12 @@ from cubepy.dsl.mathematics import maximum, minimum, where
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx import integers
-from cubepy.importers.onnx.ops.indexing import flat_positions, iota, tuple_positions
+from cubepy.importers.onnx.ops.indexing import iota, tuple_positions
 from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.importers.onnx.values import Value
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, gathering, joining, sorting, views
+from cubepy.tensors.ops.gathering import flat_positions
 
 _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Any]] = {"mul": operator.mul, "max": maximum, "min": minimum}
 
