@@ -155,6 +155,7 @@ from cubepy.runtime.launch.kernel import kernel as kernel
 from cubepy.runtime.launch.raw import raw_kernel as raw_kernel
 from cubepy.runtime.profiling.profiler import Profile as Profile
 from cubepy.runtime.profiling.profiler import profile as profile
+from cubepy.runtime.sizes.dims import Dim as Dim
 from cubepy.runtime.tuning import load_tuning as load_tuning
 from cubepy.runtime.tuning import save_tuning as save_tuning
 from cubepy.runtime.tuning import tuning as tuning

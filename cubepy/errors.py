@@ -69,6 +69,10 @@ class TraceError(CubeError, RuntimeError):
     """A function under `cb.jit` did something that a plan cannot repeat."""
 
 
+class VariableSizeError(TraceError):
+    """A size that `dynamic_shapes` lets vary was used where only a fixed number will do."""
+
+
 class NoGradientError(CubeError, KeyError):
     """A tensor had no part in the loss."""
 

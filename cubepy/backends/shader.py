@@ -13,7 +13,7 @@ from cubepy.dsl.ir import Memory, Module, Op, Space, instructions
 from cubepy.dsl.ir.nodes import Field, Site, buffers, parameters, places, types_in
 from cubepy.dsl.ir.opcodes import ARITHMETIC, FRAGMENT_OPS, PLANE_OPS, WRITES
 from cubepy.dsl.ir.verifier import verify
-from cubepy.dsl.passes.launch import spill_parameters
+from cubepy.dsl.passes.launch import read_variable_sizes, spill_parameters
 from cubepy.dsl.passes.pipeline import lower_for_execution, lower_for_shaders
 from cubepy.dsl.target import Target
 from cubepy.dsl.types import F32, FragmentType, ScalarType, VectorType, element_of
@@ -28,7 +28,7 @@ EMITTERS = {
 
 
 class Binding(NamedTuple):
-    argument: int  # which array of the launch, or REPORT_ARGUMENT or SPILL_ARGUMENT
+    argument: int  # which array of the launch, or a negative number for one that the runtime adds
     written: bool
     vector_bytes: int = 0  # of its widest access, if that is a vector
 
@@ -97,6 +97,7 @@ def build_shader(module: Module, target: Target) -> Shader:
     is_refused = "fragments" not in target.features and "fragments" in features_used(module)
     if target.language != "numpy" and not is_refused:
         module = lower_for_shaders(module, target)
+    module = read_variable_sizes(module)
     scalars = parameters(module.body)
     if sum(scalar.type.size for scalar in scalars) > target.parameter_bytes:
         module = spill_parameters(module)

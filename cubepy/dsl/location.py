@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import os
+import sys
+import types
 import unicodedata
 from dataclasses import dataclass
 
 from cubepy.errors import CompileError
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 
 def is_library_file(path: str) -> bool:
     return path.startswith(_PACKAGE_FOLDER)
+
+
+def user_line() -> str:
+    """The innermost call that is in neither cubepy nor Python's own library, as `path:line`."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not (is_library_file(path) or path.startswith("<frozen") or os.path.dirname(path) == _STANDARD_FOLDER):
+            return f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
 
 
 @dataclass(slots=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cubepy.dsl.annotations import i32, u32
 from cubepy.dsl.function import func
 from cubepy.dsl.polyfills.integers import high_product
+from cubepy.runtime.sizes.symbols import maximum
 
 
 class Divisor(NamedTuple):
@@ -23,7 +24,7 @@ class Divisor(NamedTuple):
 
 
 def divisor(value: int) -> Divisor:
-    value = max(1, value)  # nothing is divided by an empty axis
+    value = maximum(1, value)  # nothing is divided by an empty axis
     shift = (value - 1).bit_length()
     return Divisor(value, -(-(1 << 31 + shift) // value), shift)
 

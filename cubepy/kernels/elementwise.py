@@ -14,6 +14,7 @@ from cubepy.kernels.heuristics.elementwise import band_height
 from cubepy.kernels.layout import Layout, View, locate, merge_axes, unravel
 from cubepy.runtime.arrays import MAX_ELEMENTS, Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest
 
 
 @kernel(checked=False)
@@ -35,7 +36,7 @@ def _band(fused: Fused, size: int) -> tuple[int, int] | None:
     for data, (access, _, _, shape, strides) in fused.operands:
         if access is Access.GATHER and 1 in strides[:-1]:
             width, rest = divmod(math.prod(shape[strides.index(1) + 1 :]), fused.lanes)
-            if not rest and (height := band_height(size, width, data.dtype.size)):
+            if not rest and (height := band_height(highest(size), highest(width), data.dtype.size)):
                 return width, height
     return None
 

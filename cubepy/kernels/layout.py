@@ -10,6 +10,7 @@ from cubepy.dsl.annotations import Array, i32, u32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import vector, vector_type
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.sizes.symbols import highest
 
 Shape = tuple[int, ...]
 
@@ -41,15 +42,15 @@ class Layout(NamedTuple):
     @property
     def order(self) -> Shape | None:
         """The axes from the slowest to the fastest, if the elements fill a buffer in an order other than row-major."""
-        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -highest(self.strides[axis])))
         return order if not self.is_dense and self.permuted(order).is_dense else None
 
     def longest_run(self, axis: int, runs: Sequence[int] = (QUAD,)) -> int:
         """The first of `runs` such that the axis is made of aligned vectors of that length, or else 1."""
         axis %= len(self.shape)
-        steps = [stride for k, stride in enumerate(self.strides) if k != axis and self.shape[k] > 1]
-        common = math.gcd(self.shape[axis], self.offset, *steps) if self.strides[axis] == 1 else 1
-        return next((run for run in runs if common % run == 0), 1)
+        steps = [stride for k, stride in enumerate(self.strides) if k != axis and highest(self.shape[k]) > 1]
+        sizes = (self.shape[axis], self.offset, *steps) if self.strides[axis] == 1 else (1,)
+        return next((run for run in runs if not any(size % run for size in sizes)), 1)
 
     def permuted(self, axes: Sequence[int]) -> Layout:
         return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
@@ -60,7 +61,7 @@ class Layout(NamedTuple):
 
     def sliced(self, spans: Sequence[Span]) -> Layout:
         axes = list(zip(spans, self.strides, strict=True))
-        strides = tuple(span.step * stride if span.length > 1 else 0 for span, stride in axes)
+        strides = tuple(span.step * stride if highest(span.length) > 1 else 0 for span, stride in axes)
         offset = self.offset + sum(span.start * stride for span, stride in axes if span.length)
         return Layout(tuple(span.length for span in spans), strides, offset)
 
@@ -74,9 +75,9 @@ class Layout(NamedTuple):
         for size in reversed(shape):
             if length == 1 and remaining:
                 length, stride = remaining.pop()
-            if length % size:
-                return None
-            strides.append(stride if size > 1 else 0)
+            if length % size:  # of variable sizes, that may only be beyond proof
+                return Layout.dense(shape) if self.is_dense else None
+            strides.append(stride if highest(size) > 1 else 0)
             length, stride = length // size, stride * size
         return Layout(shape, tuple(reversed(strides)), self.offset)
 

@@ -5,6 +5,8 @@ A long axis is split, and the partial results are reduced in turn. That fills th
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from cubepy.dsl.annotations import Const, i32
 from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, local, shared, sync_cube, unroll
 from cubepy.kernels.formula import Fused, Recipe, Reduction, evaluate, evaluate_and_store, reading, writing
@@ -14,6 +16,7 @@ from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
 from cubepy.kernels.layout import QUAD, Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.ranges import by_range
 
 
 @kernel(checked=False)
@@ -87,31 +90,44 @@ def reduce_columns(
         evaluate_and_store(epilogue, task, (tuple(totals[k] for k in range(lanes)),))
 
 
+class _Method(NamedTuple):
+    by_rows: bool
+    units: int
+    group_size: int
+    splits: int
+    turns: int
+
+
 def reduce(prologue: Recipe, blocks: int, length: int, columns: int, how: Reduction, epilogue: Recipe) -> None:
     """Combine the prologue's one result, of shape `(blocks, length, columns)`, along its middle axis."""
     if not blocks * columns:
         return
-    out = epilogue.outs[0]
-    units, limits = usual_cube_size(out), limits_of(out)
-    turns = heuristics.loads_in_flight(length, len(prologue.formula.steps)) if prologue.is_total else 1
-    by_rows = columns == 1 and length > heuristics.MAX_STEPS
-    if by_rows:
-        lanes = prologue.lanes_for(blocks * length)
-        steps = -(-length // (lanes * units))
-        splits = heuristics.reduction_splits(steps, blocks * units, limits)
-        units = heuristics.row_cube_size(blocks, steps, units, limits)
-    else:
-        lanes = 1 if columns % QUAD else QUAD
-        group_size = heuristics.column_group_size(length, blocks * columns // lanes, limits)
-        splits = heuristics.reduction_splits(-(-length // group_size), blocks * columns // lanes * group_size, limits)
-    partial = Dense.empty(out.stream, how.dtype, (blocks * splits * columns,)) if splits > 1 else None
-    now = epilogue if partial is None else writing(partial)
-    if by_rows:
-        launcher = reduce_rows[blocks * splits, units]
-        launcher(prologue.bind(lanes), now.bind(1), splits, length, how, length % lanes != 0, turns)
-    else:
-        tasks, vectors = blocks * splits * columns // lanes, columns // lanes
-        launcher = reduce_columns[-(-tasks * group_size // units), units]
-        launcher(prologue.bind(lanes), now.bind(lanes), tasks, splits, length, vectors, how, group_size, turns)
-    if partial is not None:
-        reduce(reading(View(partial, Layout.dense(partial.shape))), blocks, splits, columns, how, epilogue)
+    out, is_row = epilogue.outs[0], columns == 1
+    usual, limits = usual_cube_size(out), limits_of(out)
+    row_lanes, column_lanes = prologue.lanes_for(blocks * length), 1 if columns % QUAD else QUAD
+
+    def choose(length: int, blocks: int, columns: int) -> _Method:
+        turns = heuristics.loads_in_flight(length, len(prologue.formula.steps)) if prologue.is_total else 1
+        if is_row and length > heuristics.MAX_STEPS:
+            steps = -(-length // (row_lanes * usual))
+            splits = heuristics.reduction_splits(steps, blocks * usual, limits)
+            return _Method(True, heuristics.row_cube_size(blocks, steps, usual, limits), 0, splits, turns)
+        tasks = blocks * columns // column_lanes
+        group_size = heuristics.column_group_size(length, tasks, limits)
+        splits = heuristics.reduction_splits(-(-length // group_size), tasks * group_size, limits)
+        return _Method(False, usual, group_size, splits, turns)
+
+    for _, (by_rows, units, group_size, splits, turns) in by_range(
+        length, heuristics.MAX_STEPS, choose, blocks, columns
+    ):
+        partial = Dense.empty(out.stream, how.dtype, (blocks * splits * columns,)) if splits > 1 else None
+        now, lanes = epilogue if partial is None else writing(partial), row_lanes if by_rows else column_lanes
+        if by_rows:
+            launcher = reduce_rows[blocks * splits, units]
+            launcher(prologue.bind(lanes), now.bind(1), splits, length, how, length % lanes != 0, turns)
+        else:
+            tasks, vectors = blocks * splits * columns // lanes, columns // lanes
+            launcher = reduce_columns[-(-tasks * group_size // units), units]
+            launcher(prologue.bind(lanes), now.bind(lanes), tasks, splits, length, vectors, how, group_size, turns)
+        if partial is not None:
+            reduce(reading(View(partial, Layout.dense(partial.shape))), blocks, splits, columns, how, epilogue)

@@ -16,8 +16,10 @@ from cubepy.kernels.heuristics.occupancy import limits_of, power_of_two_from, us
 from cubepy.kernels.heuristics.reductions import fused_row_group_size
 from cubepy.kernels.layout import store_lanes
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.ranges import by_range
 
 MAX_REDUCTIONS = 4  # each takes shared memory
+_SHORT_ROW = 32  # below which variable lengths share a kernel
 
 
 @func
@@ -106,14 +108,18 @@ def fused_rows(rows: Rows, count: i32) -> None:
         rows.store(row, results)
 
 
-def bind(recipe: Recipe, length: int, lanes: int, group_size: int) -> Rows:
+def bind(recipe: Recipe, length: int, lanes: int, group_size: int, longest: int = 0) -> Rows:
+    """A variable length is at most `longest`."""
     reduces = tuple(isinstance(step.function, Reduction) for step in recipe.formula.steps)
-    width = length // lanes
-    return Rows(recipe.bind(lanes, length), width, group_size, power_of_two_from(-(-width // group_size)), reduces)
+    turns = power_of_two_from(-(-((longest or length) // lanes) // group_size))
+    return Rows(recipe.bind(lanes, length), length // lanes, group_size, turns, reduces)
 
 
 def apply(recipe: Recipe, rows: int, length: int) -> None:
     lanes = next(count for count in (recipe.lanes_for(length), 4, 1) if length % count == 0)
-    group_size = fused_row_group_size(length, lanes, limits_of(recipe.outs[0]))
-    units = max(group_size, usual_cube_size(recipe.outs[0]))
-    fused_rows[-(-rows * group_size // units), units](bind(recipe, length, lanes, group_size), rows)
+    limits = limits_of(recipe.outs[0])
+    for _, (group_size, longest) in by_range(
+        length, _SHORT_ROW, lambda top: (fused_row_group_size(top, lanes, limits), top)
+    ):
+        units = max(group_size, usual_cube_size(recipe.outs[0]))
+        fused_rows[-(-rows * group_size // units), units](bind(recipe, length, lanes, group_size, longest), rows)

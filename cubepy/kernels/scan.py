@@ -13,6 +13,7 @@ from cubepy.kernels.heuristics.reductions import scan_chunk_size
 from cubepy.kernels.layout import View, read_lanes, store_lanes
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest, maximum
 
 
 @kernel(checked=False)
@@ -51,10 +52,10 @@ def _scan(x: Dense, how: Reduction) -> Dense:
     if 0 in x.shape:
         return out
     lanes = 4 if columns == 1 and length % 4 == 0 else 1
-    chunk_size = scan_chunk_size(blocks, columns, limits_of(x))
+    chunk_size = scan_chunk_size(highest(blocks), highest(columns), limits_of(x))
     chunks, before = -(-length // chunk_size), None
-    if chunks > 1:
-        totals = Dense.empty(x.stream, how.dtype, (blocks, chunks - 1, columns))
+    if highest(chunks) > 1:
+        totals = Dense.empty(x.stream, how.dtype, (blocks, maximum(0, chunks - 1), columns))
         total_chunks.forall(*totals.shape)(totals, x, chunk_size, how, lanes)
         before = _scan(totals, how)
     scan_chunks.forall(blocks, chunks, columns)(out, x, before, chunk_size, how, lanes)

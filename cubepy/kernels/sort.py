@@ -14,6 +14,7 @@ from cubepy.kernels.heuristics.reductions import FIRST_SORTED_RUN, MERGED_PER_UN
 from cubepy.kernels.layout import View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest, minimum
 
 
 class Runs(NamedTuple):
@@ -71,8 +72,8 @@ def merge_runs(out: Runs, runs: Runs, descending: Const[bool]) -> None:
 
 def _room_for_runs(x: Dense, length: int, span: int, keep: int) -> Any:
     """For the first `keep` of every `span` of `length` items."""
-    width = min(span, keep)
-    shape = (x.shape[0], length // span * width + min(length % span, width))
+    width = minimum(span, keep)
+    shape = (x.shape[0], minimum(length, length // span * width + minimum(length % span, width)))
     keys, origins = Dense.empty(x.stream, widened(x.dtype), shape), Dense.empty(x.stream, I32, shape)
     return Runs(keys, origins, width)  # type: ignore[arg-type]
 
@@ -85,7 +86,8 @@ def sort(view: View, keep: int, descending: bool) -> tuple[Dense, ...]:
     x = contiguous(view).reshaped(rows, length)
     runs = _room_for_runs(x, length, FIRST_SORTED_RUN, keep)
     rank_runs.forall(rows, length)(runs, x, descending)
-    while (length := runs.keys.shape[1]) > runs.width:
+    for _ in range((-(-highest(length) // FIRST_SORTED_RUN) - 1).bit_length()):  # until one run is left
+        length = runs.keys.shape[1]
         merged = _room_for_runs(x, length, 2 * runs.width, keep)
         pairs, shares = -(-length // (2 * runs.width)), -(-merged.width // MERGED_PER_UNIT)
         merge_runs.forall(rows, pairs, shares)(merged, runs, descending)

@@ -15,6 +15,7 @@ from cubepy.dsl.types import I32, widened
 from cubepy.kernels.layout import Layout, Shape, Strided, View, channels_last, read_lanes, store_lanes, unravel
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest
 
 
 class Window(NamedTuple):
@@ -71,7 +72,7 @@ class Images(NamedTuple):
 def result_order(images: Layout) -> Shape:
     """The images' own."""
     rank = len(images.shape)
-    return channels_last(rank) if images.strides[1] == 1 and images.shape[1] > 1 else tuple(range(rank))
+    return channels_last(rank) if images.strides[1] == 1 and highest(images.shape[1]) > 1 else tuple(range(rank))
 
 
 def _images(view: View, like: View) -> Images:

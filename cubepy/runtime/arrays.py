@@ -13,6 +13,7 @@ import numpy as np
 
 from cubepy.dsl.types import BF16, F32, FROM_NUMPY, I32, HostArray, ScalarType, convert
 from cubepy.errors import RangeError, ShapeError
+from cubepy.runtime.sizes.symbols import highest
 from cubepy.runtime.stream import Stream
 
 MAX_ELEMENTS = I32.highest
@@ -74,7 +75,7 @@ class Dense(DeviceArray):
 
 
 def require_indexable(shape: Sequence[int]) -> None:
-    if (math.prod(shape) or max(shape)) > MAX_ELEMENTS:
+    if (size := math.prod(shape)) > MAX_ELEMENTS or (not highest(size) and max(map(highest, shape)) > MAX_ELEMENTS):
         raise ShapeError(f"shape {tuple(shape)} is too large: an array holds at most {MAX_ELEMENTS:,} elements")
 
 

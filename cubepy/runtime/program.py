@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.backends.shader import Binding, Shader
-from cubepy.dsl.ir.nodes import REPORT_ARGUMENT, SPILL_ARGUMENT, Site
+from cubepy.dsl.ir.nodes import REPORT_ARGUMENT, SIZES_ARGUMENT, SPILL_ARGUMENT, Site
 
 _FORMATS = {"i32": "i", "u32": "I", "f32": "f", "i64": "q", "u64": "Q", "f64": "d"}
 
@@ -38,6 +38,7 @@ class Program:
         self.vectors = tuple((b.argument, b.vector_bytes) for b in arguments if b.vector_bytes)
         self.reports = any(binding.argument == REPORT_ARGUMENT for binding in shader.bindings)
         self.spills = any(binding.argument == SPILL_ARGUMENT for binding in shader.bindings)
+        self.reads_sizes = any(binding.argument == SIZES_ARGUMENT for binding in shader.bindings)
         self.prints = any(site.kind == "print" for site in shader.sites)
         self.sender = Sender(shader.sites, is_direct)
         self.pack = _packer(shader)

@@ -96,7 +96,7 @@ class Queue(Destination):
             self.pool.release_idle()  # so that another try finds room
 
     def allocate(self, size: int) -> Any:
-        if size > self.limits.max_array_bytes or capturing.get() is not None:
+        if capturing.get() is not None or size > self.limits.max_array_bytes:
             return super().allocate(size)
         with self.lock:
             if self._failure is not None:

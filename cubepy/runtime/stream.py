@@ -17,6 +17,7 @@ from cubepy.runtime.compiling import Specialisation
 from cubepy.runtime.faults.taints import Taint
 from cubepy.runtime.program import COPY, Program
 from cubepy.runtime.replay.capture import Capture, capturing
+from cubepy.runtime.sizes.symbols import highest
 from cubepy.runtime.watchdog import Pace
 
 
@@ -49,10 +50,12 @@ class Destination(Stream):
     def program(self, kernel: Specialisation) -> Program: ...
 
     def allocate(self, size: int) -> Any:
-        if size > (limit := self.limits.max_array_bytes):
-            raise OutOfMemoryError(
-                f"an array of {size:,} bytes is larger than the {limit:,} that {self.label} allows for one"
+        if (most := highest(size)) > (limit := self.limits.max_array_bytes):
+            problem = f"an array of {most:,} bytes is larger than the {limit:,} that {self.label} allows for one"
+            why = (
+                f". Memory is planned for the upper bounds of the dims, and this is `{size}` bytes: lower their `max`."
             )
+            raise OutOfMemoryError(problem + why * (most is not size))
         return _capture().allocate(self, size)
 
     def upload(self, data: HostArray) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cubepy.backends.driver import Hardware
 from cubepy.runtime.profiling.metadata import LaunchMetadata
+from cubepy.runtime.sizes.symbols import highest
 
 MAX_SECONDS = 0.2  # of a submission, which leaves the estimate room to be wrong
 _CORE_FLOPS = 50e9  # in a second: what a core of a small GPU reaches in a product
@@ -22,6 +23,6 @@ class Pace:
 
     def cubes_at_once(self, work: LaunchMetadata, cubes: int) -> int:
         """How many of a launch's cubes fit a submission. To leave a core without one would save no time."""
-        if (seconds := self.seconds(work)) <= MAX_SECONDS:
+        if (seconds := highest(work.flops) * self.flop + highest(work.bytes) * self.byte) <= MAX_SECONDS:
             return cubes
         return max(1, int(cubes * MAX_SECONDS / seconds) // self._cores) * self._cores

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cubepy.backends.driver import Limits
+from cubepy.dsl.location import user_line
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import DeviceError
 from cubepy.kernels.formula import Reduction
 from cubepy.kernels.layout import Arrangement, Layout, Shape, inverse
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.pool import Buffer
-from cubepy.runtime.profiling.metadata import profiles, user_line
+from cubepy.runtime.profiling.metadata import profiles
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.replay.capture import capturing

@@ -16,6 +16,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
+from cubepy.runtime.sizes.symbols import SYMBOLIC
 from cubepy.tensors.autodiff.backward import Gradients, Outlet, Vertex, backpropagate, no_grad, recording
 from cubepy.tensors.autodiff.kept_losses import losses
 from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging
@@ -397,7 +398,7 @@ redirect(
     **dict.fromkeys(("cpu", "cuda"), "Tensors start on the best device. Write `x.numpy()` or `x.to(device)`."),
 )
 
-_OPERANDS = (Tensor, int, float, np.generic, list, tuple, *HOST_ARRAYS)
+_OPERANDS = (Tensor, int, float, np.generic, list, tuple, *HOST_ARRAYS, *SYMBOLIC)
 
 
 def realize(*tensors: Tensor) -> None:

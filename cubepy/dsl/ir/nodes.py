@@ -41,6 +41,7 @@ class Memory:
 # Buffers that the runtime adds to a launch's own arrays.
 REPORT_ARGUMENT = -1
 SPILL_ARGUMENT = -2
+SIZES_ARGUMENT = -3  # a plan's own, so it is bound before those two
 
 
 @dataclass(slots=True, eq=False)
@@ -135,6 +136,7 @@ class Geometry:
     cube: tuple[int, int, int]
     rank: int = 0
     is_part: bool = False  # of a launch that was cut. The position of its first cube then follows the shape.
+    variable: tuple[int, ...] = ()  # the scalars that only say where their values are, in the plan's buffer of sizes
 
     @property
     def units(self) -> int:
@@ -232,4 +234,6 @@ def parameters(block: Block) -> list[Instruction]:
 def buffers(block: Block) -> list[Memory]:
     """The buffers in the order of their bindings: the launch's arrays, then the runtime's."""
     used = [p for p in places(block) if isinstance(p, Memory) and p.space is Space.BUFFER]
-    return sorted(used, key=lambda memory: (memory.argument < 0, abs(memory.argument)))
+    return sorted(
+        used, key=lambda memory: (memory.argument < 0, memory.argument != SIZES_ARGUMENT, abs(memory.argument))
+    )

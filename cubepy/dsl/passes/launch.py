@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from cubepy.dsl.ir import Instruction, Memory, Module, Op, Return, Rewriter, Space, Value, instructions
-from cubepy.dsl.ir.nodes import SHAPE_PARAMETER, SPILL_ARGUMENT, TOTAL_PARAMETER, parameters
+from cubepy.dsl.ir.nodes import SHAPE_PARAMETER, SIZES_ARGUMENT, SPILL_ARGUMENT, TOTAL_PARAMETER, parameters
 from cubepy.dsl.types import I32, U32, U64
 
 # After this pass a `POSITION` is a u32: "unit", "cube_column", "cube_row", "cube_columns", or one of `_PLANE_NAMES`.
@@ -96,6 +96,28 @@ def _named(value: Value, name: str) -> Value:
     if isinstance(value, Instruction):
         value.name = name
     return value
+
+
+def read_variable_sizes(module: Module) -> Module:
+    """So that a plan's recorded commands are the same whatever its sizes."""
+    return _VariableSizes(module).run() if module.geometry.variable else module
+
+
+class _VariableSizes(Rewriter):
+    def run(self) -> Module:
+        build, buffer = self.build, Memory("sizes", Space.BUFFER, U32, argument=SIZES_ARGUMENT)
+        self.loaded: dict[int, Value] = {}
+        for old in parameters(self.module.body):  # at the start, and so outside all loops
+            if old.detail in self.module.geometry.variable:
+                word = build.load(buffer, build.emit(Op.PARAMETER, I32, detail=old.detail))
+                size = word if old.type is U32 else build.bitcast(word, I32)
+                self.loaded[old.detail] = size if size.type is old.type else build.cast(size, old.type)
+        return super().run()
+
+    def instruction(self, old: Instruction, args: list[Value]) -> Value | None:
+        if old.op is Op.PARAMETER and old.detail in self.loaded:
+            return self.loaded[old.detail]
+        return super().instruction(old, args)
 
 
 def spill_parameters(module: Module) -> Module:

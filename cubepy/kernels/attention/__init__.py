@@ -16,6 +16,8 @@ from cubepy.kernels.heuristics import attention as heuristics
 from cubepy.kernels.heuristics.occupancy import usual_cube_size
 from cubepy.kernels.layout import Arrangement, View
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.sizes.ranges import by_range
+from cubepy.runtime.sizes.symbols import varies
 from cubepy.runtime.tuning import bucket, choose
 
 MAX_FEATURES = 128  # beyond which a query's sums do not fit in registers
@@ -36,16 +38,22 @@ def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
     size = math.prod(query.layout.shape[:3]) * value.layout.shape[3]
     out = Dense.empty(query.data.stream, query.data.dtype, (size,))
     problem = describe(out, query, key, value, rest[:-1], rest[-1])
-    sizes = problem.batch * problem.heads, problem.query.length, problem.key.length
     features, extras = (problem.key.features, problem.value.features), (len(problem.masks), len(problem.new_tokens))
-    key_of_kind = out.dtype.name, *map(bucket, sizes), features, problem.is_causal, extras
-    flops, units = 2 * math.prod(sizes) * sum(features), usual_cube_size(out)
 
-    def ranked(limits: Limits) -> list[Method]:
-        return [heuristics.choose(problem, units, limits)]
+    def choose_at(_: int, typical: Problem) -> Method | None:
+        sizes = typical.batch * typical.heads, typical.query.length, typical.key.length
+        key_of_kind = out.dtype.name, *map(bucket, sizes), features, problem.is_causal, extras
+        flops, units = 2 * math.prod(sizes) * sum(features), usual_cube_size(out)
 
-    if method := choose(out.stream.queue, "attention", key_of_kind, flops, ranked, _trial, problem):
-        method.launch(problem)
+        def ranked(limits: Limits) -> list[Method]:
+            return [heuristics.choose(typical, units, limits)]
+
+        return choose(out.stream.queue, "attention", key_of_kind, flops, ranked, _trial, typical)
+
+    queries, all_keys = problem.query.length, problem.batch * problem.heads * problem.key.length
+    for _, method in by_range(queries if varies(queries) else all_keys, decode.MAX_QUERIES, choose_at, problem):
+        if method:
+            method.launch(problem)
     return out
 
 

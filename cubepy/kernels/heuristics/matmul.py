@@ -70,6 +70,7 @@ _LARGE_PRODUCT, _FEWEST_SUMS = 1 << 28, 16
 # The microseconds to start split-K's second kernel. The GPU takes 3.5; the rest is for the host's launch, and for a
 # barrier that keeps other work from overlapping.
 _REDUCTION_START = 6
+_NEW_KERNEL = 1.12  # how much quicker another tiling must be, for a range to be worth its compilation
 _REDUCTION_BANDWIDTH = 2800  # GB/s: the most that it reaches, however fast memory is
 
 
@@ -85,18 +86,29 @@ class Choice(NamedTuple):
         self.method.launch(problem._replace(method=str(self)), self.splits)
 
 
-def choices(problem: Problem, limits: Limits) -> list[Choice]:
+class Range(NamedTuple):
+    """Where sizes vary, one choice serves a range of them."""
+
+    rows: int  # the most in it
+    size: int  # of the largest result
+    above: Method | None  # that of the next range
+
+
+def choices(problem: Problem, limits: Limits, within: Range | None = None) -> list[Choice]:
     """The likeliest to be the fastest first."""
     _, rows, columns, depth = problem.sizes[:4]
+    within = within or Range(rows, problem.size, None)
+    rows = within.rows
     is_direct = problem.a.inner is Axis.BATCH or (columns <= gemv.MAX_ROWS < rows and problem.sizes.is_interleaved)
     if not is_direct and rows > gemv.MAX_ROWS:
-        return _tiled(problem, limits)
+        return _tiled(problem, limits, within)
     method: Method = DirectGemv()
-    units, loads = problem.size // 4, depth
+    rows, units, loads = max(1, problem.sizes.rows), problem.size // 4, depth
     if not is_direct and problem.b.inner is Axis.DEPTH and depth >= 32:
         size = gemv.group_size(problem.size // rows, depth // problem.b.run, limits)
         method, units, loads = GroupGemv(size), problem.size // rows * size, depth // (size * problem.b.run)
-    return [Choice(method, splits) for splits in gemv.split_counts(units, loads, limits)]
+    most = max(1, _MOST_PARTIAL_SUMS // within.size) if within.size > problem.size else depth + 1
+    return [Choice(method, min(splits, most)) for splits in gemv.split_counts(units, loads, limits)]
 
 
 def register_tilings(limits: Limits, dtype: ScalarType) -> dict[Tiling, Rates]:
@@ -114,22 +126,24 @@ def fragment_tilings(limits: Limits, result: ScalarType = F16) -> dict[Tiling, R
     return {tiling: rates for tiling, rates in rated.items() if tiling.fits(limits, result)}
 
 
-def _tiled(problem: Problem, limits: Limits) -> list[Choice]:
-    plain = _ranked(problem, register_tilings(limits, problem.dtype), limits)
-    matrix = _ranked(problem, fragment_tilings(limits, problem.result_dtype), limits) if problem.dtype is F16 else []
+def _tiled(problem: Problem, limits: Limits, within: Range) -> list[Choice]:
+    plain = _ranked(problem, register_tilings(limits, problem.dtype), limits, within)
+    matrix = (
+        _ranked(problem, fragment_tilings(limits, problem.result_dtype), limits, within) if problem.dtype is F16 else []
+    )
     likely, others = (matrix, plain) if matrix and limits.hardware.has_matrix_units else (plain, matrix)
     # The record may be wrong about matrix units, so tuning soon tries the best of the other kind.
     place = len(likely) if is_timed(limits) else 1
     return likely[:place] + others[:1] + likely[place:]
 
 
-def _ranked(problem: Problem, tilings: dict[Tiling, Rates], limits: Limits) -> list[Choice]:
+def _ranked(problem: Problem, tilings: dict[Tiling, Rates], limits: Limits, within: Range) -> list[Choice]:
     times: dict[Choice, float] = {}
     for tiling, rates in tilings.items():
-        most = max(1, min((problem.sizes.depth - 1) // tiling.depth, _MOST_PARTIAL_SUMS // problem.size))
+        most = max(1, min((problem.sizes.depth - 1) // tiling.depth, _MOST_PARTIAL_SUMS // within.size))
         timed = sorted((estimate(problem, tiling, rates, n, limits.hardware), n) for n in _SPLITS if n <= most)
         times |= {Choice(tiling, splits): time for time, splits in timed[:_SPLITS_TO_TRY]}
-    ranked = sorted(times, key=times.__getitem__)
+    ranked = sorted(times, key=lambda choice: times[choice] / (_NEW_KERNEL if choice.method == within.above else 1))
     # Registers are an estimate, so a tiling that may spill is left for tuning to try.
     fewest = min((tiling.registers for tiling in tilings), default=0)
     safe = {tiling for tiling in tilings if has_registers(limits, tiling.registers) or tiling.registers == fewest}

@@ -14,22 +14,39 @@ from cubepy.kernels.matmul.operands import Operand, as_operand
 from cubepy.kernels.matmul.packing import PackedRows
 from cubepy.kernels.matmul.problem import Problem, Sizes
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.sizes.ranges import by_range
+from cubepy.runtime.sizes.symbols import highest, maximum, varies
 from cubepy.runtime.tuning import bucket, choose
 
 
 def multiply(shape: Shape, a: Operand, b: Operand, dtype: ScalarType, epilogue: Recipe, is_interleaved: bool) -> None:
     """The shape is the batches, rows, columns and depth."""
     batches, rows, columns, depth = shape
-    sizes = Sizes(batches, rows, columns, depth, max(1, depth), is_interleaved and batches > 1)
+    sizes = Sizes(batches, rows, columns, depth, maximum(1, depth), is_interleaved and highest(batches) > 1)
     problem, queue = Problem(sizes, a, b, dtype, epilogue), epilogue.outs[0].stream.queue
     if not problem.size:
         return
-    kinds = [(type(operand).__name__, operand.inner.value, operand.run) for operand in (a, b)]
-    result = problem.result_dtype
-    key = dtype.name if result is dtype else f"{dtype} to {result}", *map(bucket, shape), *kinds
-    out, ranked = Dense(queue, None, result, (problem.size,)), functools.partial(heuristics.choices, problem)
-    if choice := choose(queue, "matmul", key, 2 * math.prod(shape), ranked, _trial, sizes, a, b, dtype, out):
-        choice.launch(problem)
+    kinds, result = (
+        [(type(operand).__name__, operand.inner.value, operand.run) for operand in (a, b)],
+        problem.result_dtype,
+    )
+    is_by_rows = varies(rows)
+    larger: list[heuristics.Choice] = []
+
+    def choose_at(top: int, sizes: Sizes, a: Operand, b: Operand) -> heuristics.Choice | None:
+        typical, shape = problem._replace(sizes=sizes, a=a, b=b), sizes[:4]
+        key = dtype.name if result is dtype else f"{dtype} to {result}", *map(bucket, shape), *kinds
+        most = top if is_by_rows else rows
+        within = heuristics.Range(most, most * highest(batches * columns), larger[-1].method if larger else None)
+        ranked = functools.partial(heuristics.choices, typical, within=within)
+        out = Dense(queue, None, result, (typical.size,))
+        found = choose(queue, "matmul", key, 2 * math.prod(shape), ranked, _trial, sizes, a, b, dtype, out)
+        larger.extend([found] if found else [])
+        return found
+
+    for size, choice in by_range(rows if is_by_rows else batches * columns * depth, 1, choose_at, sizes, a, b):
+        if choice:
+            choice.launch(problem._replace(sizes=sizes._replace(rows=size)) if is_by_rows else problem)
 
 
 def _trial(choice: heuristics.Choice, sizes: Sizes, a: Operand, b: Operand, dtype: ScalarType, out: Dense) -> None:

@@ -15,6 +15,7 @@ from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
 from cubepy.kernels.layout import Strided, View, strided, unravel
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest
 
 
 @func
@@ -65,7 +66,7 @@ def sums_fit(a: View, b: View, is_sure: View) -> Dense:
     stream, depth, size = a.data.stream, a.layout.shape[-1], math.prod(is_sure.layout.shape)
     fits, units = Dense.empty(stream, BOOL, is_sure.layout.shape), usual_cube_size(a.data)
     if size:
-        group_size = overflow_check_group_size(size, depth, units, limits_of(fits))
+        group_size = overflow_check_group_size(highest(size), highest(depth), units, limits_of(fits))
         launcher = check_sums[-(-size * group_size // units), units]
         launcher(fits, strided(a), strided(b), strided(is_sure), depth, group_size, unsigned_like(a.data.dtype))
     return fits

@@ -35,6 +35,7 @@ from cubepy.kernels.matmul.problem import Problem, Sizes, Tile, own_depths, own_
 from cubepy.kernels.matmul.shared_tiles import fetch_share, is_in_tile, own_share, shared_tile_shape, vector_positions
 from cubepy.kernels.matmul.sliced_k import reduce_slices, slice_sums_shape
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import lowest
 
 LANES = 8
 PADDING = LANES  # staggers the lines of a tile over the banks of shared memory
@@ -91,7 +92,7 @@ class Tiling:
         problem = problem.split_k(splits, self.depth)
         sizes, epilogue, result = problem.sizes, problem.epilogue, problem.result_dtype if self.has_f16_sums else F32
         launcher = fragment_matmul[problem.splits * problem.tiles(self), self.units]
-        is_whole = sizes.depth >= _MANY_STEPS * self.depth and sizes.depth % self.depth == 0
+        is_whole = lowest(sizes.depth) >= _MANY_STEPS * self.depth and sizes.depth % self.depth == 0
         if self.slices > 1:
             problem.launch(launcher, 1 if sizes.columns % QUAD else QUAD, self, is_whole, False, result)
             return

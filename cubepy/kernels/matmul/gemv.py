@@ -17,6 +17,7 @@ from cubepy.kernels.layout import QUAD, unravel
 from cubepy.kernels.matmul.operands import A, Axis, B, Operand, load_lanes, own_lines, with_runs
 from cubepy.kernels.matmul.problem import Problem, Sizes, own_depths, store
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest, varies
 
 TURNS = 4  # loads in flight at once
 _UNROLLED_DEPTH = 25
@@ -38,7 +39,9 @@ class DirectGemv:
             lanes = QUAD if b.inner is Axis.OUTER and b.run >= QUAD else 1
             a, b = with_runs(a, 1, Axis.OUTER), with_runs(b, lanes, Axis.OUTER)
         # Taps are worth a kernel for each count of them, since their divisions then vanish.
-        unrolled = depth if a.inner is Axis.BATCH and depth <= _UNROLLED_DEPTH and splits == 1 else 0
+        unrolled = (
+            depth if a.inner is Axis.BATCH and not varies(depth) and depth <= _UNROLLED_DEPTH and splits == 1 else 0
+        )
         problem = problem.split_k(splits, TURNS)._replace(a=a, b=b)
         launcher = direct_gemv.forall(problem.splits * problem.size // lanes)
         problem.launch(launcher, lanes, unrolled, widened(problem.dtype))
@@ -60,7 +63,9 @@ class GroupGemv:
         problem = problem.split_k(splits, b.run * self.group_size)._replace(a=a, b=b)
         tasks, units = problem.splits * batches * columns, usual_cube_size(problem.epilogue.outs[0])
         launcher = group_gemv[-(-tasks * self.group_size // units), units]
-        problem.launch(launcher, 1, tasks, rows, self.group_size, problem.dtype, summing(widened(problem.dtype)))
+        problem.launch(
+            launcher, 1, tasks, highest(rows), self.group_size, problem.dtype, summing(widened(problem.dtype))
+        )
 
 
 @func

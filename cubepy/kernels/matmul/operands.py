@@ -9,6 +9,7 @@ from cubepy.dsl.annotations import Array, Const, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import vector_type
 from cubepy.kernels.layout import View, lanes_of, locate, read_run
+from cubepy.runtime.sizes.symbols import highest
 
 
 class Axis(enum.Enum):
@@ -85,7 +86,9 @@ def as_operand(view: View, inner: Axis | None = None) -> Matrices:
     """From a view of shape `(*batches, outer, depth)`. By default, runs lie along the axis of the closest elements."""
     shape, strides, offset = view.layout
     if inner is None:
-        is_deep = shape[-2] == 1 or (shape[-1] > 1 and 0 < abs(strides[-1]) <= abs(strides[-2]))
+        is_deep = shape[-2] == 1 or (
+            highest(shape[-1]) > 1 and 0 < highest(abs(strides[-1])) <= highest(abs(strides[-2]))
+        )
         inner = Axis.DEPTH if is_deep else Axis.OUTER
     run = view.longest_run({Axis.DEPTH: -1, Axis.OUTER: -2, Axis.BATCH: -3}[inner])
     return Matrices(view.array, offset, shape[:-2], strides[:-2], shape[-2], strides[-2], strides[-1], inner, run)

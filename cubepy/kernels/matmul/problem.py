@@ -15,6 +15,7 @@ from cubepy.kernels.reduce import reduce
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import Launcher
 from cubepy.runtime.profiling.metadata import described
+from cubepy.runtime.sizes.symbols import highest, maximum, minimum
 
 # Neighbouring cubes take tiles from this many rows of tiles, so that they share operands in cache.
 SWIZZLE = 8
@@ -31,7 +32,9 @@ class Sizes(NamedTuple):
     is_interleaved: Const[bool]  # whether the result is `(rows, batches, columns)`, and not `(batches, rows, columns)`
 
     def described(self, launcher: Launcher, method: str) -> Launcher:
-        detail = f"{self.batches} of " * (self.batches > 1) + f"{self.rows}x{self.columns}x{self.depth}, {method}"
+        detail = (
+            f"{self.batches} of " * (highest(self.batches) > 1) + f"{self.rows}x{self.columns}x{self.depth}, {method}"
+        )
         return described(launcher, 2 * self.batches * self.rows * self.columns * self.depth, detail)
 
 
@@ -72,6 +75,7 @@ class Problem(NamedTuple):
     dtype: ScalarType  # of the first operand, and as a rule of the result
     epilogue: Recipe
     method: str = ""  # for a profile
+    splits: int = 1
 
     @property
     def size(self) -> int:
@@ -84,14 +88,11 @@ class Problem(NamedTuple):
         given = sum(map(len, operands))
         return next(step.dtype for step in formula.steps if given in step.operands)
 
-    @property
-    def splits(self) -> int:
-        return max(1, -(-self.sizes.depth // self.sizes.split_depth))
-
     def split_k(self, splits: int, multiple: int) -> Problem:
         """Into at most that many splits, each a multiple of a kernel's step."""
-        split_depth = max(1, -(-self.sizes.depth // (splits * multiple))) * multiple
-        return self._replace(sizes=self.sizes._replace(split_depth=split_depth))
+        split_depth = maximum(1, -(-self.sizes.depth // (splits * multiple))) * multiple
+        splits = maximum(1, minimum(splits, -(-self.sizes.depth // split_depth)))
+        return self._replace(sizes=self.sizes._replace(split_depth=split_depth), splits=splits)
 
     def tiles(self, tiling: Tiling) -> int:
         batches, rows, columns = self.sizes[:3]

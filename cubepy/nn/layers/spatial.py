@@ -9,6 +9,7 @@ from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
 from cubepy.nn.module import Module
+from cubepy.runtime.sizes.symbols import maximum, minimum
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer, require_tensor
 
@@ -63,8 +64,10 @@ def grid_of(name: str, size: Shape, window: Window, after: Shape, ceil_mode: boo
     grid = []
     for length, extent, stride, before, end in zip(size, extents(window), *window[1:3], after, strict=True):
         places = (before + length + end - extent + (stride - 1) * ceil_mode) // stride + 1
-        grid.append(places - (ceil_mode and (places - 1) * stride >= before + length))  # it must start in the image
-    if min(grid) < 1:
+        if ceil_mode:  # the last place must start in the image
+            places = maximum(places - 1, minimum(places, -(-(before + length) // stride)))
+        grid.append(places)
+    if any(places < 1 for places in grid):
         raise ShapeError(
             f"{name}'s window spans {extents(window)}, more than an image of size {size} with padding {window.padding}"
         )

@@ -20,9 +20,22 @@ from cubepy.dsl.classes import field_names, is_struct_class
 from cubepy.dsl.fields import field_annotations, options_of, unwrapped
 from cubepy.dsl.function import Function
 from cubepy.dsl.signature import Argument, ArrayArgument, ConstArgument, LoadedArgument, ScalarArgument, StructArgument
-from cubepy.dsl.types import BF16, BOOL, F32, F64, HostArray, ScalarType, VectorType, convert, element_of, find_dtype
+from cubepy.dsl.types import (
+    BF16,
+    BOOL,
+    F32,
+    F64,
+    I32,
+    HostArray,
+    ScalarType,
+    VectorType,
+    convert,
+    element_of,
+    find_dtype,
+)
 from cubepy.errors import DTypeError, LaunchError, LaunchRangeError, RangeError, ShapeError
 from cubepy.runtime.arrays import DeviceArray, default_dtype, require_fit, require_indexable
+from cubepy.runtime.sizes.symbols import Real, Size, current, python_type, varies
 
 # Takes a value and the launch's scalars and arrays so far, appends to those, and gives its type.
 Binder: TypeAlias = Callable[[Any, list[Any], list[Any]], Argument]
@@ -62,7 +75,7 @@ def dtype_of(value: Any) -> ScalarType | None:
         return BF16 if foreign.is_bf16(value) else default_dtype(foreign.stored(value).dtype)
     if isinstance(value, np.ndarray | np.generic):
         return default_dtype(value.dtype)
-    return value.dtype if isinstance(value, LateScalar) else find_dtype(type(value))
+    return value.dtype if isinstance(value, LateScalar) else find_dtype(python_type(value))
 
 
 def _describe(value: Any) -> str:
@@ -185,6 +198,10 @@ def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
         if type(value) is plain and low <= value <= high:
             scalars.append(value)
+        elif varies(value := current(value)) and not dtype.is_bool:
+            if not (dtype if dtype.is_integer and dtype.size <= 4 else I32).holds(value):
+                raise LaunchRangeError(f"{label} is `{value}`, which does not fit in {dtype} or in 32 bits")
+            scalars.append(value)
         elif isinstance(value, DeviceArray) and not value.shape:
             return _loaded(label, value, dtype, arrays)
         else:
@@ -227,6 +244,8 @@ def _convert_scalar(label: str, value: Any, dtype: ScalarType) -> Any:
         return value
     if isinstance(value, foreign.HOST_ARRAYS) and value.ndim == 0:
         value = foreign.as_numpy(value)[()]
+    if type(value) is Real:
+        value = float(value)  # which names the line
     accepted = (bool, np.bool_) + (int, np.integer) * (not dtype.is_bool) + (float, np.floating) * dtype.is_float
     if not isinstance(value, accepted):
         advice = " Annotate it `Array`, or pass one element, with no axes." * isinstance(value, _ARRAYS)
@@ -254,6 +273,8 @@ def _const_binder(label: str, declared: Any) -> Binder:
         seen = last[0]
         if seen is not None and seen[0] is value and seen[1].is_current():
             return seen[2]
+        if type(value) in (Size, Real):
+            value = python_type(value)(value)  # an error, unless its trace is over
         if isinstance(value, _MUTABLE) or (accepted and not isinstance(value, accepted)):
             wanted = f"a constant {basic.__name__}" if accepted else "immutable, such as a number or a tuple"
             raise LaunchError(f"{label} is `Const`, so it must be {wanted}, not {_describe(value)}")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import math
-import operator
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from cubepy.dsl.captures import Captures
 from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
 from cubepy.dsl.gc_pause import gc_paused
-from cubepy.dsl.ir.nodes import Geometry
+from cubepy.dsl.ir.nodes import TOTAL_PARAMETER, Geometry
 from cubepy.dsl.location import is_library_file
 from cubepy.dsl.signature import Argument, Checks
 from cubepy.dsl.target import FEATURES, Target
@@ -31,6 +31,7 @@ from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.profiling import metadata
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import Size, Symbols, as_size, highest, maximum, minimum, planning
 
 _MAX_PROGRAMS = 512  # per kernel, in memory
 
@@ -78,14 +79,16 @@ class Kernel:
         if not isinstance(launch, tuple) or len(launch) != 2:
             raise LaunchError(f"launch it as {self._definition.name}[cube_count, cube_dim](...), not with [{launch!r}]")
         count, cube = self._sizes("the cube count", launch[0], 0, 3), self._sizes("the cube size", launch[1], 1, 3)
-        return Launcher(self, (cube[0], cube[1], cube[2]), [0, self._total(count, math.prod(cube), "units"), *count])
+        return Launcher(
+            self, (int(cube[0]), int(cube[1]), int(cube[2])), [0, self._total(count, math.prod(cube), "units"), *count]
+        )
 
     def _sizes(self, what: str, given: Any, lowest: int, axes: int = 0) -> tuple[int, ...]:
         try:
-            sizes = tuple(map(operator.index, given if isinstance(given, tuple | list) else (given,)))
+            sizes = tuple(map(as_size, given if isinstance(given, tuple | list) else (given,)))
         except TypeError:
             sizes = ()
-        if not sizes or min(sizes) < lowest or (axes and len(sizes) > axes):
+        if not sizes or any(size < lowest for size in sizes) or (axes and len(sizes) > axes):
             count = f"1 to {axes}" if axes else "one or more"
             raise LaunchError(
                 f"{what} of kernel `{self._definition.name}` must be {count} integers from {lowest} up, not {given!r}"
@@ -94,7 +97,7 @@ class Kernel:
 
     def _total(self, sizes: tuple[int, ...], each: int, what: str) -> int:
         total = math.prod(sizes)
-        if max(total * each, *sizes) > MAX_ELEMENTS:
+        if any(size > MAX_ELEMENTS for size in (total * each, *sizes)):
             raise LaunchError(
                 f"a launch of `{self._definition.name}` over {sizes} passes the limit of {MAX_ELEMENTS:,} {what}"
             )
@@ -211,6 +214,12 @@ def _geometry(layout: int | Cube | Geometry, target: Target) -> Geometry:
     return Geometry((target.forall_units, 1, 1), layout) if isinstance(layout, int) else Geometry(layout)
 
 
+def _with_variable_sizes(geometry: Geometry, scalars: list[Any], symbols: Symbols) -> Geometry:
+    """A launch for one range of a size has no cubes outside it."""
+    scalars[TOTAL_PARAMETER] *= symbols.condition
+    return dataclasses.replace(geometry, variable=tuple(k for k, each in enumerate(scalars) if type(each) is Size))
+
+
 class Launcher:
     """A kernel with its launch size. Call it with the kernel's arguments."""
 
@@ -237,14 +246,17 @@ class Launcher:
     def _parts(self, queue: Queue, arrays: list[Any]) -> list[Launcher]:
         """Launchers for ranges of its cubes, if all of them would take too long for one submission."""
         work, (token, cubes, *shape) = metadata.for_launch(self._metadata, arrays, is_direct=False), self._scalars
-        if not isinstance(self._layout, tuple) or (step := queue.pace.cubes_at_once(work, cubes)) >= cubes:
+        most = highest(cubes)
+        if not isinstance(self._layout, tuple) or (step := queue.pace.cubes_at_once(work, most)) >= most:
             return []
         parts = []
-        for first in range(0, cubes, step):
-            count = min(step, cubes - first)
+        for first in range(0, most, step):
+            count = minimum(step, maximum(0, cubes - first))
             part = Launcher(self._kernel, Geometry(self._layout, is_part=True), [token, count, *shape, first])
             parts.append(
-                metadata.described(part, work.flops * count // cubes, work.detail, work.bytes * count // cubes)
+                metadata.described(
+                    part, highest(work.flops) // most * count, work.detail, highest(work.bytes) // most * count
+                )
             )
         return parts
 
@@ -273,13 +285,16 @@ class Launcher:
         outside = definition.outside
         if outside is None or not outside[0].is_current():
             outside = definition.look_outside()
-        key = (stream.queue, self._layout, outside[1], *signature)
+        layout = self._layout
+        if (symbols := planning.get()) is not None:
+            layout = _with_variable_sizes(_geometry(layout, stream.queue.target), scalars, symbols)
+        key = (stream.queue, layout, outside[1], *signature)
         program = definition.programs.get(key) or definition.compile(key)
 
         if len(program.writes) > 1 or has_host_arrays:
             transfers.require_distinct(definition.name, [arrays[argument] for _, argument in program.writes])
         cubes = -(-scalars[1] // program.shader.units) if type(self._layout) is int else scalars[1]
-        if not cubes or not program.shader.bindings:
+        if not (cubes if symbols is None else highest(cubes)) or not program.shader.bindings:
             return
         operands = transfers.copy_in(stream, program, arrays) if has_host_arrays else arrays
         for argument, size in program.vectors:

@@ -11,18 +11,14 @@ of the launch's scalars, where no shader looks, so it stays with the launch.
 from __future__ import annotations
 
 import math
-import os
-import sys
-import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from cubepy.dsl.location import is_library_file
+from cubepy.dsl.location import user_line
 from cubepy.runtime.replay.capture import capturing
+from cubepy.runtime.sizes.symbols import highest
 
 L = TypeVar("L")
-
-_STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 # One entry for each profile that is running. While there is any, each op remembers the line that asked for it.
 profiles: list[object] = []
@@ -45,7 +41,9 @@ def described(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0) -> 
 def for_launch(stated: LaunchMetadata | None, arrays: Sequence[Any], is_direct: bool) -> LaunchMetadata:
     """A launch that is not direct goes into a plan, which knows its line only when it is run."""
     metadata = stated or LaunchMetadata()
-    size = metadata.bytes or sum(math.prod(array.shape) * array.dtype.size for array in arrays)
+    size = metadata.bytes
+    if not highest(size):
+        size = sum(math.prod(array.shape) * array.dtype.size for array in arrays)
     return metadata._replace(bytes=size, line=user_line() if is_direct else "")
 
 
@@ -56,14 +54,3 @@ def metadata_in(scalars: Sequence[Any]) -> LaunchMetadata:
 def are_wanted() -> bool:
     """Whether a profile may show what is launched now. A capture can be replayed under a later one."""
     return bool(profiles) or capturing.get() is not None
-
-
-def user_line() -> str:
-    """The innermost call that is in neither cubepy nor Python's own library, as `path:line`."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        path = frame.f_code.co_filename
-        if not (is_library_file(path) or path.startswith("<frozen") or os.path.dirname(path) == _STANDARD_FOLDER):
-            return f"{path}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""

@@ -12,6 +12,7 @@ from cubepy.runtime.faults.reports import token
 from cubepy.runtime.faults.taints import Ledger, Taint, current_owner, spread
 from cubepy.runtime.program import Program, Sender
 from cubepy.runtime.replay.plan import Dispatch, Plan
+from cubepy.runtime.sizes.symbols import Size, highest, planning
 
 # A capture's taints have a bit for each of its records, and above those one for each slot that is an input.
 INPUT_BITS = 256
@@ -50,6 +51,7 @@ class Capture:
         self.senders: list[Sender] = []  # of the dispatches that can report
         self.reports: Slot | None = None  # the report buffer, if a dispatch looks into it
         self.verdicts: dict[int, Slot] = {}  # by the suspects that each is on
+        self._words: dict[Size, int] = {}
         self._uploads: list[Slot] = []  # held, so that a kernel which writes one is given a copy
 
     @property
@@ -65,7 +67,7 @@ class Capture:
 
     def allocate(self, queue: Any, size: int) -> Any:
         self._use(queue)
-        return Slot(self.plan.add_buffer(size), size)
+        return Slot(self.plan.add_buffer(size), highest(size))
 
     def constant(self, queue: Any, buffer: Any) -> Any:
         self._uploads.append(slot := self.allocate(queue, buffer.size))
@@ -78,6 +80,8 @@ class Capture:
         self._use(queue)
         slots, own = [b if type(b) is Slot else self._adopt(queue, b) for b in buffers], None
         numbers = tuple(slot.number for slot in slots)
+        if program.reads_sizes:
+            numbers += (self._table_for(scalars),)
         self.plan.dispatches.append(Dispatch(program, numbers, scalars, cubes, self.label))
         if program.reports:
             self.senders.append(program.sender)
@@ -86,6 +90,18 @@ class Capture:
             self.ledger.claims.append((self.records, (), current_owner(), program.is_direct))
         spread(program, slots, own)
         return own
+
+    def _table_for(self, scalars: list[Any]) -> int:
+        """The buffer of sizes, which starts with the dims. Each scalar that is a symbol becomes its place there."""
+        plan, symbols = self.plan, planning.get()
+        assert symbols is not None
+        if plan.table is None:
+            plan.table, self._words = plan.add_buffer(0), {size: k for k, size in enumerate(symbols.sizes)}
+        for k, scalar in enumerate(scalars):
+            if type(scalar) is Size:
+                scalars[k] = self._words.setdefault(scalar, len(self._words))
+        plan.words, plan.sizes[plan.table] = list(self._words), 4 * len(self._words)
+        return plan.table
 
     def _adopt(self, queue: Any, buffer: Any) -> Any:
         slot = self.constant(queue, buffer)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cubepy.runtime.program import COPY, Program
+from cubepy.runtime.sizes.symbols import highest
 
 P = TypeVar("P")  # a `Program`; in a bundle, the number of a kernel
 
@@ -17,7 +18,7 @@ class Dispatch(NamedTuple, Generic[P]):
     program: P
     buffers: tuple[int, ...]
     scalars: list[Any]
-    cubes: Any  # their number, or a raw kernel's `RawLaunch`
+    cubes: Any  # their number, which may be a `Size`, or a raw kernel's `RawLaunch`
     label: str = ""  # the tensor ops that it computes
 
 
@@ -25,7 +26,7 @@ class Dispatch(NamedTuple, Generic[P]):
 class Plan(Generic[P]):
     """`kernels` names each dispatch of a call, and `memory` is the bytes of its temporaries and results."""
 
-    sizes: list[int] = field(default_factory=list)  # of each buffer, in bytes
+    sizes: list[int] = field(default_factory=list)  # of each buffer, in bytes, at their upper bounds
     dispatches: list[Dispatch[P]] = field(default_factory=list)
     inputs: tuple[int, ...] = ()  # buffers that each run is given
     outputs: tuple[int, ...] = ()
@@ -33,10 +34,12 @@ class Plan(Generic[P]):
     constants: dict[int, Any] = field(default_factory=dict)  # buffers that the plan holds, with their contents
     external: set[int] = field(default_factory=set)  # those among them that something else changes too
     reports: int | None = None  # the report buffer, if a dispatch looks into it
+    table: int | None = None  # the buffer from which kernels read variable sizes, if any does
+    words: list[Any] = field(default_factory=list)  # the sizes that it holds
     memory: int = 0
 
     def add_buffer(self, size: int) -> int:
-        self.sizes.append(size)
+        self.sizes.append(highest(size))
         return len(self.sizes) - 1
 
     @property

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,11 +15,15 @@ import numpy as np
 from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray, ScalarType
 from cubepy.errors import TraceError
+from cubepy.kernels.layout import Shape
 from cubepy.runtime.device import chosen_device, queue_of
 from cubepy.runtime.faults.taints import Taint
 from cubepy.runtime.faults.verdicts import FaultFlow
 from cubepy.runtime.replay.folding import FoldedConstants, fold
 from cubepy.runtime.replay.replay import Replay
+from cubepy.runtime.replay.sizing import RunSizes, Sizing
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Symbols, substituted, varies
+from cubepy.runtime.sizes.table import Table
 from cubepy.tensors import trees, writes
 from cubepy.tensors.aliases import require_independent
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, Vertex
@@ -38,6 +44,7 @@ _ERRATIC = "this came from a cb.jit function that uses {}, so it cannot be run a
 _STORED = "a cb.jit function stored this tensor, and only what it returns has a gradient"
 
 _BUFFER, _TAINT = operator.attrgetter("buffer"), operator.attrgetter("taint")
+_MAX_SIZES = 1024  # for which a plan keeps its numbers
 _NO_LOCK = contextlib.nullcontext()
 
 
@@ -60,23 +67,31 @@ def as_tensors(arguments: Sequence[Any]) -> list[Tensor]:
 
 
 class _Output(NamedTuple):
-    shape: tuple[int, ...]
     dtype: ScalarType
     place: int  # of its buffer, among the replay's and the constants; if negative, among the inputs'
     vertex: Any
 
 
+class _Form(NamedTuple):
+    """What depends on the sizes of a call."""
+
+    sizes: RunSizes | None
+    shapes: list[Shape]  # of the outputs
+    tree: trees.Tree
+
+
 class Executable:
     """Its outputs are the function's results, then the inputs that it wrote, then the tensors that it stored."""
 
-    def __init__(self, trace: Trace, pinned: Mapping[int, Tensor]) -> None:
+    def __init__(self, trace: Trace, pinned: Mapping[int, Tensor], symbols: Symbols | None = None) -> None:
         self.guards, self.runs = CallGuards(trace, pinned), 0
         self._queue: Any = trace.capture.queue
         self._used_at = object()  # the mark of `changes` at which the replay was given the state's buffers
         self._positions, self._state = trace.positions, trace.state
         self._settings_read, self._settings_written = trace.settings_read, list(trace.settings_written.values())
         self._live, self._pages = trace.live, [np.frombuffer(page.data, np.uint8) for page in trace.pages]
-        self._tree, self._identities = trace.tree, trace.identities
+        self._identities = trace.identities
+        self._gives_sizes = any(isinstance(value, SYMBOLIC) for value in trees.others(trace.tree))
         self._gives_arrays = any(isinstance(value, HOST_ARRAYS) for value in trees.others(trace.tree))
         self._gives_gradients = bool(trees.gradient_keys(trace.tree))
         self._vertices, count = [vertex for _, vertex in trace.before], len(trace.positions)
@@ -85,7 +100,18 @@ class Executable:
         written_state = [self._state[k - count] for k in self._written if k >= count]
         self._writes_state, self._written_views = bool(written_state), [x for x in written_state if x._is_view]
         self._kept, self._kept_results, self._refusals = trace.kept, trace.kept_results, trace.refusals
+        self._symbols, self._fixed = symbols, _Form(None, [], trace.tree)
+        self.at = functools.lru_cache(maxsize=_MAX_SIZES)(functools.partial(Executable._at, weakref.proxy(self)))
         self._prepare_replay(trace, made=self._place_outputs(trace))
+
+    def _at(self, dims: tuple[int, ...]) -> _Form | None:
+        """None if the plan does not hold where its dims have these sizes."""
+        assert self._symbols is not None
+        if (sizes := self._sizing.at(dims)) is None:
+            return None
+        shapes = [tuple(map(sizes.values.__getitem__, numbers)) for numbers in self._shape_numbers]
+        tree = self._fixed.tree
+        return _Form(sizes, shapes, substituted(tree, self._symbols.evaluator(dims)) if self._gives_sizes else tree)
 
     def _place_outputs(self, trace: Trace) -> tuple[int, ...]:
         """Works out where each output is found. Returns the buffers that the replay must give."""
@@ -101,9 +127,10 @@ class Executable:
         problem = _STEPPED * steps or (erratic and _ERRATIC.format(erratic))
         problems = [problem] * (len(values) - len(trace.kept)) + [_STORED] * len(trace.kept)
         self._outputs = [
-            _Output(node.shape, node.dtype, places[slot], self._fate(vertex, problem))
+            _Output(node.dtype, places[slot], self._fate(vertex, problem))
             for (node, vertex), slot, problem in zip(values, slots, problems, strict=True)
         ]
+        self._fixed.shapes.extend(node.shape for node, _ in values)
         self._recomputes = any(output.vertex is _RECOMPUTED for output in self._outputs)
         self._keeps_arguments = self._recomputes or any(each.place < -len(trace.state) for each in self._outputs)
         return made
@@ -119,7 +146,14 @@ class Executable:
         whole = replace(trace.capture.plan, inputs=arguments, outputs=made, state=self._state_slots)
         once, self.plan = fold(whole, updated=[inputs[k] for k in self._written])
         self._folded = FoldedConstants(queue, once) if once.outputs else None
-        self._replay = queue and Replay(queue, self.plan, staged)
+        sizing = None
+        if self._symbols is not None:
+            table = Table(self._symbols)
+            self._shape_numbers = [tuple(map(table.number, shape)) for shape in self._fixed.shapes]
+            ends = (*trace.before, *trace.results, *trace.after, *trace.kept_values)
+            ports = {slot_of(x): x.node.bytes for x in ends if any(map(varies, x.node.shape))}
+            sizing = self._sizing = Sizing(self._symbols, self.plan, ports, table)
+        self._replay = queue and Replay(queue, self.plan, staged, sizing)
         self.plan.memory = sum(part.memory for part in (self._folded, self._replay) if part)
 
     def _fate(self, vertex: Vertex | None, problem: str) -> Any:
@@ -131,8 +165,16 @@ class Executable:
             return _NEW_LEAF
         return Opaque(problem) if problem else _RECOMPUTED
 
-    def run(self, function: Callable[..., Any], call: trees.Tree, arguments: list[Any], given: list[Any]) -> Any:
+    def run(
+        self,
+        function: Callable[..., Any],
+        call: trees.Tree,
+        arguments: list[Any],
+        given: list[Any],
+        dims: tuple[int, ...] = (),
+    ) -> Any:
         """An idle GPU waits for all that comes before the replay, so as little does as can."""
+        form: Any = self.at(dims) if dims else self._fixed
         views_written = self._views_written(given) if self._written_arguments or self._written_views else ()
         if self._keeps_arguments:
             arguments = as_tensors(arguments)
@@ -147,10 +189,10 @@ class Executable:
                 self._use_state(replay)
             is_awaited = replay and self._queue.was_read
             drawn = list(map(_draw, self._live))
-            made = self._replayed(replay, list(map(_BUFFER, nodes))) + self._constants if replay else []
+            made = self._replayed(replay, list(map(_BUFFER, nodes)), form) + self._constants if replay else []
             inputs += self._state
-            joint = self._joint(function, call, arguments, inputs, drawn) if self._recomputes else None
-            result = self._deliver(inputs, made, joint)
+            joint = self._joint(function, call, arguments, inputs, drawn, form) if self._recomputes else None
+            result = self._deliver(inputs, made, joint, form)
             for view in views_written:
                 writes.update_bases(view)
             if is_awaited and self._writes_state and self.guards.state_fits():
@@ -167,11 +209,11 @@ class Executable:
             require_independent("a function under cb.jit", found, given + self._state)
         return found
 
-    def _replayed(self, replay: Replay, buffers: list[Any]) -> list[Any]:
+    def _replayed(self, replay: Replay, buffers: list[Any], form: _Form) -> list[Any]:
         tainted = _tainted(self._argument_slots, buffers) + self._tainted_state
         verdicts = self._faults.verdicts(tainted)
         base = self._faults.start()
-        made = replay.run(buffers + self._pages + verdicts)
+        made = replay.run(buffers + self._pages + verdicts, form.sizes)
         self._faults.taint(made, tainted, base)
         return made
 
@@ -185,7 +227,13 @@ class Executable:
         self._used_at = self.guards.fitted_at
 
     def _joint(
-        self, function: Callable[..., Any], call: trees.Tree, arguments: list[Any], inputs: list[Any], drawn: list[Any]
+        self,
+        function: Callable[..., Any],
+        call: trees.Tree,
+        arguments: list[Any],
+        inputs: list[Any],
+        drawn: list[Any],
+        form: _Form,
     ) -> Joint:
         """The way back for gradients, which runs the function again."""
         return Recomputation(
@@ -196,15 +244,15 @@ class Executable:
             {key: value for key, (_, value) in self._settings_read.items()},
             [constants(self._queue, draw.dtype, numbers) for draw, numbers in zip(self._live, drawn, strict=True)],
             [inputs[k] for k in self._written],
-            [output.shape for output in self._outputs[: len(self._identities) + len(self._written)]],
+            form.shapes[: len(self._identities) + len(self._written)],
             chosen_device(),
             self.guards.python,
         ).joint()
 
-    def _deliver(self, inputs: list[Any], made: list[Any], joint: Any) -> Any:
+    def _deliver(self, inputs: list[Any], made: list[Any], joint: Any, form: _Form) -> Any:
         nodes: list[Node] = []
         queue, vertices = self._queue, []
-        for shape, dtype, place, fate in self._outputs:
+        for shape, (dtype, place, fate) in zip(form.shapes, self._outputs):  # noqa: B905 - `strict` costs time here
             if type(fate) is int:
                 fate = inputs[fate]._own_vertex
             elif type(fate) is str:
@@ -233,7 +281,7 @@ class Executable:
             views.read_only((results + self._kept)[number], refusal)
         for write, value in self._settings_written:
             write(value)
-        tree = trees.with_arrays_copied(self._tree) if self._gives_arrays else self._tree
+        tree = trees.with_arrays_copied(form.tree) if self._gives_arrays else form.tree
         return trees.unflatten(tree, iter(results), keys)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -12,12 +13,15 @@ import numpy as np
 
 from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.errors import DTypeError, TraceError
+from cubepy.kernels.layout import Shape
 from cubepy.runtime.device import chosen_device
 from cubepy.runtime.replay.plan import Plan
+from cubepy.runtime.sizes.symbols import Symbols
 from cubepy.runtime.tuning import default_tuning, epoch
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import recording
 from cubepy.tensors.handle import active_mode
+from cubepy.tensors.jit.dynamic_shapes import Bound, DynamicShapes
 from cubepy.tensors.jit.executable import Executable, Incoming, StateChanged, as_tensors
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.jit.tracing import Trace
@@ -43,11 +47,12 @@ class NotRepeatable(Exception):
 class Jitted:
     """Call it as the function itself. `print(jitted.plan)` shows what the last call ran."""
 
-    def __init__(self, function: Callable[..., Any], is_exact: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], is_exact: bool = False, dynamic_shapes: Any = None) -> None:
         if not callable(function):
             raise DTypeError(f"jit takes a function or a module, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._shapes = None if dynamic_shapes is None else DynamicShapes(function, dynamic_shapes)
         self._executables: list[tuple[Any, Executable]] = []  # with their keys, the most recently used first
         self._last: Plan[Any] | None = None
         self._is_exact = is_exact  # whether even its counts and logs must come out as they would without a plan
@@ -72,71 +77,76 @@ class Jitted:
         else:
             call = trees.flatten((args, keywords), given, also=HOST_ARRAYS)
         arguments: list[Any] = [x if isinstance(x, Tensor) else Incoming(x) for x in given]
-        key = self._key(call, arguments)
+        bound = None if self._shapes is None else self._bound(self._shapes, call, arguments)
+        key, dims = self._key(call, arguments, bound), bound.sizes if bound else ()
         with self._lock:
             if self._epoch != epoch():  # tuning may have found better kernels
                 self._epoch, self._executables = epoch(), []
             for place, (known, executable) in enumerate(self._executables):
-                if known == key and executable.guards.hold(arguments):
+                if known == key and executable.guards.hold(arguments) and (not dims or executable.at(dims)):
                     if place:
                         self._executables.insert(0, self._executables.pop(place))
                     break
             else:
                 arguments = as_tensors(arguments)
-                executable = self._trace(call, arguments)
+                executable = self._trace(call, arguments, bound)
             self._last = executable.plan
             executable.runs += 1
             if executable.runs == (_RUNS_THAT_PAY if self._is_exact else 2):
                 self._wasted = 0
             try:
-                return executable.run(self._function, call, arguments, given)
+                return executable.run(self._function, call, arguments, given, dims)
             except StateChanged:
                 pass
             return self(*args, **keywords)
 
-    def _key(self, call: trees.Tree, arguments: Sequence[Any]) -> Any:
+    def _bound(self, shapes: DynamicShapes, call: trees.Tree, arguments: Sequence[Any]) -> Bound:
+        _require_hashable(call)
+        return shapes.bind(call, tuple([x.shape for x in arguments]))
+
+    def _key(self, call: trees.Tree, arguments: Sequence[Any], bound: Bound | None) -> Any:
         first: dict[int, int] = {}
         kinds, tracked = [], []
         for k, x in enumerate(arguments):
             node, vertex = (x, None) if type(x) is Incoming else (x._own_node, x._own_vertex)
-            kinds.append((node.shape, node.dtype, node.queue, vertex and vertex.is_leaf, first.setdefault(id(x), k)))
+            shape = node.shape if bound is None else bound.patterns[k]
+            kinds.append((shape, node.dtype, node.queue, vertex and vertex.is_leaf, first.setdefault(id(x), k)))
             if vertex is not None:
                 tracked.append(vertex)
         # The function can look an argument up in `Gradients` that it is given, so it matters which of theirs that is.
         keys = trees.gradient_keys(call) if tracked else ()
         return call, kinds, [vertex in keys and vertex for vertex in tracked], recording.get(), chosen_device()
 
-    def _trace(self, call: trees.Tree, arguments: list[Tensor]) -> Executable:
-        try:
-            hash(call)
-        except TypeError as error:
-            raise DTypeError(
-                f"cb.jit plans again when an argument changes, which it cannot tell of a mutable one ({error}). "
-                "Pass tensors, NumPy arrays, immutable values, and tuples, lists, dicts or dataclasses of them."
-            ) from None
+    def _trace(self, call: trees.Tree, arguments: list[Tensor], bound: Bound | None) -> Executable:
+        _require_hashable(call)
         outdated = self._drop_outdated()
-        trace = self._traced(call, arguments, {})
-        if pinned := {k: x for k, x in enumerate(arguments) if id(x) in trace.reached}:
-            trace.guards.restore()
-            del trace
-            trace = self._traced(call, arguments, pinned)
-        executable = Executable(trace, pinned)
+        symbols = Symbols(bound.dims, bound.sizes) if bound and bound.dims else None
+        with symbols.active() if symbols else contextlib.nullcontext():
+            shapes = bound.shapes(symbols) if bound and symbols else ()
+            trace = self._traced(call, arguments, {}, shapes)
+            if pinned := {k: x for k, x in enumerate(arguments) if id(x) in trace.reached}:
+                trace.guards.restore()
+                del trace
+                trace = self._traced(call, arguments, pinned, shapes)
+            executable = Executable(trace, pinned, symbols)
         if obstacle := _obstacle(trace):
             self._waste(obstacle, _WARN_UNKEPT)
             return executable
         trace.guards.keep()
-        self._executables[:] = [(self._key(call, arguments), executable), *self._executables[: MAX_PLANS - 1]]
+        self._executables[:] = [(self._key(call, arguments, bound), executable), *self._executables[: MAX_PLANS - 1]]
         if outdated:
             self._waste(f"`{outdated}` keeps changing. Make it a tensor, and update that in place.", _WARN_OUTDATED)
         return executable
 
-    def _traced(self, call: trees.Tree, arguments: list[Tensor], pinned: dict[int, Tensor]) -> Trace:
+    def _traced(
+        self, call: trees.Tree, arguments: list[Tensor], pinned: dict[int, Tensor], shapes: Sequence[Shape]
+    ) -> Trace:
         reach = Reach(self._function, trees.others(call), self._is_exact)
         if self._is_exact and (cause := reach.erratic or reach.unseen):
             raise NotRepeatable(f"it uses {cause}.")
         try:
             with default_tuning():
-                return Trace(self._function, call, arguments, pinned, reach)
+                return Trace(self._function, call, arguments, pinned, reach, shapes)
         except TraceError:
             reach.finish().restore()
             raise
@@ -156,6 +166,16 @@ class Jitted:
             warnings.warn(f"cb.jit is planning this function again in every call, because {reason}", stacklevel=4)
 
 
+def _require_hashable(call: trees.Tree) -> None:
+    try:
+        hash(call)
+    except TypeError as error:
+        raise DTypeError(
+            f"cb.jit plans again when an argument changes, which it cannot tell of a mutable one ({error}). "
+            "Pass tensors, NumPy arrays, immutable values, and tuples, lists, dicts or dataclasses of them."
+        ) from None
+
+
 def _obstacle(trace: Trace) -> str:
     """Why its plan is right for this call alone."""
     advice = "or update an existing one in place, as in `state[...] = value`."
@@ -168,6 +188,9 @@ def _obstacle(trace: Trace) -> str:
     return ""
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
-    """`function`, with its results and its writes, but planned once and then replayed without its Python."""
-    return Jitted(function)
+def jit(function: Callable[..., Any], *, dynamic_shapes: Any = None) -> Jitted:
+    """`function`, with its results and its writes, but planned once and then replayed without its Python.
+
+    `dynamic_shapes`, such as `{"x": {0: cb.Dim("batch", max=32)}}`, names axes whose sizes need no new plan.
+    """
+    return Jitted(function, dynamic_shapes=dynamic_shapes)

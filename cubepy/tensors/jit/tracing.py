@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cubepy.errors import TraceError
+from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Capture, capturing
+from cubepy.runtime.sizes.symbols import proving
 from cubepy.tensors import trees
 from cubepy.tensors.aliases import CAME_OUT
 from cubepy.tensors.autodiff.backward import Opaque, Vertex
@@ -66,8 +68,12 @@ class Trace(FunctionalMode):
         arguments: Sequence[Tensor],
         pinned: Collection[int],
         reach: Reach | None = None,
+        shapes: Sequence[Shape] = (),
     ) -> None:
-        """Arguments at `pinned` positions are passed as they are: the function can reach them in other ways too."""
+        """Arguments at `pinned` positions are passed as they are: the function can reach them in other ways too.
+
+        The others take these `shapes`, if some sizes are symbols.
+        """
         super().__init__(reach)
         self.capture = Capture(self._constant_slots)
         self.pages: list[Page] = []
@@ -75,7 +81,9 @@ class Trace(FunctionalMode):
         first = {id(arguments[k]): k for k in reversed(range(len(arguments))) if k not in pinned}
         self.positions = sorted(first.values())
         vertices = [arguments[k]._vertex for k in self.positions]
-        self.before = [self.first_sight(arguments[k], is_argument=True) for k in self.positions]
+        self.before = [
+            self.first_sight(arguments[k], (shapes[k] if shapes else arguments[k].shape)) for k in self.positions
+        ]
         self._stand_in_vertices = {v: seen.vertex for v, seen in zip(vertices, self.before, strict=True) if v}
         token = capturing.set(self.capture)
         try:
@@ -126,14 +134,18 @@ class Trace(FunctionalMode):
         """Why the caller may not write it. A plan gives new tensors, which are no views of what the caller has."""
         if (alias := handle._alias) is None:
             return ""
-        *bases, _ = lineage = alias.lineage()
+        with proving():
+            *bases, _ = lineage = alias.lineage()
         return lineage[0].refusal or CAME_OUT * (not self._visible.isdisjoint(bases))
 
-    def first_sight(self, handle: Handle, is_argument: bool = False) -> Snapshot:
+    def first_sight(self, handle: Handle, shape: Shape | None = None) -> Snapshot:
+        """Only an argument is given a shape."""
         node, vertex = super().first_sight(handle)
-        if vertex is not None and (is_argument or not vertex.is_leaf):
+        if vertex is not None and (shape is not None or not vertex.is_leaf):
             vertex = Vertex() if vertex.is_leaf else Opaque(_OUTSIDE)
-        return Snapshot(Node(node.queue, node.shape, node.dtype, self.capture.input(node.queue, node.bytes)), vertex)
+        stand_in = Node(node.queue, node.shape if shape is None else shape, node.dtype)
+        stand_in.buffer = self.capture.input(node.queue, stand_in.bytes)
+        return Snapshot(stand_in, vertex)
 
     def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
         if queue is None:

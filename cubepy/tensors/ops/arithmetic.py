@@ -27,14 +27,16 @@ from cubepy.dsl.types import (
     promote,
     storage_dtype,
     to_storage,
+    widened,
 )
 from cubepy.errors import DTypeError, RangeError, ShapeError
 from cubepy.kernels.formula import identity
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Real, always_equal, current, python_type
 from cubepy.tensors.graph import Elementwise
 from cubepy.tensors.handle import active_mode
-from cubepy.tensors.ops import bounds, checks, creation, overflow, views
+from cubepy.tensors.ops import bounds, checks, creation, overflow, sizes, views
 from cubepy.tensors.ops.operators import BITS, FLOATS, INTEGERS, NEXT_BF16, NUMBERS, PRIMITIVES
 from cubepy.tensors.tensor import Tensor, apply, apply_to_nodes
 
@@ -117,6 +119,8 @@ def as_operands(name: str, operands: tuple[Any, ...]) -> tuple[Queue, list[Any]]
     for k, operand in enumerate(operands):
         if isinstance(operand, np.generic) and operand.dtype.kind in "biuf":
             accepted[k] = operand.item()
+        elif isinstance(operand, SYMBOLIC):
+            accepted[k] = current(operand)
         elif not isinstance(operand, (Tensor, int, float)):
             accepted[k] = creation.as_operand(queue, operand, _wide_dtype(operand, operands))
     return queue, accepted
@@ -132,21 +136,27 @@ def common_dtype(name: str, operands: list[Any]) -> ScalarType:
             if dtype is None:
                 raise DTypeError(f"{name} cannot mix {before} and {own}. Convert one with .astype().")
     for operand in operands:
-        if isinstance(operand, float) and not dtype.is_float:
+        if isinstance(operand, float | Real) and not dtype.is_float:
             dtype = F32
-        elif type(operand) is int and dtype is BOOL:
+        elif python_type(operand) is int and dtype is BOOL:
             dtype = I32
     return dtype  # type: ignore[no-any-return]
 
 
 def common_shape(name: str, shapes: list[Shape]) -> Shape:
-    if shapes.count(shapes[0]) == len(shapes):
-        return shapes[0]
     rank = max(map(len, shapes))
-    axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)]
-    if any(len(sizes) > 1 for sizes in axes):
-        raise ShapeError(f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}")
-    return tuple(max(sizes, default=1) for sizes in axes)
+    found: list[int] = []
+    for axis in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        common = 1
+        for size in axis:
+            if always_equal(size, 1):
+                continue
+            if views.broadcasts(common, size):
+                common = size
+            elif size != 1:
+                raise ShapeError(f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}")
+        found.append(common)
+    return next((shape for shape in shapes if always_equal(shape, tuple(found))), tuple(found))
 
 
 def conformed(queue: Queue, operand: Any, shape: Shape, dtype: ScalarType) -> Tensor:
@@ -158,7 +168,9 @@ def conformed(queue: Queue, operand: Any, shape: Shape, dtype: ScalarType) -> Te
             return overflow.converted(views.broadcast_to(operand, shape), dtype)  # in this order, the check can fuse
         operand = cast(operand, dtype)
     return (
-        operand if node.shape == shape else apply(views.BROADCAST, (operand,), views.broadcast_shape(node.shape, shape))
+        operand
+        if node.shape is shape or always_equal(node.shape, shape)
+        else apply(views.BROADCAST, (operand,), views.broadcast_shape(node.shape, shape))
     )
 
 
@@ -246,6 +258,15 @@ def _is_beyond(operand: Any, dtype: ScalarType) -> bool:
     return dtype.is_float and not isinstance(operand, Tensor) and overflows(operand, dtype)
 
 
+def _with_symbols(name: str, queue: Queue, operands: list[Any]) -> Tensor:
+    """They take the tensors' dtype as Python numbers do. Narrow types are widened first, since they may not fit."""
+    conditions = int(name == "where")
+    dtype = common_dtype(name, operands[conditions:])
+    wide = widened(dtype) if dtype.is_float or name in _COMPARISONS or PRIMITIVES[name][1] is FLOATS else dtype
+    result = operate(name, *(sizes.filled(queue, (), wide, x) if isinstance(x, SYMBOLIC) else x for x in operands))
+    return overflow.converted(result, dtype) if dtype.is_float and result.dtype is wide else result
+
+
 def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     """`operate` with every check. What depends only on shapes and types is remembered under `key`."""
     primitive, takes = PRIMITIVES[name]
@@ -253,6 +274,8 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     if len(given) != count:
         raise DTypeError(f"{name} takes {count} operand{'s' * (count > 1)}, not {len(given)}")
     queue, operands = as_operands(name, given)
+    if any(isinstance(operand, SYMBOLIC) for operand in operands):
+        return _with_symbols(name, queue, operands)
     if name in _COMPARISONS and any(isinstance(o, Tensor) and o.dtype.is_integer for o in operands):
         operands = [_whole(name, k, o) if isinstance(o, float) else o for k, o in enumerate(operands)]
     conditions = int(name == "where")
@@ -288,5 +311,9 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
         if len(_decisions) >= _MAX_DECISIONS:
             _decisions.clear()
         kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in given]
-        _decisions[key] = primitive, shape, [(k, own) for k, own in enumerate(dtypes) if kinds[k] != (shape, own)]
+        _decisions[key] = (
+            primitive,
+            shape,
+            [(k, own) for k, own in enumerate(dtypes) if not always_equal(kinds[k], (shape, own))],
+        )
     return result

@@ -12,6 +12,7 @@ from cubepy.dsl.types import F16, F64, widened
 from cubepy.kernels import attention as kernels
 from cubepy.kernels.attention.problem import HALF_MASKED, WIDE_MASKED, Scoring
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import highest
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops import views
 from cubepy.tensors.ops.arithmetic import common_shape
@@ -78,7 +79,7 @@ def _gradient(grad: Tensor, result: Tensor, query: Tensor, key: Tensor, value: T
 def _with_new_token(inputs: list[Input], limits: Limits) -> list[Input]:
     """A cache that takes a token gives `where(flags, new, old)`. Attention reads those, so as not to wait."""
     query, key, value, *masks = inputs
-    if query.layout.shape[2] > kernels.decode.MAX_QUERIES or limits.max_buffers < _BUFFERS_WITH_A_PATCH:
+    if highest(query.layout.shape[2]) > kernels.decode.MAX_QUERIES or limits.max_buffers < _BUFFERS_WITH_A_PATCH:
         return inputs
     keys, values = (x.operands() if x.op.primitive is _WHERE else None for x in (key, value))
     if keys is None or values is None:

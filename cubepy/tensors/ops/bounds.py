@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from cubepy.runtime.sizes.symbols import highest, lowest
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, Node, Rearranging
+from cubepy.tensors.ops import sizes
 from cubepy.tensors.tensor import Tensor
 
 Bounds = tuple[int, int]
@@ -23,7 +25,7 @@ def of_product(a: Bounds, b: Bounds) -> Bounds:
 
 def of_sum(each: Bounds, count: int) -> Bounds:
     """Of up to `count` terms."""
-    return of_product(each, (0, count))
+    return of_product(each, (0, highest(count)))
 
 
 # By a primitive's name: the bounds of its result if nothing wraps, from those of its sources.
@@ -68,7 +70,9 @@ def _unwrapped(node: Node, known: dict[Node, Bounds], depth: int) -> Bounds | No
     if primitive is CONSTANT:
         return int(node.number), int(node.number)
     if primitive is FLAT_INDEX:
-        return 0, math.prod(node.shape)
+        return 0, highest(math.prod(node.shape))
+    if primitive is sizes.SIZE:
+        return lowest(node.settings[0]), highest(node.settings[0])
     if primitive is None or primitive.numpy is None:  # as with a user's op, which may have any name
         return None
     if node.dtype.is_bool or any(source.dtype.is_float for source in node.sources):

@@ -10,6 +10,7 @@ import numpy as np
 
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.layout import Shape
+from cubepy.runtime.sizes.symbols import INTEGERS, as_size
 from cubepy.tensors.tensor import Tensor
 
 
@@ -55,8 +56,8 @@ def as_new_axes(axes: Any, shape: Shape) -> tuple[int, ...]:
 
 
 def as_integer(what: str, value: Any, lowest: int | None = None) -> int:
-    if not isinstance(value, int | np.integer):
+    if not isinstance(value, INTEGERS):
         raise DTypeError(f"{what} must be an integer, not {value!r}")
     if lowest is not None and value < lowest:
         raise ArgumentError(f"{what} must be at least {lowest}, not {value}")
-    return int(value)
+    return as_size(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,9 +30,10 @@ from cubepy.kernels.layout import Shape
 from cubepy.runtime.arrays import convert_finite, default_dtype, missing_feature, require_fit, require_indexable
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Size, as_size, current, python_type, varies
 from cubepy.tensors.autodiff.backward import Opaque, Vertex, recording
 from cubepy.tensors.graph import FLAT_INDEX, Node
-from cubepy.tensors.ops import overflow, views
+from cubepy.tensors.ops import overflow, sizes, views
 from cubepy.tensors.tensor import Tensor
 
 Where = Device | str | None
@@ -48,14 +48,18 @@ def supported_dtype(queue: Queue, spelling: DType) -> ScalarType:
     return dtype
 
 
+def _has_items(shape: Any) -> bool:
+    return isinstance(shape, Sequence) or (type(shape) is not Size and np.ndim(shape) > 0)
+
+
 def as_shape(shape: Any, lowest: int = 0) -> Shape:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)))
+        given = tuple(map(as_size, shape if _has_items(shape) else (shape,)))
     except TypeError:
         raise DTypeError(f"a shape is an integer or a tuple of them, not {shape!r}") from None
-    if any(size < lowest for size in sizes):
-        raise ShapeError(f"a shape cannot have negative sizes, as {sizes} does")
-    return sizes
+    if any(size < lowest for size in given):
+        raise ShapeError(f"a shape cannot have negative sizes, as {given} does")
+    return given
 
 
 def _leaf(node: Node, requires_grad: bool) -> Tensor:
@@ -91,7 +95,7 @@ def as_numbers(data: Any, dtype: ScalarType | None) -> HostArray:
 
 def require_holds(dtype: ScalarType, number: int) -> None:
     if not dtype.holds(number):
-        shown = number if not abs(number) >> 128 else "this integer"
+        shown = number if varies(number) or not abs(number) >> 128 else "this integer"
         raise RangeError(f"{shown} does not fit in {dtype}, which holds {dtype.lowest} to {dtype.highest}")
 
 
@@ -127,6 +131,8 @@ def _holds_tracked(data: Any) -> bool:
 
 def as_operand(queue: Queue, data: Any, dtype: DType = None) -> Tensor:
     """Host data in a place where a tensor would have a gradient."""
+    if isinstance(current(data), SYMBOLIC):
+        return constant(queue, (), supported_dtype(queue, python_type(data) if dtype is None else dtype), data)
     node = from_host(queue, data, dtype)
     if node.dtype.is_float and recording.get() and _holds_tracked(data):
         return Tensor._of(node, Opaque("gradients do not flow through a list of tensors. Join them with cb.stack."))
@@ -135,6 +141,8 @@ def as_operand(queue: Queue, data: Any, dtype: DType = None) -> Tensor:
 
 def tensor(data: Any, dtype: DType = None, *, device: Where = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data` on a device. float64 becomes f32 and int64 becomes i32, unless `dtype` says."""
+    if isinstance(current(data), SYMBOLIC):
+        return full((), data, dtype, device=device, requires_grad=requires_grad)
     if isinstance(data, Tensor):
         dtype, device = data.dtype if dtype is None else dtype, data.device if device is None else device
         wanted = as_dtype(dtype)
@@ -177,8 +185,11 @@ def constant(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Tens
 
 
 def constant_node(queue: Queue, shape: Shape, dtype: ScalarType, number: Any) -> Node:
-    is_plain = dtype is F32 and type(number) in (float, int) and -3e38 < number < 3e38
-    return Node.constant(queue, shape, dtype, float(number) if is_plain else rounded(number, dtype))
+    if dtype is F32 and type(number) in (float, int) and -3e38 < number < 3e38:
+        return Node.constant(queue, shape, dtype, float(number))
+    if isinstance(number := current(number), SYMBOLIC):
+        return sizes.filled(queue, shape, dtype, number)._node
+    return Node.constant(queue, shape, dtype, rounded(number, dtype))
 
 
 def rounded(number: Any, dtype: ScalarType) -> Any:
@@ -198,7 +209,7 @@ def rounded(number: Any, dtype: ScalarType) -> Any:
 
 def as_fill(number: Any, dtype: ScalarType) -> Any:
     """A number that is to be stored. A mask's huge negative one becomes the lowest that a half holds."""
-    if dtype.size == 2 and overflow.LOWEST_MASK <= number <= overflow.HIGHEST_MASK:
+    if dtype.size == 2 and not isinstance(number, SYMBOLIC) and overflow.LOWEST_MASK <= number <= overflow.HIGHEST_MASK:
         return max(number, -largest_float(dtype))
     return number
 
@@ -223,12 +234,12 @@ def full(
     number = (
         fill_value.item() if isinstance(fill_value, np.generic | np.ndarray) and not fill_value.ndim else fill_value
     )
-    if type(number) not in (bool, int, float):
+    if (kind := python_type(number)) not in (bool, int, float):
         raise DTypeError(f"the fill value must be one number, not a {type(fill_value).__name__}")
-    queue, sizes = queue_of(device), as_shape(shape)
-    require_indexable(sizes)
-    wanted = supported_dtype(queue, type(number) if dtype is None else dtype)
-    return _leaf(constant(queue, sizes, wanted, as_fill(number, wanted))._node, requires_grad)
+    queue, shape = queue_of(device), as_shape(shape)
+    require_indexable(shape)
+    wanted = supported_dtype(queue, kind if dtype is None else dtype)
+    return _leaf(constant(queue, shape, wanted, as_fill(number, wanted))._node, requires_grad)
 
 
 def zeros(

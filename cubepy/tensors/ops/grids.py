@@ -13,19 +13,28 @@ from cubepy.dsl.types import F32, I32, U32, U64, widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Size, current, highest, maximum
 from cubepy.tensors.ops import checks, creation, views
 from cubepy.tensors.ops.creation import Where
 from cubepy.tensors.tensor import Tensor
 
 
 def _finite(name: str, *given: Any) -> list[Any]:
-    numbers = [number.item() if isinstance(number, np.generic) else number for number in given]
+    numbers = [number.item() if isinstance(number, np.generic) else current(number) for number in given]
     for number in numbers:
-        if not isinstance(number, int | float):
+        if not isinstance(number, (int, float, *SYMBOLIC)):
             raise DTypeError(f"{name} takes numbers, not a {type(number).__name__}")
         if isinstance(number, float) and not math.isfinite(number):
             raise ArgumentError(f"{name} takes finite numbers, not {number}")
     return numbers
+
+
+def _count(first: Any, end: Any, stride: Any) -> Any:
+    """Of floats. Whole ones count as integers do, which lets the end be a variable size."""
+    if type(end) is Size and all(isinstance(x, int | float) and x % 1 == 0 for x in (first, stride)):
+        return -((int(first) - end) // int(stride))
+    steps = (end - first) / stride
+    return math.ceil(steps if isinstance(steps, SYMBOLIC) else min(steps, 2.0**63))
 
 
 def arange(
@@ -35,18 +44,21 @@ def arange(
     first, end, stride = _finite("arange", *((0, start) if stop is None else (start, stop)), step)
     if stride == 0:
         raise ArgumentError("arange's step cannot be 0")
-    queue, is_whole = queue_of(device), all(isinstance(number, int) for number in (first, end, stride))
+    queue, is_whole = queue_of(device), all(isinstance(number, int | Size) for number in (first, end, stride))
     wanted = creation.supported_dtype(queue, dtype if dtype is not None else I32 if is_whole else F32)
     if wanted.is_bool or (wanted.is_integer and not is_whole):
         raise DTypeError(f"arange cannot count in {wanted} from {first} to {end} by {stride}")
-    count = max(0, -((first - end) // stride) if is_whole else math.ceil(min((end - first) / stride, 2.0**63)))
+    count = maximum(0, -((first - end) // stride) if is_whole else _count(first, end, stride))
     places = creation.flat_index(queue, (count,))
-    for extreme in (first, first + (count - 1) * stride) if count else ():
-        creation.rounded(extreme, wanted)
+    for extreme in (first, first + maximum(0, count - 1) * stride) if highest(count) else ():
+        creation.constant(queue, (), wanted, extreme)  # which raises if it does not fit
     if wanted.is_float:
-        return (places.astype(widened(wanted)) * float(stride) + float(first)).astype(wanted)
-    words = U64 if wanted.size == 8 else U32  # wrapping is exact, even where the step does not fit
-    counted: Tensor = places.astype(words) * (stride & words.highest) + (first & words.highest)
+        counted: Tensor = places.astype(widened(wanted)) * (stride * 1.0) + first * 1.0
+    elif Size in (type(first), type(stride)):
+        counted = places * stride + first
+    else:
+        words = U64 if wanted.size == 8 else U32  # wrapping is exact, even where the step does not fit
+        counted = places.astype(words) * (stride & words.highest) + (first & words.highest)
     return counted.astype(wanted)
 
 
@@ -61,7 +73,7 @@ def linspace(
         raise DTypeError(f"linspace gives floats, not {wanted}. Use arange, or convert with .astype().")
     for extreme in (first, last):
         creation.rounded(extreme, wanted)
-    gaps, places, wide = max(num - bool(endpoint), 1), creation.flat_index(queue, (num,)), widened(wanted)
+    gaps, places, wide = maximum(num - bool(endpoint), 1), creation.flat_index(queue, (num,)), widened(wanted)
     step = last / gaps - first / gaps
     # From the nearer end, so that both ends are exact.
     rising, falling = first + places.astype(wide) * step, last - (gaps - places).astype(wide) * step

@@ -13,6 +13,7 @@ from typing import Any
 from cubepy.dsl.mathematics import isnan, sqrt
 from cubepy.dsl.types import BOOL, F32, I32, ScalarType, widened
 from cubepy.kernels.matmul.exact import sums_fit
+from cubepy.runtime.sizes.symbols import highest
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops import bounds, creation, linalg, overflow
 from cubepy.tensors.tensor import Tensor, apply
@@ -29,7 +30,7 @@ def _field(x: Tensor, start: int, width: int) -> Any:
 
 def _sum_by_digits(x: Tensor, count: int, dtype: ScalarType, add_up: Combine) -> tuple[Tensor, Tensor]:
     """The wrapped sum, and how many times `2 ** dtype.bits` it lacks. Digits are so short that theirs cannot wrap."""
-    low, high = bounds.bounds(x)
+    (low, high), count = bounds.bounds(x), highest(count)
     if dtype.holds(count * low, count * high):
         total = add_up(x, dtype)
         return total, creation.zeros_like(total, I32)
@@ -97,7 +98,7 @@ def is_near(wrapped: Tensor, estimate: Tensor) -> Any:
 def checked_product(name: str, x: Tensor, count: int, dtype: ScalarType, multiply: Combine) -> Tensor:
     """Few factors of a product that fits are other than ±1, so its estimate is rounded only a few times."""
     product = multiply(x, dtype)
-    if dtype.holds(max(map(abs, bounds.bounds(x))) ** min(count, dtype.bits)):
+    if dtype.holds(max(map(abs, bounds.bounds(x))) ** min(highest(count), dtype.bits)):
         return product
     message = overflow.of_total(f"the result of {name}", x, dtype)
     return overflow.checked(product, is_near(product, multiply(x.astype(F32), F32)), message)

@@ -82,7 +82,10 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
     own = getattr(a, "shape", ()), getattr(b, "shape", ())
     left, right, whole_left, whole_right, shape = _shapes(*own)
-    a, b = a if left == own[0] else views.with_shape(a, left), b if right == own[1] else views.with_shape(b, right)
+    a, b = (
+        a if len(left) == len(own[0]) else views.with_shape(a, left),
+        b if len(right) == len(own[1]) else views.with_shape(b, right),
+    )
     wraps = dtype is not None
     primitive = WIDE_MATMUL if wraps and is_unrounded((a, b), dtype) else MATMUL
     if wraps and primitive is MATMUL:
@@ -92,4 +95,4 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
         raise DTypeError("matmul takes numbers, not bool. Convert with .astype().")
     a, b = arithmetic.conformed(queue, a, whole_left, dtype), arithmetic.conformed(queue, b, whole_right, dtype)
     product = integer_totals.checked_matmul(a, b) if dtype.is_integer and not wraps else apply(primitive, (a, b))
-    return product if product.shape == shape else views.with_shape(product, shape)
+    return product if product.ndim == len(shape) else views.with_shape(product, shape)

@@ -13,6 +13,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.kernels.elementwise import overwritten
 from cubepy.kernels.layout import Layout, Shape, Span, inverse
+from cubepy.runtime.sizes.symbols import INTEGERS, Size, always_equal, as_size, highest, maximum, minimum
 from cubepy.tensors.aliases import Alias, ViewStep
 from cubepy.tensors.autodiff.backward import recording
 from cubepy.tensors.graph import Launching, Rearranging
@@ -36,7 +37,8 @@ def _slices(spans: Spans) -> tuple[slice, ...]:
 
 def sum_to(grad: Tensor, shape: Shape) -> Tensor:
     added = grad.ndim - len(shape)
-    axes = [axis for axis, size in enumerate(grad.shape) if axis < added or shape[axis - added] != size]
+    axes = [axis for axis, size in enumerate(grad.shape) if axis < added or not always_equal(shape[axis - added], size)]
+    axes = [axis for axis in axes if axis < added or highest(shape[axis - added]) == 1]
     return grad.sum(axes).reshape(shape)
 
 
@@ -172,11 +174,16 @@ def refuse_swap(x: Tensor, axes: tuple[Any, ...]) -> None:
     )
 
 
+def broadcasts(have: int, want: int) -> bool:
+    """A variable size costs a guard only if the answer depends on it."""
+    return always_equal(have, 1) or have == want or have == 1
+
+
 @functools.lru_cache(maxsize=1024)
 def broadcast_shape(own: Shape, sizes: Shape) -> Shape:
     """`sizes`, if `own` can be broadcast to them."""
     pairs = zip(own[::-1], sizes[::-1], strict=False)
-    if len(sizes) < len(own) or any(have not in (1, want) for have, want in pairs):
+    if len(sizes) < len(own) or not all(broadcasts(have, want) for have, want in pairs):
         raise ShapeError(f"shape {own} cannot be broadcast to {sizes}")
     return sizes
 
@@ -186,22 +193,41 @@ def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     return read_only(apply(BROADCAST, [x], broadcast_shape(x.shape, creation.as_shape(shape))), _BROADCAST)
 
 
+def _variable_span(item: slice, length: int) -> Span:
+    """By Python's rules, with a guard only on the sign of an end."""
+    step = range(0)[:: item.step].step
+    first, last = (0, length) if step > 0 else (-1, length - 1)
+
+    def clipped(end: Any, default: int) -> int:
+        if end is None:
+            return default
+        end = as_size(end)
+        return maximum(end + length, first) if end < 0 else minimum(end, last)
+
+    start, stop = (
+        clipped(*each) for each in zip((item.start, item.stop), (first, last)[:: step // abs(step)], strict=True)
+    )
+    return Span(maximum(0, start), step, maximum(0, -((start - stop) // step)))
+
+
 def _span(item: Any, axis: int, length: int) -> Span:
     if isinstance(item, slice):
         try:
+            if Size in map(type, (length, item.start, item.stop)):
+                return _variable_span(item, length)
             indices = range(length)[item]
         except (TypeError, ValueError) as error:
             raise (DTypeError if isinstance(error, TypeError) else ShapeError)(
                 f"bad slice for axis {axis}: {error}"
             ) from None
         return Span(indices.start if indices else 0, indices.step if len(indices) > 1 else 1, len(indices))
-    if isinstance(item, bool) or not isinstance(item, int | np.integer):
+    if isinstance(item, bool) or not isinstance(item, INTEGERS):
         raise DTypeError(
             f"a tensor is indexed with integers, slices, arrays, None and ..., not a {type(item).__name__}"
         )
     if not -length <= item < length:
         raise BoundsError(f"index {item} is out of range for axis {axis} of length {length}")
-    return Span(int(item) % length, 1, 1)
+    return Span(as_size(item) + (length if item < 0 else 0), 1, 1)
 
 
 def _resolve(index: Any, shape: Shape) -> tuple[Spans, Shape]:
@@ -257,6 +283,6 @@ def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
 
 def _overwritten(x: Tensor, spans: Spans, values: Tensor) -> Tensor:
     values = with_shape(values, tuple(span.length for span in spans))
-    if spans == _resolve(..., x.shape)[0] and not (x.requires_grad and recording.get()):
+    if always_equal(spans, _resolve(..., x.shape)[0]) and not (x.requires_grad and recording.get()):
         return values  # nothing of the old value is left, not even its faults
     return apply(OVERWRITE, [x, values], spans)

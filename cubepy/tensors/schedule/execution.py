@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.location import user_line
 from cubepy.dsl.types import HostArray, from_storage, storage_dtype
 from cubepy.runtime.faults.taints import merged
-from cubepy.runtime.profiling.metadata import profiles, user_line
+from cubepy.runtime.profiling.metadata import profiles
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.replay.capture import Capture, capturing
+from cubepy.runtime.sizes.symbols import planning, proving
 from cubepy.runtime.tuning import ON_NEW_EPOCH, tuned_plan, tunes_by_default
 from cubepy.tensors.graph import Node, in_order
 from cubepy.tensors.schedule.lowering import Entry
@@ -55,7 +57,8 @@ def _schedule(
     if tunes:
         return tuned_plan(queue, lambda: _schedule.__wrapped__(queue, structure, counts, roots, constant, False))
     entries = [Entry._make((*entry, count - _OWN_REFERENCES)) for entry, count in zip(structure, counts, strict=True)]
-    return schedule(queue, entries, roots, constant)
+    with proving():
+        return schedule(queue, entries, roots, constant)
 
 
 ON_NEW_EPOCH.append(_schedule.cache_clear)
@@ -72,7 +75,10 @@ def _run_tasks(queue: Queue, roots: list[Node], capture: Capture | None) -> None
     order = [*places]
     constant = _NOTHING if capture is None else _constant_places(order, capture)
     tunes = capture is not None and tunes_by_default(queue)
-    further, tasks, settled, aliases, left_pending, has_numbers = _schedule(
+    make = (
+        _schedule if capture is None or planning.get() is None else _schedule.__wrapped__
+    )  # no other trace has these symbols
+    further, tasks, settled, aliases, left_pending, has_numbers = make(
         queue, tuple(structure), references(order), tuple(map(places.get, roots)), constant, tunes
     )
     buffers: list[Any] = [*map(_BUFFER, order), *further]

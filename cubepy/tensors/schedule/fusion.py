@@ -16,6 +16,7 @@ from cubepy.backends.driver import Limits
 from cubepy.kernels import rows
 from cubepy.kernels.heuristics.reductions import longest_row
 from cubepy.kernels.layout import Layout, merge_axes
+from cubepy.runtime.sizes.symbols import highest, lowest, planning, varies
 from cubepy.tensors.graph import RESULT, Elementwise, Launching, Reducing, WithEpilogue
 from cubepy.tensors.schedule.lowering import GIVEN, Input, Op
 
@@ -156,24 +157,27 @@ def _gemv_can_take(prologue: Group, home: Group, limits: Limits) -> bool:
     layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
     widest = max(op.dtype.size for op in prologue.stages)
     return (
-        prologue.stages[row.op] is Stage.ELEMENT
+        not varies(math.prod(layout.shape))
+        and prologue.stages[row.op] is Stage.ELEMENT
         and anchor.primitive.fuses_row(layout, row.op.dtype, widest, limits)
         and _fits(limits, prologue, home)
     )
 
 
 def _fits(limits: Limits, *groups: Group) -> bool:
-    """Whether one kernel can hold them."""
+    """Whether one kernel can hold them. Variable sizes take a buffer too."""
     buffers = sum(each.buffers() for each in groups)
-    return sum(len(each.stages) for each in groups) <= _MAX_FUSED and buffers <= limits.max_buffers - RESERVED_BUFFERS
+    return sum(
+        len(each.stages) for each in groups
+    ) <= _MAX_FUSED and buffers <= limits.max_buffers - RESERVED_BUFFERS - (planning.get() is not None)
 
 
 def _row_length(op: Op, limits: Limits) -> int | None:
     """That of a reduction whose rows fit in the registers of a group reduction."""
     if isinstance(op.primitive, Reducing):
         blocks, length, columns = op.settings
-        if blocks and columns == 1 and 1 < length <= longest_row(limits):
-            return int(length)
+        if blocks and columns == 1 and lowest(length) and 1 < highest(length) <= longest_row(limits):
+            return length  # type: ignore[no-any-return]
     return None
 
 
@@ -191,12 +195,17 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
         stage = home.stage_of_inputs(reader)
         if not source.is_whole:
             length = None if op.is_constant and not reader.is_constant else _spread(source)
-            if stage is not Stage.ELEMENT or home.anchor or not length or grown.length not in (None, length):
+            if stage is not Stage.ELEMENT or home.anchor or not lowest(length) or grown.length not in (None, length):
                 return None
             stage, grown.length = Stage.ROW, length
         wanted.add(stage)
     stage = wanted.pop()
-    if wanted or stage is None or (stage is Stage.BEFORE and stored) or (grown.length or 0) > longest_row(limits):
+    if (
+        wanted
+        or stage is None
+        or (stage is Stage.BEFORE and stored)
+        or highest(grown.length or 0) > longest_row(limits)
+    ):
         return None
 
     is_plain = grown.anchor is None and grown.length is None

@@ -16,6 +16,7 @@ from cubepy.dsl.types import ScalarType, widened
 from cubepy.kernels.formula import identity
 from cubepy.kernels.layout import Layout, Shape, inverse
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import highest, varies
 from cubepy.tensors.graph import (
     ARRANGED,
     CONSTANT,
@@ -158,7 +159,7 @@ class _Lowering:
     ) -> Input:
         op = Op(primitive, settings, shape, dtype, inputs)
         stored = [source.op for source in inputs if not source.op.is_generated]
-        op.is_constant = bool(stored) and all(source.is_constant for source in stored)
+        op.is_constant = bool(stored) and all(source.is_constant for source in stored) and not varies(op.size)
         if isinstance(primitive, Elementwise):
             op.chain = 1 + sum(source.chain for source in {each.op for each in inputs})
         elif isinstance(primitive, Reducing | WithEpilogue):
@@ -226,7 +227,7 @@ class _Lowering:
         """A small value that kernels read, such as a mask that each layer inverts, is computed once."""
         if (
             not (self.fuses and isinstance(op.primitive, Elementwise) and op.primitive.is_total)
-            or op.size > _SMALL_SIZE
+            or highest(op.size) > _SMALL_SIZE
         ):
             return op
         sources = (source[:2] for source in op.inputs)
@@ -240,9 +241,9 @@ class _Lowering:
         if (
             op.chain == math.inf
             or not op.primitive.is_total
-            or (op.is_constant and size > op.size)
+            or (op.is_constant and highest(size) > highest(op.size))
             or depth > _DEEPEST_SINK
-            or (size > max(op.size, _SMALL_SIZE) and op.chain > _CHEAP_OPS)
+            or (highest(size) > max(highest(op.size), _SMALL_SIZE) and op.chain > _CHEAP_OPS)
         ):
             return value
         if value not in self.sunk:

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from cubepy.backends.shader import Binding, Shader
+from cubepy.dsl.ir.nodes import SIZES_ARGUMENT
+from cubepy.dsl.location import user_line
 from cubepy.dsl.types import HostArray, convert, from_storage, storage_dtype, to_storage
 from cubepy.kernels import elementwise
 from cubepy.kernels.formula import Formula, Operation, Recipe
@@ -18,10 +20,11 @@ from cubepy.kernels.layout import Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.faults.taints import Taint, merged
 from cubepy.runtime.pool import Buffer
-from cubepy.runtime.profiling.metadata import LaunchMetadata, user_line
+from cubepy.runtime.profiling.metadata import LaunchMetadata
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Capture
+from cubepy.runtime.sizes.symbols import planning, proving, substituted
 from cubepy.tensors.graph import (
     CONSTANT,
     FLAT_INDEX,
@@ -42,7 +45,9 @@ class _NumpyGraph(Program):
 
     def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
         given = sum(node.buffer is not None for node in order)
+        self._symbols = planning.get() if any(map(_varies, structure)) else None
         bindings = tuple(Binding(k, k >= given) for k in range(given + len(results)))
+        bindings += (Binding(SIZES_ARGUMENT, False),) * (self._symbols is not None)
         super().__init__(Shader("numpy", b"", 0, 0, bindings, (), ()), self, is_direct=False)
         self._queue, self._results = queue, results
         self._nodes = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)]
@@ -50,14 +55,25 @@ class _NumpyGraph(Program):
     def run(self, allocations: Sequence[HostArray], scalars: bytes, cubes: int) -> None:
         """The allocations are those of the nodes that have values, and then those of the results."""
         nodes: list[Node] = []
+        evaluate = None
+        if self._symbols is not None:
+            *allocations, table = allocations
+            evaluate = self._symbols.evaluator(table.view(np.int32).tolist())
         remaining = iter(allocations)
         for (primitive, settings, shape, dtype, _, sources), number, line in self._nodes:
+            if evaluate is not None:
+                settings, shape = substituted((settings, shape), evaluate)
             buffer, inputs = None if primitive else Buffer(next(remaining), 0), tuple([nodes[k] for k in sources])
             nodes.append(Node(self._queue, shape, dtype, buffer, primitive, inputs, settings))
             nodes[-1].number, nodes[-1].line = number, line
         homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
         del nodes, inputs
         run_numpy(self._queue, list(homes), homes)
+
+
+def _varies(entry: tuple[Any, ...]) -> bool:
+    symbols, settings_and_shape = planning.get(), entry[1:3]
+    return symbols is not None and substituted(settings_and_shape, symbols.as_traced) is not settings_and_shape
 
 
 def _is_costly(node: Node) -> bool:
@@ -85,7 +101,8 @@ def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
     for node in filter(_is_kernel, in_order(roots)[0]):
         _capture_graph(queue, node.sources, capture)
         capture.label = node.primitive.name  # type: ignore[union-attr]
-        node.settle(_launched(node, [source.buffer for source in node.sources]))
+        with proving():
+            node.settle(_launched(node, [source.buffer for source in node.sources]))
     _capture_graph(queue, roots, capture)
     capture.label = ""
 

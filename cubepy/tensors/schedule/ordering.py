@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from cubepy.runtime.sizes.symbols import highest
 from cubepy.tensors.schedule.fusion import Group
 from cubepy.tensors.schedule.lowering import GIVEN, Op
 
 
 def _bytes(ops: list[Op]) -> int:
     """Given values and results take their memory in any order."""
-    return sum(op.size * op.dtype.size for op in ops if op.primitive is not GIVEN and not op.is_root)
+    return sum(highest(op.size) * op.dtype.size for op in ops if op.primitive is not GIVEN and not op.is_root)
 
 
 def by_memory(groups: list[Group]) -> list[Group]:

@@ -15,6 +15,7 @@ from cubepy.kernels.reduce import reduce
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.arguments import LateScalar
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import highest
 from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, RESULT, Elementwise, Launching, Reducing, WithEpilogue
 from cubepy.tensors.schedule.fusion import Group, Stage, group
 from cubepy.tensors.schedule.lowering import GIVEN, Entry, Input, Op, lower
@@ -36,13 +37,13 @@ def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], const
     }
     for buffer, task in last_use.items():
         task.done.append(buffer)
-    largest = max((op.size for op in given), default=0)  # so that an outer product stays unstored
+    largest = max((highest(op.size) for op in given), default=0)  # so that an outer product stays unstored
     return Schedule(
         (None,) * (len(recorder.plan.sizes) - len(entries)),
         tasks,
         tuple(place for each in groups for op in each.outputs for place in op.places)[::-1],
         tuple((alias, op.places[0]) for op in given for alias in op.places[1:]),
-        tuple(place for op in awaited if op.size <= largest for place in op.places),
+        tuple(place for op in awaited if highest(op.size) <= largest for place in op.places),
         any(op.primitive is CONSTANT for op in ops),
     )
 
