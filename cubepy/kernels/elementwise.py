@@ -11,7 +11,7 @@ from cubepy.dsl.intrinsics import check_index, index
 from cubepy.dsl.types import I32
 from cubepy.kernels.formula import Access, Fused, Recipe, evaluate_and_store, reading
 from cubepy.kernels.heuristics.elementwise import band_height
-from cubepy.kernels.layout import Layout, View, locate, merge_axes, unravel
+from cubepy.kernels.layout import View, unravel
 from cubepy.runtime.arrays import MAX_ELEMENTS, Dense
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.sizes.symbols import highest
@@ -63,20 +63,6 @@ def copy(view: View) -> Dense:
 def contiguous(view: View) -> Dense:
     """The elements in row-major order, without a copy if they already are."""
     return view.data.reshaped(math.prod(view.layout.shape)) if view.layout.is_dense else copy(view)
-
-
-@kernel(checked=False)
-def place(out: Array[Any], values: Array[Any], shape: tuple[i32, ...], strides: tuple[i32, ...], offset: i32) -> None:
-    i = index()
-    out[locate(i, shape, strides, offset)] = values[i]
-
-
-def overwritten(base: View, region: Layout, values: View) -> Dense:
-    """A copy of `base`, with `values` where `region` of the copy lies."""
-    out, source = copy(base), contiguous(values)
-    (merged,) = merge_axes([region])
-    place.forall(source.shape[0])(out, source, merged.shape, merged.strides, merged.offset)
-    return out
 
 
 @func

@@ -15,6 +15,7 @@ from cubepy.kernels.elementwise import contiguous, narrow_index
 from cubepy.kernels.layout import Shape, Strided, View, strided
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.profiling.metadata import described
 from cubepy.runtime.stream import Stream
 
 
@@ -55,7 +56,10 @@ def gather(x: View, positions: View) -> Dense:
     _, count, own_columns = positions.layout.shape
     out = Dense.empty(x.data.stream, x.data.dtype, (blocks, count, columns))
     lanes = x.layout.longest_run(-1) if own_columns == 1 else 1
-    gather_rows.forall(blocks, count, columns // lanes)(out, strided(x), strided(positions), lanes)
+    size = 2 * blocks * count * columns * out.dtype.size
+    described(gather_rows.forall(blocks, count, columns // lanes), bytes=size)(
+        out, strided(x), strided(positions), lanes
+    )
     return out
 
 
@@ -71,18 +75,31 @@ def _filled(stream: Stream, dtype: ScalarType, shape: Shape, value: int) -> Dens
 
 
 @kernel(checked=False)
-def claim_positions(out: Array[i32], positions: Strided) -> None:
+def claim_positions(claims: Array[i32], positions: Strided, clears: Const[bool]) -> None:
     block, row, column = index()
     position = positions.at(block, row, column)
     if position >= 0:
-        atomic_max(out, (block, position, column), row)
+        if clears:
+            atomic_exchange(claims, (block, position, column), -1)
+        else:
+            atomic_max(claims, (block, position, column), row)
+
+
+@kernel(checked=False)
+def read_claims(out: Array[i32], claims: Array[i32], positions: Strided) -> None:
+    block, row, column = index()
+    position = positions.at(block, row, column)
+    out[block, row, column] = claims[block, position, column] if position >= 0 else -1
 
 
 def last_writers(positions: View, length: int) -> Dense:
-    """For each of `length` positions, the last row that names it, or -1."""
-    blocks, count, columns = positions.layout.shape
-    out = _filled(positions.data.stream, I32, (blocks, length, columns), -1)
-    claim_positions.forall(blocks, count, columns)(out, strided(positions))
+    """For each row, the last one that names the same position, or -1. Only the positions named are touched."""
+    shape, stream = positions.layout.shape, positions.data.stream
+    claims, out = Dense.empty(stream, I32, (shape[0], length, shape[2])), Dense.empty(stream, I32, shape)
+    size = 2 * math.prod(shape) * I32.size
+    for clears in (True, False):
+        described(claim_positions.forall(*shape), bytes=size)(claims, strided(positions), clears)
+    described(read_claims.forall(*shape), bytes=size)(out, claims, strided(positions))
     return out
 
 

@@ -97,6 +97,17 @@ class MultiResult(Launching):
 
 
 @dataclass(frozen=True, eq=False)
+class Updating(Launching):
+    """Its result is its first input, the *base*, with some elements changed. Those must not depend on their old values.
+
+    Its forms write in place, in the base's buffer if that can be donated and else in a copy. They are
+    `launch(out, recipe of the other inputs, *settings, number)` and `numpy(out, *others, *settings, number)`.
+    """
+
+    launch: Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Unpacking(Launching):
     """It gives a matrix from codes and scales, which a primitive with `weight_rows` reads in its place."""
 
@@ -135,15 +146,18 @@ RESULT = Primitive("result", _no_sources, operator.getitem, None)  # of a `Multi
 ARRANGED = Rearranging("arranged", _no_sources, lambda x, axes: x.transpose(axes), None, Layout.permuted)
 
 _RECURSION_DEPTH = 200
+_MAX_PARTS = 16
 
 
 class Node:
     """A value: pending while it has a primitive, and realised once it has a buffer instead."""
 
     # Most nodes keep these, so they are set only where they differ.
-    number: Any = None  # a CONSTANT's; not a setting, so that a new one needs no new plan
+    number: Any = None  # a CONSTANT's or an update's; not a setting, so that a new one needs no new plan
     line = ""  # the user's, for a profile
     results: Sequence[weakref.ref[Node]] = ()  # a `MultiResult`'s, so that a graph with one has all that are alive
+    parts: dict[weakref.ref[Node], None] | None = None  # the slices and rows that have been taken of it
+    earlier: Sequence[weakref.ref[Node]] = ()  # an update's: those of its base, so that a graph has them before it
     computations = 0  # by kernels that did not store it
 
     def __init__(
@@ -186,8 +200,44 @@ class Node:
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
 
+    @property
+    def owner(self) -> Node:
+        """What it is a pending view of, or itself."""
+        node = self
+        while type(node.primitive) is Rearranging and (sources := node.sources):
+            node = sources[0]
+        return node
+
+    @property
+    def layout(self) -> Layout | None:
+        """Where its elements lie in its owner, unless no strides can say."""
+        views, node = [], self
+        while type(primitive := node.primitive) is Rearranging:
+            views.append((primitive.layout, node.settings))
+            node = node.sources[0]
+        layout: Layout | None = Layout.dense(node.shape)
+        for view, settings in reversed(views):
+            layout = layout and view(layout, *settings)
+        return layout
+
+    def add_part(self, part: Node) -> None:
+        if (parts := self.parts) is None:
+            parts = self.parts = {}
+        parts[weakref.ref(part, parts.pop)] = None
+
+    def follow_parts(self, base: Node) -> None:
+        """For an update of `base`. With many parts, it is quicker to copy the base than each of them."""
+        if base.parts and len(references := list(base.parts)) <= _MAX_PARTS:
+            self.earlier = references
+            self.depth = max([self.depth, *(part.depth + 1 for part in self.pending_earlier())])
+
+    def pending_earlier(self) -> list[Node]:
+        return [part for reference in self.earlier if (part := reference()) is not None and part.sources]
+
     def settle(self, buffer: Buffer, order: Shape | None = None) -> None:
         """Take the computed value, and let go of what it was computed from. The buffer may have the axes in `order`."""
+        if self.earlier:
+            self.earlier = ()
         if order is None:
             self.buffer, self.primitive, self.sources, self.settings, self.depth = buffer, None, (), (), 0
         else:
@@ -195,12 +245,16 @@ class Node:
             self.primitive, self.sources, self.settings, self.depth = ARRANGED, (stored,), (inverse(order),), 1
 
 
-def can_donate(nodes: list[Any]) -> bool:
-    """Whether a kernel may overwrite the buffer of the one node in this list, because only one handle or node can
-    still ask for its value. A stray reference, such as a debugger's, costs a copy and changes no result.
+def can_donate(nodes: list[Any], borrowers: int = 0) -> bool:
+    """Whether a kernel may overwrite the buffer that the one node in this list has or is a view of, because only one
+    handle or node can still ask for its value. The caller holds the buffer itself in so many `borrowers`.
+
+    A stray reference, such as a debugger's, costs a copy and changes no result.
     """
-    nodes.append(nodes[0].buffer)
-    return references(nodes) == (ALONE + 1, ALONE + 1)
+    while nodes[-1].buffer is None:
+        nodes.append(nodes[-1].sources[0])
+    nodes.append(nodes[-1].buffer)
+    return references(nodes) == (ALONE + 1,) * (len(nodes) - 1) + (ALONE + 1 + borrowers,)
 
 
 def in_order(roots: list[Node]) -> tuple[dict[Node, int], list[tuple[Any, ...]]]:
@@ -211,7 +265,8 @@ def in_order(roots: list[Node]) -> tuple[dict[Node, int], list[tuple[Any, ...]]]
         waiting = [root]
         while waiting:
             node = waiting.pop()
-            if node.depth > _RECURSION_DEPTH and (unseen := [each for each in node.sources if each not in places]):
+            awaited = (*node.sources, *node.pending_earlier()) if node.depth > _RECURSION_DEPTH else ()
+            if awaited and (unseen := [each for each in awaited if each not in places]):
                 waiting += node, unseen[0]
             elif node not in places:
                 _visit(node, places, structure)
@@ -229,6 +284,9 @@ def _visit(node: Node, places: dict[Node, int], structure: list[tuple[Any, ...]]
                 place = places[source] = len(structure)
                 structure.append((source.primitive, (), source.shape, source.dtype, False, ()))
         sources += (place,)
+    for part in node.pending_earlier() if node.earlier else ():
+        if part not in places:
+            _visit(part, places, structure)
     if node in places:  # as one of its source's results
         return places[node]
     place = places[node] = len(structure)

@@ -13,13 +13,14 @@ from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import capturing
 from cubepy.tensors.aliases import Alias
 from cubepy.tensors.autodiff.backward import Vertex
-from cubepy.tensors.graph import Node
+from cubepy.tensors.graph import Node, Rearranging, Updating
 from cubepy.tensors.schedule.execution import realise
 from cubepy.tensors.schedule.pending import BYTES_BETWEEN_CHECKS, pending
 
 # A graph deeper than this is run, so that a loop that never reads back stays in bounded memory.
 MAX_DEPTH = 128
 _MAX_TRACED_DEPTH = 4096  # a plan is better for seeing a whole network at once
+_SLACK = 16  # by which a view may pass those
 
 
 class Changes:
@@ -53,6 +54,19 @@ class Mode(Protocol):
 
 active_mode: contextvars.ContextVar[Any] = contextvars.ContextVar("cubepy_mode", default=None)
 _mode: Callable[[], Mode | None] = active_mode.get
+
+
+def _bound_depth(node: Node) -> None:
+    """Storing a view may copy it. So may running an update now, before its tensor has let go of the old value."""
+    limit = MAX_DEPTH if node.queue.runs_numpy or not capturing.get() else _MAX_TRACED_DEPTH
+    if node.depth <= limit + _SLACK * isinstance(node.primitive, Rearranging):
+        return
+    if isinstance(node.primitive, Updating):
+        awaited = [*node.sources, *node.pending_earlier()]
+        realise([each for each in awaited if each.depth > limit // 2])
+        node.depth = 1 + max(each.depth for each in awaited)
+    else:
+        realise([node])
 
 
 class Handle(State, DeviceArray):
@@ -124,6 +138,11 @@ class Handle(State, DeviceArray):
         if node.buffer is None:
             self._await(node)
 
+    def _move(self, node: Node) -> None:
+        """The same for a realised node of equal value, so views stay valid. No mode is active."""
+        with node.queue.lock:
+            self._own_node, changes.mark = node, object()
+
     def _set_vertex(self, vertex: Vertex | None) -> None:
         self._state._own_vertex, changes.mark = vertex, object()
 
@@ -134,9 +153,9 @@ class Handle(State, DeviceArray):
             vertex.holder = weakref.ref(self)
 
     def _await(self, node: Node) -> None:
-        if node.depth > MAX_DEPTH and (node.depth > _MAX_TRACED_DEPTH or node.queue.runs_numpy or not capturing.get()):
-            realise([node])
-        elif capturing.get() is None:
+        if node.depth > MAX_DEPTH:
+            _bound_depth(node)
+        if node.buffer is None and capturing.get() is None:
             (handles := pending.handles).append(weakref.ref(self))
             if node.queue.pool.lent > BYTES_BETWEEN_CHECKS:
                 pending.free_memory(node.queue)

@@ -17,9 +17,9 @@ from cubepy.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
 from cubepy.runtime.sizes.symbols import SYMBOLIC
-from cubepy.tensors.autodiff.backward import Gradients, Outlet, Vertex, backpropagate, no_grad, recording
+from cubepy.tensors.autodiff.backward import Gradients, Outlet, Vertex, backpropagate, no_grad, recording, shapes_only
 from cubepy.tensors.autodiff.kept_losses import losses
-from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging
+from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging, Updating
 from cubepy.tensors.handle import Handle, active_mode
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import download, realise
@@ -50,8 +50,25 @@ def apply_to_nodes(
         node = Node.constant(first.queue, shape, dtype, first.number)
     else:
         node = Node(first.queue, shape, dtype, None, primitive, sources, settings)
-    is_tracked = any(parents) and dtype.is_float and primitive.gradient is not None and recording.get()
-    return _new(Tensor)._start(node, Vertex(primitive, parents, sources, node, settings) if is_tracked else None)
+    if not (any(parents) and dtype.is_float and primitive.gradient is not None and recording.get()):
+        return _new(Tensor)._start(node, None)
+    if type(primitive) is Rearranging:
+        return _new(Tensor)._start(node, shapes_only(primitive, parents, sources, settings))
+    return _new(Tensor)._start(node, Vertex(primitive, parents, sources, node, settings))
+
+
+def apply_update(
+    primitive: Updating, inputs: Sequence[Tensor], *settings: Any, number: Any = None, for_gradient: Any = ()
+) -> Tensor:
+    """As `apply`. The gradient gets settings of its own."""
+    states = inputs if (mode := active_mode.get()) is None else [*map(mode.state_of, inputs)]
+    sources, parents = tuple(map(_node_of, states)), tuple(map(_vertex_of, states))
+    base = sources[0]
+    node = Node(base.queue, base.shape, base.dtype, None, primitive, sources, settings)
+    node.number = number
+    node.follow_parts(base.owner)
+    is_tracked = any(parents) and primitive.gradient is not None and recording.get()
+    return _new(Tensor)._start(node, shapes_only(primitive, parents, sources, for_gradient) if is_tracked else None)
 
 
 def apply_multiple(primitive: MultiResult, inputs: Sequence[Tensor], *settings: Any) -> list[Tensor]:

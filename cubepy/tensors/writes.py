@@ -10,7 +10,7 @@ from cubepy.tensors import gates
 from cubepy.tensors.aliases import Alias, require_independent
 from cubepy.tensors.autodiff.backward import Opaque, recording
 from cubepy.tensors.autodiff.kept_losses import losses
-from cubepy.tensors.graph import Node, can_donate
+from cubepy.tensors.graph import Node, Rearranging, Updating, can_donate
 from cubepy.tensors.ops import views
 from cubepy.tensors.schedule.execution import realise
 from cubepy.tensors.tensor import Tensor
@@ -60,8 +60,16 @@ def _store(target: Tensor, value: Tensor) -> None:
         value = gates.Gate([value])(value, target)
         losses.free_old()
     elif recording.get():  # or, as in PyTorch, the gradient passes as if nothing had been written
+        _forget_version(target)
         target._follow(value._vertex)
     target._bind(value._node)
+
+
+def _forget_version(target: Tensor) -> None:
+    """Nothing else names what an earlier write to a part left, so `backward()` need not keep its gradient."""
+    vertex = target._vertex
+    if vertex and isinstance(vertex.primitive, Rearranging | Updating) and vertex.holder and vertex.holder() is target:
+        vertex.holder = None
 
 
 def _write_back(lineage: list[Alias]) -> None:

@@ -24,7 +24,7 @@ def _may_fold(dispatch: Dispatch[Program], sizes: list[int]) -> bool:
 
 def fold(plan: Plan[Program], updated: Collection[int] = ()) -> tuple[Plan[Program], Plan[Program]]:
     """What runs once, and the rest, whose state ends with the first's outputs. Each call changes `updated` state."""
-    varying = {*plan.inputs, *plan.outputs, *updated, *plan.external, plan.reports, plan.table}
+    varying = {*plan.inputs, *plan.outputs, *updated, *plan.overwritten, *plan.external, plan.reports, plan.table}
     kept = {k for k, dispatch in enumerate(plan.dispatches) if not _may_fold(dispatch, plan.sizes)}
     while True:  # a buffer with several writers can make an earlier dispatch vary
         count = len(varying)
@@ -41,7 +41,7 @@ def fold(plan: Plan[Program], updated: Collection[int] = ()) -> tuple[Plan[Progr
     each_call = [dispatch for k, dispatch in enumerate(plan.dispatches) if k in kept]
     folded = tuple(sorted(seen.intersection(buffer for dispatch in once for buffer in accesses(dispatch)[1])))
     return (
-        replace(plan, dispatches=once, table=None, inputs=(), outputs=folded),
+        replace(plan, dispatches=once, table=None, inputs=(), outputs=folded, overwritten=()),
         replace(plan, dispatches=each_call, state=plan.state + folded),
     )
 

@@ -31,6 +31,7 @@ class Plan(Generic[P]):
     inputs: tuple[int, ...] = ()  # buffers that each run is given
     outputs: tuple[int, ...] = ()
     state: tuple[int, ...] = ()  # inputs that most runs have in common, such as weights
+    overwritten: tuple[int, ...] = ()  # inputs and state that a run updates in place, and so must have to itself
     constants: dict[int, Any] = field(default_factory=dict)  # buffers that the plan holds, with their contents
     external: set[int] = field(default_factory=set)  # those among them that something else changes too
     reports: int | None = None  # the report buffer, if a dispatch looks into it

@@ -42,7 +42,7 @@ class Replay:
     ) -> None:
         levels, sizes, used = in_levels(plan), plan.sizes, plan.used
         self._queue, self._dispatches, self._sizes = queue, [each for level in levels for each in level], sizes
-        copied = {slot for slot in staged if slot in used and sizes[slot] <= _MAX_COPIED_BYTES}
+        copied = {slot for slot in staged if slot in used and sizes[slot] <= _MAX_COPIED_BYTES} - {*plan.overwritten}
         self._sizing, self._table = sizing, plan.table
         self._words: HostArray | None = None  # that the table holds
         if sizing is not None:
@@ -57,7 +57,7 @@ class Replay:
         self._copied_in = [(k, slot) for k, slot in enumerate(plan.inputs) if slot in copied]
         self._direct_in = [k for k, slot in enumerate(plan.inputs) if slot in used and slot not in copied]
         self._copied_out = [slot for slot in plan.outputs if slot in copied]
-        self._outputs = plan.outputs
+        self._outputs, self._overwrites = plan.outputs, bool(plan.overwritten)
         self._spares: dict[int, list[Buffer]] = {slot: [] for slot in plan.outputs if slot not in copied}
         self._reserved: dict[int, Buffer] = {}
         self._state_in = [k for k, slot in enumerate(plan.state) if slot in used]
@@ -101,11 +101,14 @@ class Replay:
                     queue.write(own[slot], argument)
                 else:
                     queue.copy(argument, own[slot], sizes[slot])
+            if self._overwrites:  # then nothing may fail once it has run
+                results |= {slot: queue.allocate(sizes[slot]) for slot in self._copied_out}
             queue.replay(recording)
             if len(self._dispatches) >= _LONG_PLAN:
                 queue.submit_if_awaited()
             for slot in self._copied_out:
-                queue.copy(own[slot], results.setdefault(slot, queue.allocate(sizes[slot])), sizes[slot])
+                results[slot] = results.get(slot) or queue.allocate(sizes[slot])
+                queue.copy(own[slot], results[slot], sizes[slot])
             queue.submit_soon([(results[slot], sizes[slot]) for slot in self._copied_out])
             return [results[slot] for slot in self._outputs]
 

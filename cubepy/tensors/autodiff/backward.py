@@ -8,7 +8,7 @@ import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.errors import GradientError, NoGradientError
 from cubepy.tensors.graph import Node, Primitive
@@ -58,6 +58,20 @@ class Vertex:
     @property
     def is_leaf(self) -> bool:
         return self.primitive is None and type(self) is Vertex
+
+
+def shapes_only(
+    primitive: Primitive, parents: tuple[Vertex | None, ...], inputs: tuple[Node, ...], settings: tuple[Any, ...]
+) -> Vertex:
+    """For an op that only moves floats. Its vertex keeps none of them, so they can be freed or updated in place."""
+    kept = tuple([Node.constant(x.queue, x.shape, x.dtype, 0.0) if x.dtype.is_float else x for x in inputs])
+    return Vertex(primitive, parents, kept, kept[0], settings)
+
+
+class Sparse(NamedTuple):
+    """A gradient that is zero outside a small part. `added_to(total)` costs only that part. None is zeros."""
+
+    added_to: Callable[[Tensor | None], Tensor]
 
 
 class Opaque(Vertex):
@@ -141,6 +155,9 @@ def backpropagate(
                 continue
             if parent not in sums:
                 heapq.heappush(pending, (-parent.age, parent))
+            if type(part) is Sparse:
+                sums[parent] = part.added_to(sums.get(parent))
+            elif parent not in sums:
                 sums[parent] = part
             else:
                 sums[parent] = sums[parent] | part if type(part) is dict else sums[parent] + part

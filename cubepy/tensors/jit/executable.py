@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.backends.interrupts import HeldInterrupt
 from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.types import HostArray, ScalarType
 from cubepy.errors import TraceError
@@ -28,7 +29,7 @@ from cubepy.tensors import trees, writes
 from cubepy.tensors.aliases import require_independent
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, Vertex
 from cubepy.tensors.autodiff.checkpoints import Recomputation
-from cubepy.tensors.graph import Node
+from cubepy.tensors.graph import Node, can_donate
 from cubepy.tensors.handle import changes
 from cubepy.tensors.jit.call_guards import NODE, VERTEX, CallGuards
 from cubepy.tensors.jit.functionalization import constants, snapshot
@@ -141,7 +142,8 @@ class Executable:
         arguments = (*self._argument_slots, *(page.slot.number for page in trace.pages))
         staged = {*arguments, *made} - {slot_of(trace.after[k]) for k in self._written if k >= count}
         taints = {slot_of(x): _TAINT(x.node.buffer) for x in (*trace.results, *trace.after, *trace.kept_values)}
-        self._faults = FaultFlow(queue, trace.capture, map(taints.get, made))
+        self._overwritten = list(map(inputs.index, trace.capture.plan.overwritten))
+        self._faults = FaultFlow(queue, trace.capture, map(taints.get, (*made, *trace.capture.plan.overwritten)))
         arguments += self._faults.verdict_slots
         whole = replace(trace.capture.plan, inputs=arguments, outputs=made, state=self._state_slots)
         once, self.plan = fold(whole, updated=[inputs[k] for k in self._written])
@@ -179,22 +181,32 @@ class Executable:
         if self._keeps_arguments:
             arguments = as_tensors(arguments)
         inputs: list[Any] = list(map(arguments.__getitem__, self._positions))
-        nodes, replay = [x if type(x) is Incoming else x._own_node for x in inputs], self._replay
-        if pending := [node for node in nodes if node.buffer is None]:
+        if pending := [x._own_node for x in inputs if type(x) is not Incoming and x._own_node.buffer is None]:
             realise(pending)  # together, since they may share work
+            del pending
+        replay = self._replay
         with self._queue.lock if replay else _NO_LOCK:  # which keeps other threads from replacing the state
+            if changes.mark is not self.guards.fitted_at and replay and not self.guards.state_fits():
+                raise StateChanged
+            overwritten = [*map((inputs + self._state).__getitem__, self._overwritten)] if self._overwritten else []
+            before = {id(x): (x, snapshot(x)) for x in overwritten} if self._recomputes else {}
+            for x in overwritten:
+                _take_buffer(x)
             if replay and changes.mark is not self._used_at:
-                if changes.mark is not self.guards.fitted_at and not self.guards.state_fits():
-                    raise StateChanged
                 self._use_state(replay)
             is_awaited = replay and self._queue.was_read
             drawn = list(map(_draw, self._live))
-            made = self._replayed(replay, list(map(_BUFFER, nodes)), form) + self._constants if replay else []
-            inputs += self._state
-            joint = self._joint(function, call, arguments, inputs, drawn, form) if self._recomputes else None
-            result = self._deliver(inputs, made, joint, form)
-            for view in views_written:
-                writes.update_bases(view)
+            buffers = [x.buffer if type(x) is Incoming else x._buffer_to_read() for x in inputs]
+            # Ctrl-C must not leave some of the state updated and the rest not.
+            with HeldInterrupt(yields_to_second=True) if overwritten else _NO_LOCK:
+                made = self._replayed(replay, buffers, overwritten, form) + self._constants if replay else []
+                inputs += self._state
+                joint = (
+                    self._joint(function, call, arguments, inputs, drawn, form, before) if self._recomputes else None
+                )
+                result = self._deliver(inputs, made, joint, form)
+                for view in views_written:
+                    writes.update_bases(view)
             if is_awaited and self._writes_state and self.guards.state_fits():
                 self._use_state(replay)  # now, while the GPU works, and not when it waits for the next call
                 replay.reserve_results()
@@ -209,12 +221,15 @@ class Executable:
             require_independent("a function under cb.jit", found, given + self._state)
         return found
 
-    def _replayed(self, replay: Replay, buffers: list[Any], form: _Form) -> list[Any]:
+    def _replayed(self, replay: Replay, buffers: list[Any], overwritten: list[Tensor], form: _Form) -> list[Any]:
         tainted = _tainted(self._argument_slots, buffers) + self._tainted_state
         verdicts = self._faults.verdicts(tainted)
         base = self._faults.start()
         made = replay.run(buffers + self._pages + verdicts, form.sizes)
-        self._faults.taint(made, tainted, base)
+        updated = [x._buffer_to_read() for x in overwritten]
+        for buffer in updated:
+            buffer.taint = None
+        self._faults.taint(made + updated, tainted, base)
         return made
 
     def _use_state(self, replay: Replay) -> None:
@@ -234,13 +249,14 @@ class Executable:
         inputs: list[Any],
         drawn: list[Any],
         form: _Form,
+        before: Any,
     ) -> Joint:
-        """The way back for gradients, which runs the function again."""
+        """The way back for gradients, which runs the function again. `before` has the inputs that were overwritten."""
         return Recomputation(
             function,
             call,
             arguments,
-            {id(x): (x, snapshot(x)) for x in inputs},
+            {id(x): (x, snapshot(x)) for x in inputs} | before,
             {key: value for key, (_, value) in self._settings_read.items()},
             [constants(self._queue, draw.dtype, numbers) for draw, numbers in zip(self._live, drawn, strict=True)],
             [inputs[k] for k in self._written],
@@ -283,6 +299,15 @@ class Executable:
             write(value)
         tree = trees.with_arrays_copied(form.tree) if self._gives_arrays else form.tree
         return trees.unflatten(tree, iter(results), keys)
+
+
+def _take_buffer(x: Tensor) -> None:
+    """Moves the tensor's value to a copy, if anything else can still ask for it."""
+    if x._own_node.buffer is None:
+        realise([x._own_node])
+    if not can_donate([x._own_node]):
+        old = x._own_node
+        x._move(Node(old.queue, old.shape, old.dtype, old.queue.duplicate(old.buffer)))
 
 
 def _draw(draw: Draw) -> Any:

@@ -12,7 +12,8 @@ from cubepy.errors import TraceError
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Capture, capturing
-from cubepy.runtime.sizes.symbols import proving
+from cubepy.runtime.replay.in_place import elide_copies
+from cubepy.runtime.sizes.symbols import proving, varies
 from cubepy.tensors import trees
 from cubepy.tensors.aliases import CAME_OUT
 from cubepy.tensors.autodiff.backward import Opaque, Vertex
@@ -91,6 +92,7 @@ class Trace(FunctionalMode):
                 self._run(function, call, arguments)
                 self._find_stored()
                 realise([value.node for value in (*self.results, *self.after, *self.kept_values)])
+                self._update_in_place()
         finally:
             capturing.reset(token)
             self.guards = reach.finish() if reach else Guards()
@@ -129,6 +131,15 @@ class Trace(FunctionalMode):
         self.kept_results = {k: x for k, x in returned.items() if x is not None and self.kept}
         numbered = enumerate(self.kept, len(self.results))
         self.refusals |= {k: refusal for k, x in numbered if (refusal := self._refusal(x))}
+
+    def _update_in_place(self) -> None:
+        """An input whose final value is an updated copy of it then ends in the slot that it came in."""
+        values: list[Any] = [value.node.buffer for value in (*self.results, *self.after, *self.kept_values)]
+        ends = zip(self.before, self.after, strict=True)
+        finals = {slot_of(old): slot_of(new) for old, new in ends if not any(map(varies, old.node.shape))}
+        renamed = elide_copies(self.capture.plan, finals, {slot.number for slot in values})
+        for slot in values:
+            slot.number = renamed.get(slot.number, slot.number)
 
     def _refusal(self, handle: Handle) -> str:
         """Why the caller may not write it. A plan gives new tensors, which are no views of what the caller has."""

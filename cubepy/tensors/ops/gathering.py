@@ -17,11 +17,13 @@ from cubepy.dsl.mathematics import maximum, minimum, where
 from cubepy.dsl.types import F32, I32, I64, HostArray, widened
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.kernels import indexing as kernels
+from cubepy.kernels import updates
 from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
-from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking
+from cubepy.runtime.sizes.symbols import highest
+from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking, Updating
 from cubepy.tensors.ops import arithmetic, checks, creation, integer_totals, overflow, views
-from cubepy.tensors.tensor import Tensor, apply
+from cubepy.tensors.tensor import Tensor, apply, apply_update
 
 
 def _places(shape: Shape, positions: HostArray) -> tuple[Any, ...]:
@@ -37,15 +39,29 @@ def _gather_in_numpy(x: HostArray, positions: HostArray) -> Any:
     return found if positions.min(initial=0) >= 0 else np.where(positions < 0, x.dtype.type(0), found)
 
 
-def _scatter_in_numpy(combine: np.ufunc, start: int, values: HostArray, positions: HostArray, length: int) -> Any:
-    out = np.full(views.with_length(values.shape, 1, length + 1), start, values.dtype)  # a spare row for -1
-    combine.at(out, _places(values.shape, positions), values)
+def _scatter_sum_in_numpy(values: HostArray, positions: HostArray, length: int) -> Any:
+    out = np.zeros(views.with_length(values.shape, 1, length + 1), values.dtype)  # a spare row for -1
+    np.add.at(out, _places(values.shape, positions), values)
     return out[:, :-1]
 
 
 def _last_writers_in_numpy(positions: HostArray, length: int) -> Any:
-    rows = np.broadcast_to(np.arange(positions.shape[1], dtype=np.int32)[:, None], positions.shape)
-    return _scatter_in_numpy(np.maximum, -1, rows, positions, length)
+    claims = np.zeros(views.with_length(positions.shape, 1, length + 1), np.int32)
+    places = _places(positions.shape, positions)
+    np.maximum.at(claims, places, np.arange(positions.shape[1], dtype=np.int32)[:, None])
+    return np.where(positions < 0, -1, claims[places])
+
+
+def _scatter_in_numpy(out: HostArray, positions: HostArray, values: HostArray, *_: Any) -> None:
+    if positions.size and positions.strides[2] == 0:  # whole rows
+        positions = positions[:, :, 0]
+    block, _row, *column = chosen = np.nonzero(positions >= 0)
+    out[block, positions[chosen], *column] = values[chosen]
+
+
+def _scatter_gradient(grad: Tensor, result: Tensor, base: Tensor, positions: Tensor, values: Tensor) -> tuple[Any, ...]:
+    part = _gathered(grad, positions)  # first, so that the update knows of it
+    return lambda: placed_at(grad, positions, creation.zeros_like(values)), None, part
 
 
 # With no NumPy form, so that a bad index is reported the same way on every device.
@@ -60,17 +76,21 @@ GATHER: Launching = Launching(
 SCATTER_SUM = Launching(
     "scatter_add",
     result=lambda values, positions, length: (views.with_length(values.shape, 1, length), values.dtype),
-    numpy=lambda values, positions, length: _scatter_in_numpy(np.add, 0, values, positions, length),
+    numpy=_scatter_sum_in_numpy,
     gradient=lambda grad, y, values, positions, length: (apply(GATHER, [grad, positions]), None),
     launch=kernels.scatter_sum,
 )
 LAST_WRITERS = Launching(
-    "scatter",
-    result=lambda positions, length: (views.with_length(positions.shape, 1, length), I32),
-    numpy=_last_writers_in_numpy,
-    gradient=None,
-    launch=kernels.last_writers,
+    "scatter", lambda positions, length: (positions.shape, I32), _last_writers_in_numpy, None, kernels.last_writers
 )
+SCATTER = Updating(
+    "scatter", lambda base, *_: (base.shape, base.dtype), _scatter_in_numpy, _scatter_gradient, updates.scatter
+)
+_SPARSE_SHARE = 8  # sums at fewer positions than one in so many are written in place
+
+
+def _gathered(x: Tensor, positions: Tensor) -> Tensor:
+    return views.as_part(x, apply(GATHER, [x, positions]))
 
 
 def summed_at(values: Tensor, positions: Tensor, length: int) -> Tensor:
@@ -78,10 +98,26 @@ def summed_at(values: Tensor, positions: Tensor, length: int) -> Tensor:
     return apply(SCATTER_SUM, [values.astype(widened(values.dtype)), positions], length)
 
 
-def written_at(x: Tensor, positions: Tensor, values: Tensor) -> Any:
-    """`x` with the values at their positions. Each position fetches its last writer's, so units never race."""
-    writers = apply(LAST_WRITERS, [positions], x.shape[1])
-    return where(writers < 0, x, apply(GATHER, [values, writers]))
+def placed_at(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    """`x` with the values at their positions, no two of which are alike."""
+    spread = views.broadcast_to(positions, values.shape)
+    return apply_update(SCATTER, (x, spread, values), values.shape, x.shape[1])
+
+
+def _of_last_writers(positions: Tensor, writers: Tensor) -> Any:
+    return where(writers == creation.flat_index(positions._node.queue, (positions.shape[1], 1)), positions, -1)
+
+
+def without_repeats(positions: Tensor, length: int) -> Any:
+    """Of equal positions only the last is left, so that units never race."""
+    if highest(positions.shape[1]) < 2:
+        return positions
+    return _of_last_writers(positions, apply(LAST_WRITERS, [positions], length))
+
+
+def written_at(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    """`x` with the values at their positions. Of equal positions, the last wins."""
+    return placed_at(x, without_repeats(positions, x.shape[1]), values)
 
 
 def _narrow_rows(table: Node, positions: Tensor) -> Tensor | None:
@@ -105,7 +141,7 @@ def rows_at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     """`take`, for positions that need no check."""
     table, listed = views.folded(x, axis), positions.reshape(1, positions.size, 1)
     rows = None if x._node.buffer is not None or x.requires_grad else _narrow_rows(table._node, listed)
-    rows = apply(GATHER, [table, listed]) if rows is None else rows
+    rows = _gathered(table, listed) if rows is None else rows
     return views.with_shape(rows, x.shape[:axis] + positions.shape + x.shape[axis + 1 :])
 
 
@@ -204,6 +240,14 @@ def scatter(x: Tensor, indices: Any, values: Any, axis: int = -1) -> Tensor:
 
 def added_at(base: Tensor, positions: Tensor, values: Tensor, wraps: bool = False) -> Tensor:
     """`base` with the values, which have its dtype, added at their positions."""
+    if _SPARSE_SHARE * highest(positions.shape[1]) >= highest(base.shape[1]):
+        return _with_sums(base, positions, values, wraps)
+    writers = apply(LAST_WRITERS, [positions], base.shape[1])
+    totals = _with_sums(_gathered(base, positions), writers, values, wraps)
+    return placed_at(base, _of_last_writers(positions, writers), totals)
+
+
+def _with_sums(base: Tensor, positions: Tensor, values: Tensor, wraps: bool) -> Tensor:
     if wraps or not base.dtype.is_integer:
         sums = summed_at(values, positions, base.shape[1])
         return (base.astype(sums.dtype) + sums).astype(base.dtype)

@@ -11,8 +11,9 @@ from cubepy.dsl.foreign import HOST_ARRAYS
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import BOOL, I64
 from cubepy.errors import BoundsError, DTypeError, ShapeError
-from cubepy.kernels.layout import Shape
+from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import proving
 from cubepy.tensors.ops import arithmetic, creation, gathering, sets, views
 from cubepy.tensors.tensor import Tensor
 
@@ -133,22 +134,41 @@ def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
     if not _has_arrays(index):
         return views.replaced(x, index, value)
     selection = _select(x, index)
-    written = _written(selection, value).reshape(selection.region.shape)
-    region = written.transpose([selection.order.index(axis) for axis in range(written.ndim)])
-    if all(item is None or item is ... or item == slice(None) for item in selection.basic):
-        return views.with_shape(region, x.shape)
-    return views.replaced(x, selection.basic, region)
-
-
-def _written(selection: _Selection, value: Any) -> Any:
     rows, before, after = selection.folded(), selection.before, selection.after
     (blocks, length, columns), queue, first = rows.shape, rows._node.queue, selection.arrays[0][0]
     shape = value.shape if isinstance(value, Tensor) else creation.as_numbers(value, rows.dtype).shape
     is_same_for_all = len(shape) <= len(after) or shape[-len(after) - 1] == 1
     if len(selection.arrays) == 1 and _is_mask(first) and is_same_for_all:  # so the count need not be read back
         values = views.as_assigned(rows, value, (*before, 1, *after))
-        return where(first.reshape(length, 1), values.reshape(blocks, 1, columns), rows)
+        return _put_back(x, selection, where(first.reshape(length, 1), values.reshape(blocks, 1, columns), rows))
     positions = _positions(queue, selection)
-    values = views.as_assigned(rows, value, before + positions.shape + after)
-    count = positions.size
-    return gathering.written_at(rows, positions.reshape(1, count, 1), values.reshape(blocks, count, columns))
+    values = views.as_assigned(rows, value, before + positions.shape + after).reshape(blocks, positions.size, columns)
+    positions = gathering.without_repeats(positions.reshape(1, positions.size, 1), length)
+    layout = views.layout_of(x.shape, selection.basic).permuted(selection.order)
+    with proving():
+        is_all = layout.is_dense and rows.size in (x.size, 0)
+    if is_all:
+        return _put_back(x, selection, gathering.placed_at(rows, positions, values))
+    # The region is no dense view, so each element is given its own position in the whole.
+    places = _flat_positions(layout, len(before), len(after), positions).reshape(1, values.size, 1)
+    flat = gathering.placed_at(x.reshape(1, x.size, 1), places, values.reshape(1, values.size, 1))
+    return views.with_shape(flat, x.shape)
+
+
+def _put_back(x: Tensor, selection: _Selection, rows: Any) -> Tensor:
+    written = rows.reshape(selection.region.shape)
+    region = written.transpose([selection.order.index(axis) for axis in range(written.ndim)])
+    if all(item is None or item is ... or item == slice(None) for item in selection.basic):
+        return views.with_shape(region, x.shape)
+    return views.replaced(x, selection.basic, region)
+
+
+def _flat_positions(layout: Layout, before: int, after: int, positions: Tensor) -> Any:
+    """In the layout's buffer, for positions along the axes between so many `before` and `after`."""
+    (shape, strides, total), queue, end = layout, positions._node.queue, len(layout.shape) - after
+    blocks = creation.flat_index(queue, (math.prod(shape[:before]), 1, 1))
+    columns = creation.flat_index(queue, (math.prod(shape[end:]),))
+    for rest, axes in ((blocks, slice(before)), (positions, slice(before, end)), (columns, slice(end, None))):
+        for size, stride in zip(shape[axes][::-1], strides[axes][::-1], strict=True):
+            total, rest = rest % size * stride + total, rest // size  # type: ignore[assignment]
+    return where(positions < 0, -1, total)

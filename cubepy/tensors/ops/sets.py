@@ -6,10 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 from cubepy.dsl.mathematics import where
-from cubepy.dsl.types import BOOL
+from cubepy.dsl.types import BOOL, I32
 from cubepy.errors import ShapeError
 from cubepy.tensors.ops import arithmetic, checks, creation, cumulative, gathering, joining, sorting, views
-from cubepy.tensors.tensor import Tensor, apply
+from cubepy.tensors.tensor import Tensor
 
 
 class UniqueAll(NamedTuple):
@@ -30,8 +30,10 @@ class UniqueInverse(NamedTuple):
 
 
 def _inverted(positions: Tensor, length: int) -> Tensor:
-    """Where each number below `length` is among the positions."""
-    return views.with_shape(apply(gathering.LAST_WRITERS, [positions.reshape(1, positions.size, 1)], length), (length,))
+    """Where each number below `length` is among the positions, which have it once."""
+    queue, shape = positions._node.queue, (1, positions.size, 1)
+    start, places = creation.constant(queue, (1, length, 1), I32, 0), creation.flat_index(queue, shape)
+    return views.with_shape(gathering.placed_at(start, positions.reshape(shape), places), (length,))
 
 
 def flat_nonzero(x: Tensor) -> Tensor:

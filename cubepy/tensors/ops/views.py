@@ -11,15 +11,15 @@ import numpy as np
 
 from cubepy.dsl.types import HostArray
 from cubepy.errors import BoundsError, DTypeError, ShapeError
-from cubepy.kernels.elementwise import overwritten
 from cubepy.kernels.layout import Layout, Shape, Span, inverse
-from cubepy.runtime.sizes.symbols import INTEGERS, Size, always_equal, as_size, highest, maximum, minimum
+from cubepy.kernels.updates import overwrite
+from cubepy.runtime.sizes.symbols import INTEGERS, Size, always_equal, as_size, highest, maximum, minimum, varies
 from cubepy.tensors.aliases import Alias, ViewStep
-from cubepy.tensors.autodiff.backward import recording
-from cubepy.tensors.graph import Launching, Rearranging
+from cubepy.tensors.autodiff.backward import Sparse, recording
+from cubepy.tensors.graph import Rearranging, Updating
 from cubepy.tensors.ops import arithmetic, creation
 from cubepy.tensors.ops.checks import as_axes, as_axis, require_tensor
-from cubepy.tensors.tensor import Tensor, apply
+from cubepy.tensors.tensor import Tensor, apply, apply_update
 
 Spans = tuple[Span, ...]
 
@@ -42,10 +42,24 @@ def sum_to(grad: Tensor, shape: Shape) -> Tensor:
     return grad.sum(axes).reshape(shape)
 
 
-def _overwrite_in_numpy(base: HostArray, values: HostArray, spans: Spans) -> HostArray:
-    result = base.copy()
-    result[_slices(spans)] = values
-    return result
+def _overwrite_in_numpy(out: HostArray, values: HostArray, region: Layout, offset: int) -> None:
+    if values.size:
+        start, strides = (region.offset + offset) * out.itemsize, [stride * out.itemsize for stride in region.strides]
+        np.ndarray(region.shape, out.dtype, out, start, strides)[...] = values.reshape(region.shape)
+
+
+def _slice_gradient(grad: Tensor, result: Tensor, x: Tensor, spans: Spans) -> tuple[Sparse]:
+    def added_to(total: Tensor | None) -> Tensor:
+        if total is None:
+            return _overwritten(creation.zeros_like(x), spans, grad)
+        return _overwritten(total, spans, _part(SLICE, total, spans) + grad)
+
+    return (Sparse(added_to),)
+
+
+def _overwrite_gradient(grad: Tensor, result: Tensor, base: Tensor, values: Tensor, spans: Spans) -> tuple[Any, ...]:
+    part = with_shape(_part(SLICE, grad, spans), values.shape)  # first, so that the update knows of it
+    return lambda: _overwritten(grad, spans, creation.zeros_like(values)), part
 
 
 RESHAPE = Rearranging(
@@ -73,19 +87,25 @@ SLICE: Rearranging = Rearranging(
     "slice",
     result=lambda x, spans: (tuple(span.length for span in spans), x.dtype),
     numpy=lambda x, spans: x[_slices(spans)],
-    gradient=lambda grad, y, x, spans: (apply(OVERWRITE, [creation.zeros_like(x), grad], spans),),
+    gradient=_slice_gradient,
     layout=Layout.sliced,
 )
-OVERWRITE: Launching = Launching(
-    "item assignment",
-    result=lambda base, values, spans: (base.shape, base.dtype),
-    numpy=_overwrite_in_numpy,
-    gradient=lambda grad, y, base, values, spans: (
-        lambda: apply(OVERWRITE, [grad, creation.zeros_like(values)], spans),
-        lambda: apply(SLICE, [grad], spans),
-    ),
-    launch=lambda base, values, spans: overwritten(base, Layout.dense(base.layout.shape).sliced(spans), values),
+# Its setting is the region's layout, and its number adds to that offset, so that one schedule serves every row.
+OVERWRITE = Updating(
+    "item assignment", lambda base, *_: (base.shape, base.dtype), _overwrite_in_numpy, _overwrite_gradient, overwrite
 )
+
+
+def as_part(x: Tensor, part: Tensor) -> Tensor:
+    """Notes that `part` reads a part of `x`, so that it can be stored before `x` is updated in place."""
+    if (node := part._node).sources:
+        x._node.owner.add_part(node)
+    return part
+
+
+def _part(primitive: Rearranging, x: Tensor, setting: Any) -> Tensor:
+    result = apply(primitive, [x], setting)
+    return as_part(x, result) if primitive is SLICE else result
 
 
 def _view(primitive: Rearranging, x: Tensor, setting: Any, shape: Shape | None = None) -> Tensor:
@@ -108,7 +128,15 @@ def is_element(x: Tensor) -> bool:
 
 def taken(base: Tensor, step: ViewStep, shape: Shape) -> Tensor:
     """What an alias's step gives."""
-    return with_shape(apply(step[0], [base], step[1]), shape)
+    return with_shape(_part(step[0], base, step[1]), shape)
+
+
+def layout_of(shape: Shape, index: Any) -> Layout:
+    """Where basic indexing finds its elements."""
+    spans, taken = _resolve(index, shape)
+    layout = Layout.dense(shape).sliced(spans).reshaped(taken)
+    assert layout is not None  # only axes of length 1 come and go
+    return layout
 
 
 def put_back(base: Tensor, step: ViewStep, view: Tensor) -> Tensor:
@@ -282,7 +310,18 @@ def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
 
 
 def _overwritten(x: Tensor, spans: Spans, values: Tensor) -> Tensor:
-    values = with_shape(values, tuple(span.length for span in spans))
-    if always_equal(spans, _resolve(..., x.shape)[0]) and not (x.requires_grad and recording.get()):
-        return values  # nothing of the old value is left, not even its faults
-    return apply(OVERWRITE, [x, values], spans)
+    """The values are those of the region, in any shape."""
+    if (node := x._node).primitive is PERMUTE and (settings := node.settings):
+        back, lengths = inverse(settings[0]), tuple(span.length for span in spans)  # so as to write where the data lies
+        moved = apply(PERMUTE, [with_shape(values, lengths)], back)
+        return apply(PERMUTE, [_in_region(apply(PERMUTE, [x], back), tuple(spans[k] for k in back), moved)], *settings)
+    return _in_region(x, spans, values)
+
+
+def _in_region(x: Tensor, spans: Spans, values: Tensor) -> Tensor:
+    shape, strides, offset = region = Layout.dense(x.shape).sliced(spans)
+    is_whole = always_equal(shape, x.shape) and all(span.step > 0 for span in spans)
+    if is_whole and not (x.requires_grad and recording.get()):
+        return with_shape(values, shape)  # nothing of the old value is left, not even its faults
+    region, number = (region, 0) if varies(offset) else (Layout(shape, strides), offset)
+    return apply_update(OVERWRITE, (x, values), region, number=number, for_gradient=(spans,))

@@ -18,11 +18,11 @@ from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.replay.capture import Capture, capturing
 from cubepy.runtime.sizes.symbols import planning, proving
 from cubepy.runtime.tuning import ON_NEW_EPOCH, tuned_plan, tunes_by_default
-from cubepy.tensors.graph import Node, in_order
+from cubepy.tensors.graph import Node, can_donate, in_order
 from cubepy.tensors.schedule.lowering import Entry
-from cubepy.tensors.schedule.on_host import capture_numpy, run_numpy
+from cubepy.tensors.schedule.on_host import run_on_host
 from cubepy.tensors.schedule.scheduler import schedule
-from cubepy.tensors.schedule.tasks import Schedule
+from cubepy.tensors.schedule.tasks import Schedule, Update
 
 _MAX_SCHEDULES = 512
 _OWN_REFERENCES = ALONE + 1  # `_run_tasks` holds each node in a list and in a dict
@@ -36,13 +36,7 @@ def realise(nodes: Sequence[Node]) -> None:
         if node.buffer is None:
             with (queue := node.queue).lock:
                 roots = [each for each in nodes if each.buffer is None and each.queue is queue]
-                capture = capturing.get()
-                if not queue.runs_numpy:
-                    _run_tasks(queue, roots, capture)
-                elif capture is None:
-                    run_numpy(queue, roots)
-                else:
-                    capture_numpy(queue, roots, capture)
+                (run_on_host if queue.runs_numpy else _run_tasks)(queue, roots, capturing.get())
 
 
 @functools.lru_cache(maxsize=_MAX_SCHEDULES)
@@ -91,9 +85,12 @@ def _run_tasks(queue: Queue, roots: list[Node], capture: Capture | None) -> None
     # Hold each node and buffer only while it is needed, so that its memory serves the kernels after it.
     waiting = [*map(order.__getitem__, settled)]
     del order, places
-    for allocations, dispatches, outputs, done, label, line_place in tasks:
+    for allocations, update, dispatches, outputs, done, label, line_place in tasks:
         if capture is not None:
             capture.label = label
+        if update is not None:
+            buffers[update.buffer] = _to_update(waiting[-1], update, buffers, done)
+            allocations = allocations[1:]
         for number, size in allocations:
             buffers[number] = queue.allocate(size)
         launches = []
@@ -113,6 +110,16 @@ def _run_tasks(queue: Queue, roots: list[Node], capture: Capture | None) -> None
             buffers[number] = None
     if capture is not None:
         capture.label = ""
+
+
+def _to_update(node: Node, update: Update, buffers: list[Any], done: list[int]) -> Any:
+    """The base's buffer, if neither a later task nor another node needs it. So a failure later on loses nothing."""
+    base = update.base
+    if base in done and (
+        update.is_scratch or (node.sources[0].owner.buffer is buffers[base] and can_donate([node.sources[0]], 1))
+    ):
+        return buffers[base]
+    return node.queue.duplicate(buffers[base])
 
 
 def download(node: Node) -> HostArray:

@@ -104,7 +104,7 @@ def group(ops: list[Op], limits: Limits, fuses: bool) -> tuple[list[Group], set[
             homes[op].stages[op] = Stage.ELEMENT
         else:
             is_awaited = op.is_held or any(reader in awaited for reader, _ in readers[op])
-            homes[op] = _home(order, op, readers[op] if fuses else [], homes, is_awaited, limits)
+            homes[op] = _home(order, op, readers[op] if fuses and not op.is_ahead else [], homes, is_awaited, limits)
             if is_awaited and op not in homes[op].stored:
                 awaited.add(op)
         for source in op.inputs:

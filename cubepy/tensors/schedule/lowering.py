@@ -28,8 +28,10 @@ from cubepy.tensors.graph import (
     Rearranging,
     Reducing,
     Unpacking,
+    Updating,
     WithEpilogue,
 )
+from cubepy.tensors.schedule.updates import has_updates, stored_ahead
 
 # Under a broadcast an op is repeated for each copy, which is worth saving a kernel if it is cheap or small.
 _CHEAP_OPS, _SMALL_SIZE = 8, 1 << 16
@@ -103,6 +105,7 @@ class Op:
     packed: PackedInput | None = None
     is_constant: bool = False  # whether it comes from a plan's weights alone, and so will be folded
     is_root: bool = False
+    is_ahead: bool = False  # whether it must be stored in its turn, before an update of what it reads
     is_recomputed: bool = False  # whether kernels have computed it twice already, and not stored it
     is_held: bool = False  # whether something outside this graph may yet ask for it
     chain: float = 0  # the elementwise ops that lead to it, or infinity if a kernel before could take it in
@@ -118,7 +121,13 @@ class Op:
 
 def lower(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], constant: Collection[int]) -> list[Op]:
     """The ops that the roots need, each after its inputs."""
-    ops = _Lowering(queue, entries, frozenset(roots), constant).ops
+    ahead: Collection[int] = ()
+    if has_updates(entries):
+        mentions = Counter(source for entry in entries for source in entry.sources)
+        ahead = stored_ahead(entries, {place for place, entry in enumerate(entries) if entry.holders > mentions[place]})
+    ops = _Lowering(queue, entries, {*roots, *ahead}, constant).ops
+    for op in ops if ahead else ():
+        op.is_ahead = any(place in ahead for place in op.places)
     needed = {op for op in ops if op.is_root}
     for op in reversed(ops):
         if op in needed:
@@ -183,6 +192,9 @@ class _Lowering:
             return viewed._replace(is_arranged=True) if primitive is ARRANGED else viewed
         if primitive is RESULT:
             return self.add_in(None, entry, inputs)
+        if isinstance(primitive, Updating):
+            base = inputs[0] if inputs[0].is_whole and not inputs[0].op.is_generated else self.copy(inputs[0])
+            return self.add_in(None, entry, [base, *inputs[1:]])
         if isinstance(primitive, Launching):
             return self.launched(primitive, entry, inputs)
         order = None

@@ -33,20 +33,27 @@ from cubepy.tensors.graph import (
     Launching,
     MultiResult,
     Node,
+    Rearranging,
     Reducing,
+    Updating,
+    can_donate,
     in_order,
 )
+from cubepy.tensors.schedule.updates import Structure, has_updates, owners_in, stored_ahead
 
 
 class _NumpyGraph(Program):
-    """A graph that `cpu` runs as one dispatch of a plan. It is its own pipeline."""
+    """A graph that `cpu` runs as one dispatch of a plan. It is its own pipeline.
+
+    With no results, it ends in an update of its first buffer.
+    """
 
     times_itself = True
 
     def __init__(self, queue: Queue, structure: list[tuple[Any, ...]], order: list[Node], results: list[int]) -> None:
         given = sum(node.buffer is not None for node in order)
         self._symbols = planning.get() if any(map(_varies, structure)) else None
-        bindings = tuple(Binding(k, k >= given) for k in range(given + len(results)))
+        bindings = tuple(Binding(k, k >= given if results else k == 0) for k in range(given + len(results)))
         bindings += (Binding(SIZES_ARGUMENT, False),) * (self._symbols is not None)
         super().__init__(Shader("numpy", b"", 0, 0, bindings, (), ()), self, is_direct=False)
         self._queue, self._results = queue, results
@@ -66,9 +73,11 @@ class _NumpyGraph(Program):
             buffer, inputs = None if primitive else Buffer(next(remaining), 0), tuple([nodes[k] for k in sources])
             nodes.append(Node(self._queue, shape, dtype, buffer, primitive, inputs, settings))
             nodes[-1].number, nodes[-1].line = number, line
+        if not self._results:
+            _evaluate(nodes[-1])
         homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
         del nodes, inputs
-        run_numpy(self._queue, list(homes), homes)
+        _run_numpy(self._queue, list(homes), homes)
 
 
 def _varies(entry: tuple[Any, ...]) -> bool:
@@ -96,8 +105,23 @@ def _note_taint(node: Node, taints: dict[Node, Taint]) -> None:
         taints[node] = taint
 
 
-def capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
+def run_on_host(queue: Queue, roots: list[Node], capture: Capture | None) -> None:
+    """A root that is all of another value, in the same order, shares its buffer."""
+    shared = {x: x.owner for x in roots if isinstance(x.primitive, Rearranging) and _is_dense_view(x)}
+    if shared:
+        roots = list(dict.fromkeys(shared.get(root, root) for root in roots))
+    if roots := [root for root in roots if root.buffer is None]:
+        if capture is None:
+            _run_numpy(queue, roots)
+        else:
+            _capture_numpy(queue, roots, capture)
+    for root, owner in shared.items():
+        root.settle(owner.buffer)  # type: ignore[arg-type]
+
+
+def _capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
     """Kernels are dispatches of their own, so that their faults are known apart."""
+    _run_updates(queue, _update_steps(roots, *in_order(roots)), capture)
     for node in filter(_is_kernel, in_order(roots)[0]):
         _capture_graph(queue, node.sources, capture)
         capture.label = node.primitive.name  # type: ignore[union-attr]
@@ -126,10 +150,16 @@ def _capture_graph(queue: Queue, nodes: Sequence[Node], capture: Capture) -> Non
 
 
 @np.errstate(all="ignore")
-def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | None = None) -> None:
+def _run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | None = None) -> None:
     """`homes` are buffers that the roots must fill."""
     # Hold each node only until its last use, so that its memory serves the ops after it.
-    order = deque(in_order(roots)[0])
+    places, structure = in_order(roots)
+    if steps := _update_steps(roots, places, structure):
+        del places
+        _run_updates(queue, steps, None)
+        places, _ = in_order([root for root in roots if root.buffer is None])
+    order = deque(places)
+    del places
     last_user = {source: id(node) for node in order for source in node.sources}
     wanted = set(roots)
     values: dict[Node, HostArray] = {}
@@ -162,6 +192,77 @@ def run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | No
                 del values[source], last_user[source]
 
 
+def _is_dense_view(node: Node) -> bool:
+    """Whether it is all the elements of a value that can have a buffer, in their order."""
+    owner = node.owner
+    is_generated = owner.buffer is None and not owner.sources
+    with proving():
+        layout = node.layout
+        return not is_generated and layout is not None and layout.is_dense and node.bytes == owner.bytes
+
+
+def _update_steps(roots: list[Node], places: dict[Node, int], structure: Structure) -> deque[list[Node]]:
+    """For each update: the values since the one before that are needed from then on, and last the update itself."""
+    steps: deque[list[Node]] = deque()
+    if not has_updates(structure):
+        return steps
+    order, owners = list(places), owners_in(structure)
+    last_use = {owners[k]: place for place, entry in enumerate(structure) if owners[place] == place for k in entry[-1]}
+    wanted = {*map(places.__getitem__, roots), *stored_ahead(structure, range(len(order)))}
+    last_use |= {owners[places[root]]: len(order) for root in roots}
+    start = 0
+    for place, node in enumerate(order):
+        if isinstance(node.primitive, Updating):
+            stored = [
+                order[k]
+                for k in range(start, place)
+                if k in wanted or (order[k].sources and last_use.get(k, 0) >= place)
+            ]
+            steps.append([*stored, node])
+            start = place + 1
+    return steps
+
+
+def _run_updates(queue: Queue, steps: deque[list[Node]], capture: Capture | None) -> None:
+    """Each runs alone, when nothing that was pending before it holds its base."""
+    while steps:
+        *before, node = steps.popleft()
+        run_on_host(queue, before, capture)
+        del before
+        if not _is_dense_view(node.sources[0]):
+            run_on_host(queue, [node.sources[0]], capture)
+        donates = can_donate([node.sources[0]])
+        buffer = node.sources[0].owner.buffer
+        base = Node(queue, node.shape, node.dtype, buffer if donates else queue.duplicate(buffer))
+        alone = Node(queue, node.shape, node.dtype, None, node.primitive, (base, *node.sources[1:]), node.settings)
+        alone.number, alone.line = node.number, node.line
+        _update(alone, capture)
+        node.settle(base.buffer)  # type: ignore[arg-type]
+        del buffer, base, alone
+
+
+def _update(node: Node, capture: Capture | None) -> None:
+    """Its base has a buffer of its own, and its other sources are at most views."""
+    places, structure = in_order([node])
+    taints: dict[Node, Taint] = {}
+    for each in places:
+        _note_taint(each, taints)
+    buffers = [each.buffer for each in places if each.buffer is not None]
+    if capture is None:
+        _evaluate(node)
+    else:
+        capture.label = node.primitive.name  # type: ignore[union-attr]
+        capture.dispatch(node.queue, _NumpyGraph(node.queue, structure, list(places), []), buffers, [], 1)
+    buffers[0].taint = taints.get(node)
+
+
+def _evaluate(node: Node) -> Any:
+    """An update, or a view that it reads."""
+    is_update = isinstance(node.primitive, Updating)
+    compute = _timed_value if is_update and node.queue.timeline is not None else _value
+    return compute(node, list(map(_evaluate, node.sources[is_update:])))
+
+
 def _timed_value(node: Node, arrays: list[HostArray]) -> Any:
     primitive: Any = node.primitive
     timeline, start = node.queue.timeline, time.perf_counter()
@@ -181,11 +282,18 @@ def _value(node: Node, arrays: list[HostArray]) -> Any:
         return np.arange(math.prod(node.shape), dtype=np.int32).reshape(node.shape)
     if type(node.primitive) is MultiResult:
         return primitive.numpy(*arrays, *node.settings)
+    if isinstance(node.primitive, Updating):
+        others = (to_storage(array, source.dtype) for array, source in zip(arrays, node.sources[1:], strict=True))
+        primitive.numpy(_stored(node.sources[0]), *others, *node.settings, node.number)
+        return ()
     if primitive is not None:
         return convert(np.asarray(primitive.numpy(*arrays, *node.settings)), node.dtype)
+    return from_storage(_stored(node), node.dtype)
+
+
+def _stored(node: Node) -> Any:
     assert node.buffer is not None
-    stored = node.buffer.allocation.view(storage_dtype(node.dtype))[: math.prod(node.shape)]
-    return from_storage(stored, node.dtype).reshape(node.shape)
+    return node.buffer.allocation.view(storage_dtype(node.dtype))[: math.prod(node.shape)].reshape(node.shape)
 
 
 def _launched(node: Node, buffers: Sequence[Any]) -> Any:

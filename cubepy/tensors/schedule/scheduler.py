@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from cubepy.dsl.types import I32
 from cubepy.kernels import elementwise, rows
 from cubepy.kernels.formula import Formula, Operation, Recipe, identity
 from cubepy.kernels.layout import View
@@ -16,11 +17,11 @@ from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.arguments import LateScalar
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import highest
-from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, RESULT, Elementwise, Launching, Reducing, WithEpilogue
+from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, RESULT, Elementwise, Launching, Reducing, Updating, WithEpilogue
 from cubepy.tensors.schedule.fusion import Group, Stage, group
 from cubepy.tensors.schedule.lowering import GIVEN, Entry, Input, Op, lower
 from cubepy.tensors.schedule.ordering import by_memory
-from cubepy.tensors.schedule.tasks import Output, Recorder, Schedule, Task, prepared
+from cubepy.tensors.schedule.tasks import Output, Recorder, Schedule, Task, Update, prepared
 
 
 def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], constant: Collection[int]) -> Schedule:
@@ -44,7 +45,7 @@ def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], const
         tuple(place for each in groups for op in each.outputs for place in op.places)[::-1],
         tuple((alias, op.places[0]) for op in given for alias in op.places[1:]),
         tuple(place for op in awaited if highest(op.size) <= largest for place in op.places),
-        any(op.primitive is CONSTANT for op in ops),
+        any(op.primitive is CONSTANT or isinstance(op.primitive, Updating) for op in ops),
     )
 
 
@@ -65,8 +66,13 @@ class _Planner:
         plan = self.recorder.plan
         buffer_count, dispatch_count = len(plan.sizes), len(plan.dispatches)
         self.buffers.update(zip(self.group.outputs, (out.buffer for out in self.launch()), strict=True))
+        update, anchor = None, self.group.anchor
+        if anchor and isinstance(anchor.primitive, Updating):
+            base = anchor.inputs[0].op
+            update = Update(self.buffers[anchor], self.buffers[base], not base.places)
         return Task(
             tuple(enumerate(plan.sizes[buffer_count:], buffer_count)),
+            update,
             tuple(map(prepared, plan.dispatches[dispatch_count:])),
             self.outputs(),
             [],
@@ -93,6 +99,10 @@ class _Planner:
 
     def launch(self) -> Sequence[Dense]:
         anchor, stages, stored = self.group.anchor, self.group.stages, self.group.stored
+        if anchor and isinstance(anchor.primitive, Updating):
+            (out,), others = self.empty(stored), self.recipe(self.group, (), anchor.inputs[1:])
+            anchor.primitive.launch(out, others, *anchor.settings, LateScalar(I32, anchor.places[0]))
+            return (out,)
         if anchor and isinstance(anchor.primitive, Launching) and not isinstance(anchor.primitive, WithEpilogue):
             results: Any = anchor.primitive.launch(*map(self.view, anchor.inputs), *anchor.settings)
             return [results[op.settings[0]] if op.primitive is RESULT else results for op in stored]

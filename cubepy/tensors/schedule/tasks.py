@@ -46,8 +46,17 @@ def prepared(dispatch: Dispatch[Program]) -> Prepared:
     return program, pick, scalars, cubes, [(k, x.index) for k, x in enumerate(scalars) if type(x) is LateScalar]
 
 
+class Update(NamedTuple):
+    """A task's first buffer is its base's, or a copy of that."""
+
+    buffer: int
+    base: int
+    is_scratch: bool  # whether the base is no node's value
+
+
 class Task(NamedTuple):
     allocations: tuple[tuple[int, int], ...]  # each new buffer, and its size
+    update: Update | None
     dispatches: tuple[Prepared, ...]
     outputs: tuple[Output, ...]
     done: list[int]  # buffers that no later task needs
@@ -63,4 +72,4 @@ class Schedule(NamedTuple):
     settled: tuple[int, ...]  # the nodes that the tasks settle, the last first
     aliases: tuple[tuple[int, int], ...]  # each node that is just another's buffer, and that one
     left_pending: tuple[int, ...]  # nodes that are computed and not stored, though they may be asked for again
-    has_numbers: bool  # whether any node is a constant
+    has_numbers: bool  # whether any node has one
