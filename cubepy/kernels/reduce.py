@@ -17,6 +17,7 @@ from cubepy.kernels.layout import QUAD, Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.sizes.ranges import by_range
+from cubepy.runtime.sizes.symbols import lowest
 
 
 @kernel(checked=False)
@@ -105,21 +106,20 @@ def reduce(prologue: Recipe, blocks: int, length: int, columns: int, how: Reduct
     out, is_row = epilogue.outs[0], columns == 1
     usual, limits = usual_cube_size(out), limits_of(out)
     row_lanes, column_lanes = prologue.lanes_for(blocks * length), 1 if columns % QUAD else QUAD
+    fewest = max(1, lowest(blocks))  # to plan for too few costs little, and for too many leaves the GPU idle
 
-    def choose(length: int, blocks: int, columns: int) -> _Method:
+    def choose(length: int, columns: int) -> _Method:
         turns = heuristics.loads_in_flight(length, len(prologue.formula.steps)) if prologue.is_total else 1
         if is_row and length > heuristics.MAX_STEPS:
             steps = -(-length // (row_lanes * usual))
-            splits = heuristics.reduction_splits(steps, blocks * usual, limits)
-            return _Method(True, heuristics.row_cube_size(blocks, steps, usual, limits), 0, splits, turns)
-        tasks = blocks * columns // column_lanes
+            splits = heuristics.reduction_splits(steps, fewest * usual, limits)
+            return _Method(True, heuristics.row_cube_size(fewest, steps, usual, limits), 0, splits, turns)
+        tasks = fewest * columns // column_lanes
         group_size = heuristics.column_group_size(length, tasks, limits)
         splits = heuristics.reduction_splits(-(-length // group_size), tasks * group_size, limits)
         return _Method(False, usual, group_size, splits, turns)
 
-    for _, (by_rows, units, group_size, splits, turns) in by_range(
-        length, heuristics.MAX_STEPS, choose, blocks, columns
-    ):
+    for _, (by_rows, units, group_size, splits, turns) in by_range(length, heuristics.MAX_STEPS, choose, columns):
         partial = Dense.empty(out.stream, how.dtype, (blocks * splits * columns,)) if splits > 1 else None
         now, lanes = epilogue if partial is None else writing(partial), row_lanes if by_rows else column_lanes
         if by_rows:

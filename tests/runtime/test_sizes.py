@@ -9,7 +9,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.runtime.sizes import algebra
-from cubepy.runtime.sizes.expressions import evaluate
+from cubepy.runtime.sizes.expressions import compiled
 from cubepy.runtime.sizes.symbols import Symbols, highest, lowest, maximum, minimum
 from cubepy.runtime.sizes.table import Table
 
@@ -47,11 +47,12 @@ def test_random_arithmetic_and_branches_agree_with_integers_wherever_the_guards_
             values = run(seed, symbols.sizes)
             table, bounds = Table(symbols), [(lowest(x), highest(x)) for x in values]
             numbers = list(map(table.number, values))
+        evaluate = compiled(table.expressions, table.guards, numbers)
         for point in points:
-            found = evaluate(table.expressions, point)
-            if all(found[guard] for guard in table.guards):
+            guards, found = evaluate(point)
+            if all(guards):
                 expected, held = run(seed, point), held + 1
-                assert [found[k] for k in numbers] == expected, (seed, point)
+                assert list(found) == expected, (seed, point)
                 assert all(low <= x <= high for x, (low, high) in zip(expected, bounds, strict=True)), (seed, point)
             else:
                 assert point != traced

@@ -80,7 +80,7 @@ class Problem(NamedTuple):
     def described(self, launcher: Launcher, tiling: str) -> Launcher:
         sizes = self.batch, self.heads, self.query.length, self.key.length
         flops = 2 * math.prod(sizes) * (self.key.features + self.value.features)
-        return described(launcher, flops, f"{'x'.join(map(str, sizes))}, {tiling}")
+        return described(launcher, flops, "{}x{}x{}x{}, " + tiling, sizes=sizes)
 
     @func
     def score(self, product: float, batch: int, head: int, query: int, key: int) -> Any:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
+from cubepy.backends.driver import Limits
 from cubepy.dsl.types import ScalarType
 from cubepy.kernels.formula import Recipe, writing
 from cubepy.kernels.heuristics import matmul as heuristics
@@ -38,7 +38,10 @@ def multiply(shape: Shape, a: Operand, b: Operand, dtype: ScalarType, epilogue: 
         key = dtype.name if result is dtype else f"{dtype} to {result}", *map(bucket, shape), *kinds
         most = top if is_by_rows else rows
         within = heuristics.Range(most, most * highest(batches * columns), larger[-1].method if larger else None)
-        ranked = functools.partial(heuristics.choices, typical, within=within)
+
+        def ranked(limits: Limits) -> list[heuristics.Choice]:
+            return heuristics.choices(typical, limits, within)
+
         out = Dense(queue, None, result, (typical.size,))
         found = choose(queue, "matmul", key, 2 * math.prod(shape), ranked, _trial, sizes, a, b, dtype, out)
         larger.extend([found] if found else [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Protocol
 
 from cubepy.dsl.annotations import Const, i32, u32
@@ -32,10 +33,9 @@ class Sizes(NamedTuple):
     is_interleaved: Const[bool]  # whether the result is `(rows, batches, columns)`, and not `(batches, rows, columns)`
 
     def described(self, launcher: Launcher, method: str) -> Launcher:
-        detail = (
-            f"{self.batches} of " * (highest(self.batches) > 1) + f"{self.rows}x{self.columns}x{self.depth}, {method}"
-        )
-        return described(launcher, 2 * self.batches * self.rows * self.columns * self.depth, detail)
+        shape = self[:4] if highest(self.batches) > 1 else self[1:4]
+        detail = "{} of " * (len(shape) > 3) + "{}x{}x{}, " + method
+        return described(launcher, 2 * math.prod(shape), detail, sizes=shape)
 
 
 class Method(Protocol):

@@ -249,15 +249,12 @@ class Launcher:
         most = highest(cubes)
         if not isinstance(self._layout, tuple) or (step := queue.pace.cubes_at_once(work, most)) >= most:
             return []
-        parts = []
+        parts, flops, traffic = [], highest(work.flops) // most, highest(work.bytes) // most
         for first in range(0, most, step):
             count = minimum(step, maximum(0, cubes - first))
             part = Launcher(self._kernel, Geometry(self._layout, is_part=True), [token, count, *shape, first])
-            parts.append(
-                metadata.described(
-                    part, highest(work.flops) // most * count, work.detail, highest(work.bytes) // most * count
-                )
-            )
+            part._metadata = work._replace(flops=flops * count, bytes=traffic * count)
+            parts.append(part)
         return parts
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:

@@ -2,7 +2,7 @@
 
 A library op states its work on the launcher, which costs nothing when the plan is run or replayed:
 
-    described(matmul[cubes, units], flops=2 * m * n * k, detail=f"{m}x{n}x{k} in 128x128")(a, b, out)
+    described(matmul[cubes, units], flops=2 * m * n * k, detail="{}x{}x{} in 128x128", sizes=(m, n, k))(a, b, out)
 
 The launch adds the bytes of its arrays, and a plan adds its ops and the user's line. The metadata travels as the last
 of the launch's scalars, where no shader looks, so it stays with the launch.
@@ -30,11 +30,12 @@ class LaunchMetadata(NamedTuple):
     detail: str = ""
     ops: str = ""
     line: str = ""
+    sizes: tuple[int, ...] = ()  # for the braces of `detail`, since they may vary from run to run
 
 
-def described(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0) -> L:
+def described(launcher: L, flops: int = 0, detail: str = "", bytes: int = 0, sizes: tuple[int, ...] = ()) -> L:
     """`launcher`, with metadata. Give `bytes` only if it touches just a part of its arrays."""
-    launcher._metadata = LaunchMetadata(flops, bytes, detail)  # type: ignore[attr-defined]
+    launcher._metadata = LaunchMetadata(flops, bytes, detail, sizes=sizes)  # type: ignore[attr-defined]
     return launcher
 
 

@@ -101,7 +101,7 @@ class Profile:
             {"ph": "M", "name": "thread_name", **track, "args": {"name": self._device._queue.label}},
         ]
         for each in self.dispatches:
-            known = {name: value for name in metadata.LaunchMetadata._fields if (value := getattr(each, name))}
+            known = {name: value for name in each._fields[3:] if (value := getattr(each, name))}
             span = {"ts": each.start * 1e6, "dur": each.time * 1e6}
             events.append({"ph": "X", "cat": "kernel", "name": each.kernel, **track, **span, "args": known})
         drafts.write_output(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}).encode())

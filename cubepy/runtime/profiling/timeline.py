@@ -28,6 +28,11 @@ class TimedDispatch(NamedTuple):
         return self.kernel == _COPY
 
 
+def _timed(kernel: str, start: float, end: float, metadata: LaunchMetadata) -> TimedDispatch:
+    flops, size, detail, ops, line, sizes = metadata
+    return TimedDispatch(kernel, start, max(end - start, 0.0), flops, size, detail.format(*sizes), ops, line)
+
+
 class Timeline:
     """Its queue's lock guards it."""
 
@@ -51,7 +56,7 @@ class Timeline:
 
     def add(self, kernel: str, start: float, end: float, metadata: LaunchMetadata) -> None:
         """Work that the host did, timed by `time.perf_counter`."""
-        self.dispatches().append(TimedDispatch(kernel, start, end - start, *metadata))
+        self.dispatches().append(_timed(kernel, start, end, metadata))
 
     def dispatches(self) -> list[TimedDispatch]:
         """All so far, once they have run."""
@@ -59,5 +64,5 @@ class Timeline:
             awaited, self._awaited = self._awaited, []
             # Ctrl-C can leave the driver with a span that nothing awaits.
             for (kernel, metadata), (start, end) in zip(awaited, self._driver.timings(), strict=False):
-                self._dispatches.append(TimedDispatch(kernel, start, max(end - start, 0.0), *metadata))
+                self._dispatches.append(_timed(kernel, start, end, metadata))
         return self._dispatches

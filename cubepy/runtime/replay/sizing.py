@@ -6,6 +6,7 @@ with somewhat more cubes than a run needs serve many sizes.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,11 +15,9 @@ import numpy as np
 from cubepy.dsl.types import HostArray
 from cubepy.runtime.program import Program
 from cubepy.runtime.replay.plan import Dispatch, Plan
-from cubepy.runtime.sizes.expressions import evaluate
+from cubepy.runtime.sizes.expressions import compiled
 from cubepy.runtime.sizes.symbols import Symbols, highest, substituted, varies
 from cubepy.runtime.sizes.table import Table
-
-_SPARE_CUBES = 8
 
 
 class RunSizes(NamedTuple):
@@ -26,39 +25,46 @@ class RunSizes(NamedTuple):
     words: HostArray
     cubes: tuple[int, ...]  # for each variable number of cubes, how many to record
     bytes: dict[int, int]  # of the inputs and outputs that vary
-    values: list[int]  # of the table's expressions
+    shapes: list[tuple[int, ...]]
 
 
 class Sizing:
-    def __init__(self, symbols: Symbols, plan: Plan[Program], ports: Mapping[int, int], table: Table) -> None:
-        """`ports` has the bytes of the inputs and outputs that vary, by their buffers."""
+    def __init__(
+        self,
+        symbols: Symbols,
+        plan: Plan[Program],
+        ports: Mapping[int, int],
+        shapes: Sequence[Sequence[int]],
+        cores: int,
+    ) -> None:
+        """`ports` has the bytes of the inputs and outputs that vary, by their buffers. Each run is told `shapes`."""
         counts = dict.fromkeys(each.cubes for each in plan.dispatches if varies(each.cubes))
         self._symbols, self._places = symbols, {count: k for k, count in enumerate(counts)}
-        self._most, self._cubes = list(map(highest, counts)), list(map(table.number, counts))
-        self._words = list(map(table.number, plan.words))
-        self.ports = {slot: table.number(size) for slot, size in ports.items()}
-        self._guards, self._expressions = table.guards, table.expressions
-        self._recorded: dict[tuple[bool, ...], list[tuple[int, ...]]] = {}  # by which dispatches run
+        self._most, self._cores, self.ports, table = list(map(highest, counts)), cores, tuple(ports), Table(symbols)
+        wanted = [list(map(table.number, sizes)) for sizes in (plan.words, counts, ports.values(), *shapes)]
+        self._evaluate = compiled(table.expressions, table.guards, *wanted)
+        # By which dispatches run: the fewest and the most cubes that each recording serves.
+        self._recorded: dict[tuple[bool, ...], list[tuple[list[int], tuple[int, ...]]]] = {}
         for dispatch in plan.dispatches:  # so that no later size waits for the driver's compiler
             dispatch.program.awaited_pipeline()
 
     def at(self, dims: tuple[int, ...]) -> RunSizes | None:
         """None where a guard fails."""
-        values = evaluate(self._expressions, dims)
-        if not all(map(values.__getitem__, self._guards)):
+        guards, words, cubes, sizes, *shapes = self._evaluate(dims)
+        if not all(guards):
             return None
-        words = np.array([values[k] & 0xFFFFFFFF for k in self._words], np.uint32)
-        cubes = self._with_spares([values[k] for k in self._cubes])
-        return RunSizes(dims, words, cubes, {slot: values[k] for slot, k in self.ports.items()}, values)
+        by_port = dict(zip(self.ports, sizes, strict=True))
+        return RunSizes(dims, np.array(words, np.int64).astype(np.uint32), self._with_spares(cubes), by_port, shapes)
 
-    def _with_spares(self, needed: list[int]) -> tuple[int, ...]:
+    def _with_spares(self, needed: tuple[int, ...]) -> tuple[int, ...]:
+        """A spare cube for each core costs next to nothing. Beyond those, at most half are spare."""
         known = self._recorded.setdefault(tuple(map(bool, needed)), [])
-        for counts in known:
-            if all(n <= count <= n + n // 2 + 2 * _SPARE_CUBES for n, count in zip(needed, counts, strict=True) if n):
+        for fewest, counts in known:
+            if all(map(operator.le, needed, counts)) and all(map(operator.ge, needed, fewest)):
                 return counts
-        roomy = (n and min(n + n // 4 + _SPARE_CUBES, most) for n, most in zip(needed, self._most, strict=True))
-        known.append(tuple(roomy))
-        return known[-1]
+        counts = tuple(n and min(n + n // 2 + self._cores, most) for n, most in zip(needed, self._most, strict=True))
+        known.append(([(count - self._cores) // 2 - self._cores for count in counts], counts))
+        return counts
 
     def dispatches(self, planned: Sequence[Dispatch[Program]], sizes: RunSizes) -> list[Dispatch[Program]]:
         """Those that run at these sizes, with plain numbers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from dataclasses import KW_ONLY, dataclass
 
@@ -32,7 +33,7 @@ class Dim:
         if not self.sizes:
             raise ArgumentError(f"Dim {self.name!r} has no sizes, since there is none {self.bounds}")
 
-    @property
+    @functools.cached_property
     def sizes(self) -> range:
         """All that it allows."""
         return range(self.min + -self.min % self.multiple_of, self.max + 1, self.multiple_of)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Operation(enum.IntEnum):
@@ -43,11 +43,27 @@ FUNCTIONS: dict[Operation, Callable[[int, int], int]] = {
 }
 
 
-def evaluate(expressions: Sequence[Expression], dims: Sequence[int]) -> list[int]:
-    values: list[int] = []
-    for operation, left, right in expressions:
-        if operation > Operation.DIM:
-            values.append(FUNCTIONS[operation](values[left], values[right]))
-        else:
-            values.append(dims[left] if operation else left)
-    return values
+_SOURCE = {
+    Operation.CONSTANT: "{0}",
+    Operation.DIM: "dims[{0}]",
+    Operation.ADD: "v{0} + v{1}",
+    Operation.MULTIPLY: "v{0} * v{1}",
+    Operation.FLOOR_DIVIDE: "v{0} // v{1}",
+    Operation.MIN: "v{0} if v{0} < v{1} else v{1}",
+    Operation.MAX: "v{0} if v{0} > v{1} else v{1}",
+    Operation.LESS: "1 if v{0} < v{1} else 0",
+    Operation.BIT_LENGTH: "v{0}.bit_length()",
+    Operation.POWER_OF_TWO: "1 << v{0}",
+}
+
+
+def compiled(expressions: Sequence[Expression], *wanted: Sequence[int]) -> Callable[[Sequence[int]], Any]:
+    """A function of the dims that gives a tuple of values for each of `wanted`.
+
+    An idle GPU waits for it in the first call at each size, and a loop over the table takes ten times as long.
+    """
+    lines = [f"v{k} = {_SOURCE[operation].format(*operands)}" for k, (operation, *operands) in enumerate(expressions)]
+    results = "".join("(" + "".join(f"v{k}, " for k in numbers) + "), " for numbers in wanted)
+    scope: dict[str, Any] = {}
+    exec("\n ".join(["def evaluate(dims):", *lines, f"return ({results})"]), scope)
+    return scope["evaluate"]  # type: ignore[no-any-return]

@@ -69,10 +69,10 @@ class DynamicShapes:
         if twins := [a for a in dims for b in dims if a.name == b.name and a != b]:
             raise ArgumentError(f"dynamic_shapes has two dims named {twins[0].name!r}, with different bounds")
         self.dims = tuple(dims)
-        self._axes = functools.lru_cache(maxsize=16)(self._find_axes)
+        self._places = functools.lru_cache(maxsize=16)(self._find_places)
         self.bind = functools.lru_cache(maxsize=1024)(self._bind)
 
-    def _find_axes(self, call: Any) -> list[tuple[str, Any]]:
+    def _entries(self, call: Any) -> list[tuple[str, Any]]:
         """For each tensor, a name and its entry."""
         (*_, positional), (_, keywords, by_keyword) = call[2]
         named: list[tuple[str, Any]] = list(zip(self._by_position, positional, strict=False))
@@ -90,20 +90,28 @@ class DynamicShapes:
             raise ArgumentError(f"dynamic_shapes names {unknown[0]!r}, and the call has {', '.join(dict(named))}")
         return [leaf for name, tree in named for leaf in _leaves(name, tree, entries.get(name))]
 
+    def _find_places(self, call: trees.Tree, ranks: tuple[int, ...]) -> dict[Dim, list[tuple[int, int, str]]]:
+        """For each dim, the arguments and the axes that have it."""
+        places: dict[Dim, list[tuple[int, int, str]]] = {}
+        for k, ((name, axes), rank) in enumerate(zip(self._entries(call), ranks, strict=True)):
+            for axis, dim in _by_axis(name, axes, rank):
+                places.setdefault(dim, []).append((k, axis % rank, f"axis {axis % rank} of `{name}`"))
+        return places
+
     def _bind(self, call: trees.Tree, shapes: tuple[Shape, ...]) -> Bound:
-        patterns: list[Pattern] = []
-        found: dict[Dim, tuple[int, str]] = {}
-        for (name, axes), shape in zip(self._axes(call), shapes, strict=True):
-            pattern: list[int | Dim] = list(shape)
-            for axis, dim in _by_axis(name, axes, shape):
-                dim._require(shape[axis], where := f"axis {axis % len(shape)} of `{name}`")
-                size, first = found.setdefault(dim, (shape[axis], where))
-                if size != shape[axis]:
-                    raise ShapeError(f"`{dim.name}` is {size} in {first}, and {shape[axis]} in {where}")
-                pattern[axis] = dim if len(dim.sizes) > 1 else size
-            patterns.append(tuple(pattern))
-        dims = tuple(dim for dim in found if len(dim.sizes) > 1)
-        return Bound(tuple(patterns), dims, tuple(found[dim][0] for dim in dims))
+        patterns: list[list[int | Dim]] = list(map(list, shapes))
+        dims, sizes = [], []
+        for dim, places in self._places(call, tuple(map(len, shapes))).items():
+            k, axis, first = places[0]
+            dim._require(size := shapes[k][axis], first)
+            for k, axis, where in places:
+                if shapes[k][axis] != size:
+                    raise ShapeError(f"`{dim.name}` is {size} in {first}, and {shapes[k][axis]} in {where}")
+                patterns[k][axis] = dim if len(dim.sizes) > 1 else size
+            if len(dim.sizes) > 1:
+                dims.append(dim)
+                sizes.append(size)
+        return Bound(tuple(map(tuple, patterns)), tuple(dims), tuple(sizes))
 
 
 def _leaves(name: str, tree: trees.Tree, entry: Any) -> Iterator[tuple[str, Any]]:
@@ -126,15 +134,13 @@ def _leaves(name: str, tree: trees.Tree, entry: Any) -> Iterator[tuple[str, Any]
         yield from _leaves(f"{name}[{key!r}]", branch, (entry or {}).get(key))
 
 
-def _by_axis(name: str, axes: Any, shape: Shape) -> list[tuple[int, Dim]]:
-    if isinstance(axes, list | tuple) and len(axes) == len(shape):
+def _by_axis(name: str, axes: Any, rank: int) -> list[tuple[int, Dim]]:
+    if isinstance(axes, list | tuple) and len(axes) == rank:
         axes = dict(enumerate(axes))
     if axes is not None and not (
         isinstance(axes, Mapping)
-        and all(isinstance(axis, int) and -len(shape) <= axis < len(shape) for axis in axes)
+        and all(isinstance(axis, int) and -rank <= axis < rank for axis in axes)
         and all(isinstance(dim, Dim | None) for dim in axes.values())
     ):
-        raise ShapeError(
-            f"`{name}` has shape {shape}, and dynamic_shapes must give dims for its axes, as in {_EXAMPLE}"
-        )
+        raise ShapeError(f"`{name}` has {rank} axes, and dynamic_shapes must give dims for those, as in {_EXAMPLE}")
     return [(axis, dim) for axis, dim in (axes or {}).items() if dim is not None]

@@ -24,7 +24,6 @@ from cubepy.runtime.replay.folding import FoldedConstants, fold
 from cubepy.runtime.replay.replay import Replay
 from cubepy.runtime.replay.sizing import RunSizes, Sizing
 from cubepy.runtime.sizes.symbols import SYMBOLIC, Symbols, substituted, varies
-from cubepy.runtime.sizes.table import Table
 from cubepy.tensors import trees, writes
 from cubepy.tensors.aliases import require_independent
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, Vertex
@@ -110,9 +109,10 @@ class Executable:
         assert self._symbols is not None
         if (sizes := self._sizing.at(dims)) is None:
             return None
-        shapes = [tuple(map(sizes.values.__getitem__, numbers)) for numbers in self._shape_numbers]
         tree = self._fixed.tree
-        return _Form(sizes, shapes, substituted(tree, self._symbols.evaluator(dims)) if self._gives_sizes else tree)
+        return _Form(
+            sizes, sizes.shapes, substituted(tree, self._symbols.evaluator(dims)) if self._gives_sizes else tree
+        )
 
     def _place_outputs(self, trace: Trace) -> tuple[int, ...]:
         """Works out where each output is found. Returns the buffers that the replay must give."""
@@ -150,11 +150,10 @@ class Executable:
         self._folded = FoldedConstants(queue, once) if once.outputs else None
         sizing = None
         if self._symbols is not None:
-            table = Table(self._symbols)
-            self._shape_numbers = [tuple(map(table.number, shape)) for shape in self._fixed.shapes]
+            cores = queue.limits.hardware.cores
             ends = (*trace.before, *trace.results, *trace.after, *trace.kept_values)
             ports = {slot_of(x): x.node.bytes for x in ends if any(map(varies, x.node.shape))}
-            sizing = self._sizing = Sizing(self._symbols, self.plan, ports, table)
+            sizing = self._sizing = Sizing(self._symbols, self.plan, ports, self._fixed.shapes, cores)
         self._replay = queue and Replay(queue, self.plan, staged, sizing)
         self.plan.memory = sum(part.memory for part in (self._folded, self._replay) if part)
 
