@@ -102,8 +102,8 @@ class Driver(abc.ABC):
         """Give memory back, once queued work is done with it."""
 
     @abc.abstractmethod
-    def write(self, allocation: Any, data: HostArray) -> None:
-        """Queue an upload of bytes. They are copied before this returns."""
+    def write(self, allocation: Any, data: HostArray, offset: int = 0) -> None:
+        """Queue an upload of bytes, to an offset that is a multiple of 4. They are copied before this returns."""
 
     @abc.abstractmethod
     def read(self, requests: Sequence[tuple[Any, HostArray]]) -> None:

@@ -10,7 +10,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,10 @@ from cubepy.cli import arrays
 from cubepy.cli.terminal import shown, shown_lines
 from cubepy.errors import ArgumentError
 from cubepy.runtime.profiling.profiler import profile
+
+if TYPE_CHECKING:
+    from cubepy.deploy.bundle import Bundle
+    from cubepy.deploy.format.contents import Entry
 
 _BENCH_SECONDS, _FEWEST_RUNS = 1.0, 3
 
@@ -29,6 +33,7 @@ def add_to(commands: Any) -> None:
         parser.add_argument("bundle", type=Path, metavar="BUNDLE")
         if run is not _inspect:
             parser.add_argument("inputs", nargs="*", metavar="INPUT", help=arrays.HELP)
+            parser.add_argument("--entry", metavar="NAME", help="which of its functions, if it has several")
             parser.add_argument("--device", help="such as vulkan:1")
         return parser.add_argument
 
@@ -36,15 +41,17 @@ def add_to(commands: Any) -> None:
     option("--code", choices=("wgsl", "msl"), help="print its kernels in this language instead")
     option = add("run", _run, "run a bundle")
     option("--output", "-o", type=Path, metavar="FILE", help="a .npy file for one output, or a .npz file for all")
-    option = add("bench", _bench, "time a bundle, on made-up inputs if none are given")
+    option("--seed", type=int, default=0, help="for its random numbers (default: %(default)s)")
+    option = add("bench", _bench, "time a bundle, on made-up inputs of the largest size if none are given")
     option("--kernels", action="store_true", help="also show each kernel's time")
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    from cubepy.deploy.bundle import read
-    from cubepy.deploy.work import WORK_NOTE
+    from cubepy.deploy.bundle import opened
+    from cubepy.deploy.format.contents import Kind
 
-    contents = read(options.bundle)
+    with opened(options.bundle) as contents:
+        stored = sum(len(buffer.data) for buffer in contents.buffers)
     if options.code:
         for number, kernel in enumerate(contents.kernels):
             code = (
@@ -52,19 +59,47 @@ def _inspect(options: argparse.Namespace) -> None:
             )
             print(f"// kernel {number}: {shown(kernel.name)}", shown_lines(code), sep="\n")
         return
-    first, stored = contents.variants[0], sum(len(buffer.data) for buffer in contents.buffers)
     lines = [f"file: {options.bundle.stat().st_size:,} bytes", f"weights: {stored:,} bytes"]
     lines.append(f"peak memory: {contents.memory:,} bytes")
-    lines.append(f"batch sizes: {', '.join(map(str, sorted(each.batch_size for each in contents.variants)))}")
-    lines += [f"input {spec}" for spec in first.inputs] + [f"output {spec}" for spec in first.outputs]
-    notes = {key: text for key, text in contents.notes.items() if key != WORK_NOTE}
-    lines += [f"metadata {key}: {text[:60]}{'...' * (len(text) > 60)}" for key, text in notes.items()]
-    steps = collections.Counter(dispatch.program for dispatch in first.plan.dispatches)
+    if state := [buffer.size for buffer in contents.buffers if buffer.kind == Kind.STATE]:
+        lines.append(f"state: {sum(state):,} bytes in {len(state)} buffer{'s' * (len(state) > 1)}")
+    if any(buffer.kind == Kind.RANDOM for buffer in contents.buffers):
+        lines.append("draws random numbers")
+    for entry in contents.entries:
+        lines += [f"entry {entry.name}"] * bool(entry.name) + ["  " * bool(entry.name) + x for x in _described(entry)]
+    lines += [f"metadata {key}: {text[:60]}{'...' * (len(text) > 60)}" for key, text in contents.notes.items()]
+    steps = collections.Counter(step.kernel for entry in contents.entries for step in entry.variants[0].steps)
     lines += ["", "kernel  steps  units  shared bytes  buffers  name"]
     for number, (name, features, units, shared_bytes, _, written, *_) in enumerate(contents.kernels):
         needs = f" (needs {', '.join(features)})" * bool(features)
         lines.append(f"{number:6}  {steps[number]:5}  {units:5}  {shared_bytes:12,}  {len(written):7}  {name}{needs}")
     print(*map(shown, lines), sep="\n")
+
+
+def _described(entry: Entry) -> list[str]:
+    from cubepy.deploy.bundle import batch_sizes_of
+    from cubepy.deploy.format.formulas import specs_of
+
+    first, sizes = entry.variants[0], batch_sizes_of(entry)
+    lines = [f"dim {dim.name}: {dim.bounds}" for dim in entry.dims]
+    if first.inputs and not isinstance(sizes, range):
+        lines.append(f"batch sizes: {', '.join(map(str, sizes))}")
+    lines += [f"input {spec}" for spec in specs_of(entry, first, first.inputs)]
+    return lines + [f"output {spec}" for spec in specs_of(entry, first, first.outputs)]
+
+
+def _chosen(bundle: Bundle, entry: str | None) -> Bundle:
+    if entry is None and len(bundle.entries) > 1:
+        raise ArgumentError(f"the bundle has several entries: {', '.join(bundle.entries)}. Choose one with --entry.")
+    return bundle if entry is None else bundle[entry]
+
+
+def _largest_inputs(bundle: Bundle) -> list[Any]:
+    largest = {name: dim.sizes[-1] for name, dim in bundle.dims.items()}
+    return [
+        arrays.dummy(dtype, tuple(largest[size] if isinstance(size, str) else size for size in shape))
+        for _, shape, dtype in bundle.inputs
+    ]
 
 
 def _saved(outputs: dict[str, Any], path: Path) -> bytes:
@@ -84,14 +119,16 @@ def _run(options: argparse.Namespace) -> None:
     from cubepy.nn.files import replace_file
 
     unnamed, named = arrays.parse(options.inputs)
-    bundle = load(options.bundle, options.device)
+    bundle = _chosen(load(options.bundle, options.device), options.entry)
+    bundle.seed(options.seed)
     suffixes = (".npy", ".npz") if len(bundle.outputs) == 1 else (".npz",)
     if options.output and options.output.suffix.lower() not in suffixes:
         raise ArgumentError(
             f"the bundle has {len(bundle.outputs)} outputs, for a file that ends in {' or '.join(suffixes)}"
         )
     result = bundle(*unnamed, **named)
-    values = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
+    several = () if result is None else result if isinstance(result, tuple) else [result]
+    values = result.values() if isinstance(result, dict) else several
     outputs = {spec.name: array for spec, array in zip(bundle.outputs, values, strict=True)}
     if options.output:
         replace_file(options.output, [_saved(outputs, options.output)])
@@ -107,11 +144,14 @@ def _bench(options: argparse.Namespace) -> None:
 
     (unnamed, named), device = arrays.parse(options.inputs), find_device(options.device)
     start = time.perf_counter()
-    bundle = load(options.bundle, device)
+    bundle = _chosen(load(options.bundle, device), options.entry)
     loaded = time.perf_counter() - start
-    unnamed = unnamed if options.inputs else [arrays.dummy(spec.dtype, spec.shape) for spec in bundle.inputs]
+    unnamed = unnamed if options.inputs else _largest_inputs(bundle)
 
     def milliseconds() -> float:
+        if bundle.has_state:  # or a cache would fill up
+            bundle.reset()
+            device.sync()
         start = time.perf_counter()
         bundle(*unnamed, **named)
         return 1e3 * (time.perf_counter() - start)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cubepy.backends.spirv import cut_loops as spirv
 from cubepy.backends.wgsl import cut_loops as wgsl
 from cubepy.deploy.format.contents import CUT_LOOPS_WORD, FAULT_BUFFER, Code, Contents, Variant
@@ -15,7 +13,7 @@ _WATCHERS = {"spirv": spirv.watch_loops, "wgsl": wgsl.watch_loops}
 def watching_loops(contents: Contents, language: str) -> Contents:
     """Each kernel with a loop gets the test, and the fault buffer if it lacks that."""
     kernels = list(contents.kernels)
-    uses = {each.program: each.buffers for variant in contents.variants for each in variant.plan.dispatches}
+    uses = {x.kernel: x.buffers for entry in contents.entries for variant in entry.variants for x in variant.steps}
     for number, buffers in uses.items():
         kernel, binding = kernels[number], (*buffers, FAULT_BUFFER).index(FAULT_BUFFER)
         code, is_bound = kernel.codes[language], FAULT_BUFFER in buffers
@@ -28,10 +26,10 @@ def watching_loops(contents: Contents, language: str) -> Contents:
             kernels[number] = kernel._replace(written=written, codes={language: Code.of(code.entry_point, watched)})
 
     def bound(variant: Variant) -> Variant:
-        dispatches = [
-            each._replace(buffers=(*each.buffers, FAULT_BUFFER)[: len(kernels[each.program].written)])
-            for each in variant.plan.dispatches
-        ]
-        return variant._replace(plan=replace(variant.plan, dispatches=dispatches))
+        steps = (
+            x._replace(buffers=(*x.buffers, FAULT_BUFFER)[: len(kernels[x.kernel].written)]) for x in variant.steps
+        )
+        return variant._replace(steps=tuple(steps))
 
-    return contents._replace(kernels=tuple(kernels), variants=tuple(map(bound, contents.variants)))
+    entries = tuple(entry._replace(variants=tuple(map(bound, entry.variants))) for entry in contents.entries)
+    return contents._replace(kernels=tuple(kernels), entries=entries)

@@ -7,12 +7,13 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cubepy.deploy.bundle import OWN_NOTES, RETURNS_NOTE
+from cubepy.deploy.bundle import OWN_NOTES
 from cubepy.deploy.destination import planning_device
 from cubepy.deploy.format import reader, writer
-from cubepy.deploy.format.contents import Contents, Variant
+from cubepy.deploy.format.contents import Contents
+from cubepy.deploy.format.source import Source
 from cubepy.deploy.limits import require_loadable
-from cubepy.deploy.linking import link
+from cubepy.deploy.linking import Unlinked, UnlinkedEntry, link
 from cubepy.deploy.planning import plan_variant
 from cubepy.deploy.playback import Playback
 from cubepy.dsl.types import HostArray
@@ -61,26 +62,26 @@ def export(
     notes = _notes({} if metadata is None else metadata)
     found, original = find_weights(inference)
     names = _names("input", given_names[0], inference.input_names), _names("output", given_names[1], original.names)
-    notes |= {RETURNS_NOTE: original.form, f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
+    notes |= {f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
 
     quantization = Quantization(
         inference, found if weights != "f32" or widths else {}, original, weights, widths, limit
     )
     substitutes, device = quantization.substitutes, planning_device(profile)
-    variants = [plan_variant(inference, *batch, names, substitutes, device) for batch in batches.items()]
-    linked = link(variants, notes)
-    require_loadable(linked, profile, inference.model, found, quantization.widths)
-    file = b"".join(writer.encode(linked))
-    contents = reader.decode(file)
+    variants = [plan_variant(inference, shapes, names, substitutes, device) for shapes in batches.values()]
+    linked = link([UnlinkedEntry("", original.form, (), variants)], notes)
+    require_loadable(linked, variants, profile, inference.model, found, quantization.widths)
+    parts = writer.encode(linked)
+    contents = reader.decode(file := Source.of(*parts))
     played = _played(contents, inference, variants[0])
     outputs = played or [x.numpy() for x in inference.run(Evaluating(substitutes))[0].tensors]
     errors = deviations(names[1], outputs, inference.own_outputs(original))
-    replace_file(path, [file])
-    sizes = len(file), sum(len(buffer.data) for buffer in contents.buffers), contents.memory
+    replace_file(path, parts)
+    sizes = file.size, sum(len(buffer.data) for buffer in contents.buffers), contents.memory
     return ExportReport(*sizes, len(contents.kernels), quantization.widths, errors, played is not None)
 
 
-def _played(contents: Contents, inference: Inference, unlinked: Variant) -> list[HostArray] | None:
+def _played(contents: Contents, inference: Inference, unlinked: Unlinked) -> list[HostArray] | None:
     """The bundle's outputs on the example: from the model's GPU if it can, or else from `cpu` if that is quick."""
     own, inputs = inference.device._queue, [x.numpy() for x in inference.example]
     work = sum(x.flops + 2 * x.bytes for x in (metadata_in(each.scalars) for each in unlinked.plan.dispatches))

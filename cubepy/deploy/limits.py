@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cubepy.deploy.format.contents import ALIGNMENT, Contents, aligned, size_of
+from cubepy.deploy.format.contents import ALIGNMENT, Contents, aligned
+from cubepy.deploy.linking import Unlinked
 from cubepy.errors import ExportError
 from cubepy.nn.module import Module
 from cubepy.quantize.uses import Weight
@@ -17,15 +18,22 @@ _MAX_DOWNLOAD_BYTES = (256 << 20) - ALIGNMENT  # WebGPU's default for a buffer, 
 
 
 def require_loadable(
-    contents: Contents, profile: str, model: Any, weights: Mapping[str, Weight], widths: Mapping[str, str]
+    contents: Contents,
+    variants: Sequence[Unlinked],
+    profile: str,
+    model: Any,
+    weights: Mapping[str, Weight],
+    widths: Mapping[str, str],
 ) -> None:
     limit, allows = find_profile(profile).limits.max_array_bytes, f"and the {profile} profile allows"
     if (largest := max(buffer.size for buffer in contents.buffers)) > limit:
         name, advice = _oversized(limit, model, weights, widths)
         raise ExportError(f"{name} is too large: a buffer takes {largest:,} bytes, {allows} {limit:,}. {advice}")
-    for batch_size, inputs, outputs, _ in contents.variants:
-        for what, specs, most in ("inputs", inputs, _MAX_UPLOAD_BYTES), ("outputs", outputs, _MAX_DOWNLOAD_BYTES):
-            if (total := sum(aligned(size_of(spec), 4) for spec in specs)) > most:
+    for variant in variants:
+        plan, (batch_size, *_) = variant.plan, (variant.inputs and variant.inputs[0].shape) or (1,)
+        ends = ("inputs", plan.inputs, _MAX_UPLOAD_BYTES), ("outputs", plan.outputs, _MAX_DOWNLOAD_BYTES)
+        for what, values, most in ends:
+            if (total := sum(aligned(plan.sizes[value], 4) for value in values)) > most:
                 raise ExportError(
                     f"at batch size {batch_size} the {what} take {total:,} bytes in all, {allows} {most:,}. "
                     f"Use a smaller batch, or fewer {what}."

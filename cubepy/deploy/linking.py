@@ -3,38 +3,88 @@
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from cubepy.deploy.format.contents import ALIGNMENT, FAULT_BUFFER, Buffer, Contents, Kernel, Variant, aligned
-from cubepy.deploy.work import WORK_NOTE, work_note
+import numpy as np
+
+from cubepy.deploy.format.contents import (
+    ALIGNMENT,
+    FAULT_BUFFER,
+    Buffer,
+    Contents,
+    Entry,
+    Kernel,
+    Kind,
+    Port,
+    Step,
+    TensorSpec,
+    Variant,
+    aligned,
+)
+from cubepy.deploy.format.sizing import Table
+from cubepy.deploy.format.source import BLOCK_BYTES
+from cubepy.deploy.work import work_of
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
-from cubepy.dsl.passes.launch import fold_cubes
 from cubepy.runtime.program import Program
 from cubepy.runtime.replay.memory import share_buffers
 from cubepy.runtime.replay.plan import Dispatch, Plan
+from cubepy.runtime.sizes.dims import Dim
 
 
-def link(variants: Sequence[Variant], notes: Mapping[str, str]) -> Contents:
-    """Their plans have programs, a buffer for each value, and bytes as their constants."""
-    layouts = [_scratch(variant.plan) for variant in variants]
+@dataclass
+class Unlinked:
+    """Its plan has programs, a buffer for each value, and bytes as its constants.
+
+    The ports' axes, the guards, the size words, and each dispatch's cubes and work are what `Table.number` takes.
+    """
+
+    plan: Plan[Program]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: Mapping[int, int] = field(default_factory=dict)  # for a plan's buffer, its number in the bundle's state
+    guards: Sequence[int] = ()
+    sizes_buffer: int | None = None  # the plan's buffer that gets the size words
+    size_words: Sequence[int] = ()
+
+
+class UnlinkedEntry(NamedTuple):
+    name: str
+    returns: str
+    dims: tuple[Dim, ...]
+    variants: Sequence[Unlinked]
+
+
+def link(entries: Sequence[UnlinkedEntry], notes: Mapping[str, str], state: Sequence[Buffer] = ()) -> Contents:
+    layouts = [_scratch(variant) for entry in entries for variant in entry.variants]
     # The k-th largest buffer of each plan is the same buffer.
     ranked = itertools.zip_longest(*(sizes for _, sizes in layouts), fillvalue=0)
-    linker = _Linker([Buffer(ALIGNMENT), *(Buffer(aligned(max(1, *sizes))) for sizes in ranked)])
+    linker = _Linker([Buffer(ALIGNMENT), *(Buffer(aligned(max(1, *sizes))) for sizes in ranked)], state)
+    ranks = (ranks for ranks, _ in layouts)
     linked = tuple(
-        variant._replace(plan=linker.plan(variant.plan, {k: FAULT_BUFFER + 1 + rank for k, rank in ranks.items()}))
-        for variant, (ranks, _) in zip(variants, layouts, strict=True)
+        Entry(name, returns, dims, tuple(linker.variant(each, next(ranks)) for each in variants))
+        for name, returns, dims, variants in entries
     )
-    for variant in linked:
-        variant.plan.sizes = [buffer.size for buffer in linker.buffers]
-    notes = {**notes, WORK_NOTE: work_note(variants)}
     return Contents(notes, tuple(linker.buffers), tuple(linker.kernels), linked)
 
 
-def _scratch(plan: Plan[Program]) -> tuple[dict[int, int], list[int]]:
-    """For each value that is not constant, which buffer it lives in; and those buffers' sizes, largest first."""
-    ends = dict.fromkeys(k for k in (*plan.inputs, *plan.outputs) if k not in plan.constants)
-    homes, sizes = share_buffers([[dispatch] for dispatch in plan.dispatches], plan.sizes, {*ends, *plan.constants})
+def holding(kind: Kind, data: bytes) -> Buffer:
+    """The zeros at its end take no room in the file."""
+    view, end = memoryview(data), len(data)
+    while end and not np.frombuffer(view[max(0, end - BLOCK_BYTES) : end], np.uint8).any():
+        end = max(0, end - BLOCK_BYTES)
+    start = max(0, end - BLOCK_BYTES)
+    end = aligned(start + len(data[start:end].rstrip(bytes(1))), 4)
+    return Buffer(aligned(len(data) or 1), kind, view[:end] if end <= len(data) else data.ljust(end, bytes(1)))
+
+
+def _scratch(variant: Unlinked) -> tuple[dict[int, int], list[int]]:
+    """For each value of one run, which buffer it lives in; and those buffers' sizes, largest first."""
+    plan, lasting = variant.plan, {*variant.plan.constants, *variant.state}
+    given = (*plan.inputs, *plan.outputs, variant.sizes_buffer)
+    ends = dict.fromkeys(k for k in given if k is not None and k not in lasting)
+    homes, sizes = share_buffers([[dispatch] for dispatch in plan.dispatches], plan.sizes, {*ends, *lasting})
     for value in ends:
         homes[value] = len(sizes)
         sizes.append(plan.sizes[value])
@@ -44,25 +94,38 @@ def _scratch(plan: Plan[Program]) -> tuple[dict[int, int], list[int]]:
 
 
 class _Linker:
-    def __init__(self, scratch: list[Buffer]) -> None:
-        self.buffers = scratch
+    def __init__(self, scratch: Sequence[Buffer], state: Sequence[Buffer]) -> None:
+        self.buffers, self._first_state = [*scratch, *state], len(scratch)
         self.kernels: list[Kernel] = []
         self._weights: dict[bytes, int] = {}
 
-    def plan(self, plan: Plan[Program], places: dict[int, int]) -> Plan[int]:
+    def variant(self, unlinked: Unlinked, ranks: Mapping[int, int]) -> Variant:
+        plan, table = unlinked.plan, Table()
         used = plan.used.union(plan.outputs)
+        places = {value: FAULT_BUFFER + 1 + rank for value, rank in ranks.items()}
+        places |= {value: self._first_state + number for value, number in unlinked.state.items()}
         places |= {value: self.weight(data) for value, data in sorted(plan.constants.items()) if value in used}
-        inputs, outputs = (tuple(places[value] for value in values) for values in (plan.inputs, plan.outputs))
-        return Plan([], [self.dispatch(each, places) for each in plan.dispatches], inputs, outputs)
+
+        def ports(specs: Sequence[TensorSpec], values: Sequence[int]) -> tuple[Port, ...]:
+            return tuple(
+                Port(name, dtype, places[value], tuple(table.number(size) for size in shape))  # type: ignore[arg-type]
+                for (name, shape, dtype), value in zip(specs, values, strict=True)
+            )
+
+        guards = tuple(map(table.number, unlinked.guards))  # first: where one fails, the rest may have no value
+        inputs, outputs = ports(unlinked.inputs, plan.inputs), ports(unlinked.outputs, plan.outputs)
+        words = tuple(map(table.number, unlinked.size_words))
+        steps = tuple(self.step(each, places, table) for each in plan.dispatches)
+        sizes_buffer = places[unlinked.sizes_buffer] if words and unlinked.sizes_buffer is not None else 0
+        return Variant(table.expressions, guards, sizes_buffer, words, inputs, outputs, steps)
 
     def weight(self, data: bytes) -> int:
         if data not in self._weights:
             self._weights[data] = len(self.buffers)
-            stored = data.rstrip(b"\0")
-            self.buffers.append(Buffer(aligned(len(data) or 1), stored.ljust(aligned(len(stored), 4), b"\0")))
+            self.buffers.append(holding(Kind.WEIGHT, data))
         return self._weights[data]
 
-    def dispatch(self, dispatch: Dispatch[Program], places: Mapping[int, int]) -> Dispatch[int]:
+    def step(self, dispatch: Dispatch[Program], places: Mapping[int, int], table: Table) -> Step:
         program, scalars = dispatch.program, dispatch.scalars.copy()
         if program.pipeline not in self.kernels:
             self.kernels.append(program.pipeline)
@@ -73,5 +136,4 @@ class _Linker:
         packed = program.pack(scalars)
         if program.spills:
             buffers, packed = [*buffers, self.weight(packed)], b""
-        words = [word for (word,) in struct.iter_unpack("<I", packed)]
-        return Dispatch(kernel, tuple(buffers), words, fold_cubes(dispatch.cubes))
+        return Step(kernel, table.number(dispatch.cubes), table.number(work_of(dispatch)), tuple(buffers), packed)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Number
 
-from cubepy.deploy.format.contents import DTYPES, MAX_RANK, TensorSpec, Variant
-from cubepy.deploy.linking import link
+from cubepy.deploy.format.contents import DTYPES, MAX_RANK, TensorSpec
+from cubepy.deploy.linking import Unlinked, UnlinkedEntry, link
 from cubepy.deploy.playback import Playback
 from cubepy.dsl.types import U8, to_storage
 from cubepy.errors import ExportError, TraceError
@@ -50,12 +50,11 @@ class _Relocating(FunctionalMode):
 
 def plan_variant(
     inference: Inference,
-    batch_size: int,
     shapes: Sequence[tuple[int, ...]],
     names: tuple[Sequence[str], Sequence[str]],
     substitutes: Substitutes,
     device: Device,
-) -> Variant:
+) -> Unlinked:
     """`names` are those of the inputs and of the outputs."""
     queue, limit = device._queue, device.limits.max_array_bytes
     nodes = [Node(queue, shape, x.dtype) for shape, x in zip(shapes, inference.example, strict=True)]
@@ -89,7 +88,7 @@ def plan_variant(
     plan.constants = {slot: data.tobytes() for slot, data in plan.constants.items()}
     for slot, weight in zip(slots[len(inputs) :], trace.state, strict=True):
         plan.constants[slot] = to_storage(weight.numpy(), weight.dtype).tobytes()
-    return Variant(batch_size, inputs, _specs(names[1], [value.node for value in trace.results]), _folded(plan))
+    return Unlinked(_folded(plan), inputs, _specs(names[1], [value.node for value in trace.results]))
 
 
 def _require_repeatable(first: Trace, second: Trace, third: Trace) -> None:
@@ -115,7 +114,8 @@ def _folded(plan: Plan[Program]) -> Plan[Program]:
     """What depends on weights alone is done now, on `cpu`, so that the file is the same whatever GPU is here."""
     once, each_call = fold(plan)
     specs = tuple(TensorSpec(str(slot), (plan.sizes[slot],), U8) for slot in once.outputs)
-    results = Playback(link([Variant(1, (), specs, once)], {}), queue_of("cpu")).run(0, [])
+    entry = UnlinkedEntry("", "tuple", (), [Unlinked(once, (), specs)])
+    results = Playback(link([entry], {}), queue_of("cpu")).run(0, [])
     folded = {slot: result.tobytes() for slot, result in zip(once.outputs, results, strict=True)}
     return replace(each_call, constants=plan.constants | folded)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import re
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from cubepy.backends.shader import Binding, Shader
+from cubepy.deploy.choosing import Shapes, choose_plan
 from cubepy.deploy.cut_loops import watching_loops
 from cubepy.deploy.format.contents import (
     ALIGNMENT,
@@ -19,24 +21,44 @@ from cubepy.deploy.format.contents import (
     PLACEHOLDERS,
     Contents,
     Kernel,
+    Kind,
+    Variant,
 )
-from cubepy.deploy.work import work_of_steps
+from cubepy.deploy.storage import Storage
+from cubepy.deploy.work import guessed_work
 from cubepy.dsl.passes.cut_loops import cut_loops_site
 from cubepy.dsl.types import SCALAR_TYPES, HostArray, from_storage, storage_dtype, to_storage, widened
 from cubepy.errors import BoundsError, BundleError, CubeError, DeviceError, KernelAssertionError, RangeError
 from cubepy.runtime.compiling import require_support
+from cubepy.runtime.profiling.metadata import LaunchMetadata
 from cubepy.runtime.program import Program
-from cubepy.runtime.queue import Queue
+from cubepy.runtime.queue import Queue, Recording
+from cubepy.runtime.replay.plan import Dispatch
+
+T = TypeVar("T")
 
 _FAULTS = {"bounds": BoundsError, "assert": KernelAssertionError}
 _VALUES = {placeholder: SCALAR_TYPES[name] for name, placeholder in PLACEHOLDERS.items()}
 _BROWSERS_ONLY = b"enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
+_MAX_SIZINGS, _MAX_RECORDINGS = 256, 64
+_SPOILT = "an earlier run failed, so the bundle's state is unknown. Call reset() first."
+
+
+class _Sizing(NamedTuple):
+    """What an entry does for inputs of some shapes."""
+
+    variant: Variant
+    words: HostArray
+    shapes: list[tuple[int, ...]]  # of the outputs
+    cubes: tuple[int, ...]
+    work: list[int]
+    key: Hashable  # of its recording
 
 
 class Playback:
     def __init__(self, contents: Contents, queue: Queue) -> None:
         self._queue, self._lock = queue, threading.Lock()
-        self._variants, self._faults = contents.variants, [kernel.faults for kernel in contents.kernels]
+        self._faults = [kernel.faults for kernel in contents.kernels]
         self._names, target = [kernel.name for kernel in contents.kernels], queue.target
         for kernel in contents.kernels:
             if target.language not in kernel.codes:
@@ -44,40 +66,72 @@ class Playback:
                     f"the bundle has no code of kernel `{kernel.name}` for {queue.label}. Use another device."
                 )
             require_support(_shader(kernel), queue.label, target.features, queue.limits)
-        work = work_of_steps(contents)
-        if target.has_loop_faults:
-            contents = watching_loops(contents, target.language)
-        programs = [_compile(kernel, queue) for kernel in contents.kernels]
-        self._buffers = [queue.allocate(buffer.size) for buffer in contents.buffers]
-        for own, buffer in zip(self._buffers, contents.buffers, strict=True):
-            start = np.zeros(buffer.size, np.uint8)
-            start[: len(buffer.data)] = np.frombuffer(buffer.data, np.uint8)
-            queue.write(own, start)
-        allocations, self._recordings = [buffer.allocation for buffer in self._buffers], []
-        for *_, plan in contents.variants:
-            linked = [
-                x._replace(program=programs[x.program], scalars=[*x.scalars, next(work)], cubes=math.prod(x.cubes))
-                for x in plan.dispatches
-            ]
-            self._recordings.append(queue.prerecord(linked, allocations, programs))
+        # Without its data, which would keep its source alive.
+        self._contents = contents._replace(buffers=tuple(each._replace(data=b"") for each in contents.buffers))
+        watched = watching_loops(contents, target.language) if target.has_loop_faults else contents
+        self._entries, self._programs = watched.entries, [_compile(kernel, queue) for kernel in watched.kernels]
+        self._storage = Storage(contents.buffers, queue)
+        self.has_state, self._is_spoilt = any(each.kind == Kind.STATE for each in contents.buffers), False
+        self._sizings: dict[Hashable, _Sizing] = {}
+        self._recordings: dict[Hashable, Recording] = {}
 
-    def run(self, number: int, inputs: Sequence[HostArray]) -> list[HostArray]:
-        """The inputs have the shapes and dtypes of variant `number`."""
-        queue, buffers, (_, given, outputs, plan) = self._queue, self._buffers, self._variants[number]
-        stored = [np.empty(spec.shape, storage_dtype(spec.dtype)) for spec in outputs]
-        reads = [(buffers[k], array) for k, array in zip(plan.outputs, stored, strict=True)]
+    def as_loaded(self) -> Contents:
+        return self._contents._replace(buffers=self._storage.as_loaded())
+
+    def reset(self) -> None:
+        with self._lock:
+            self._is_spoilt = self.has_state
+            self._storage.reset()
+            self._is_spoilt = False
+
+    def seed(self, value: int) -> None:
+        with self._lock:
+            for own, buffer in zip(self._storage.buffers, self._contents.buffers, strict=True):
+                if buffer.kind == Kind.RANDOM:
+                    self._queue.write(own, np.frombuffer(struct.pack("<QQ", value, 0), np.uint8))
+
+    def run(self, entry: int, inputs: Sequence[HostArray]) -> list[HostArray]:
+        """The inputs have the dtypes of that entry."""
+        queue, buffers, shapes = self._queue, self._storage.buffers, tuple(array.shape for array in inputs)
         fault = np.zeros(ALIGNMENT // 4, np.uint32)
         with self._lock:
+            if self._is_spoilt:
+                raise BundleError(_SPOILT)
+            sizing = _cached(self._sizings, _MAX_SIZINGS, (entry, shapes), lambda: self._size(entry, shapes))
+            recording = _cached(self._recordings, _MAX_RECORDINGS, sizing.key, lambda: self._record(sizing))
+            variant, outputs = sizing.variant, sizing.variant.outputs
+            stored = [np.empty(shape, storage_dtype(x.dtype)) for x, shape in zip(outputs, sizing.shapes, strict=True)]
+            reads = [(buffers[port.buffer], array) for port, array in zip(outputs, stored, strict=True)]
             queue.write(buffers[FAULT_BUFFER], fault)
-            for k, spec, array in zip(plan.inputs, given, inputs, strict=True):
-                queue.write(buffers[k], to_storage(array, spec.dtype))
-            queue.replay(self._recordings[number])
+            queue.write(buffers[variant.sizes_buffer], sizing.words)
+            for port, array in zip(variant.inputs, inputs, strict=True):
+                queue.write(buffers[port.buffer], to_storage(array, port.dtype))
+            self._is_spoilt = self.has_state
+            queue.replay(recording)
             queue.finish([*reads, (buffers[FAULT_BUFFER], fault)])
-        if 0 < (token := int(fault[CUT_LOOPS_WORD])) <= len(self._names):  # first, since it may have caused a fault
-            raise DeviceError(*cut_loops_site(self._names[token - 1]).pieces)
-        if fault[0]:
-            raise self._error(*fault.tolist())
-        return [from_storage(array, spec.dtype) for spec, array in zip(outputs, stored, strict=True)]
+            if 0 < (token := int(fault[CUT_LOOPS_WORD])) <= len(self._names):  # first: it may have caused a fault
+                raise DeviceError(*cut_loops_site(self._names[token - 1]).pieces)
+            if fault[0]:
+                raise self._error(*fault.tolist())
+            self._is_spoilt = False
+        return [from_storage(array, port.dtype) for port, array in zip(outputs, stored, strict=True)]
+
+    def _size(self, entry: int, shapes: Shapes) -> _Sizing:
+        variant, values = choose_plan(self._entries[entry], shapes, self._contents.buffers)
+        words = np.array([values[word] for word in variant.size_words], np.int64).astype(np.uint32)
+        cubes, kernels = tuple(values[step.cubes] for step in variant.steps), self._contents.kernels
+        work = [values[step.work] or guessed_work(kernels[step.kernel], values[step.cubes]) for step in variant.steps]
+        outputs = [tuple(values[axis] for axis in port.shape) for port in variant.outputs]
+        # A recording is cut into submissions by its work, so it does not serve for much more.
+        return _Sizing(variant, words, outputs, cubes, work, (id(variant), cubes, sum(work).bit_length()))
+
+    def _record(self, sizing: _Sizing) -> Recording:
+        dispatches = [
+            Dispatch(self._programs[step.kernel], step.buffers, [*_words(step.scalars), LaunchMetadata(work)], cubes)
+            for step, cubes, work in zip(sizing.variant.steps, sizing.cubes, sizing.work, strict=True)
+            if cubes
+        ]
+        return self._queue.prerecord(dispatches, [each.allocation for each in self._storage.buffers], self._programs)
 
     def _error(self, token: int, site: int, *words: int) -> CubeError:
         if token > len(self._faults) or site >= len(self._faults[token - 1]):
@@ -92,6 +146,18 @@ class Playback:
         if message.startswith(OVERFLOW):
             return RangeError(message.removeprefix(OVERFLOW))
         return _FAULTS[kind](re.sub(f"[{''.join(_VALUES)}]", value, message))
+
+
+def _cached(cache: dict[Hashable, T], limit: int, key: Hashable, make: Callable[[], T]) -> T:
+    """The least recently used goes first."""
+    cache[key] = found = cache.pop(key, None) or make()
+    if len(cache) > limit:
+        del cache[next(iter(cache))]
+    return found
+
+
+def _words(scalars: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(scalars) // 4}I", scalars)
 
 
 def _shader(kernel: Kernel, code: bytes = b"", entry_point: str = "main") -> Shader:

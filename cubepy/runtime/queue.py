@@ -123,10 +123,10 @@ class Queue(Destination):
         self.write(buffer, data)
         return buffer
 
-    def write(self, buffer: Buffer, data: HostArray) -> None:
+    def write(self, buffer: Buffer, data: HostArray, offset: int = 0) -> None:
         if data.size:
             dense = data if data.flags.c_contiguous else self.with_room(data.nbytes, np.ascontiguousarray, data)
-            self._guarded(self._task, self.driver.write, buffer.allocation, dense.reshape(-1).view(np.uint8))
+            self._guarded(self._task, self.driver.write, buffer.allocation, dense.reshape(-1).view(np.uint8), offset)
 
     def with_room(self, size: int, action: Callable[..., Any], *args: Any) -> Any:
         """For work on the host that needs `size` bytes, which the pool may be holding."""

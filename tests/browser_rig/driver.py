@@ -117,8 +117,8 @@ class BrowserDriver(Driver):
     def free(self, allocation):
         self._commands.append(("free", allocation))
 
-    def write(self, allocation, data):
-        self._commands.append(("write", allocation, *self._attach(data)))
+    def write(self, allocation, data, offset=0):
+        self._commands.append(("write", allocation, *self._attach(data), offset))
         self.submit()
 
     def read(self, requests):

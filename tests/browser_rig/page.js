@@ -33,15 +33,15 @@ class Batch {
   }
 
   // Through the encoder, since `writeBuffer` would run ahead of the commands before it.
-  upload(destination, start, size) {
+  upload(destination, start, size, offset = 0) {
     const source = device.createBuffer({ size, usage: GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST });
     device.queue.writeBuffer(source, 0, this.bytes, start, size);
-    this.encoder.copyBufferToBuffer(source, 0, destination, 0, size);
+    this.encoder.copyBufferToBuffer(source, 0, destination, offset, size);
     this.spent.push(source);
   }
 
-  write(number, start, size) {
-    this.upload(objects.get(number), start, size);
+  write(number, start, size, offset) {
+    this.upload(objects.get(number), start, size, offset);
   }
 
   copy(source, destination, size) {

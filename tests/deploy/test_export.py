@@ -88,7 +88,7 @@ def test_the_plan_does_not_depend_on_the_local_device_and_the_model_is_left_alon
     model = models.small()
     report = cb.deploy.export(model, tuple(models.small_inputs(2).values()), tmp_path / "m.cube", batch_sizes=(1, 2))
     here, on_cpu = bundles.read(tmp_path / "m.cube"), bundles.read(small_bundle)
-    assert (here.kernels, vars(here.variants[0].plan)) == (on_cpu.kernels, vars(on_cpu.variants[0].plan))
+    assert (here.kernels, here.entries[0].variants[0].steps) == (on_cpu.kernels, on_cpu.entries[0].variants[0].steps)
     assert all(k.units <= 128 and k.shared_bytes <= 16384 and len(k.written) <= 8 for k in here.kernels)
     assert model.training and model.dropout.training
     np.testing.assert_array_equal(model.norm.running_mean.numpy(), models.WEIGHTS["norm.running_mean"])

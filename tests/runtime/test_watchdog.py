@@ -11,12 +11,11 @@ from cubepy.backends.driver import INTEGRATED, Adapter, Driver
 from cubepy.backends.hardware import identify
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.destination import planning_device
-from cubepy.deploy.work import WORK_NOTE, work_of_steps
 from cubepy.runtime import queue as queues
 from cubepy.runtime.device import Device
 from cubepy.runtime.profiling.metadata import LaunchMetadata, described, metadata_in
 from cubepy.runtime.watchdog import Pace
-from tests import rigs
+from tests.deploy import models
 
 SMALL = identify(Adapter("Intel UHD Graphics", INTEGRATED), "")
 LARGE = identify(Adapter("NVIDIA H100", INTEGRATED), "")
@@ -38,7 +37,7 @@ class Idle(Driver):
     def free(self, allocation):
         pass
 
-    def write(self, allocation, data):
+    def write(self, allocation, data, offset=0):
         pass
 
     def read(self, requests):
@@ -160,12 +159,14 @@ def test_cut_products_are_right_when_run_replayed_and_exported(gpu, monkeypatch,
     assert sum("matmul" in each.kernel for each in profile.dispatches) >= 4
     cb.deploy.export(function, (a, b), path := tmp_path / "cut.cube", profile="mobile")
     bundle = cb.deploy.load(path)
-    assert len(bundle._playback._recordings[0].parts) >= 4
     np.testing.assert_allclose(bundle(a, b), wanted, atol=1e-3)
+    (recording,) = bundle._playback._recordings.values()
+    assert len(recording.parts) >= 4
 
 
-def test_a_bundle_without_the_note_is_estimated_by_its_grids():
-    contents = bundles.read(rigs.ROOT / "tests/deploy/format_1.cube")
-    steps = [step for variant in contents.variants for step in variant.plan.dispatches]
-    assert WORK_NOTE not in contents.notes
-    assert [work.flops > 0 for work in work_of_steps(contents)] == [True] * len(steps)
+def test_a_bundle_that_states_no_work_is_estimated_by_its_grids(cpu):
+    (variant, *_), bundle = bundles.read(models.FORMAT_1).entries[0].variants, cb.deploy.load(models.FORMAT_1)
+    assert {variant.expressions[step.work].left for step in variant.steps} == {0}
+    bundle(**models.small_inputs(2))
+    (recording,) = bundle._playback._recordings.values()
+    assert [work.flops > 0 for *_, work in recording.described] == [True] * len(variant.steps)

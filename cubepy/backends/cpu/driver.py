@@ -54,8 +54,8 @@ class CpuDriver(Driver):
     def free(self, allocation: Any) -> None:
         """Dropping the array frees it."""
 
-    def write(self, allocation: HostArray, data: HostArray) -> None:
-        allocation[: data.size] = data
+    def write(self, allocation: HostArray, data: HostArray, offset: int = 0) -> None:
+        allocation[offset : offset + data.size] = data
 
     def read(self, requests: Sequence[tuple[HostArray, HostArray]]) -> None:
         for allocation, destination in requests:

@@ -87,7 +87,7 @@ class MetalDriver(Driver):
     def free(self, allocation: _Allocation) -> None:
         """It goes with its last reference."""
 
-    def write(self, allocation: _Allocation, data: HostArray) -> None:
+    def write(self, allocation: _Allocation, data: HostArray, offset: int = 0) -> None:
         if allocation.batch >= self._batch - len(self._running):  # queued work must see the old bytes
             try:
                 staging = self.allocate(data.size + -data.size % 4)
@@ -95,18 +95,18 @@ class MetalDriver(Driver):
                 self.wait()
             else:
                 staging.bytes[: data.size] = data
-                self.copy(staging, allocation, data.size)
+                self.copy(staging, allocation, data.size, offset)
                 return
-        allocation.bytes[: data.size] = data
+        allocation.bytes[offset : offset + data.size] = data
 
     def read(self, requests: Sequence[tuple[_Allocation, HostArray]]) -> None:
         self.wait()
         for allocation, destination in requests:
             destination[:] = allocation.bytes[: destination.size]
 
-    def copy(self, source: _Allocation, destination: _Allocation, size: int) -> None:
+    def copy(self, source: _Allocation, destination: _Allocation, size: int, offset: int = 0) -> None:
         self._encode(copying=True).copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size_(
-            source.buffer, 0, destination.buffer, 0, size + -size % 4
+            source.buffer, 0, destination.buffer, offset, size + -size % 4
         )
         source.batch = destination.batch = self._batch
 

@@ -224,11 +224,12 @@ class VulkanDriver(Driver):
         self._order(batch.commands, (source, destination), (False, True))
         self._transfer(batch, (source.slab.buffer, source.offset), (destination.slab.buffer, destination.offset), size)
 
-    def write(self, allocation: Allocation, data: HostArray) -> None:
+    def write(self, allocation: Allocation, data: HostArray, offset: int = 0) -> None:
+        offset += allocation.offset
         if data.size <= _INLINE_BYTES:
             words, commands = data.tobytes() + bytes(-data.size % 4), (self._open or self._begin()).commands
             self._order(commands, (allocation,), (True,))
-            self._device.CmdUpdateBuffer(commands, allocation.slab.buffer, allocation.offset, len(words), words)
+            self._device.CmdUpdateBuffer(commands, allocation.slab.buffer, offset, len(words), words)
             return
         for start in range(0, data.size, STAGING_BYTES):
             chunk = data[start : start + STAGING_BYTES]
@@ -241,7 +242,7 @@ class VulkanDriver(Driver):
                 self._order(batch.commands, (allocation,), (True,))
             batch.staged += aligned(chunk.size)
             copy_bytes(staging.bytes[at : at + chunk.size], chunk)
-            self._transfer(batch, (staging.buffer, at), (allocation.slab.buffer, allocation.offset + start), chunk.size)
+            self._transfer(batch, (staging.buffer, at), (allocation.slab.buffer, offset + start), chunk.size)
 
     def read(self, requests: Sequence[tuple[Allocation, HostArray]]) -> None:
         downloaded, fetched = self._stagings.download.bytes, self._fetched

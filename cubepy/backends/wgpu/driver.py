@@ -116,17 +116,17 @@ class WgpuDriver(Driver):
             del self._bind_groups[key]
 
     @translating_errors
-    def write(self, allocation: _Allocation, data: HostArray) -> None:
+    def write(self, allocation: _Allocation, data: HostArray, offset: int = 0) -> None:
         for start in range(0, data.size, _STAGING_BYTES):
             chunk = data[start : start + _STAGING_BYTES]
             if chunk.size >= _STAGED_UPLOAD and (staging := self._upload_staging()) is not None:
                 copy_bytes(staging.wait()[: chunk.size], chunk)
-                self._send_staged(staging, allocation, start, chunk.size)
+                self._send_staged(staging, allocation, offset + start, chunk.size)
                 continue
             if allocation.batch == self._batch or self._has_replayed:  # it runs ahead of all that is not submitted
                 self.submit()
             padded = np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk
-            native.write(self._device, allocation.buffer, start, padded)
+            native.write(self._device, allocation.buffer, offset + start, padded)
             self._has_written = True
 
     def _require_alive(self) -> None:

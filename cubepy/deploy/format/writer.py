@@ -8,8 +8,10 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from cubepy.deploy.format import contents as spec
-from cubepy.deploy.format.contents import Buffer, Bytes, Code, Contents, Fault, Kernel, TensorSpec, Variant, aligned
-from cubepy.runtime.replay.plan import Dispatch
+from cubepy.deploy.format.contents import Buffer, Code, Contents, Entry, Fault, Kernel, Port, Step, Variant, aligned
+from cubepy.deploy.format.source import Bytes, Data, in_blocks
+from cubepy.runtime.sizes.dims import Dim
+from cubepy.runtime.sizes.expressions import Expression, Operation
 
 T = TypeVar("T")
 
@@ -18,21 +20,36 @@ def encode(contents: Contents) -> list[Bytes]:
     """The file, in parts, so that the weights are not copied."""
     index_end = spec.HEADER.size + len(_Writer(contents, 0).index)  # its length does not depend on the offsets in it
     writer = _Writer(contents, index_end)
-    parts = [bytes(writer.index), *writer.blobs]
-    checksum = zlib.crc32(spec.HEADER.pack(b"", 0, 0, writer.end, index_end)[spec.CHECKED_FROM :])
+    parts = [bytes(writer.index), *in_blocks(writer.code_area.parts + writer.data_area.parts)]
+    size = writer.data_area.end
+    checksum = zlib.crc32(spec.HEADER.pack(b"", 0, 0, size, index_end)[spec.CHECKED_FROM :])
     for part in parts:
         checksum = zlib.crc32(part, checksum)
-    return [spec.HEADER.pack(spec.MAGIC, spec.FORMAT, checksum, writer.end, index_end), *parts]
+    return [spec.HEADER.pack(spec.MAGIC, spec.FORMAT, checksum, size, index_end), *parts]
+
+
+class _Area:
+    def __init__(self, start: int, alignment: int) -> None:
+        self.end, self._alignment = start, alignment
+        self.parts: list[Data] = []
+
+    def blob(self, data: Data) -> bytes:
+        start = aligned(self.end, self._alignment) if len(data) else 0
+        if len(data):
+            self.parts += bytes(start - self.end), data
+            self.end = start + len(data)
+        return struct.pack("<QI", start, len(data))
 
 
 class _Writer:
     def __init__(self, contents: Contents, index_end: int) -> None:
-        self.index, self.end = bytearray(), index_end
-        self.blobs: list[Bytes] = []
+        code_bytes = sum(len(code.deflated) for kernel in contents.kernels for code in kernel.codes.values())
+        self.code_area, self.data_area = _Area(index_end, 1), _Area(index_end + code_bytes, spec.ALIGNMENT)
+        self.index = bytearray()
         self.each(contents.notes.items(), self.note)
         self.each(contents.buffers, self.buffer)
         self.each(contents.kernels, self.kernel)
-        self.each(contents.variants, self.variant)
+        self.each(contents.entries, self.entry)
 
     def words(self, *values: int) -> None:
         self.index += struct.pack(f"<{len(values)}I", *values)
@@ -47,20 +64,13 @@ class _Writer:
         self.words(len(encoded))
         self.index += encoded.ljust(aligned(len(encoded) + 1, 4), b"\0")
 
-    def blob(self, data: Bytes, alignment: int) -> None:
-        start = aligned(self.end, alignment) if len(data) else 0
-        self.index += struct.pack("<QI", start, len(data))
-        if len(data):
-            self.blobs += bytes(start - self.end), data
-            self.end = start + len(data)
-
     def note(self, note: tuple[str, str]) -> None:
         self.text(note[0])
         self.text(note[1])
 
     def buffer(self, buffer: Buffer) -> None:
-        self.words(buffer.size)
-        self.blob(buffer.data, spec.ALIGNMENT)
+        self.words(buffer.size, buffer.kind)
+        self.index += self.data_area.blob(buffer.data)
 
     def kernel(self, kernel: Kernel) -> None:
         self.text(kernel.name)
@@ -79,19 +89,38 @@ class _Writer:
         self.words(spec.LANGUAGES.index(language))
         self.text(code.entry_point)
         self.words(code.size)
-        self.blob(code.deflated, 1)
+        self.index += self.code_area.blob(code.deflated)
+
+    def entry(self, entry: Entry) -> None:
+        self.text(entry.name)
+        self.words(spec.RETURNS.index(entry.returns))
+        self.each(entry.dims, self.dim)
+        self.each(entry.variants, self.variant)
+
+    def dim(self, dim: Dim) -> None:
+        self.text(dim.name)
+        self.words(dim.min, dim.max, dim.multiple_of)
 
     def variant(self, variant: Variant) -> None:
-        self.words(variant.batch_size)
-        self.each(list(zip(variant.inputs, variant.plan.inputs, strict=True)), self.tensor)
-        self.each(list(zip(variant.outputs, variant.plan.outputs, strict=True)), self.tensor)
-        self.each(variant.plan.dispatches, self.dispatch)
+        self.each(variant.expressions, self.expression)
+        self.each(variant.guards, self.words)
+        self.words(variant.sizes_buffer)
+        self.each(variant.size_words, self.words)
+        self.each(variant.inputs, self.port)
+        self.each(variant.outputs, self.port)
+        self.each(variant.steps, self.step)
 
-    def tensor(self, entry: tuple[TensorSpec, int]) -> None:
-        (name, shape, dtype), buffer = entry
-        self.text(name)
-        self.words(spec.DTYPES.index(dtype), buffer)
-        self.each(shape, self.words)
+    def expression(self, expression: Expression) -> None:
+        if expression.operation == Operation.CONSTANT:
+            self.index += struct.pack("<Iq", expression.operation, expression.left)
+        else:
+            self.words(*expression)
 
-    def dispatch(self, dispatch: Dispatch[int]) -> None:
-        self.words(dispatch.program, *dispatch.cubes, *dispatch.buffers, *dispatch.scalars)
+    def port(self, port: Port) -> None:
+        self.text(port.name)
+        self.words(spec.DTYPES.index(port.dtype), port.buffer)
+        self.each(port.shape, self.words)
+
+    def step(self, step: Step) -> None:
+        self.words(step.kernel, step.cubes, step.work, *step.buffers)
+        self.index += step.scalars

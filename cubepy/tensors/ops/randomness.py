@@ -50,10 +50,14 @@ class _Generator:
 generator = _Generator()
 
 
-def seed(value: int) -> None:
-    """Make the random tensors from here on, initial weights and shuffles included, repeatable."""
+def require_seed(value: int) -> None:
     if not isinstance(value, int | np.integer) or not 0 <= value < 1 << 64:
         raise ArgumentError(f"a seed is an integer from 0 to 2**64 - 1, not {value!r}")
+
+
+def seed(value: int) -> None:
+    """Make the random tensors from here on, initial weights and shuffles included, repeatable."""
+    require_seed(value)
     effect(lambda: generator.restart(operator.index(value)))
 
 
