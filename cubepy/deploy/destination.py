@@ -24,7 +24,8 @@ from cubepy.runtime.compiling import Specialisation, require_support
 from cubepy.runtime.device import Device
 from cubepy.runtime.launch.kernel import EMIT_TARGETS, kernel
 from cubepy.runtime.profiles import find_profile
-from cubepy.runtime.program import Program
+from cubepy.runtime.program import COPY, Program
+from cubepy.runtime.replay.capture import Capture, Slot, capturing
 from cubepy.runtime.stream import Destination
 from cubepy.runtime.watchdog import Pace
 
@@ -59,11 +60,6 @@ class _Players(Destination):
         target = dataclasses.replace(self._targets["spirv"], language="bundle")
         super().__init__(f"the {name} profile", "bundle", target, profile.limits)
         self.pace = Pace(find_profile("mobile").limits.hardware)  # any bundle may be run on a phone
-
-    def copy(self, source: Any, destination: Any, size: int) -> None:
-        """As a launch, so that players need only one kind of dispatch."""
-        words = -(-size // 4)
-        copy.forall(words)(Dense(self, source, U32, (words,)), Dense(self, destination, U32, (words,)))
 
     def _shader(self, source: Specialisation, language: str, spirv: Shader | None = None) -> Shader:
         target = self._targets[language]
@@ -106,6 +102,23 @@ def _fault(site: Site) -> Fault:
     pieces = (_CONTROLS.sub("\ufffd", p) if isinstance(p, str) else placeholder(p) for p in site.pieces)
     message = "".join(pieces).encode(errors="replace").decode()
     return Fault("assert", OVERFLOW + message) if site.kind == "range" else Fault(site.kind, message)
+
+
+def launch_copies(capture: Capture) -> None:
+    """Turns each copy in its plan into a launch, so that players need only one kind of dispatch."""
+    plan = capture.plan
+    dispatches, plan.dispatches = plan.dispatches, []
+    token = capturing.set(capture)
+    try:
+        for each in dispatches:
+            if each.program is COPY:
+                words = -(-each.cubes // 4)
+                slots: list[Any] = [Slot(number, plan.sizes[number]) for number in each.buffers]
+                copy.forall(words)(*(Dense(capture.queue, slot, U32, (words,)) for slot in slots))
+            else:
+                plan.dispatches.append(each)
+    finally:
+        capturing.reset(token)
 
 
 @functools.cache

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from cubepy.deploy.format.contents import ALIGNMENT, Contents, aligned
-from cubepy.deploy.linking import Unlinked
+from cubepy.deploy.linking import UnlinkedEntry
 from cubepy.errors import ExportError
-from cubepy.nn.module import Module
 from cubepy.quantize.uses import Weight
 from cubepy.runtime.profiles import find_profile
+from cubepy.tensors.tensor import Tensor
 
 # A player stages all of a run's inputs in one buffer, and all its outputs in another.
 _MAX_UPLOAD_BYTES = 1 << 30  # the allocation that Vulkan guarantees
@@ -19,17 +18,17 @@ _MAX_DOWNLOAD_BYTES = (256 << 20) - ALIGNMENT  # WebGPU's default for a buffer, 
 
 def require_loadable(
     contents: Contents,
-    variants: Sequence[Unlinked],
+    entries: Sequence[UnlinkedEntry],
     profile: str,
-    model: Any,
+    held: Mapping[str, Tensor],
     weights: Mapping[str, Weight],
     widths: Mapping[str, str],
 ) -> None:
     limit, allows = find_profile(profile).limits.max_array_bytes, f"and the {profile} profile allows"
     if (largest := max(buffer.size for buffer in contents.buffers)) > limit:
-        name, advice = _oversized(limit, model, weights, widths)
+        name, advice = _oversized(limit, held, weights, widths)
         raise ExportError(f"{name} is too large: a buffer takes {largest:,} bytes, {allows} {limit:,}. {advice}")
-    for variant in variants:
+    for variant in (each for entry in entries for each in entry.variants):
         plan, (batch_size, *_) = variant.plan, (variant.inputs and variant.inputs[0].shape) or (1,)
         ends = ("inputs", plan.inputs, _MAX_UPLOAD_BYTES), ("outputs", plan.outputs, _MAX_DOWNLOAD_BYTES)
         for what, values, most in ends:
@@ -40,7 +39,9 @@ def require_loadable(
                 )
 
 
-def _oversized(limit: int, model: Any, weights: Mapping[str, Weight], widths: Mapping[str, str]) -> tuple[str, str]:
+def _oversized(
+    limit: int, held: Mapping[str, Tensor], weights: Mapping[str, Weight], widths: Mapping[str, str]
+) -> tuple[str, str]:
     """What is too large, and the way out."""
     split = "Split it into several tensors."
     large = {name: weight for name, weight in weights.items() if weight.bytes(widths.get(name, "f32")) > limit}
@@ -49,6 +50,5 @@ def _oversized(limit: int, model: Any, weights: Mapping[str, Weight], widths: Ma
         return f"`{hopeless[0]}`", split
     if large:
         return f"`{next(iter(large))}`", f"Store it in fewer bits, with widths={fitting}."
-    held = [*model.named_parameters(), *model.named_buffers()] if isinstance(model, Module) else []
-    names = [f"`{name}`" for name, each in held if name not in weights and each.size * each.dtype.size > limit]
+    names = [f"`{name}`" for name, each in held.items() if name not in weights and each.size * each.dtype.size > limit]
     return next(iter(names), "a tensor that the model reads"), split

@@ -1,21 +1,27 @@
-"""Traces a model against a profile, which gives a plan whose constants are its weights."""
+"""Traces a bundle's functions against a profile, which gives plans whose constants are the weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from numbers import Number
+from typing import Any, NamedTuple
 
-from cubepy.deploy.format.contents import DTYPES, MAX_RANK, TensorSpec
-from cubepy.deploy.linking import Unlinked, UnlinkedEntry, link
+from cubepy.deploy.destination import launch_copies
+from cubepy.deploy.drawing import Drawing, new_generator
+from cubepy.deploy.entries import Function, Shapes
+from cubepy.deploy.format.contents import DTYPES, MAX_RANK, Buffer, Kind, TensorSpec
+from cubepy.deploy.linking import Unlinked, UnlinkedEntry, holding, link
 from cubepy.deploy.playback import Playback
+from cubepy.deploy.repeating import CHANGES_STATE, require_repeatable, require_unaffected
+from cubepy.deploy.state import require_separate, store_finals
 from cubepy.dsl.types import U8, to_storage
 from cubepy.errors import ExportError, TraceError
-from cubepy.nn.inference import CHANGES_STATE, Evaluating, Inference, Substitutes
+from cubepy.nn.inference import Substitutes
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.replay.capture import INPUT_BITS, Slot
+from cubepy.runtime.replay.capture import Slot
 from cubepy.runtime.replay.folding import fold
 from cubepy.runtime.replay.plan import Plan
 from cubepy.tensors import trees
@@ -29,10 +35,6 @@ from cubepy.tensors.tensor import Tensor
 _READS_BACK = (
     "the model reads a tensor back, which a bundle cannot do: it is planned once, when no values exist. "
     "Choose between values with cb.where."
-)
-_VARIES = (
-    "the model does different work in each call: it changes its own state, or uses random numbers or a clock. "
-    "A bundle has none of those. Pass the value in as an input."
 )
 
 
@@ -48,71 +50,120 @@ class _Relocating(FunctionalMode):
         return Snapshot(Node(self._queue, node.shape, node.dtype))
 
 
-def plan_variant(
-    inference: Inference,
-    shapes: Sequence[tuple[int, ...]],
-    names: tuple[Sequence[str], Sequence[str]],
-    substitutes: Substitutes,
-    device: Device,
-) -> Unlinked:
-    """`names` are those of the inputs and of the outputs."""
-    queue, limit = device._queue, device.limits.max_array_bytes
-    nodes = [Node(queue, shape, x.dtype) for shape, x in zip(shapes, inference.example, strict=True)]
-    inputs = _specs(names[0], nodes)
-    for name, node in zip(names[0], nodes, strict=True):
-        if node.bytes > limit:  # nothing allocates an input, which would check it
-            raise ExportError(
-                f"input `{name}` of shape {node.shape} is {node.bytes:,} bytes, and {queue.label} allows {limit:,}"
-            )
-        node.settle(Slot(-1, 0))  # type: ignore[arg-type]
-    stand_ins = list(map(Tensor._of, nodes))
+class _Trace(Trace):
+    def __init__(self, state: Collection[int], *arguments: Any) -> None:
+        self._state = state
+        super().__init__(*arguments)
 
-    def evaluate(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return inference.call(inputs, Evaluating(substitutes))[0].tensors
+    def _constant_slots(self) -> set[int]:
+        """State is no constant even where it is only read."""
+        return super()._constant_slots() - {slot_of(x.before) for key, x in self.reached.items() if key in self._state}
 
-    def traced(reach: Reach | None = None) -> Trace:
+
+class _Traced(NamedTuple):
+    trace: Trace
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    changes_python: bool
+
+
+class Planner:
+    """A tensor is known to be a weight only when every entry has been traced, and none has written it."""
+
+    def __init__(self, device: Device, substitutes: Substitutes, written: Iterable[Tensor]) -> None:
+        """`written` is the state that is known beforehand."""
+        self._device, self._substitutes, self._generator = device, substitutes, new_generator()
+        self._state = {id(each): each for each in written}
+        self._cached_from: set[int] = set()
+        self._bytes: dict[int, bytes] = {}  # of each weight, by its id
+
+    def plan(
+        self, functions: Sequence[Function], output_names: Sequence[Sequence[str]]
+    ) -> tuple[list[list[Unlinked]], list[Buffer]]:
+        """Each function's plans, and the state."""
+        traced = [
+            [self._traced(function, shapes, names) for shapes in function.batches]
+            for function, names in zip(functions, output_names, strict=True)
+        ]
+        for (function, _), (other, variants) in itertools.permutations(zip(functions, traced, strict=True), 2):
+            if variants[0].changes_python:
+                self._require_unaffected(function, other)
+        if not self._cached_from.isdisjoint(self._state):
+            raise ExportError(CHANGES_STATE)
+        read = [handle for variants in traced for each in variants for handle in each.trace.state]
+        require_separate(self._state.values(), read)
+        state = [holding(Kind.RANDOM if x is self._generator else Kind.STATE, _stored(x)) for x in self._state.values()]
+        return [list(map(self._unlinked, variants)) for variants in traced], state
+
+    def _stand_ins(self, function: Function, shapes: Shapes) -> list[Tensor]:
+        queue, limit = self._device._queue, self._device.limits.max_array_bytes
+        nodes = [Node(queue, shape, x.dtype) for shape, x in zip(shapes, function.inference.example, strict=True)]
+        for name, node in zip(function.input_names, nodes, strict=True):
+            if node.bytes > limit:  # nothing allocates an input, which would check it
+                raise ExportError(
+                    f"input `{name}` of shape {node.shape} is {node.bytes:,} bytes, and {queue.label} allows {limit:,}"
+                )
+            node.settle(Slot(-1, 0))  # type: ignore[arg-type]
+        return list(map(Tensor._of, nodes))
+
+    def _trace(self, function: Function, stand_ins: Sequence[Tensor], reach: Reach | None = None) -> Trace:
+        def evaluate(*inputs: Tensor) -> tuple[Tensor, ...]:
+            result, _ = function.inference.call(inputs, Drawing(self._substitutes, self._generator))
+            for handle, value in result.written:
+                if id(handle) in self._substitutes:
+                    raise ExportError("the model writes a weight only at some sizes. Give an example at one of those.")
+                handle._bind(value._node)
+            return result.tensors
+
         try:
-            with device, _Relocating(queue).active():
-                return Trace(evaluate, trees.flatten((tuple(stand_ins), {}), []), stand_ins, (), reach)
+            with self._device, _Relocating(self._device._queue).active():
+                return _Trace(self._state, evaluate, trees.flatten((tuple(stand_ins), {}), []), stand_ins, (), reach)
         except TraceError as error:
             raise ExportError(_READS_BACK) from error
 
-    with inference.restoring() as reach:
-        trace = traced()
-        if trace.kept or reach.erratic or reach.unseen or reach.finish().failed():
-            _require_repeatable(trace, traced(Reach(inference.model, ())), traced())
-    if len(trace.results) != len(names[1]):
-        raise ExportError("the number of the model's outputs depends on the batch size")
-    plan, slots = trace.capture.plan, tuple(map(slot_of, trace.before))
-    plan.inputs, plan.outputs = slots[: len(inputs)], tuple(map(slot_of, trace.results))
-    plan.constants = {slot: data.tobytes() for slot, data in plan.constants.items()}
-    for slot, weight in zip(slots[len(inputs) :], trace.state, strict=True):
-        plan.constants[slot] = to_storage(weight.numpy(), weight.dtype).tobytes()
-    return Unlinked(_folded(plan), inputs, _specs(names[1], [value.node for value in trace.results]))
+    def _traced(self, function: Function, shapes: Shapes, output_names: Sequence[str]) -> _Traced:
+        stand_ins, inference = self._stand_ins(function, shapes), function.inference
+        inputs = _specs(function.input_names, [x._node for x in stand_ins])
+        with inference.restoring() as reach:
+            trace = self._trace(function, stand_ins)
+            changes_python = bool(trace.kept or reach.unseen or reach.finish().failed())
+            if changes_python or reach.erratic:
+                second = self._trace(function, stand_ins, Reach(inference.model, ()))
+                self._cached_from |= require_repeatable(trace, second, self._trace(function, stand_ins))
+        if len(trace.results) != len(output_names):
+            raise ExportError("the number of the model's outputs depends on the batch size")
+        self._state |= {key: each.handle for key, each in trace.reached.items() if each.is_written}
+        return _Traced(trace, inputs, _specs(output_names, [value.node for value in trace.results]), changes_python)
+
+    def _require_unaffected(self, function: Function, other: Function) -> None:
+        with function.inference.restoring(), other.inference.restoring():
+            order = function, function, other, function
+            first, second, _, last = (self._trace(each, self._stand_ins(each, each.batches[0])) for each in order)
+            require_unaffected(function.name, other.name, first, second, last)
+
+    def _unlinked(self, traced: _Traced) -> Unlinked:
+        trace, count, numbers = traced.trace, len(traced.inputs), {key: k for k, key in enumerate(self._state)}
+        plan, slots = trace.capture.plan, tuple(map(slot_of, trace.before))
+        plan.inputs, plan.outputs = slots[:count], tuple(map(slot_of, trace.results))
+        plan.constants = {slot: data.tobytes() for slot, data in plan.constants.items()}
+        state, finals = {}, {}
+        for slot, handle, after in zip(slots[count:], trace.state, trace.after[count:], strict=True):
+            if (key := id(handle)) in numbers:
+                state[slot], finals[slot] = numbers[key], slot_of(after)
+            else:
+                plan.constants[slot] = self._bytes[key] = self._bytes.get(key) or _stored(handle)
+        store_finals(plan, finals, slots)
+        launch_copies(trace.capture)
+        return Unlinked(_folded(plan, state), traced.inputs, traced.outputs, state)
 
 
-def _require_repeatable(first: Trace, second: Trace, third: Trace) -> None:
-    """A first call may fill a cache from shapes and weights. It may also leave tensors that no later call reads."""
-    inputs = sum(1 << INPUT_BITS + slot_of(each) for each in first.before[: len(first.positions)])
-    read = set(map(id, second.state))
-    for handle, value in zip(first.kept, first.kept_values, strict=True):
-        taint = value.node.buffer and value.node.buffer.taint
-        if id(handle) in read and taint and taint.suspects & inputs:
-            raise ExportError(CHANGES_STATE)
-    if any(isinstance(guard.value, Number) for guard in second.guards.bindings if not guard.holds()):
-        raise ExportError(CHANGES_STATE)
-    if _fingerprint(second) != _fingerprint(third):
-        raise ExportError(_VARIES)
+def _stored(tensor: Tensor) -> bytes:
+    return to_storage(tensor.numpy(), tensor.dtype).tobytes()
 
 
-def _fingerprint(trace: Trace) -> object:
-    plan = trace.capture.plan
-    return repr(plan.dispatches), [data.tobytes() for data in plan.constants.values()], list(map(id, trace.state))
-
-
-def _folded(plan: Plan[Program]) -> Plan[Program]:
+def _folded(plan: Plan[Program], state: Collection[int]) -> Plan[Program]:
     """What depends on weights alone is done now, on `cpu`, so that the file is the same whatever GPU is here."""
-    once, each_call = fold(plan)
+    once, each_call = fold(plan, state)
     specs = tuple(TensorSpec(str(slot), (plan.sizes[slot],), U8) for slot in once.outputs)
     entry = UnlinkedEntry("", "tuple", (), [Unlinked(once, (), specs)])
     results = Playback(link([entry], {}), queue_of("cpu")).run(0, [])

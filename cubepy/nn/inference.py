@@ -12,7 +12,7 @@ import numpy as np
 
 from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import U32, HostArray
 from cubepy.errors import DTypeError, ExportError
 from cubepy.nn.module import Module
 from cubepy.nn.training.model import Model
@@ -22,30 +22,27 @@ from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
-from cubepy.tensors.jit.functionalization import FunctionalMode, Producer, Snapshot
+from cubepy.tensors.jit.functionalization import FunctionalMode, Producer, Snapshot, constants
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.ops.creation import tensor
+from cubepy.tensors.ops.randomness import generator
 from cubepy.tensors.tensor import Tensor
 
 # By the id of a weight, a function that makes what stands in for it.
 Substitutes = Mapping[int, Callable[[], Tensor]]
-
-CHANGES_STATE = (
-    "the model changes its own state when it is called, and a bundle has none. "
-    "Pass that state in as an input, and return its new value."
-)
 
 
 class Result(NamedTuple):
     form: str  # "array", "tuple" or "dict"
     names: tuple[str, ...]
     tensors: tuple[Tensor, ...]
+    written: tuple[tuple[Tensor, Tensor], ...] = ()  # each tensor from outside that the call wrote, and its new value
 
 
 class Evaluating(FunctionalMode):
     def __init__(self, substitutes: Substitutes) -> None:
         super().__init__()
-        self._substitutes = substitutes
+        self._substitutes, self.draw_count = substitutes, 0
 
     def first_sight(self, handle: Handle) -> Snapshot:
         make = self._substitutes.get(id(handle))
@@ -56,7 +53,21 @@ class Evaluating(FunctionalMode):
         return False if is_mode else super().setting(key, read)
 
     def numbers(self, queue: Queue | None, dtype: Any, count: int, produce: Producer) -> list[Node]:
-        raise ExportError("the model draws random numbers in eval mode, and a bundle cannot. Pass them in as an input.")
+        if queue is None or produce != generator.draw:
+            raise ExportError(
+                "the model calls cb.seed, or steps an optimizer or a schedule, which a bundle cannot do. "
+                "A loaded bundle has a `seed` method."
+            )
+        words = self.draw(queue)
+        self.draw_count += 1
+        return words
+
+    def draw(self, queue: Queue) -> list[Node]:
+        """As after `cb.seed(0)`, so that calls can be compared, and the user's own draws stay as they were."""
+        return constants(queue, U32, (0, 0, self.draw_count))
+
+    def finish(self) -> None:
+        """Called once the model has returned."""
 
 
 class Inference:
@@ -112,9 +123,15 @@ class Inference:
     def call(self, inputs: Sequence[Tensor], mode: Evaluating) -> tuple[Result, list[Any]]:
         """The result, and the tensors from outside that the model read."""
         with no_grad(), mode.active():
-            result = self._result(self._returned(inputs))
-        if any(reached.is_written for reached in mode.reached.values()):
-            raise ExportError(CHANGES_STATE)
+            result = self._result(returned := self._returned(inputs))
+            mode.finish()
+        written = [each for each in mode.reached.values() if each.is_written]
+        if not (result.tensors or written):
+            raise ExportError(f"the model must return tensors, not a {type(returned).__name__} without any")
+        for handle, (old, _), now in written:
+            if (new := now._own_node).shape != old.shape or new.dtype != old.dtype:
+                raise ExportError(f"the model changes the shape or the dtype of a tensor that has {handle.shape}")
+        result = result._replace(written=tuple((each.handle, Tensor._of(each.now._own_node)) for each in written))
         state = [reached.handle for reached in mode.reached.values()]
         return result, [handle for handle in state if not any(handle is x for x in inputs)]
 
@@ -154,15 +171,13 @@ class Inference:
     def _result(self, returned: Any) -> Result:
         found: list[Tensor] = []
         names = tuple(_paths(trees.flatten(returned, found), ""))
-        if not found:
-            raise ExportError(f"the model must return tensors, not a {type(returned).__name__} without any")
         tensors = tuple(x.copy() for x in found)  # of what the mode shows, should one be a weight
         if isinstance(returned, dict) or dataclasses.is_dataclass(returned):
             return Result("dict", names, tensors)
         if not hasattr(returned, "_fields"):
             declared = tuple(getattr(self.model, "output_names", ()))
             names = declared if len(declared) == len(found) else _numbered("output", len(found))
-        return Result("array" if isinstance(returned, Tensor) else "tuple", names, tensors)
+        return Result("array" if isinstance(returned, Tensor | None) else "tuple", names, tensors)
 
 
 def _is_wide(given: Any) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import fnmatch
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.nn.inference import Evaluating, Inference, Result
 from cubepy.quantize.report import deviation
@@ -36,20 +37,25 @@ def _pinned(names: Iterable[str], widths: Mapping[str, str]) -> dict[str, str]:
     return pinned
 
 
+def _measured(results: Iterable[Result]) -> list[HostArray]:
+    """A call that returns nothing is judged by what it writes."""
+    return [x.numpy() for result in results for x in result.tensors or [value for _, value in result.written]]
+
+
 class Quantization:
     """`widths` holds each weight's by name, and `substitutes` what stands in for it by id."""
 
     def __init__(
         self,
-        inference: Inference,
+        inferences: Sequence[Inference],
         found: Mapping[str, Weight],
-        original: Result,
+        originals: Sequence[Result],
         asked: str,
         widths: Mapping[str, str],
         max_bytes: float = math.inf,
     ) -> None:
         """No weight is widened beyond `max_bytes`."""
-        self._inference, self._found, self._original = inference, found, [x.numpy() for x in original.tensors]
+        self._inferences, self._found, self._original = inferences, found, _measured(originals) if found else []
         self.widths: dict[str, str] = {}
         self.substitutes: dict[int, QuantizedWeight] = {}
         pinned = _pinned(found, widths)
@@ -69,8 +75,9 @@ class Quantization:
     def _error(self, names: Iterable[str]) -> float:
         """That of the worst output, when only these weights are quantized."""
         owners = (id(self._found[name].tensor) for name in names)
-        result, _ = self._inference.run(Evaluating({owner: self.substitutes[owner] for owner in owners}))
-        errors = [deviation(x.numpy(), y).relative for x, y in zip(result.tensors, self._original, strict=True)]
+        substitutes = {owner: self.substitutes[owner] for owner in owners}
+        outputs = _measured(each.run(Evaluating(substitutes))[0] for each in self._inferences)
+        errors = [deviation(x, y).relative for x, y in zip(outputs, self._original, strict=True)]
         return max(error if error < _MAX_ERROR else _MAX_ERROR for error in errors)
 
     def _widen_the_sensitive(self, names: list[str], max_bytes: float) -> None:

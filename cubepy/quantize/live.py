@@ -63,10 +63,10 @@ def quantize(
     inference = Inference(model, example_inputs)
     if not isinstance(module := inference.model, Module):
         raise DTypeError(f"quantize takes a module, not a {type(model).__name__}. `export` takes functions too.")
-    found, original = find_weights(inference)
+    found, (original,) = find_weights({"": inference})
     replaceable = _replaceable(module)
     found = {name: weight for name, weight in found.items() if id(weight.tensor) in replaceable}
-    quantization = Quantization(inference, found, original, weights, widths)
+    quantization = Quantization([inference], found, [original], weights, widths)
     quantized = inference.model = copy.deepcopy(module, dict(quantization.substitutes))
     for each in list(quantized.modules()):
         if names := tuple(name for name, value in vars(each).items() if isinstance(value, QuantizedWeight)):

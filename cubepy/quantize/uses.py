@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -71,20 +72,42 @@ def _described(weight: Tensor, is_in_rows: bool, is_transposed: bool) -> Weight:
     return Weight(weight, is_transposed, ("int4", "int8") * takes_integers + ("f16",) * takes_halves + ("f32",))
 
 
-def find_weights(inference: Inference) -> tuple[dict[str, Weight], Result]:
-    """Those that could be smaller, by name; and the model's result.
+def _modules(inferences: Mapping[str, Inference]) -> dict[str, Module]:
+    """By what goes before the names of their tensors. An entry of a bundle may be a module's method."""
+    found: dict[int, tuple[str, Module]] = {}
+    for name, inference in inferences.items():
+        owner = getattr(inference.model, "__self__", inference.model) if name else inference.model
+        if isinstance(owner, Module):
+            found.setdefault(id(owner), (name, owner))
+    return {f"{name}." * (len(found) > 1): module for name, module in found.values()}
 
-    They are parameters, and other tensors that matmuls or look-ups read, but never a module's buffers.
+
+def named_tensors(inferences: Mapping[str, Inference]) -> dict[str, Tensor]:
+    return {
+        prefix + name: each
+        for prefix, module in _modules(inferences).items()
+        for name, each in (*module.named_parameters(), *module.named_buffers())
+    }
+
+
+def find_weights(inferences: Mapping[str, Inference]) -> tuple[dict[str, Weight], list[Result]]:
+    """Those that could be smaller, by name; and the result of each entry.
+
+    They are parameters, and other tensors that matmuls or look-ups read, but never a module's buffers, nor state.
     """
-    watching, model = _Watching(), inference.model
-    result, state = inference.run(watching)
-    names = {id(each): name for name, each in model.named_parameters()} if isinstance(model, Module) else {}
-    buffers = set(map(id, model.buffers())) if isinstance(model, Module) else set()
+    results, read, in_rows = [], dict[int, Tensor](), dict[int, bool]()
+    for inference in inferences.values():
+        result, state = inference.run(watching := _Watching())
+        results.append(result)
+        read |= {id(each): each for each in state}
+        in_rows = watching.in_rows | in_rows
+    names = {id(each): name for name, each in reversed(named_tensors(inferences).items())}
+    buffers = {id(each) for module in _modules(inferences).values() for each in module.buffers()}
+    written = {id(handle) for result in results for handle, _ in result.written}
     found: dict[str, Weight] = {}
-    for each in state:
-        is_in_rows = id(each) in watching.in_rows
-        is_weight = isinstance(each, Parameter) or (is_in_rows and id(each) not in buffers)
+    for key, each in read.items():
+        is_weight = key not in written and (isinstance(each, Parameter) or (key in in_rows and key not in buffers))
         if is_weight and each.dtype.is_float and each.ndim > 1 and each.size >= _FEWEST_ELEMENTS:
-            is_transposed = each.ndim == 2 and watching.in_rows.get(id(each), False)
-            found[names.get(id(each), f"#{len(found)}")] = _described(each, is_in_rows, is_transposed)
-    return found, result
+            is_transposed = each.ndim == 2 and in_rows.get(key, False)
+            found[names.get(key, f"#{len(found)}")] = _described(each, key in in_rows, is_transposed)
+    return found, results

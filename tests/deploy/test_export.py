@@ -210,15 +210,6 @@ def chatty(x: Array[f32]) -> None:
         print(x[0, 0])
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        self.register_buffer("calls", cb.zeros(()))
-
-    def forward(self, x):
-        self.calls += 1
-        return x * self.calls
-
-
 class Remembering(nn.Module):
     last = 0.0
 
@@ -244,8 +235,7 @@ class Remembering(nn.Module):
         (lambda x: x.astype(cb.i64), {}, "64-bit"),
         (lambda x: chatty.forall(1)(x) or x, {}, "kernel `chatty` prints"),
         (lambda x: x * x.sum().item(), {}, "reads a tensor back"),
-        (lambda x: x + cb.normal(x.shape), {}, "draws random numbers"),
-        (Counting, {}, "changes its own state"),
+        (lambda x: cb.seed(1) or x, {}, "calls cb.seed"),
         (Remembering, {}, "changes its own state"),
         (lambda x: None, {}, "must return tensors"),
         (lambda x: (x, 3), {}, "returned a int"),
