@@ -11,6 +11,7 @@ from cubepy import nn
 
 NAME = "distilbert/distilgpt2"
 WIDTH, LAYERS, CONTEXT, END_OF_TEXT = 768, 6, 1024, 50256
+CHUNK = 8  # tokens that a bundle's `prompt` entry takes
 # Our names for the checkpoint's, up to "weight" or "bias".
 LAYER_NAMES = {
     "norm1.": "ln_1.",
@@ -77,6 +78,25 @@ def generate(model: GPT2, prompt: list[int], count: int) -> Iterator[int]:
         yield token
 
 
+def export(model: GPT2, path: str, capacity: int = CONTEXT) -> None:
+    """Both entries add their tokens to the cache inside the bundle, and give the likeliest next one."""
+    step = greedy(model, model.stack.make_cache(batch_size=1, capacity=capacity))
+    examples = {"prompt": np.zeros((1, CHUNK), np.int32), "step": np.zeros((1, 1), np.int32)}
+    cb.deploy.export({"prompt": step, "step": step}, examples, path)
+
+
+def generate_from(bundle: cb.deploy.Bundle, prompt: list[int], count: int) -> Iterator[int]:
+    bundle.reset()
+    while prompt:
+        entry, length = ("prompt", CHUNK) if len(prompt) >= CHUNK else ("step", 1)
+        tokens, prompt = bundle[entry]([prompt[:length]]), prompt[length:]
+    for number in range(count):
+        tokens = bundle["step"](tokens) if number else tokens
+        if (token := tokens.item()) == END_OF_TEXT:
+            return
+        yield token
+
+
 def main() -> None:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
@@ -84,6 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The best way to learn a new language is")
     parser.add_argument("--tokens", type=int, default=30)
+    parser.add_argument("--bundle", metavar="FILE", help="export the model to this file, and write from that")
     options = parser.parse_args()
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
     prompt = tokenizer.encode(options.prompt).ids or [END_OF_TEXT]
@@ -91,7 +112,12 @@ def main() -> None:
         parser.error(
             f"the model reads {CONTEXT} tokens: {len(prompt)} of the prompt and {options.tokens} more do not fit"
         )
-    print(tokenizer.decode([*prompt, *generate(pretrained(), prompt, options.tokens)]))
+    if options.bundle:
+        export(pretrained(), options.bundle)
+        tokens = generate_from(cb.deploy.load(options.bundle), prompt, options.tokens)
+    else:
+        tokens = generate(pretrained(), prompt, options.tokens)
+    print(tokenizer.decode([*prompt, *tokens]))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+import cubepy as cb
 from tests import rigs
 
 PROMPT = "The best way to learn a new language is"
@@ -75,6 +76,16 @@ def test_distilgpt2_writes_the_same_30_tokens_and_plans_its_step_once(device, to
     assert list(writing.generate(model, prompt, 30)) == expected
     assert len(expected) == 30
     assert traced == [len(prompt), 1]
+
+
+@pytest.mark.exhaustive
+def test_distilgpt2_writes_them_as_a_bundle_with_its_cache_inside(vulkan, torch, tmp_path):
+    writing = example("write_text")
+    prompt, expected = their_tokens(writing.NAME)
+    writing.export(writing.pretrained(), path := tmp_path / "gpt2.cube", capacity=40)
+    bundle = cb.deploy.load(path)
+    assert list(writing.generate_from(bundle, prompt, 30)) == expected
+    assert list(writing.generate_from(bundle, prompt + expected[:7], 3)) == expected[7:10]
 
 
 @pytest.mark.parametrize(
