@@ -10,8 +10,9 @@ import pytest
 
 import cubepy as cb
 from cubepy import cli
+from cubepy.deploy.format import writer
 from tests import rigs
-from tests.deploy import models
+from tests.deploy import handmade, models
 
 X = np.arange(6.0).reshape(2, 3)
 SCRIPT = """
@@ -44,6 +45,26 @@ def command(cpu, tmp_path, monkeypatch, capfd):
         return cli.main(list(map(str, words))), "".join(capfd.readouterr())
 
     return run
+
+
+def test_entries_dims_and_state(command):
+    Path("m.cube").write_bytes(b"".join(writer.encode(handmade.contents())))
+    _, text = command("inspect", "m.cube")
+    assert "state: 8,192 bytes in 1 buffer\ndraws random numbers\nentry add\n  dim rows: from 0 to 4\n" in text
+    assert "  dim columns: from 2 to 501 in multiples of 2\n  input x: i32[rows, columns]\n" in text
+    assert "  output total: i32[rows * columns]\nentry peek\n  output state: i32[2048]\n" in text
+    assert command("run", "m.cube", "i32[1,2]", "i8[1]", "--entry", "add") == (0, "total: i32[2]\n[ 6 -5]\n")
+    status, text = command("run", "m.cube")
+    assert status and "several entries: add, peek. Choose one with --entry." in text
+    status, text = command("bench", "m.cube", "--entry", "add")
+    assert not status and "median of" in text
+
+
+def test_run_takes_a_seed(command):
+    cb.deploy.export(lambda: cb.uniform(3), (), "m.cube")
+    assert command("run", "m.cube", "--seed", 5, "-o", "y.npy") == (0, "output: f32[3]\n")
+    cb.seed(5)
+    np.testing.assert_array_equal(np.load("y.npy"), cb.uniform(3).numpy())
 
 
 def test_from_onnx_to_outputs(command):

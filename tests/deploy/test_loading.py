@@ -65,7 +65,7 @@ def test_a_pipe_is_read_too(cpu, path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("megabytes", [100, pytest.param(4400, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", ["cpu", "vulkan", "wgpu"])
+@pytest.mark.parametrize("name", [pytest.param("cpu", marks=pytest.mark.exhaustive), "vulkan", "wgpu"])
 def test_loading_holds_no_copy_of_even_one_weight(name, megabytes, tmp_path):
     rigs.open_device(name)
     result = rigs.run_python("-m", "tests.deploy.large", path := tmp_path / "m.cube", megabytes, CUBEPY_DEVICE=name)

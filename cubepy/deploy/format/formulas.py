@@ -32,5 +32,7 @@ def specs_of(entry: Entry, variant: Variant, ports: Sequence[Port]) -> tuple[Ten
         form, binding, *needed = _FORMS[operation]
         operands = zip((formulas[left], formulas[right]), needed, strict=True)
         text = form.format(*(f"({x})" if own < least else x for (x, own), least in operands))
+        if operation == Operation.ADD and isinstance(term := formulas[right][0], int) and term < 0:
+            text = text.removesuffix(f"+ {term}") + f"- {-term}"
         formulas.append((text, binding) if len(text) <= _LONGEST else ("...", _ATOM))
     return tuple(TensorSpec(port.name, tuple(formulas[k][0] for k in port.shape), port.dtype) for port in ports)
