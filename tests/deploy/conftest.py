@@ -1,7 +1,8 @@
 import pytest
 
 import cubepy as cb
-from tests.deploy import models
+from cubepy.deploy.format import writer
+from tests.deploy import models, probes
 
 
 @pytest.fixture(scope="session")
@@ -10,4 +11,10 @@ def small_bundle(tmp_path_factory):
     path = tmp_path_factory.mktemp("bundle") / "small.cube"
     with cb.device("cpu"):
         cb.deploy.export(models.small(), models.small_inputs(2), path, batch_sizes=[1], metadata={"author": "é"})
+    return path
+
+
+@pytest.fixture(scope="session")
+def probe_bundle(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("bundle") / "probes.cube").write_bytes(b"".join(writer.encode(probes.contents())))
     return path

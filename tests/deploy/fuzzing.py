@@ -7,11 +7,12 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
-from tests.deploy import models, native
+from cubepy.deploy.format.contents import HEADER, MAGIC
+from tests.deploy import native, probes
 
-FAULT = struct.pack("<16I", 1, 0, *range(14))  # c/fuzz.c takes this from the end of its input
+# c/fuzz.c takes these from the end of its input: a fault, and the sizes of dims for each of two runs.
+TAIL = struct.pack("<24I", 1, 0, *range(14), *[2] * 4, 4, 4, 4, 200)
 
 
 def _shortened(code, level, strategy):
@@ -19,18 +20,36 @@ def _shortened(code, level, strategy):
     return code._replace(size=len(start), deflated=deflater.compress(start) + deflater.flush())
 
 
+def _format_1():
+    """Two plans of one step. The fixture is too large to fuzz quickly."""
+    x = 1, ord("x"), 7, 1, 2, 2, 3
+    notes = 1, 11, *struct.unpack("<3I", b"cubepy.work\0"), 3, *struct.unpack("<I", b"9 5\0")
+    buffers, kernels = (2, *(256, 0, 0, 0) * 2), (1, 1, ord("k"), 0, 64, 0, 4, 1, 1, 1, 0, 1, 1, 0)
+    words = (
+        *notes,
+        *buffers,
+        *kernels,
+        2,
+        *(word for batch in (2, 1) for word in (batch, 1, *x, 1, *x, 1, 0, 3, 2, 1, 0)),
+    )
+    size = HEADER.size + 4 * len(words)
+    return HEADER.pack(MAGIC, 1, 0, size, size) + struct.pack(f"<{len(words)}I", *words)
+
+
 def seeds():
-    """A real bundle, cut down to one kernel that reports faults, with each kind of DEFLATE block."""
-    whole = bundles.read(models.FORMAT_1)
-    number, kernel = next((k, each) for k, each in enumerate(whole.kernels) if each.name == "pick")
-    first = whole.variants[0]
-    first.plan.dispatches = [each._replace(program=0) for each in first.plan.dispatches if each.program == number]
-    buffers = tuple(buffer._replace(data=buffer.data[:4]) for buffer in whole.buffers)
+    """Format 1, and format 2 with all that it has, with each kind of DEFLATE block."""
+    yield _format_1() + TAIL
+    whole = probes.contents()
+    kernel, (_, peek) = whole.kernels[-1], whole.entries
     for kind in ((0, zlib.Z_DEFAULT_STRATEGY), (9, zlib.Z_FIXED), (9, zlib.Z_DEFAULT_STRATEGY)):
         codes = {language: _shortened(kernel.codes[language], *kind) for language in ("spirv", "wgsl")}
-        variants = (first, first._replace(batch_size=1))
-        small = whole._replace(buffers=buffers, kernels=(kernel._replace(codes=codes),), variants=variants)
-        yield b"".join(writer.encode(small)) + FAULT
+        yield (
+            b"".join(writer.encode(whole._replace(kernels=(kernel._replace(codes={}), kernel._replace(codes=codes)))))
+            + TAIL
+        )
+    for formulas in (probes.SOUND, *([each] for each, _ in probes.UNDEFINED)):
+        entries = probes.calculator("calculate", formulas), peek
+        yield b"".join(writer.encode(whole._replace(kernels=(), entries=entries))) + TAIL
 
 
 def command(folder, *options):

@@ -1,5 +1,10 @@
-"""Every player behind one interface. Names that the suite has for devices mean the player on that driver."""
+"""Every player behind one interface. Names that the suite has for devices mean the player on that driver.
 
+`find(name).run(path, calls)` loads a bundle once. A call is a dict of inputs, `Call(entry, inputs)`, `RESET` or
+`Seed(n)`. For each it gives a dict of outputs, None or a `Failure`.
+"""
+
+import base64
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +28,31 @@ class Failure(NamedTuple):
     message: str
 
 
+class Call(NamedTuple):
+    entry: str
+    inputs: dict
+
+
+class Seed(NamedTuple):
+    value: int
+
+
+RESET = "reset"
+
+
 def _failure(answers):
     return next((Failure(CODES[status], text) for status, text in answers if status), None)
+
+
+def _spelled_out(calls):
+    return [Call("", each) if isinstance(each, dict) else each for each in calls]
+
+
+def _dtypes(path):
+    """For each entry, those of its inputs and those of its outputs, by name."""
+    with bundles.opened(path) as contents:
+        firsts = {entry.name: entry.variants[0] for entry in contents.entries}
+    return {k: [{x.name: x.dtype for x in ports} for ports in (v.inputs, v.outputs)] for k, v in firsts.items()}
 
 
 class Native:
@@ -40,45 +68,66 @@ class Native:
         return [_failure([answer]) for answer in self.play(*(("load", path) for path in paths))]
 
     def run(self, path, calls):
-        """Load it once. For each dict of inputs, the dict of outputs or the failure."""
-        plans = {tuple(spec.shape for spec in each.inputs): each for each in bundles.read(path).variants}
-        chosen = [plans[tuple(np.shape(array) for array in inputs.values())] for inputs in calls]
+        calls, dtypes = _spelled_out(calls), _dtypes(path)
         with tempfile.TemporaryDirectory() as folder:
-            commands = [
-                self._commands(f"{folder}/{k}", *each) for k, each in enumerate(zip(chosen, calls, strict=True))
-            ]
-            loaded, *answers = self.play(("load", path), *(command for each in commands for command in each))
-            remaining = iter(answers)
-            failures = [_failure([loaded, *(next(remaining) for _ in each)]) for each in commands]
-            return [failure or self._outputs(f"{folder}/{k}", chosen[k]) for k, failure in enumerate(failures)]
+            scripts = [list(self._commands(f"{folder}/{k}", call, dtypes)) for k, call in enumerate(calls)]
+            loaded, *answers = self.play(("open", path), *(command for script in scripts for command in script))
+            remaining, results = iter(answers), []
+            for call, script in zip(calls, scripts, strict=True):
+                own = [next(remaining) for _ in script]
+                failure = _failure([loaded, *own])
+                has_outputs = isinstance(call, Call) and not failure
+                results.append(self._outputs(script, own, dtypes[call.entry][1]) if has_outputs else failure)
+            return results
 
     @staticmethod
-    def _commands(stem, plan, inputs):
-        for port in plan.inputs:
-            array = to_storage(convert(np.asarray(inputs[port.name]), port.dtype), port.dtype)
-            Path(f"{stem}.in.{port.name}").write_bytes(array.tobytes())
-        sets = [("set", port.name, f"{stem}.in.{port.name}") for port in plan.inputs]
-        gets = [("get", port.name, f"{stem}.out.{port.name}") for port in plan.outputs]
-        return [("batch", plan.batch_size), *sets, ("run",), *gets]
+    def _commands(stem, call, dtypes):
+        if not isinstance(call, Call):
+            yield ("reset",) if call == RESET else ("seed", call.value)
+            return
+        yield "entry", call.entry
+        for number, (name, dtype) in enumerate(dtypes[call.entry][0].items()):
+            array = np.asarray(call.inputs[name])
+            Path(f"{stem}.in.{number}").write_bytes(to_storage(convert(array, dtype), dtype).tobytes())
+            yield "shape", name, ",".join(map(str, array.shape))
+            yield "set", name, f"{stem}.in.{number}"
+        yield ("run",)
+        for number, name in enumerate(dtypes[call.entry][1]):
+            yield "get", name, f"{stem}.out.{number}"
+            yield "axes", name
 
     @staticmethod
-    def _outputs(stem, plan):
-        return {
-            name: from_storage(np.fromfile(f"{stem}.out.{name}", storage_dtype(dtype)).reshape(shape), dtype)
-            for name, shape, dtype in plan.outputs
-        }
+    def _outputs(script, answers, dtypes):
+        outputs = {}
+        for k, (verb, *operands) in enumerate(script):
+            if verb == "get":
+                (name, path), shape = operands, tuple(map(int, answers[k + 1][1].split()))
+                outputs[name] = from_storage(
+                    np.fromfile(path, storage_dtype(dtypes[name])).reshape(shape), dtypes[name]
+                )
+        return outputs
 
 
 class Web:
     FAILURE = "(error) => [error.code, error.message]"
     RUN = """
         const model = await load(given.address).catch((error) => error);
-        const arrays = { bool: Uint8Array, i8: Int8Array, u8: Uint8Array, i32: Int32Array, u32: Uint32Array };
-        const call = async (inputs) => {
+        const arrays = { u1: Uint8Array, i1: Int8Array, i4: Int32Array, u4: Uint32Array, f4: Float32Array };
+        const decoded = ([name, kind, text, shape]) => {
+          const [letters, bytes] = [atob(text), new Uint8Array(atob(text).length)];
+          for (let k = 0; k < bytes.length; k++) bytes[k] = letters.charCodeAt(k);
+          return [name, { data: new arrays[kind](bytes.buffer), shape }];
+        };
+        const encoded = ([name, { data, shape }]) =>
+          new Promise((resolve) => {
+            const onload = ({ target }) => resolve([name, target.result.split(",")[1] ?? "", shape]);
+            Object.assign(new FileReader(), { onload }).readAsDataURL(new Blob([data]));
+          });
+        const call = async ({ entry, inputs, seed }) => {
           if (model instanceof Error) throw model;
-          const typed = ({ name, dtype }) => [name, (arrays[dtype] ?? Float32Array).from(inputs[name])];
-          const outputs = Object.entries(await model.run(Object.fromEntries(model.inputs.map(typed))));
-          return Object.fromEntries(outputs.map(([name, { data, shape }]) => [name, [[...data], shape]]));
+          if (!inputs) return seed ? model.seed(BigInt(seed)) : model.reset();
+          const outputs = await model.entries[entry].run(Object.fromEntries(inputs.map(decoded)));
+          return { outputs: await Promise.all(Object.entries(outputs).map(encoded)) };
         };
     """
 
@@ -91,12 +140,33 @@ class Web:
 
     def run(self, path, calls):
         """The calls overlap."""
-        listed = [{name: np.ravel(array).tolist() for name, array in inputs.items()} for inputs in calls]
+        calls, dtypes = _spelled_out(calls), _dtypes(path)
+        given = {"address": self.browser.serve(path), "calls": [self._encoded(call, dtypes) for call in calls]}
         body = f"{self.RUN} return Promise.all(given.calls.map((each) => call(each).catch({self.FAILURE})));"
         return [
-            Failure(*found) if isinstance(found, list) else {k: np.reshape(*each) for k, each in found.items()}
-            for found in self.browser.script(body, {"address": self.browser.serve(path), "calls": listed})
+            Failure(*found) if isinstance(found, list) else found and self._decoded(found, dtypes[call.entry][1])
+            for call, found in zip(calls, self.browser.script(body, given), strict=True)
         ]
+
+    @staticmethod
+    def _kind(dtype):
+        """Of the typed array that holds it."""
+        return "f4" if dtype.is_float else np.dtype(dtype).str[1:] if dtype.is_integer else "u1"
+
+    def _encoded(self, call, dtypes):
+        if not isinstance(call, Call):
+            return {} if call == RESET else {"seed": str(call.value)}
+        arrays = {k: np.asarray(call.inputs[k]).astype(self._kind(dtype)) for k, dtype in dtypes[call.entry][0].items()}
+        inputs = [
+            [k, x.dtype.str[1:], base64.b64encode(x.tobytes()).decode(), list(x.shape)] for k, x in arrays.items()
+        ]
+        return {"entry": call.entry, "inputs": inputs}
+
+    def _decoded(self, found, dtypes):
+        return {
+            name: np.frombuffer(base64.b64decode(text), self._kind(dtypes[name])).reshape(shape)
+            for name, text, shape in found["outputs"]
+        }
 
 
 class Python:
@@ -110,6 +180,22 @@ class Python:
         except cb.deploy.BundleError as error:
             return Failure("newer-bundle" if "Upgrade" in str(error) else "bad-bundle", str(error))
         return None
+
+    def run(self, path, calls, device="cpu"):
+        bundle = cb.deploy.load(path, device)
+        return [self._result(bundle, call) for call in _spelled_out(calls)]
+
+    @staticmethod
+    def _result(bundle, call):
+        if not isinstance(call, Call):
+            return bundle.reset() if call == RESET else bundle.seed(call.value)
+        entry = bundle[call.entry]
+        try:
+            found = entry(**call.inputs)
+        except cb.CubeError as error:
+            return Failure(type(error).__name__, str(error))
+        arrays = found.values() if isinstance(found, dict) else found if isinstance(found, tuple) else [found]
+        return dict(zip((spec.name for spec in entry.outputs), arrays, strict=False))  # a call may return nothing
 
 
 def find(name):

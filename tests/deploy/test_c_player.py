@@ -8,9 +8,8 @@ import pytest
 
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
-from cubepy.deploy.work import WORK_NOTE
 from tests.backends import poor_loader
-from tests.deploy import models, native, players
+from tests.deploy import models, native, players, probes
 
 
 @pytest.fixture
@@ -137,26 +136,66 @@ def test_a_cache_reaches_the_driver_only_if_it_is_whole_and_the_drivers_own(smal
 
 
 def test_a_run_is_cut_by_its_work(small_bundle, sets, tmp_path):
-    def submissions(note, **variables):
-        """Those of a run. One more uploads the weights."""
-        notes = {} if note is None else {WORK_NOTE: note}
-        path.write_bytes(b"".join(writer.encode(contents._replace(notes=notes))))
-        _, output, log = run_poorly(("load", path), sets, tmp_path, **variables)
+    def submissions(contents, **variables):
+        """Those of each run: the second uses the first's commands, if they were kept. One more uploads the weights."""
+        path.write_bytes(b"".join(writer.encode(contents)))
+        _, output, log = run_poorly(("load", path), [*sets, ("run",)], tmp_path, **variables)
         outputs.add(output)
-        return len(poor_loader.events(log, "submit")) - 1
+        return (len(poor_loader.events(log, "submit")) - 1) / 2
 
     contents, path, outputs = bundles.read(small_bundle), tmp_path / "heavy.cube", set()
-    steps = len(contents.variants[0].plan.dispatches)
-    assert steps > 2 and submissions(contents.notes[WORK_NOTE]) == submissions(None) == 1
-    assert submissions(f"{10**12} " * steps) == steps
-    assert submissions(f"{10**11} " * steps, deviceType=2) == -(-steps // 2)
+    steps = contents.entries[0].variants[0].steps
+    assert len(steps) > 2 and submissions(contents) == 1
+    assert submissions(probes.with_work(contents, 10**11), deviceType=2) == -(-len(steps) // 2)
+    assert submissions(probes.with_work(contents, 10**12, repeats=3)) == 3 * len(steps) > 16
     (raised,) = players.find("wgpu").run(path, [models.small_inputs(2)])
     (whole,) = players.find("wgpu").run(small_bundle, [models.small_inputs(2)])
     assert np.array_equal(raised["raised"], whole["raised"])
 
-    # With no note, the size of each grid decides. Cubes beyond the real ones end at once.
-    plan = contents.variants[0].plan
-    k = next(k for k, step in enumerate(plan.dispatches) if contents.kernels[step.program].shared_bytes)
-    plan.dispatches[k] = plan.dispatches[k]._replace(cubes=(65_535, 1))
-    assert submissions(None) > 1
+    # Where the work is unknown, the size of each grid decides. Cubes beyond the real ones end at once.
+    k = next(k for k, step in enumerate(steps) if contents.kernels[step.kernel].shared_bytes)
+    assert submissions(probes.with_work(contents, 0, cubes={k: 65_537})) > 1
     assert len(outputs) == 1
+
+
+def test_it_describes_entries_and_dims_and_new_sizes_allocate_nothing(vulkan, probe_bundle, tmp_path):
+    np.ones(8, np.int32).tofile(eight := tmp_path / "eight")
+    np.ones(2, np.int32).tofile(two := tmp_path / "two")
+    described = (
+        f"{vulkan.name} | x:3,{{0}}(rows 0 4 1),{{1}}(columns 2 501 2) y:1,{{2}}(rows 0 4 1) -> total:3,{{3}} none"
+    )
+    script = [
+        (("open", tmp_path / "absent"), 1, f"cannot read {tmp_path}/absent: No such file or directory"),
+        (("open", tmp_path), 1, f"cannot read {tmp_path}: it is not a regular file"),
+        (("open", probe_bundle), 0, ""),
+        (("starve", 0), 0, None),
+        (("entries",), 0, "add peek"),
+        (("describe", "absent"), 0, described.format(4, 500, 4, 0)),
+        (("entry", "sub"), 1, "the bundle has no entry `sub`"),
+        (("set", "x", eight), 1, "input `x` has 8000 bytes, not 32. Give its shape first, with cubepy_set_shape."),
+        (("batch", 2), 1, "the bundle was not exported for batch size 2. Give a dim's size with cubepy_set_shape."),
+        (("shape", "x", "8"), 1, "input `x` has 2 axes, not 1"),
+        (("shape", "x", "4,2"), 0, ""),
+        (("set", "x", eight), 0, ""),
+        (("set", "y", four := tmp_path / "four"), 0, ""),
+        (("run",), 0, ""),
+        (("entry", "peek"), 0, ""),
+        (("get", "state", tmp_path / "out"), 1, "there are no outputs until a run succeeds"),
+        (("run",), 0, ""),
+        (("entry", "add"), 0, ""),
+        (("run",), 0, ""),
+        (("describe", "absent"), 0, described.format(4, 2, 4, 8)),
+        (("get", "total", tmp_path / "total"), 0, ""),
+        (("shape", "x", "1,2"), 0, ""),
+        (("run",), 1, "input `x` has not been set"),
+        (("set", "x", two), 0, ""),
+        (("reset",), 0, ""),
+        (("seed", 1), 0, ""),
+        (("starve", 0), 0, "0"),
+    ]
+    four.write_bytes(bytes(4))
+    answers = players.find("vulkan").play(*(line[0] for line in script))
+    assert answers == [
+        (status, found if text is None else text) for (_, status, text), (_, found) in zip(script, answers, strict=True)
+    ]
+    assert np.fromfile(tmp_path / "total", np.int32).tolist() == (probes.START[:8] + 2).tolist()

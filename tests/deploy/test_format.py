@@ -7,26 +7,29 @@ import pytest
 
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
-from cubepy.deploy.format.contents import Buffer, Code, Contents, Kernel, TensorSpec, Variant
+from cubepy.deploy.format.contents import Buffer, Code, Contents, Entry, Kernel, Kind, Port, Step, Variant
 from cubepy.dsl.types import F32, I32
-from cubepy.runtime.replay.plan import Dispatch, Plan
+from cubepy.runtime.sizes.dims import Dim
+from cubepy.runtime.sizes.expressions import Expression, Operation
 from tests.deploy import fuzzing, models, native, players
 
 READERS = ("cpu", "vulkan", "chromium")
 
-X, STEP = TensorSpec("x", (2, 32), F32), Dispatch(0, (1, 2), [], (1, 1))
 CODES = dict.fromkeys(("spirv", "wgsl", "numpy"), Code("main", 8, Code.of("", b"four").deflated))
 KERNEL = Kernel("k", (), 1, 0, 0, (True, False), (), CODES)
-BUFFERS = (Buffer(256), Buffer(256), Buffer(256, b"data"))
+BUFFERS = (Buffer(256), Buffer(256), Buffer(256, Kind.WEIGHT, b"data"))
+CONSTANTS = tuple(Expression(Operation.CONSTANT, value) for value in (2, 32, 1 << 16, -1))
+X, STEP = Port("x", F32, 1, (0, 1)), Step(0, 0, 0, (1, 2))
+PLAN = Variant(CONSTANTS, (), 0, (), (X,), (X,), (STEP,))
+ENTRY = Entry("", "array", (), (PLAN,))
+DIMS, DIM = (Dim("dim", min=2, max=9, multiple_of=2),), Expression(Operation.DIM, 0)
 
 
-def variant(step=STEP, inputs=(1,), outputs=(1,), output=X):
-    return Variant(2, (X,), (output,), Plan([], [step], inputs, outputs))
-
-
-def file(buffers=BUFFERS, kernel=KERNEL, plans=None, **of_variant):
-    plans = (variant(**of_variant),) if plans is None else plans
-    return b"".join(writer.encode(Contents({"key": "text"}, buffers, (kernel,), plans)))
+def file(buffers=BUFFERS, kernel=KERNEL, entries=None, dims=(), plans=None, more=None, **of_plan):
+    """`more` is expression 4."""
+    plan = PLAN._replace(expressions=(*CONSTANTS, more) if more else CONSTANTS, **of_plan)
+    entries = (ENTRY._replace(dims=dims, variants=(plan,) if plans is None else plans),) if entries is None else entries
+    return b"".join(writer.encode(Contents({"key": "text"}, buffers, (kernel,), entries)))
 
 
 def patched(data, at, word):
@@ -46,7 +49,7 @@ def broken_files():
     yield real + b"\n", "was altered: it has"
     yield real.replace(b"\r\n", b"\n"), "not a cubepy bundle"
     yield b"<!doctype html>" * 9, "not a cubepy bundle"
-    yield patched(real, 8, 2), "has format 2, which is newer than 1. Upgrade"
+    yield patched(real, 8, 3), "has format 3, which is newer than 2. Upgrade"
     yield patched(plain, (b"\1\0\0\0k\0", 8), 4), "`k` needs a feature that is newer"
     yield patched(plain, 8, 0), "its header is wrong"
     yield patched(plain, 28, 1), "its header is wrong"
@@ -58,18 +61,46 @@ def broken_files():
     yield patched(plain, (b"\1\0\0\0x\0", 8), 8), "a dtype is out of range"
     yield file(buffers=()), "no buffer for faults"
     yield file(buffers=(*BUFFERS, Buffer(100))), "a buffer's size is wrong"
-    yield file(buffers=(*BUFFERS, Buffer(256, bytes(260)))), "a buffer's size is wrong"
+    yield file(buffers=(*BUFFERS, Buffer(256, Kind.WEIGHT, bytes(260)))), "a buffer's size is wrong"
     yield file(kernel=KERNEL._replace(scalar_bytes=132)), "the size of a kernel's scalars is out of range"
     yield file(kernel=KERNEL._replace(units=0)), "a kernel's layout is wrong"
     yield file(plans=()), "it has no plan"
-    yield file(plans=(variant(), variant(output=X._replace(dtype=I32)))), "inputs or outputs differ"
-    yield file(inputs=(2,)), "an input's buffer is taken"
-    yield file(outputs=(3,)), "a buffer's number is out of range"
-    yield file(output=X._replace(shape=(1 << 16,) * 4)), "a tensor is larger than its buffer"
-    yield file(step=STEP._replace(program=1)), "a kernel's number is out of range"
-    yield file(step=STEP._replace(cubes=(1, 65536))), "a step's grid is out of range"
-    yield file(step=STEP._replace(buffers=(2, 1))), "a step writes a weight"
-    yield file(step=STEP._replace(buffers=(1, 1))), "a buffer that it binds twice"
+    yield file(plans=(PLAN, PLAN._replace(outputs=(X._replace(dtype=I32),)))), "inputs or outputs differ"
+    yield file(plans=(PLAN, PLAN._replace(inputs=(X._replace(shape=(0,)),)))), "inputs or outputs differ"
+    yield file(inputs=(X._replace(buffer=2),)), "an input's buffer is taken"
+    yield file(outputs=(X._replace(buffer=3),)), "a buffer's number is out of range"
+    yield file(outputs=(X._replace(shape=(2,) * 4),)), "a tensor is larger than its buffer"
+    yield file(outputs=(X._replace(shape=(3,)),)), "an axis is out of range"
+    yield file(steps=(STEP._replace(kernel=1),)), "a kernel's number is out of range"
+    yield file(steps=(STEP._replace(buffers=(2, 1)),)), "a step writes a weight"
+    yield file(steps=(STEP._replace(buffers=(1, 1)),)), "a buffer that it binds twice"
+    yield file(buffers=(*BUFFERS, Buffer(256, 4))), "a buffer's kind is out of range"
+    yield file(buffers=(*BUFFERS, Buffer(256, Kind.SCRATCH, b"data"))), "a scratch buffer has data"
+    yield file(buffers=(*BUFFERS, *[Buffer(256, Kind.RANDOM)] * 2)), "it has two random states"
+    weight = struct.pack("<2I", 256, Kind.WEIGHT)
+    yield patched(plain, (weight, 8), 0), "its data is out of order"
+    yield patched(plain, (b"main", 12), len(plain) - 6), "its data is out of order"
+    yield patched(twice := file(buffers=(*BUFFERS, BUFFERS[2])), (weight, 8), len(twice) - 4), "out of order"
+    yield file(entries=()), "it has no entry"
+    yield file(entries=(ENTRY, ENTRY)), "two entries have the same name"
+    yield patched(file(entries=(ENTRY._replace(name="one"),)), (b"one", 4), 3), "what an entry returns is out of"
+    varying = file(dims=DIMS, more=DIM, inputs=(X._replace(shape=(4,)),))
+    for offset, word in ((4, 9), (8, 1), (8, 2**31), (12, 0)):
+        yield patched(varying, (b"dim\0", offset), word), "a dim's bounds are wrong"
+    yield file(dims=DIMS), "a dim is the axis of no input"
+    yield file(more=DIM), "a dim's number is out of range"
+    yield file(more=Expression(10, 0)), "an operation is out of range"
+    for wrong in ((Operation.ADD, 4, 0), (Operation.LESS, 0, 4), (Operation.BIT_LENGTH, 0, 1)):
+        yield file(more=Expression(*wrong)), "an expression's number is out of range"
+    for field in ({"guards": (4,)}, {"size_words": (4,)}, {"outputs": (X._replace(shape=(4,)),)}):
+        yield file(sizes_buffer=1, **field), "an expression's number is out of range"
+    for field in ("cubes", "work"):
+        yield file(steps=(STEP._replace(**{field: 4}),)), "an expression's number is out of range"
+    yield file(more=Expression(Operation.MIN, 0), inputs=(X._replace(shape=(4,)),)), "neither a constant nor a dim"
+    for buffer, count in ((0, 1), (2, 1), (1, 65)):
+        yield file(sizes_buffer=buffer, size_words=(0,) * count), "a plan's sizes buffer is wrong"
+    first_grid = real.index(b"is_positive\0") + 40  # past the last port, the count of steps, and a kernel's number
+    yield patched(real, first_grid, 65536), "a step's grid is out of range"
     yield plain, "a kernel's code does not inflate"
 
 

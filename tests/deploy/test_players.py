@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import cubepy as cb
+from cubepy.deploy.format import writer
 from tests import rigs
-from tests.deploy import models, players
+from tests.deploy import models, players, probes
+from tests.deploy.players import RESET, Call, Seed
 
 DTYPES = (cb.bool, cb.i8, cb.u8, cb.i32, cb.u32, cb.f16, cb.bf16, cb.f32)
+PLAYERS = ("cpu", "vulkan", "wgpu", "chromium")
 
 
 @pytest.mark.parametrize("name", [*players.ON_THIS_MACHINE, pytest.param("arm64", marks=pytest.mark.slow)])
@@ -92,3 +95,80 @@ def test_the_mobile_profile_runs_or_is_refused_by_name(name, tmp_path):
     else:
         assert result.code == "unsupported"
         assert re.match("kernel `half_plane_sums` needs f16 arithmetic, .* the portable profile", result.message)
+
+
+def adding(rows, columns, value=None, y_rows=None):
+    x = np.arange(8, 8 + rows * columns, dtype=np.int32).reshape(rows, columns)
+    return Call("add", {"x": x if value is None else x * 0 + value, "y": np.zeros(y_rows or rows, np.int8)})
+
+
+@pytest.mark.parametrize("name", PLAYERS)
+def test_dims_entries_state_and_seeds(name, probe_bundle):
+    peek, seed = Call("peek", {}), 2**64 - 2**31
+    sizes = [(1, 2), (3, 98), (3, 98), (0, 8), (4, 500), (1, 100), (2, 4)]
+    calls = [
+        peek,
+        *(adding(*each) for each in sizes),
+        Seed(seed),
+        peek,
+        RESET,
+        peek,
+        adding(2, 4),
+        RESET,
+        adding(4, 500),
+    ]
+    state, random, expected = probes.START.copy(), probes.RANDOM.copy(), []
+    for call in calls:
+        if call == RESET:
+            state = probes.START.copy()
+        elif isinstance(call, Seed):
+            random[:4] = seed % 2**32, seed >> 32, 0, 0
+        elif call is peek:
+            expected.append({"state": state.copy(), "random": random.copy(), "weight": probes.WEIGHT})
+        else:
+            x = call.inputs["x"]
+            state[: x.size] += x.ravel() * (1 if x.shape[1] < 100 else 2)
+            expected.append({"total": state[: x.size].copy()})
+    for found, wanted in zip(filter(None, players.find(name).run(probe_bundle, calls)), expected, strict=True):
+        models.assert_same(found, wanted, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["vulkan", "chromium"])
+def test_sizes_out_of_bounds_are_refused_with_the_dims_name(name, probe_bundle):
+    calls = {
+        "dim `rows` must be from 0 to 4, and axis 0 of input `x` is 5": adding(5, 2),
+        "dim `columns` must be from 2 to 501, and axis 1 of input `x` is 0": adding(1, 0),
+        "dim `columns` must be a multiple of 2, and axis 1 of input `x` is 501": adding(1, 501),
+        "dim `rows` is 2, but axis 0 of input `y` is 3": adding(2, 2, y_rows=3),
+    }
+    *failures, after = players.find(name).run(probe_bundle, [*calls.values(), Call("peek", {})])
+    assert failures == [("bad-argument", message) for message in calls]
+    assert np.array_equal(after["state"], probes.START)
+
+
+@pytest.mark.parametrize("name", PLAYERS)
+def test_after_a_fault_state_must_be_reset(name, probe_bundle):
+    calls = [adding(1, 2), adding(1, 2, value=7), Call("peek", {}), adding(1, 2), RESET, adding(1, 2)]
+    before, fault, *refused, _, after = players.find(name).run(probe_bundle, calls)
+    assert "seven" in fault.message and all("reset" in each.message for each in refused)
+    models.assert_same(after, before, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["cpu", "vulkan", "chromium"])
+def test_expressions_are_evaluated_as_in_python_or_refused(name, tmp_path):
+    refused = [(probes.calculator(f"{k}", [each]), reason) for k, (each, reason) in enumerate(probes.UNDEFINED)]
+    refused += [
+        (probes.calculator("negative", axis=("*", "n", -1)), "an axis is out of range"),
+        (probes.calculator("wraps", axis=("*", "n", 2**32)), "an axis is out of range"),
+        (probes.calculator("long", axis=("*", "n", 2**29)), "a tensor is larger than its buffer"),
+        (probes.calculator("wide", cubes=("*", "n", 2**30)), "a step's grid is out of range"),
+        (probes.calculator("backwards", cubes=("*", "n", -1)), "a step's grid is out of range"),
+        (probes.calculator("idle", work=("*", "n", -1)), "a step's work is out of range"),
+        (probes.calculator("guarded", [("//", 1, 0)], guards=[1, ("<", "n", 2)]), "no plan for these"),
+    ]
+    entries = *(entry for entry, _ in refused), probes.calculator("sound", probes.SOUND, guards=[2**32])
+    (path := tmp_path / "sizes.cube").write_bytes(b"".join(writer.encode(probes.contents()._replace(entries=entries))))
+    *failures, found = players.find(name).run(path, [Call(each.name, {"x": np.zeros(2, np.int32)}) for each in entries])
+    for failure, (entry, reason) in zip(failures, refused, strict=True):
+        assert reason in failure.message, entry.name
+    assert found["words"].tolist() == [probes.value_of(each, 2) % 2**32 for each in probes.SOUND]

@@ -5,7 +5,12 @@ import pytest
 from PIL import Image
 
 import cubepy as cb
-from tests.deploy import browser, models
+from cubepy.deploy import bundle as bundles
+from cubepy.deploy.format import writer
+from cubepy.deploy.format.contents import Kind
+from cubepy.runtime.sizes.dims import Dim
+from cubepy.runtime.sizes.expressions import Expression, Operation
+from tests.deploy import browser, models, probes
 
 
 @pytest.fixture
@@ -57,6 +62,114 @@ def test_sources_descriptions_and_mistakes(chromium):
         assert failure.startswith("bad-argument: ") and reason in failure
 
 
+def test_entries_dims_and_their_mistakes(chromium, probe_bundle):
+    found = chromium.script(
+        """
+        const model = await load(given);
+        const { add, peek } = model.entries;
+        const x = (...values) => ({ data: BigInt64Array.from(values, BigInt), shape: [1, 2] });
+        const y = new Int8Array(1);
+        const calls = [
+          () => model.run({ x: x(1, 2), y }),
+          () => add.run({ x: new Int32Array(2), y }),
+          () => add.run({ x: x(0, 2 ** 31), y }),
+          () => add.run({ x: x(1, 2, 3), y }),
+          () => add.run({ x: { data: new Int32Array(2), shape: [0.5, 4] }, y }),
+          ...[-1, 0.5, 2 ** 53, 2n ** 64n, "1"].map((seed) => async () => model.seed(seed)),
+        ];
+        const failures = await Promise.all(calls.map((call) => call().catch((e) => `${e.code}: ${e.message}`)));
+        const { total } = await add.run({ x: x(-(2 ** 31), 2 ** 31 - 1), y });
+        const described = [add.inputs[0].shape, add.outputs[0].shape, add.dims.columns, add.batchSizes, peek.inputs];
+        return { failures, total: [...total.data], described };
+        """,
+        chromium.serve(probe_bundle),
+    )
+    assert found["described"] == [["rows", "columns"], [None], {"min": 2, "max": 501, "multipleOf": 2}, [], []]
+    assert found["total"] == [5 - 2**31, 2**31 - 7]
+    reasons = (
+        "the bundle's entries are add, peek",
+        "input `x` has several dims",
+        "input `x` holds 2147483648, which does not fit in i32",
+        "takes x [rows,columns], y [rows], not x [1,2] of 3 values",
+        "not x [0.5,4] of 2 values",
+        *["a seed is"] * 5,
+    )
+    for reason, failure in zip(reasons, found["failures"], strict=True):
+        assert failure.startswith("bad-argument: ") and reason in failure
+
+
+def test_it_streams_with_progress_and_can_be_aborted(chromium, tmp_path):
+    """The state is longer than the player's queue, and arrives in chunks that are not whole words."""
+    contents, state = probes.contents(), np.arange(4_500_000, dtype=np.int32) * 31
+    data = {"size": -(-state.nbytes // 256) * 256, "data": state.tobytes()}
+    buffers = tuple(each._replace(**data) if each.kind == Kind.STATE else each for each in contents.buffers)
+    entries = (contents.entries[0], probes.viewer(len(state)))
+    (path := tmp_path / "long.cube").write_bytes(
+        b"".join(writer.encode(contents._replace(buffers=buffers, entries=entries)))
+    )
+    found = chromium.script(
+        """
+        const bytes = new Uint8Array(await (await fetch(given)).arrayBuffer());
+        let cancelled = 0;
+        const chunks = (end, atEnd = (stream) => stream.close(), at = 0) =>
+          new ReadableStream({
+            pull: (to) => (at < end ? to.enqueue(bytes.slice(at, (at = Math.min(end, at + 999_983)))) : atEnd(to)),
+            cancel: () => cancelled++,
+          });
+        const progress = [];
+        const model = await load(chunks(bytes.length), { onProgress: (each) => progress.push(each) });
+        await model.entries.add.run({ x: { data: Int32Array.of(1, 1), shape: [1, 2] }, y: new Int8Array(1) });
+        model.reset();
+        const wrong = (await model.entries.peek.run()).state.data.filter((value, k) => value !== 31 * k).length;
+
+        const failure = (promise) => promise.then(() => null, (error) => `${error.name}: ${error.message}`);
+        const [stalled, early] = [new AbortController(), new AbortController()];
+        const stall = () => new Promise(() => setTimeout(() => stalled.abort(new Error("enough")), 50));
+        const failures = [
+          await failure(load(chunks(5e6, stall), { signal: stalled.signal })),
+          await failure(load(given, { signal: early.signal, onProgress: () => early.abort() })),
+          await failure(load(chunks(9e6 + 1))),
+          await failure(load(chunks(5e6, (stream) => stream.error(new Error("offline"))))),
+        ];
+        bytes[9e6] ^= 1;
+        failures.push(await failure(load(bytes)));
+        return { wrong, progress, failures, cancelled };
+        """,
+        chromium.serve(path),
+    )
+    size, loaded = path.stat().st_size, [each["loaded"] for each in found["progress"]]
+    assert found["wrong"] == 0 and found["cancelled"] == 1
+    assert {each["total"] for each in found["progress"]} == {size} == {loaded[-1]}
+    assert 0 < min(np.diff(loaded)) <= max(np.diff(loaded)) < 1e6
+    reasons = "Error: enough", "AbortError", f"it has 9000001 of its {size}", "offline", "checksum does not match"
+    for reason, failure in zip(reasons, found["failures"], strict=True):
+        assert reason in failure
+
+
+def test_a_run_is_cut_by_its_work(chromium, tmp_path):
+    paths = {work: tmp_path / f"{work}.cube" for work in (1, 15 * 10**9, 10**12)}
+    for work, path in paths.items():
+        path.write_bytes(b"".join(writer.encode(probes.with_work(probes.contents(), work, repeats=5))))
+    found = chromium.script(
+        """
+        const [{ submit }, results] = [GPUQueue.prototype, []];
+        for (const address of given) {
+          const model = await load(address);
+          let count = 0;
+          GPUQueue.prototype.submit = function (commands) {
+            count += commands.length;
+            submit.call(this, commands);
+          };
+          const { total } = await model.run({ x: { data: Int32Array.of(1, 2), shape: [1, 2] }, y: new Int8Array(1) });
+          results.push([count, ...total.data]);
+        }
+        return results;
+        """,
+        list(map(chromium.serve, paths.values())),
+    )
+    assert found == [[count, *np.add(probes.START[:2], [5, 10])] for count in (1, 3, 5)]
+
+
 def test_a_run_ends_where_only_a_submission_reveals_finished_work(chromium):
     """Firefox, but without its timer of 100 ms."""
     found = chromium.script(
@@ -84,10 +197,23 @@ def test_a_run_ends_where_only_a_submission_reveals_finished_work(chromium):
     assert found == {"ended": True, "submissions": 0}
 
 
-def test_the_demo_classifies_the_middle_of_a_photograph(chromium, tmp_path):
+@pytest.mark.parametrize("has_entries", [False, True])
+def test_the_demo_classifies_the_middle_of_a_photograph(has_entries, chromium, tmp_path):
     metadata = {"labels": "red\r\n<b>green</b>\r\nblue", "mean": "0.5, 0, 0", "std": "1, 0.5, 1"}
     with cb.device("cpu"):
-        cb.deploy.export(lambda x: x.mean((2, 3)), np.zeros((1, 3, 8, 8)), tmp_path / "model.cube", metadata=metadata)
+        cb.deploy.export(
+            lambda x: x.mean((2, 3)), np.zeros((1, 3, 8, 8)), path := tmp_path / "model.cube", metadata=metadata
+        )
+    if has_entries:  # with a side whose largest size, which the page should choose, is the one that the kernels are for
+        contents = bundles.read(path)
+        (entry,), side = contents.entries, Dim("side", min=4, max=11, multiple_of=4)
+        (plan,), eight = entry.variants, Expression(Operation.CONSTANT, 8)
+        expressions = tuple(Expression(Operation.DIM, 0) if each == eight else each for each in plan.expressions)
+        entries = (
+            entry._replace(name="other", variants=(plan._replace(inputs=()),)),
+            entry._replace(name="classify", dims=(side,), variants=(plan._replace(expressions=expressions),)),
+        )
+        path.write_bytes(b"".join(writer.encode(contents._replace(entries=entries))))
     photograph = Image.new("RGB", (64, 16), "blue")
     photograph.paste((0, 255, 0), (16, 0, 48, 16))
     photograph.save(tmp_path / "wide.png")

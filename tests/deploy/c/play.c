@@ -1,8 +1,9 @@
 /* Drives the C player, for tests and benchmarks:  play DRIVER COMMAND...
 
-   The commands are `load FILE`, `batch SIZE`, `set NAME FILE`, `run`, `get NAME FILE`, `describe KEY`, `time RUNS`,
-   `starve N` and `cached FILE CACHE`, which loads with a cache and rewrites it. Each prints one line, which starts
-   with `=` and its status. Files hold tensors' raw bytes. */
+   The commands are `load FILE` (from its bytes), `open FILE` (from its path), `cached FILE CACHE` (which rewrites the
+   cache), `entry NAME`, `batch SIZE`, `shape NAME 2,3`, `set NAME FILE`, `run`, `get NAME FILE`, `axes NAME` (of an
+   output), `reset`, `seed N`, `describe KEY`, `entries`, `time RUNS`, `starve N` and `memory` (the peak, in KiB).
+   Each prints one line, which starts with `=` and its status. Files hold tensors' raw bytes. */
 
 #define _POSIX_C_SOURCE 200112L
 
@@ -33,10 +34,39 @@ static char *read_file(const char *path, size_t *size) {
     return block + 1;
 }
 
-static void get(const char *name, const char *path) {
-    size_t size = 0;
+static cubepy_tensor output_named(const char *name) {
     for (size_t k = 0; cubepy_output(model, k); k++)
-        if (!strcmp(cubepy_output(model, k)->name, name)) size = cubepy_output(model, k)->size;
+        if (!strcmp(cubepy_output(model, k)->name, name)) return *cubepy_output(model, k);
+    return (cubepy_tensor){0};
+}
+
+static void set_shape(const char *name, char *axes) {
+    uint32_t shape[64], rank = 0;
+    for (char *axis = strtok(axes, ","); axis; axis = strtok(NULL, ",")) shape[rank++] = (uint32_t)atoll(axis);
+    cubepy_set_shape(model, name, shape, rank, &error);
+}
+
+static void print_axes(cubepy_tensor tensor) {
+    printf("= 0 ");
+    for (uint32_t axis = 0; axis < tensor.rank; axis++) printf("%lu ", (unsigned long)tensor.shape[axis]);
+    printf("\n");
+}
+
+static void print_entries(void) {
+    printf("= 0");
+    for (size_t k = 0; cubepy_entry(model, k); k++) printf(" %s", cubepy_entry(model, k));
+    printf("\n");
+}
+
+/* Not from getrusage, whose peak starts at the parent's. */
+static void note_peak_memory(void) {
+    FILE *file = fopen("/proc/self/status", "r");
+    for (char line[256]; fgets(line, sizeof line, file);) sscanf(line, "VmHWM: %20s", error.message);
+    fclose(file);
+}
+
+static void get(const char *name, const char *path) {
+    size_t size = output_named(name).size;
     char *data = malloc(size + 1);
     if (!cubepy_get_output(model, name, data, size, &error)) {
         FILE *file = fopen(path, "wb");
@@ -49,7 +79,11 @@ static void print_tensors(const cubepy_tensor *(*tensor_at)(const cubepy_model *
     const cubepy_tensor *tensor;
     for (size_t k = 0; (tensor = tensor_at(model, k)); k++) {
         printf(" %s:%d", tensor->name, (int)tensor->dtype);
-        for (uint32_t axis = 0; axis < tensor->rank; axis++) printf(",%lu", (unsigned long)tensor->shape[axis]);
+        for (uint32_t axis = 0; axis < tensor->rank; axis++) {
+            const cubepy_dim *dim = tensor->dims[axis];
+            printf(",%lu", (unsigned long)tensor->shape[axis]);
+            if (dim) printf("(%s %u %u %u)", dim->name, dim->min, dim->max, dim->multiple_of);
+        }
     }
 }
 
@@ -113,6 +147,26 @@ int main(int count, char **words) {
             const void *newer = cubepy_cache(model, &cache_size);
             FILE *file = fopen(words[k], "wb");
             if (!file || (newer && fwrite(newer, 1, cache_size, file) != cache_size) || fclose(file)) exit(2);
+        } else if (!strcmp(command, "open")) {
+            cubepy_free(model);
+            model = cubepy_load_file(words[++k], find_driver(words[1]), NULL, 0, &error);
+        } else if (!strcmp(command, "entry")) {
+            cubepy_set_entry(model, words[++k], &error);
+        } else if (!strcmp(command, "shape")) {
+            set_shape(words[k + 1], words[k + 2]);
+            k += 2;
+        } else if (!strcmp(command, "reset")) {
+            cubepy_reset(model, &error);
+        } else if (!strcmp(command, "seed")) {
+            cubepy_seed(model, strtoull(words[++k], NULL, 10), &error);
+        } else if (!strcmp(command, "memory")) {
+            note_peak_memory();
+        } else if (!strcmp(command, "axes")) {
+            print_axes(output_named(words[++k]));
+            continue;
+        } else if (!strcmp(command, "entries")) {
+            print_entries();
+            continue;
         } else if (!strcmp(command, "batch")) {
             cubepy_set_batch_size(model, (uint32_t)atoi(words[++k]), &error);
         } else if (!strcmp(command, "set")) {

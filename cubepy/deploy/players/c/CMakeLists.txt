@@ -11,7 +11,7 @@ option(CUBEPY_VULKAN "The Vulkan driver, which needs Vulkan's headers and links 
 option(CUBEPY_WEBGPU "The webgpu.h driver, which links to wgpu-native 29" ${APPLE})
 set(CUBEPY_WGPU_DIR "" CACHE PATH "Where a release of wgpu-native was unpacked")
 
-add_library(cubepy bundle.c inflate.c player.c)
+add_library(cubepy bundle.c file.c inflate.c player.c)
 target_include_directories(cubepy PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 set_target_properties(cubepy PROPERTIES C_STANDARD 99 C_STANDARD_REQUIRED ON POSITION_INDEPENDENT_CODE ON)
 

@@ -4,8 +4,8 @@
 
 #include "internal.h"
 
-uint32_t cubepy_crc32(const uint8_t *data, size_t size) {
-    uint32_t tables[4][256], crc = 0xFFFFFFFF; /* table k: a byte, and then k bytes of zero */
+uint32_t cubepy_crc32(uint32_t earlier, const uint8_t *data, size_t size) {
+    uint32_t tables[4][256], crc = ~earlier; /* table k: a byte, and then k bytes of zero */
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t value = byte;
         for (int bit = 0; bit < 32; bit++) {

@@ -6,13 +6,15 @@
 #include <string.h>
 
 #include "internal.h"
+#include "sizes.h"
 
 struct cubepy_model {
     Bundle bundle;
     const cubepy_driver *driver;
     Gpu *gpu;
-    uint32_t plan;
-    bool has_outputs, has_failed;
+    Entry *entry;
+    uint8_t seed[SEED_BYTES];
+    bool has_outputs, has_failed, needs_reset;
 };
 
 /* Messages are UTF-8, and JNI aborts on half a character. */
@@ -31,6 +33,10 @@ bool cubepy_fail(cubepy_error *error, cubepy_status status, const char *format, 
     if (length >= (int)sizeof error->message) drop_cut_character(error->message);
     error->status = status;
     return false;
+}
+
+bool cubepy_malformed(cubepy_error *error, const char *problem) {
+    return cubepy_fail(error, CUBEPY_BAD_BUNDLE, "the bundle is malformed: %s", problem);
 }
 
 static bool is_within(const Kernel *kernel, uint32_t need, uint32_t limit, const char *what, const char *device,
@@ -71,7 +77,7 @@ static bool watch_kernel(Bundle *bundle, const Step *step, Watcher *watcher, cub
     Watch watch = {0, step->kernel + 1, false};
     while (step->buffers[watch.binding] != FAULT_BUFFER) watch.binding++;
     watch.is_bound = watch.binding < kernel->binding_count;
-    char *code = cubepy_code(kernel, SPIRV, error);
+    char *code = cubepy_code(bundle, kernel, SPIRV, error);
     Code *result = &kernel->codes[SPIRV];
     bool is_done = code && watch.binding < MAX_BINDINGS && watcher(bundle, code, watch, result, error);
     free(code);
@@ -85,7 +91,7 @@ static bool watch_kernel(Bundle *bundle, const Step *step, Watcher *watcher, cub
 bool cubepy_watch_loops(Bundle *bundle, const char *device, Watcher *watcher, cubepy_error *error) {
     if (!strstr(device, "llvmpipe")) return true;
     bool *is_seen = cubepy_allocate(bundle, bundle->kernel_count, sizeof *is_seen, error);
-    for (const Plan *plan = bundle->plans; is_seen && plan < bundle->plans + bundle->plan_count; plan++)
+    for (const Plan *plan = bundle->plans; is_seen && plan; plan = plan->next)
         for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
             if (!is_seen[step->kernel] && !watch_kernel(bundle, step, watcher, error)) return false;
             is_seen[step->kernel] = true;
@@ -93,44 +99,62 @@ bool cubepy_watch_loops(Bundle *bundle, const char *device, Watcher *watcher, cu
     return is_seen;
 }
 
-/* The caller's error, cleared, or else the spare. */
-static cubepy_error *begin(cubepy_error *error, cubepy_error *spare) {
+cubepy_error *cubepy_begin(cubepy_error *error, cubepy_error *spare) {
     error = error ? error : spare;
     error->status = CUBEPY_OK;
     error->message[0] = '\0';
     return error;
 }
 
-static bool is_given(const void *pointer, const char *what, cubepy_error *error) {
+bool cubepy_is_given(const void *pointer, const char *what, cubepy_error *error) {
     return pointer || cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "%s is NULL", what);
 }
 
-static cubepy_model *load(const void *bytes, size_t size, const cubepy_driver *driver, const Blob *cache,
+static cubepy_model *load(const cubepy_source *source, const cubepy_driver *driver, const Blob *cache,
                           cubepy_error *error) {
     cubepy_error spare;
-    error = begin(error, &spare);
-    if (!is_given(bytes, "the bundle", error) || !is_given(driver, "the driver", error)) return NULL;
+    error = cubepy_begin(error, &spare);
+    if (!cubepy_is_given(source && source->read ? source : NULL, "the bundle", error) ||
+        !cubepy_is_given(driver, "the driver", error))
+        return NULL;
     cubepy_model *model = calloc(1, sizeof *model);
     if (!model) {
         cubepy_fail(error, CUBEPY_OUT_OF_MEMORY, "the host is out of memory");
         return NULL;
     }
+    Bundle *bundle = &model->bundle;
     model->driver = driver;
-    if (cubepy_read_bundle(&model->bundle, bytes, size, error))
-        model->gpu = cubepy_allocate(&model->bundle, 1, driver->state_bytes, error);
+    bundle->source = source;
+    if (cubepy_read_bundle(bundle, error)) model->gpu = cubepy_allocate(bundle, 1, driver->state_bytes, error);
     if (model->gpu) model->gpu->old_cache = cache;
-    if (model->gpu && driver->open(model->gpu, &model->bundle, error)) return model;
-    cubepy_free(model);
-    return NULL;
+    if (!model->gpu || !driver->open(model->gpu, bundle, error) || !driver->fill(model->gpu, bundle, LOADING, error)) {
+        cubepy_free(model);
+        return NULL;
+    }
+    bundle->source = NULL;
+    model->entry = bundle->entries;
+    return model;
+}
+
+static int read_memory(void *bytes, uint64_t offset, void *data, size_t size) {
+    memcpy(data, (const uint8_t *)bytes + offset, size);
+    return 0;
 }
 
 cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *driver, cubepy_error *error) {
-    return load(bytes, size, driver, NULL, error);
+    cubepy_source source = {size, read_memory, (void *)bytes};
+    return load(bytes ? &source : NULL, driver, NULL, error);
 }
 
 cubepy_model *cubepy_load_cached(const void *bytes, size_t size, const cubepy_driver *driver, const void *cache,
                                  size_t cache_size, cubepy_error *error) {
-    return load(bytes, size, driver, &(Blob){cache, cache ? (uint32_t)cache_size : 0}, error);
+    cubepy_source source = {size, read_memory, (void *)bytes};
+    return cubepy_load_source(bytes ? &source : NULL, driver, cache, cache_size, error);
+}
+
+cubepy_model *cubepy_load_source(const cubepy_source *source, const cubepy_driver *driver, const void *cache,
+                                 size_t cache_size, cubepy_error *error) {
+    return load(source, driver, &(Blob){cache, cache ? (uint32_t)cache_size : 0}, error);
 }
 
 const void *cubepy_cache(const cubepy_model *model, size_t *size) {
@@ -145,22 +169,32 @@ void cubepy_free(cubepy_model *model) {
     free(model);
 }
 
-static Plan *plan_of(const cubepy_model *model) { return &model->bundle.plans[model->plan]; }
-
-static const cubepy_tensor *tensor_at(const Ports *ports, size_t index) {
-    return index < ports->count ? &ports->ports[index].tensor : NULL;
+const char *cubepy_entry(const cubepy_model *model, size_t index) {
+    return model && index < model->bundle.entry_count ? model->bundle.entries[index].name : NULL;
 }
 
 const cubepy_tensor *cubepy_input(const cubepy_model *model, size_t index) {
-    return model ? tensor_at(&plan_of(model)->inputs, index) : NULL;
+    return model && index < model->entry->plan->inputs.count ? model->entry->inputs[index].tensor : NULL;
 }
 
 const cubepy_tensor *cubepy_output(const cubepy_model *model, size_t index) {
-    return model ? tensor_at(&plan_of(model)->outputs, index) : NULL;
+    const Ports *outputs = model ? &model->entry->plan->outputs : NULL;
+    return outputs && index < outputs->count ? &outputs->ports[index].tensor : NULL;
+}
+
+/* Plans that differ only in their guards share a batch size. */
+static Plan *first_plan_for(const Entry *entry, uint32_t batch_size) {
+    for (Plan *plan = entry->plans; plan < entry->plans + entry->plan_count; plan++)
+        if (plan->batch_size == batch_size) return plan;
+    return NULL;
 }
 
 uint32_t cubepy_batch_size(const cubepy_model *model, size_t index) {
-    return model && index < model->bundle.plan_count ? model->bundle.plans[index].batch_size : 0;
+    for (uint32_t k = 0; model && k < model->entry->plan_count; k++) {
+        const Plan *plan = &model->entry->plans[k];
+        if (first_plan_for(model->entry, plan->batch_size) == plan && !index--) return plan->batch_size;
+    }
+    return 0;
 }
 
 const char *cubepy_metadata(const cubepy_model *model, const char *key) {
@@ -171,44 +205,95 @@ const char *cubepy_metadata(const cubepy_model *model, const char *key) {
 
 const char *cubepy_device_name(const cubepy_model *model) { return model ? model->gpu->name : NULL; }
 
-cubepy_status cubepy_set_batch_size(cubepy_model *model, uint32_t batch_size, cubepy_error *error) {
+cubepy_status cubepy_set_entry(cubepy_model *model, const char *name, cubepy_error *error) {
     cubepy_error spare;
-    error = begin(error, &spare);
-    if (!is_given(model, "the model", error) || plan_of(model)->batch_size == batch_size) return error->status;
-    for (uint32_t number = 0; number < model->bundle.plan_count; number++) {
-        Plan *plan = &model->bundle.plans[number];
-        if (plan->batch_size != batch_size) continue;
-        for (uint32_t k = 0; k < plan->inputs.count; k++) plan->inputs.ports[k].is_set = false;
-        model->plan = number;
-        model->has_outputs = false;
+    error = cubepy_begin(error, &spare);
+    if (!cubepy_is_given(model, "the model", error) || !cubepy_is_given(name, "the name", error)) return error->status;
+    for (Entry *entry = model->bundle.entries; entry < model->bundle.entries + model->bundle.entry_count; entry++) {
+        if (strcmp(entry->name, name)) continue;
+        model->has_outputs &= entry == model->entry;
+        model->entry = entry;
         return CUBEPY_OK;
     }
-    cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "the bundle was not exported for batch size %lu",
-                (unsigned long)batch_size);
+    cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "the bundle has no entry `%s`", name);
     return error->status;
 }
 
-static Port *find_port(const Ports *ports, const char *what, const char *name, const void *data, size_t size,
-                       cubepy_error *error) {
-    if (!is_given(name, "the name", error) || (size && !is_given(data, "the data", error))) return NULL;
-    for (Port *port = ports->ports; port < ports->ports + ports->count; port++) {
-        if (strcmp(port->tensor.name, name)) continue;
-        if (port->tensor.size == size) return port;
-        cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "%s `%s` has %zu bytes, not %zu", what, name, port->tensor.size, size);
+cubepy_status cubepy_set_batch_size(cubepy_model *model, uint32_t batch_size, cubepy_error *error) {
+    cubepy_error spare;
+    error = cubepy_begin(error, &spare);
+    if (!cubepy_is_given(model, "the model", error)) return error->status;
+    Entry *entry = model->entry;
+    if (entry->plan->batch_size == batch_size && has_fixed_axes(entry, entry->plan)) return CUBEPY_OK;
+    Plan *plan = first_plan_for(entry, batch_size);
+    if (!plan) {
+        cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "the bundle was not exported for batch size %lu%s",
+                    (unsigned long)batch_size, entry->dim_count ? ". Give a dim's size with cubepy_set_shape." : "");
+        return error->status;
     }
-    cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "the bundle has no %s `%s`", what, name);
-    return NULL;
+    for (uint32_t k = 0; k < plan->inputs.count; k++) {
+        entry->inputs[k].tensor = &plan->inputs.ports[k].tensor;
+        entry->inputs[k].is_set = false;
+    }
+    entry->plan = plan;
+    model->has_outputs = false;
+    return CUBEPY_OK;
+}
+
+static bool find_port(const Ports *ports, const char *what, const char *name, uint32_t *number, cubepy_error *error) {
+    if (!cubepy_is_given(name, "the name", error)) return false;
+    for (*number = 0; *number < ports->count; ++*number)
+        if (!strcmp(ports->ports[*number].tensor.name, name)) return true;
+    return cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "the bundle has no %s `%s`", what, name);
+}
+
+static bool is_its_size(const cubepy_tensor *tensor, const char *what, const void *data, size_t size,
+                        const char *advice, cubepy_error *error) {
+    if (size && !cubepy_is_given(data, "the data", error)) return false;
+    return tensor->size == size || cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "%s `%s` has %zu bytes, not %zu%s", what,
+                                               tensor->name, tensor->size, size, advice);
+}
+
+cubepy_status cubepy_set_shape(cubepy_model *model, const char *name, const uint32_t *shape, uint32_t rank,
+                               cubepy_error *error) {
+    cubepy_error spare;
+    error = cubepy_begin(error, &spare);
+    uint32_t number;
+    if (!cubepy_is_given(model, "the model", error) || (rank && !cubepy_is_given(shape, "the shape", error)) ||
+        !find_port(&model->entry->plan->inputs, "input", name, &number, error))
+        return error->status;
+    Input *input = &model->entry->inputs[number];
+    if (rank != input->tensor->rank)
+        cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "input `%s` has %lu axes, not %lu", name,
+                    (unsigned long)input->tensor->rank, (unsigned long)rank);
+    if (error->status || !rank || !memcmp(shape, input->tensor->shape, rank * sizeof *shape) ||
+        !takes_shape(model->entry, number, shape, error))
+        return error->status;
+    input->own = model->entry->plans->inputs.ports[number].tensor;
+    input->own.shape = memcpy(input->shape, shape, rank * sizeof *shape);
+    input->own.size = cubepy_bytes(input->own.dtype, shape, rank);
+    input->tensor = &input->own;
+    input->is_set = false;
+    return CUBEPY_OK;
 }
 
 cubepy_status cubepy_set_input(cubepy_model *model, const char *name, const void *data, size_t size,
                                cubepy_error *error) {
     cubepy_error spare;
-    error = begin(error, &spare);
-    if (!is_given(model, "the model", error)) return error->status;
-    Port *port = find_port(&plan_of(model)->inputs, "input", name, data, size, error);
-    if (!port) return error->status;
-    if (size) memcpy(model->gpu->upload + port->staged, data, size);
-    port->is_set = true;
+    error = cubepy_begin(error, &spare);
+    uint32_t number;
+    if (!cubepy_is_given(model, "the model", error) ||
+        !find_port(&model->entry->plan->inputs, "input", name, &number, error))
+        return error->status;
+    Input *input = &model->entry->inputs[number];
+    const char *advice = model->entry->dim_count ? ". Give its shape first, with cubepy_set_shape." : "";
+    if (is_its_size(input->tensor, "input", data, size, advice, error) && size > input->room)
+        cubepy_malformed(error, "a tensor is larger than its buffer");
+    if (error->status) return error->status;
+    uint8_t *staged = model->gpu->upload + input->staged;
+    if (size) memcpy(staged, data, size);
+    memset(staged + size, 0, in_whole_words(size) - size);
+    input->is_set = true;
     return CUBEPY_OK;
 }
 
@@ -250,30 +335,73 @@ static void require_whole_loops(const Bundle *bundle, const uint8_t *fault, cube
                     bundle->kernels[kernel].name);
 }
 
+static bool is_working(const cubepy_model *model, cubepy_error *error) {
+    return !model->has_failed ||
+           cubepy_fail(error, CUBEPY_DEVICE_FAILED, "the device failed earlier. Load the model again.");
+}
+
+static bool is_ready(const cubepy_model *model, cubepy_error *error) {
+    const Input *inputs = model->entry->inputs;
+    for (const Input *input = inputs; input < inputs + model->entry->plan->inputs.count; input++)
+        if (!input->is_set)
+            return cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "input `%s` has not been set", input->tensor->name);
+    if (is_working(model, error) && model->needs_reset)
+        cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "a run failed, and left the state unspecified. Call cubepy_reset.");
+    return !error->status;
+}
+
 cubepy_status cubepy_run(cubepy_model *model, cubepy_error *error) {
     cubepy_error spare;
-    error = begin(error, &spare);
-    if (!is_given(model, "the model", error)) return error->status;
-    const Ports *inputs = &plan_of(model)->inputs;
-    for (const Port *port = inputs->ports; port < inputs->ports + inputs->count; port++)
-        if (!port->is_set) cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "input `%s` has not been set", port->tensor.name);
-    if (model->has_failed) cubepy_fail(error, CUBEPY_DEVICE_FAILED, "the device failed earlier. Load the model again.");
-    if (error->status == CUBEPY_OK)
-        model->has_failed = !model->driver->run(model->gpu, &model->bundle, model->plan, error);
-    if (error->status == CUBEPY_OK) require_whole_loops(&model->bundle, model->gpu->download, error);
+    error = cubepy_begin(error, &spare);
+    if (!cubepy_is_given(model, "the model", error)) return error->status;
+    const Bundle *bundle = &model->bundle;
+    model->has_outputs = false;
+    Plan *plan = is_ready(model, error) ? choose_plan(model->entry, error) : NULL;
+    if (!plan || !size_plan(bundle, model->entry, plan, model->gpu->upload, error)) return error->status;
+    model->entry->plan = plan;
+    model->has_failed = !model->driver->run(model->gpu, bundle, plan, error);
+    if (error->status == CUBEPY_OK) require_whole_loops(bundle, model->gpu->download, error);
     if (error->status == CUBEPY_OK && word_at(model->gpu->download))
-        describe_fault(&model->bundle, model->gpu->download, error);
+        describe_fault(bundle, model->gpu->download, error);
     model->has_outputs = error->status == CUBEPY_OK;
+    model->needs_reset = !model->has_outputs && bundle->has_state;
     return error->status;
 }
 
 cubepy_status cubepy_get_output(const cubepy_model *model, const char *name, void *data, size_t size,
                                 cubepy_error *error) {
     cubepy_error spare;
-    error = begin(error, &spare);
-    if (!is_given(model, "the model", error)) return error->status;
-    const Port *port = find_port(&plan_of(model)->outputs, "output", name, data, size, error);
-    if (!model->has_outputs) cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "there are no outputs until a run succeeds");
-    if (error->status == CUBEPY_OK && size) memcpy(data, model->gpu->download + port->staged, size);
+    error = cubepy_begin(error, &spare);
+    uint32_t number;
+    if (!cubepy_is_given(model, "the model", error) ||
+        !find_port(&model->entry->plan->outputs, "output", name, &number, error))
+        return error->status;
+    if (!model->has_outputs)
+        cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "there are no outputs until a run succeeds");
+    else if (is_its_size(cubepy_output(model, number), "output", data, size, "", error) && size)
+        memcpy(data, model->gpu->download + model->entry->plan->downloads[number].staged, size);
+    return error->status;
+}
+
+cubepy_status cubepy_reset(cubepy_model *model, cubepy_error *error) {
+    cubepy_error spare;
+    error = cubepy_begin(error, &spare);
+    if (!cubepy_is_given(model, "the model", error) || !is_working(model, error) || !model->bundle.has_state)
+        return error->status;
+    model->has_failed = !model->driver->fill(model->gpu, &model->bundle, RESETTING, error);
+    model->needs_reset = false;
+    return error->status;
+}
+
+cubepy_status cubepy_seed(cubepy_model *model, uint64_t seed, cubepy_error *error) {
+    cubepy_error spare;
+    error = cubepy_begin(error, &spare);
+    if (!cubepy_is_given(model, "the model", error) || !is_working(model, error) || !model->bundle.random_state)
+        return error->status;
+    put_word(model->seed, (uint32_t)seed);
+    put_word(model->seed + 4, (uint32_t)(seed >> 32));
+    model->bundle.random_state->kept = model->seed;
+    model->bundle.random_state->start.size = SEED_BYTES;
+    model->has_failed = !model->driver->fill(model->gpu, &model->bundle, SEEDING, error);
     return error->status;
 }

@@ -1,11 +1,11 @@
-/* The Vulkan driver. Each plan is recorded once, from upload to download, so a run only submits and waits. */
+/* The Vulkan driver. A plan is recorded from upload to download, and again only when its sizes change. */
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "vulkan_device.h"
 
-enum { BLOCK_BYTES = 128 << 20, WEIGHT_STAGING_BYTES = 4 << 20 };
+enum { BLOCK_BYTES = 128 << 20, WEIGHT_STAGING_BYTES = 4 << 20, MAX_KEPT_SUBMISSIONS = 16 };
 enum { ORDINARY_MEMORY = 0xF }; /* the flags that need no feature: device-local, host-visible, coherent and cached */
 
 /* An allocation, and a buffer over all of it. */
@@ -26,11 +26,8 @@ typedef struct {
     VkPipeline pipeline;
 } Pipeline;
 
-/* A plan's commands, as one buffer for each submission. */
-typedef struct {
-    uint32_t count;
-    VkCommandBuffer *commands;
-} Recording;
+/* A plan's commands, as one buffer for each submission. A run that has more records them in turn, each time. */
+typedef VkCommandBuffer Recording[MAX_KEPT_SUBMISSIONS];
 
 /* What comes before the driver's own data in a cache. Some drivers crash on data that is not theirs, or is damaged. */
 typedef struct {
@@ -41,12 +38,15 @@ typedef struct {
 typedef struct {
     Gpu gpu;
     Vulkan vk;
-    Block upload, download, *blocks;
+    Block upload, download, staging, *blocks;
+    uint8_t *staged; /* the memory of `staging`, through which buffers are filled */
     uint32_t block_count;
     Place *places;
     Pipeline *pipelines;
     VkDescriptorPool descriptors;
+    VkDescriptorSet *sets; /* for each step */
     VkCommandPool command_pool;
+    VkCommandBuffer filling;
     Recording *plans;
     VkFence fence;
     size_t barriers;
@@ -95,12 +95,13 @@ static uint8_t *create_staging(Vulkan *vk, Block *block, size_t size, bool is_re
     void *mapped;
     bool is_mapped = create_block(vk, block, size, wanted, needed, error) &&
                      CALL(MapMemory, vk->device, block->memory, 0, VK_WHOLE_SIZE, 0, &mapped);
-    return is_mapped ? memset(mapped, 0, size) : NULL;
+    return is_mapped ? mapped : NULL;
 }
 
 static void destroy_block(const Vulkan *vk, Block *block) {
     vk->DestroyBuffer(vk->device, block->buffer, NULL);
     vk->FreeMemory(vk->device, block->memory, NULL);
+    *block = (Block){0, 0};
 }
 
 /* Buffers share a few blocks, since a device may allow only 4,096 allocations. */
@@ -139,17 +140,20 @@ static void barrier(State *state, VkCommandBuffer commands, Work before, Work af
 
 static void separate(State *state, VkCommandBuffer commands) { barrier(state, commands, COMMANDS, COMMANDS); }
 
-/* New commands, which come after all earlier ones. */
-static VkCommandBuffer begin(State *state, cubepy_error *error) {
+static bool allocate_commands(State *state, VkCommandBuffer *commands, uint32_t count, cubepy_error *error) {
     const Vulkan *vk = &state->vk;
     VkCommandBufferAllocateInfo allocation = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, state->command_pool,
-                                              VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+                                              VK_COMMAND_BUFFER_LEVEL_PRIMARY, count};
+    return CALL(AllocateCommandBuffers, vk->device, &allocation, commands);
+}
+
+/* Drops what `commands` held. The new ones come after all earlier ones. */
+static bool begin(State *state, VkCommandBuffer commands, cubepy_error *error) {
+    const Vulkan *vk = &state->vk;
     VkCommandBufferBeginInfo info = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
-    VkCommandBuffer commands;
-    if (!CALL(AllocateCommandBuffers, vk->device, &allocation, &commands) || !CALL(BeginCommandBuffer, commands, &info))
-        return NULL;
+    if (!CALL(BeginCommandBuffer, commands, &info)) return false;
     separate(state, commands);
-    return commands;
+    return true;
 }
 
 static bool execute(State *state, VkCommandBuffer commands, cubepy_error *error) {
@@ -159,44 +163,38 @@ static bool execute(State *state, VkCommandBuffer commands, cubepy_error *error)
            CALL(WaitForFences, vk->device, 1, &state->fence, VK_TRUE, UINT64_MAX);
 }
 
-static bool execute_once(State *state, VkCommandBuffer commands, cubepy_error *error) {
+static bool finish(State *state, VkCommandBuffer commands, cubepy_error *error) {
     const Vulkan *vk = &state->vk;
-    if (!CALL(EndCommandBuffer, commands) || !execute(state, commands, error)) return false;
-    vk->FreeCommandBuffers(vk->device, state->command_pool, 1, &commands);
-    return true;
+    return CALL(EndCommandBuffer, commands) && execute(state, commands, error);
 }
 
 /* In pieces, so that loading needs little more memory than running. */
-static bool upload_weights(State *state, const Bundle *bundle, VkBuffer staging, uint8_t *mapped, cubepy_error *error) {
+static bool fill_buffers(Gpu *gpu, const Bundle *bundle, Filling filling, cubepy_error *error) {
+    State *state = (State *)gpu;
     const Vulkan *vk = &state->vk;
-    VkCommandBuffer commands = begin(state, error);
-    if (!commands) return false;
-    for (uint32_t k = 0; k < state->block_count; k++)
-        vk->CmdFillBuffer(commands, state->blocks[k].buffer, 0, VK_WHOLE_SIZE, 0);
-    separate(state, commands);
+    VkCommandBuffer commands = state->filling;
+    if (!begin(state, commands, error)) return false;
     for (uint32_t k = 0, staged = 0; k < bundle->buffer_count; k++) {
-        const Blob *data = &bundle->buffers[k].start;
+        const Buffer *buffer = &bundle->buffers[k];
         const VkDescriptorBufferInfo *range = &state->places[k].range;
-        for (uint32_t done = 0, size; done < data->size; done += size, staged += size) {
+        uint32_t end = buffer->start.size;
+        if (!is_filled(buffer, filling)) continue;
+        if (filling != SEEDING && end < buffer->size)
+            vk->CmdFillBuffer(commands, range->buffer, range->offset + end, buffer->size - end, 0);
+        for (uint32_t done = 0, size; done < end; done += size, staged += size) {
             if (staged == WEIGHT_STAGING_BYTES) {
-                if (!execute_once(state, commands, error) || !(commands = begin(state, error))) return false;
+                if (!finish(state, commands, error) || !begin(state, commands, error)) return false;
                 staged = 0;
             }
-            size = lesser(data->size - done, WEIGHT_STAGING_BYTES - staged);
-            memcpy(mapped + staged, data->data + done, size);
-            vk->CmdCopyBuffer(commands, staging, range->buffer, 1, &(VkBufferCopy){staged, range->offset + done, size});
+            size = lesser(end - done, WEIGHT_STAGING_BYTES - staged);
+            if (!cubepy_read_data(bundle, buffer, done, state->staged + staged, size, error)) return false;
+            vk->CmdCopyBuffer(commands, state->staging.buffer, range->buffer, 1,
+                              &(VkBufferCopy){staged, range->offset + done, size});
         }
     }
-    return execute_once(state, commands, error);
-}
-
-static bool fill_buffers(State *state, const Bundle *bundle, cubepy_error *error) {
-    Block staging = {0, 0};
-    uint8_t *mapped = create_staging(&state->vk, &staging, WEIGHT_STAGING_BYTES, false, error);
-    bool is_filled = mapped && upload_weights(state, bundle, staging.buffer, mapped, error);
-    state->vk.DeviceWaitIdle(state->vk.device); /* should a wait have failed */
-    destroy_block(&state->vk, &staging);
-    return is_filled;
+    if (!finish(state, commands, error)) return false;
+    if (!bundle->has_state && !bundle->random_state) destroy_block(vk, &state->staging);
+    return true;
 }
 
 static bool create_layouts(const Vulkan *vk, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
@@ -232,9 +230,9 @@ static bool create_pipeline(const Vulkan *vk, const Kernel *kernel, const void *
     return is_created;
 }
 
-static bool compile(const Vulkan *vk, const Kernel *kernel, VkPipelineCache cache, Pipeline *pipeline,
-                    cubepy_error *error) {
-    char *code = create_layouts(vk, kernel, pipeline, error) ? cubepy_code(kernel, SPIRV, error) : NULL;
+static bool compile(const Vulkan *vk, const Bundle *bundle, const Kernel *kernel, VkPipelineCache cache,
+                    Pipeline *pipeline, cubepy_error *error) {
+    char *code = create_layouts(vk, kernel, pipeline, error) ? cubepy_code(bundle, kernel, SPIRV, error) : NULL;
     if (!code) return false;
     cubepy_error cause = {CUBEPY_OK, ""};
     bool is_compiled = create_pipeline(vk, kernel, code, cache, pipeline, &cause);
@@ -245,7 +243,7 @@ static bool compile(const Vulkan *vk, const Kernel *kernel, VkPipelineCache cach
 
 static CacheHeader header_for(const Vulkan *vk, const uint8_t *data, size_t size) {
     const VkPhysicalDeviceProperties *own = &vk->properties;
-    CacheHeader header = {cubepy_crc32(data, size), own->vendorID, own->deviceID, own->driverVersion, {0}};
+    CacheHeader header = {cubepy_crc32(0, data, size), own->vendorID, own->deviceID, own->driverVersion, {0}};
     memcpy(header.uuid, own->pipelineCacheUUID, VK_UUID_SIZE);
     return header;
 }
@@ -282,7 +280,7 @@ static bool compile_all(State *state, Bundle *bundle, cubepy_error *error) {
     VkPipelineCache cache = VK_NULL_HANDLE;
     bool is_done = !state->gpu.old_cache || open_cache(vk, *state->gpu.old_cache, &cache, error);
     for (uint32_t k = 0; is_done && k < bundle->kernel_count; k++)
-        is_done = compile(vk, &bundle->kernels[k], cache, &state->pipelines[k], error);
+        is_done = compile(vk, bundle, &bundle->kernels[k], cache, &state->pipelines[k], error);
     is_done = is_done && (!cache || keep_cache(state, bundle, cache, error));
     vk->DestroyPipelineCache(vk->device, cache, NULL);
     return is_done;
@@ -301,12 +299,10 @@ static void order(State *state, VkCommandBuffer commands, const Kernel *kernel, 
     }
 }
 
-static bool record_step(State *state, VkCommandBuffer commands, const Kernel *kernel, const Step *step,
-                        cubepy_error *error) {
+static bool bind_step(State *state, const Kernel *kernel, const Step *step, cubepy_error *error) {
     const Vulkan *vk = &state->vk;
-    const Pipeline *pipeline = &state->pipelines[step->kernel];
     VkDescriptorSetAllocateInfo allocation = {VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, NULL, state->descriptors,
-                                              1, &pipeline->set_layout};
+                                              1, &state->pipelines[step->kernel].set_layout};
     VkWriteDescriptorSet write = {.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
                                   .descriptorCount = 1,
                                   .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER};
@@ -315,69 +311,74 @@ static bool record_step(State *state, VkCommandBuffer commands, const Kernel *ke
         write.pBufferInfo = &state->places[step->buffers[write.dstBinding]].range;
         vk->UpdateDescriptorSets(vk->device, 1, &write, 0, NULL);
     }
+    state->sets[step->number] = write.dstSet;
+    return true;
+}
+
+static void record_step(State *state, VkCommandBuffer commands, const Kernel *kernel, const Step *step) {
+    const Vulkan *vk = &state->vk;
+    const Pipeline *pipeline = &state->pipelines[step->kernel];
     order(state, commands, kernel, step);
     vk->CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->pipeline);
-    vk->CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->layout, 0, 1, &write.dstSet, 0, NULL);
+    vk->CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->layout, 0, 1,
+                              &state->sets[step->number], 0, NULL);
     if (kernel->scalar_bytes)
         vk->CmdPushConstants(commands, pipeline->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, kernel->scalar_bytes,
                              step->scalars);
     vk->CmdDispatch(commands, step->columns, step->rows, 1);
-    return true;
 }
 
-static void record_copy(State *state, VkCommandBuffer commands, uint32_t buffer, size_t staged, size_t size,
-                        bool is_upload) {
-    const VkDescriptorBufferInfo *range = &state->places[buffer].range;
-    if (size && is_upload)
-        state->vk.CmdCopyBuffer(commands, state->upload.buffer, range->buffer, 1,
-                                &(VkBufferCopy){staged, range->offset, size});
-    else if (size)
-        state->vk.CmdCopyBuffer(commands, range->buffer, state->download.buffer, 1,
-                                &(VkBufferCopy){range->offset, staged, size});
-}
-
-static void record_copies(State *state, VkCommandBuffer commands, const Ports *ports, bool is_upload) {
-    for (const Port *port = ports->ports; port < ports->ports + ports->count; port++)
-        record_copy(state, commands, port->buffer, port->staged, in_whole_words(port->tensor.size), is_upload);
-}
-
-static bool record_plan(State *state, Bundle *bundle, const Plan *plan, Recording *recording, cubepy_error *error) {
-    const Vulkan *vk = &state->vk;
+static void record_uploads(State *state, VkCommandBuffer commands, const Plan *plan) {
     const VkDescriptorBufferInfo *faults = &state->places[FAULT_BUFFER].range;
-    recording->commands = cubepy_allocate(bundle, (size_t)plan->step_count + 1, sizeof *recording->commands, error);
-    VkCommandBuffer commands = recording->commands ? begin(state, error) : NULL;
-    if (!commands) return false;
-    vk->CmdFillBuffer(commands, faults->buffer, faults->offset, FAULT_BYTES, 0);
-    record_copies(state, commands, &plan->inputs, true);
-    separate(state, commands);
-    const Step *end = cubepy_submission_end(&state->gpu, plan, plan->steps);
-    for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        if (step == end) {
-            recording->commands[recording->count++] = commands;
-            if (!CALL(EndCommandBuffer, commands) || !(commands = begin(state, error))) return false;
-            end = cubepy_submission_end(&state->gpu, plan, step);
-        }
-        if (!record_step(state, commands, &bundle->kernels[step->kernel], step, error)) return false;
+    state->vk.CmdFillBuffer(commands, faults->buffer, faults->offset, FAULT_BYTES, 0);
+    for (const Copy *copy = plan->uploads; copy <= plan->uploads + plan->inputs.count; copy++) {
+        const VkDescriptorBufferInfo *range = &state->places[copy->buffer].range;
+        if (copy->size)
+            state->vk.CmdCopyBuffer(commands, state->upload.buffer, range->buffer, 1,
+                                    &(VkBufferCopy){copy->staged, range->offset, copy->size});
     }
     separate(state, commands);
-    record_copy(state, commands, FAULT_BUFFER, 0, FAULT_BYTES, false);
-    record_copies(state, commands, &plan->outputs, false);
+}
+
+static void record_downloads(State *state, VkCommandBuffer commands, const Plan *plan) {
+    separate(state, commands);
+    for (const Copy *copy = plan->downloads; copy <= plan->downloads + plan->outputs.count; copy++) {
+        const VkDescriptorBufferInfo *range = &state->places[copy->buffer].range;
+        if (copy->size)
+            state->vk.CmdCopyBuffer(commands, range->buffer, state->download.buffer, 1,
+                                    &(VkBufferCopy){range->offset, copy->staged, copy->size});
+    }
     barrier(state, commands, COMMANDS, HOST);
-    recording->commands[recording->count++] = commands;
-    return CALL(EndCommandBuffer, commands);
+}
+
+static bool record_and_run(State *state, const Bundle *bundle, Plan *plan, cubepy_error *error) {
+    const Step *step = plan->steps, *last = plan->steps + plan->step_count;
+    uint32_t count = 0;
+    do {
+        VkCommandBuffer commands = state->plans[plan->number][count % MAX_KEPT_SUBMISSIONS];
+        if (!begin(state, commands, error)) return false;
+        if (!count++) record_uploads(state, commands, plan);
+        for (const Step *end = cubepy_submission_end(&state->gpu, plan, step); step < end; step++)
+            if (step->rows) record_step(state, commands, &bundle->kernels[step->kernel], step);
+        if (step == last) record_downloads(state, commands, plan);
+        if (!finish(state, commands, error)) return false;
+    } while (step < last);
+    plan->recorded = count <= MAX_KEPT_SUBMISSIONS ? count : 0;
+    return true;
 }
 
 static bool create_pools(State *state, const Bundle *bundle, cubepy_error *error) {
     const Vulkan *vk = &state->vk;
     VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1}; /* a pool may not be empty */
-    for (const Plan *plan = bundle->plans; plan < bundle->plans + bundle->plan_count; plan++)
+    for (const Plan *plan = bundle->plans; plan; plan = plan->next)
         for (uint32_t k = 0; k < plan->step_count; k++)
             size.descriptorCount += bundle->kernels[plan->steps[k].kernel].binding_count;
     VkDescriptorPoolCreateInfo descriptors = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
                                               .maxSets = (uint32_t)bundle->step_count + 1,
                                               .poolSizeCount = 1,
                                               .pPoolSizes = &size};
-    VkCommandPoolCreateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL, 0, vk->family};
+    VkCommandPoolCreateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL,
+                                        VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, vk->family};
     VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
     return CREATE(state->descriptors, CreateDescriptorPool, &descriptors) &&
            CREATE(state->command_pool, CreateCommandPool, &commands) && CREATE(state->fence, CreateFence, &fence);
@@ -390,23 +391,29 @@ static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
     state->places = cubepy_allocate(bundle, bundle->buffer_count, sizeof *state->places, error);
     state->pipelines = cubepy_allocate(bundle, bundle->kernel_count, sizeof *state->pipelines, error);
     state->plans = cubepy_allocate(bundle, bundle->plan_count, sizeof *state->plans, error);
+    state->sets = cubepy_allocate(bundle, bundle->step_count, sizeof *state->sets, error);
     if (error->status || !cubepy_open_vulkan(vk, bundle, gpu->name, error) || !create_pools(state, bundle, error) ||
         !(gpu->upload = create_staging(vk, &state->upload, bundle->upload_bytes, false, error)) ||
         !(gpu->download = create_staging(vk, &state->download, bundle->download_bytes, true, error)) ||
-        !place_buffers(state, bundle, error) || !fill_buffers(state, bundle, error) ||
+        !(state->staged = create_staging(vk, &state->staging, WEIGHT_STAGING_BYTES, false, error)) ||
+        !place_buffers(state, bundle, error) || !allocate_commands(state, &state->filling, 1, error) ||
         !compile_all(state, bundle, error))
         return false;
     gpu->is_discrete = vk->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
-    for (uint32_t k = 0; k < bundle->plan_count; k++)
-        if (!record_plan(state, bundle, &bundle->plans[k], &state->plans[k], error)) return false;
+    for (const Plan *plan = bundle->plans; plan; plan = plan->next) {
+        uint32_t submissions = lesser(plan->step_count + 1, MAX_KEPT_SUBMISSIONS);
+        if (!allocate_commands(state, state->plans[plan->number], submissions, error)) return false;
+        for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+            if (!bind_step(state, &bundle->kernels[step->kernel], step, error)) return false;
+    }
     return true;
 }
 
-static bool run_plan(Gpu *gpu, const Bundle *bundle, uint32_t plan, cubepy_error *error) {
-    (void)bundle;
-    const Recording *recording = &((State *)gpu)->plans[plan];
-    for (uint32_t k = 0; k < recording->count; k++)
-        if (!execute((State *)gpu, recording->commands[k], error)) return false;
+static bool run_plan(Gpu *gpu, const Bundle *bundle, Plan *plan, cubepy_error *error) {
+    State *state = (State *)gpu;
+    if (!plan->recorded) return record_and_run(state, bundle, plan, error);
+    for (uint32_t k = 0; k < plan->recorded; k++)
+        if (!execute(state, state->plans[plan->number][k], error)) return false;
     return true;
 }
 
@@ -426,11 +433,12 @@ static void close_driver(Gpu *gpu, const Bundle *bundle) {
         for (uint32_t k = 0; k < state->block_count; k++) destroy_block(vk, &state->blocks[k]);
         destroy_block(vk, &state->upload);
         destroy_block(vk, &state->download);
+        destroy_block(vk, &state->staging);
     }
     cubepy_close_vulkan(vk);
 }
 
 const cubepy_driver *cubepy_vulkan(void) {
-    static const cubepy_driver driver = {sizeof(State), open_driver, run_plan, close_driver};
+    static const cubepy_driver driver = {sizeof(State), open_driver, fill_buffers, run_plan, close_driver};
     return &driver;
 }

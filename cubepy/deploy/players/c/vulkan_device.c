@@ -155,7 +155,7 @@ static bool is_safe_from_turnip(const VkPhysicalDeviceProperties *properties, co
                       properties->driverVersion < VK_MAKE_VERSION(26, 2, 6);
     for (const Kernel *kernel = bundle->kernels; is_suspect && kernel < bundle->kernels + bundle->kernel_count;
          kernel++) {
-        char *code = cubepy_code(kernel, SPIRV, error);
+        char *code = cubepy_code(bundle, kernel, SPIRV, error);
         bool is_safe = code && !cubepy_has_signed_max(code, kernel->codes[SPIRV].size);
         free(code);
         if (!is_safe)

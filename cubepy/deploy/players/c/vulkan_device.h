@@ -21,7 +21,7 @@
     X(CreatePipelineCache) X(DestroyPipelineCache) X(GetPipelineCacheData)                                             \
     X(CreateDescriptorSetLayout) X(DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout)        \
     X(CreateDescriptorPool) X(DestroyDescriptorPool) X(AllocateDescriptorSets) X(UpdateDescriptorSets)                 \
-    X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) X(FreeCommandBuffers)                         \
+    X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers)                                               \
     X(BeginCommandBuffer) X(EndCommandBuffer) X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences)           \
     X(CmdBindPipeline) X(CmdBindDescriptorSets) X(CmdPushConstants) X(CmdDispatch)                                     \
     X(CmdCopyBuffer) X(CmdFillBuffer) X(CmdPipelineBarrier)

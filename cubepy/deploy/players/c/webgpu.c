@@ -10,6 +10,8 @@
 #include "internal.h"
 #include "wgpu.h"
 
+enum { MAX_QUEUED_BYTES = 16 << 20 };
+
 typedef struct {
     WGPUBindGroupLayout group_layout;
     WGPUComputePipeline pipeline;
@@ -23,7 +25,8 @@ typedef struct {
     WGPUQueue queue;
     WGPUBuffer scalars, readable, *buffers;
     Pipeline *pipelines;
-    WGPUBindGroup *groups; /* for the steps of each plan in turn */
+    WGPUBindGroup *groups; /* for each step */
+    uint8_t *piece;        /* of a buffer's data */
     bool is_answered;
     cubepy_error failure; /* the first that a callback heard */
 } State;
@@ -151,12 +154,45 @@ static WGPUBuffer create_buffer(State *state, uint64_t size, WGPUBufferUsage usa
 static bool create_buffers(State *state, const Bundle *bundle, cubepy_error *error) {
     state->scalars = create_buffer(state, (uint64_t)ALIGNMENT * (bundle->step_count + 1), WGPUBufferUsage_Uniform);
     state->readable = create_buffer(state, bundle->download_bytes, WGPUBufferUsage_MapRead);
-    for (uint32_t k = 0; k < bundle->buffer_count && !state->failure.status; k++) {
+    for (uint32_t k = 0; k < bundle->buffer_count && !state->failure.status; k++)
+        state->buffers[k] =
+            create_buffer(state, bundle->buffers[k].size, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc);
+    return is_sound(state, error);
+}
+
+static void submit(State *state, WGPUCommandEncoder encoder) {
+    WGPUCommandBuffer commands = wgpuCommandEncoderFinish(encoder, NULL);
+    if (!state->failure.status) wgpuQueueSubmit(state->queue, 1, &commands);
+    wgpuCommandBufferRelease(commands);
+    wgpuCommandEncoderRelease(encoder);
+}
+
+/* The queue holds a copy of each write until it has been submitted and carried out. */
+static void drain(State *state) {
+    submit(state, wgpuDeviceCreateCommandEncoder(state->device, NULL));
+    if (!state->failure.status) wgpuDevicePoll(state->device, true, NULL);
+}
+
+static bool fill_buffers(Gpu *gpu, const Bundle *bundle, Filling filling, cubepy_error *error) {
+    State *state = (State *)gpu;
+    WGPUCommandEncoder encoder = wgpuDeviceCreateCommandEncoder(state->device, NULL);
+    for (uint32_t k = 0; filling == RESETTING && k < bundle->buffer_count; k++) /* new buffers hold zeros */
+        if (is_filled(&bundle->buffers[k], filling))
+            wgpuCommandEncoderClearBuffer(encoder, state->buffers[k], 0, bundle->buffers[k].size);
+    submit(state, encoder);
+    for (uint32_t k = 0, queued = 0; k < bundle->buffer_count; k++) {
         const Buffer *buffer = &bundle->buffers[k];
-        state->buffers[k] = create_buffer(state, buffer->size, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc);
-        if (buffer->start.size && !state->failure.status)
-            wgpuQueueWriteBuffer(state->queue, state->buffers[k], 0, buffer->start.data, buffer->start.size);
+        for (uint32_t done = 0, size; is_filled(buffer, filling) && done < buffer->start.size; done += size) {
+            size = lesser(buffer->start.size - done, PIECE_BYTES);
+            if (!is_sound(state, error) || !cubepy_read_data(bundle, buffer, done, state->piece, size, error))
+                return false;
+            wgpuQueueWriteBuffer(state->queue, state->buffers[k], done, state->piece, size);
+            if ((queued += size) < MAX_QUEUED_BYTES) continue;
+            drain(state);
+            queued = 0;
+        }
     }
+    drain(state);
     return is_sound(state, error);
 }
 
@@ -167,8 +203,8 @@ static void blank_declaration_of_planes(char *code) {
     if (found) memset(found, ' ', sizeof declaration - 1);
 }
 
-static bool compile(State *state, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
-    char *code = cubepy_code(kernel, WGSL, error);
+static bool compile(State *state, const Bundle *bundle, const Kernel *kernel, Pipeline *pipeline, cubepy_error *error) {
+    char *code = cubepy_code(bundle, kernel, WGSL, error);
     if (!code) return false;
     blank_declaration_of_planes(code);
     WGPUShaderSourceWGSL source = {{NULL, WGPUSType_ShaderSourceWGSL}, {code, WGPU_STRLEN}};
@@ -197,11 +233,11 @@ static bool compile(State *state, const Kernel *kernel, Pipeline *pipeline, cube
                                                  kernel->name, state->failure.message);
 }
 
-/* The step's scalars get slot `number` of one uniform buffer. */
-static void bind_step(State *state, const Kernel *kernel, const Step *step, size_t number) {
+/* The step's scalars get their own slot of one uniform buffer. */
+static void bind_step(State *state, const Kernel *kernel, const Step *step) {
     WGPUBindGroupEntry entries[MAX_BINDINGS + 1];
     uint32_t count = kernel->binding_count;
-    uint64_t offset = (uint64_t)ALIGNMENT * number;
+    uint64_t offset = (uint64_t)ALIGNMENT * step->number;
     for (uint32_t k = 0; k < count; k++)
         entries[k] =
             (WGPUBindGroupEntry){.binding = k, .buffer = state->buffers[step->buffers[k]], .size = WGPU_WHOLE_SIZE};
@@ -211,7 +247,7 @@ static void bind_step(State *state, const Kernel *kernel, const Step *step, size
         wgpuQueueWriteBuffer(state->queue, state->scalars, offset, step->scalars, kernel->scalar_bytes);
     WGPUBindGroupDescriptor descriptor = {
         .layout = state->pipelines[step->kernel].group_layout, .entryCount = count + 1, .entries = entries};
-    state->groups[number] = wgpuDeviceCreateBindGroup(state->device, &descriptor);
+    state->groups[step->number] = wgpuDeviceCreateBindGroup(state->device, &descriptor);
 }
 
 static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
@@ -221,62 +257,59 @@ static bool open_driver(Gpu *gpu, Bundle *bundle, cubepy_error *error) {
     state->buffers = cubepy_allocate(bundle, bundle->buffer_count, sizeof *state->buffers, error);
     state->pipelines = cubepy_allocate(bundle, bundle->kernel_count, sizeof *state->pipelines, error);
     state->groups = cubepy_allocate(bundle, bundle->step_count, sizeof *state->groups, error);
+    state->piece = cubepy_allocate(bundle, PIECE_BYTES, 1, error);
     if (error->status || !find_adapter(state, error) || !open_device(state, bundle, error) ||
         !create_buffers(state, bundle, error))
         return false;
     for (uint32_t k = 0; k < bundle->kernel_count; k++)
-        if (!compile(state, &bundle->kernels[k], &state->pipelines[k], error)) return false;
-    size_t number = 0;
-    for (const Plan *plan = bundle->plans; plan < bundle->plans + bundle->plan_count; plan++)
+        if (!compile(state, bundle, &bundle->kernels[k], &state->pipelines[k], error)) return false;
+    for (const Plan *plan = bundle->plans; plan; plan = plan->next)
         for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++)
-            bind_step(state, &bundle->kernels[step->kernel], step, number++);
+            bind_step(state, &bundle->kernels[step->kernel], step);
     return is_sound(state, error);
 }
 
 /* One submission, from `step` on. Returns where the next one starts, or NULL after the last. */
-static const Step *encode(State *state, WGPUCommandEncoder encoder, const Plan *plan, const Step *step,
-                          const WGPUBindGroup *groups) {
+static const Step *encode(State *state, WGPUCommandEncoder encoder, const Plan *plan, const Step *step) {
     if (step == plan->steps) wgpuCommandEncoderClearBuffer(encoder, state->buffers[FAULT_BUFFER], 0, FAULT_BYTES);
     WGPUComputePassEncoder pass = wgpuCommandEncoderBeginComputePass(encoder, NULL);
     for (const Step *end = cubepy_submission_end(&state->gpu, plan, step); step < end; step++) {
+        if (!step->rows) continue;
         wgpuComputePassEncoderSetPipeline(pass, state->pipelines[step->kernel].pipeline);
-        wgpuComputePassEncoderSetBindGroup(pass, 0, groups[step - plan->steps], 0, NULL);
+        wgpuComputePassEncoderSetBindGroup(pass, 0, state->groups[step->number], 0, NULL);
         wgpuComputePassEncoderDispatchWorkgroups(pass, step->columns, step->rows, 1);
     }
     wgpuComputePassEncoderEnd(pass);
     wgpuComputePassEncoderRelease(pass);
     if (step < plan->steps + plan->step_count) return step;
-    wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[FAULT_BUFFER], 0, state->readable, 0, FAULT_BYTES);
-    for (const Port *port = plan->outputs.ports; port < plan->outputs.ports + plan->outputs.count; port++)
-        wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[port->buffer], 0, state->readable, port->staged,
-                                             in_whole_words(port->tensor.size));
+    for (const Copy *copy = plan->downloads; copy <= plan->downloads + plan->outputs.count; copy++)
+        if (copy->size)
+            wgpuCommandEncoderCopyBufferToBuffer(encoder, state->buffers[copy->buffer], 0, state->readable,
+                                                 copy->staged, copy->size);
     return NULL;
 }
 
 /* WebGPU cannot submit commands twice, so each run encodes them again. */
-static bool run_plan(Gpu *gpu, const Bundle *bundle, uint32_t number, cubepy_error *error) {
+static bool run_plan(Gpu *gpu, const Bundle *bundle, Plan *plan, cubepy_error *error) {
+    (void)bundle;
     State *state = (State *)gpu;
-    const Plan *plan = &bundle->plans[number];
-    const WGPUBindGroup *groups = state->groups;
-    for (uint32_t k = 0; k < number; k++) groups += bundle->plans[k].step_count;
-    for (const Port *port = plan->inputs.ports; port < plan->inputs.ports + plan->inputs.count; port++)
-        wgpuQueueWriteBuffer(state->queue, state->buffers[port->buffer], 0, gpu->upload + port->staged,
-                             in_whole_words(port->tensor.size));
+    for (const Copy *copy = plan->uploads; copy <= plan->uploads + plan->inputs.count; copy++)
+        if (copy->size)
+            wgpuQueueWriteBuffer(state->queue, state->buffers[copy->buffer], 0, gpu->upload + copy->staged, copy->size);
     for (const Step *step = plan->steps; step;) {
         WGPUCommandEncoder encoder = wgpuDeviceCreateCommandEncoder(state->device, NULL);
-        step = encode(state, encoder, plan, step, groups);
-        WGPUCommandBuffer commands = wgpuCommandEncoderFinish(encoder, NULL);
-        if (!state->failure.status) wgpuQueueSubmit(state->queue, 1, &commands);
-        wgpuCommandBufferRelease(commands);
-        wgpuCommandEncoderRelease(encoder);
+        step = encode(state, encoder, plan, step);
+        submit(state, encoder);
     }
     if (!is_sound(state, error)) return false;
 
-    wgpuBufferMapAsync(state->readable, WGPUMapMode_Read, 0, bundle->download_bytes,
+    size_t size = 0;
+    for (uint32_t k = 0; k <= plan->outputs.count; k++) size += plan->downloads[k].size;
+    wgpuBufferMapAsync(state->readable, WGPUMapMode_Read, 0, size,
                        (WGPUBufferMapCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_mapped, state, NULL});
     if (!await_answer(state, error)) return false;
-    const void *mapped = wgpuBufferGetConstMappedRange(state->readable, 0, bundle->download_bytes);
-    if (mapped) memcpy(gpu->download, mapped, bundle->download_bytes);
+    const void *mapped = wgpuBufferGetConstMappedRange(state->readable, 0, size);
+    if (mapped) memcpy(gpu->download, mapped, size);
     wgpuBufferUnmap(state->readable);
     return mapped || cubepy_fail(error, CUBEPY_DEVICE_FAILED, "the outputs were not read");
 }
@@ -302,6 +335,6 @@ static void close_driver(Gpu *gpu, const Bundle *bundle) {
 }
 
 const cubepy_driver *cubepy_webgpu(void) {
-    static const cubepy_driver driver = {sizeof(State), open_driver, run_plan, close_driver};
+    static const cubepy_driver driver = {sizeof(State), open_driver, fill_buffers, run_plan, close_driver};
     return &driver;
 }

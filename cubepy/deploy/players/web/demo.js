@@ -1,17 +1,17 @@
 // Classifies a photograph with model.cube, or with a bundle that the visitor picks.
 //
-// The model takes one input of shape (batch, 3, height, width) and returns logits. Its metadata may give "labels", one
-// to a line, and the channels' "mean" and "std", separated by commas.
+// The model, or one of its entries, takes one input of shape (batch, 3, height, width) and returns logits. Its metadata
+// may give "labels", one to a line, and the channels' "mean" and "std", separated by commas.
 
 import { load } from "./cubepy.js";
 
 const IMAGENET = { mean: "0.485, 0.456, 0.406", std: "0.229, 0.224, 0.225" };
-const SHOWN = 5;
+const [SHOWN, SIDE] = [5, 224];
 const { photograph, bundle, status, seen, answers } = Object.fromEntries(
   [...document.querySelectorAll("[id]")].map((element) => [element.id, element]),
 );
 
-let model = null;
+let [model, entry] = [null, null];
 let queue = Promise.resolve(); // so that a photograph picked early waits for its model
 
 function say(text, isProblem = false) {
@@ -23,14 +23,30 @@ function inTurn(action) {
   queue = queue.then(action).catch((error) => say(error.message, true));
 }
 
+function takesPicture({ inputs: [{ shape, dtype } = {}, ...others], outputs }) {
+  const isPicture = shape?.length === 4 && shape[1] === 3 && ["f32", "f16", "bf16"].includes(dtype);
+  return isPicture && !others.length && outputs.length;
+}
+
+/** The smallest batch, and the sides nearest to the usual one. */
+function chosenShape({ inputs: [{ shape }], dims, batchSizes }) {
+  return [batchSizes[0] ?? shape[0], ...shape.slice(1)].map((axis, k) => {
+    if (typeof axis === "number") return axis;
+    const { min, max, multipleOf } = dims[axis];
+    const least = Math.ceil(Math.max(min, k ? SIDE : 1) / multipleOf);
+    return Math.min(least, Math.floor(max / multipleOf)) * multipleOf;
+  });
+}
+
 async function open(source) {
   say("Loading the model…");
   answers.replaceChildren();
   model?.destroy();
   model = null;
-  const loaded = await load(source);
-  const [{ shape, dtype } = {}, ...others] = loaded.inputs;
-  if (others.length || shape?.length !== 4 || shape[1] !== 3 || !["f32", "f16", "bf16"].includes(dtype)) {
+  const onProgress = ({ loaded, total }) => say(`Loading the model… ${Math.floor((100 * loaded) / total)}%`);
+  const loaded = await load(source, { onProgress });
+  entry = Object.values(loaded.entries).find(takesPicture);
+  if (!entry) {
     loaded.destroy();
     throw new Error("This page needs a model with one input, of floats in the shape (batch, 3, height, width).");
   }
@@ -40,7 +56,7 @@ async function open(source) {
 }
 
 /** The middle of the picture, as large as fits, standardized. */
-async function prepared(file, width, height) {
+async function prepared(file, [batch, , height, width]) {
   const picture = await createImageBitmap(file).catch(() => {
     throw new Error(`${file.name} is not a picture that this browser can read.`);
   });
@@ -58,7 +74,7 @@ async function prepared(file, width, height) {
     throw new Error("The model's mean and std must each be three numbers, separated by commas.");
   }
   const [pixels, area] = [context.getImageData(0, 0, width, height).data, width * height];
-  const values = new Float32Array(model.batchSizes[0] * 3 * area); // the rest of the batch stays empty
+  const values = new Float32Array(batch * 3 * area); // the rest of the batch stays empty
   for (let channel = 0; channel < 3; channel++) {
     for (let k = 0; k < area; k++) {
       values[channel * area + k] = (pixels[4 * k + channel] / 255 - mean[channel]) / std[channel];
@@ -91,12 +107,13 @@ async function classify() {
   say("Looking…");
   answers.replaceChildren();
   seen.hidden = true;
-  const [{ name, shape }] = model.inputs;
-  const values = await prepared(file, shape[3], shape[2]);
+  const shape = chosenShape(entry);
+  const picture = { data: await prepared(file, shape), shape };
+  model.reset(); // so that no photograph depends on the one before
   const start = performance.now();
-  const { data } = (await model.run({ [name]: values }))[model.outputs[0].name];
+  const { data } = (await entry.run({ [entry.inputs[0].name]: picture }))[entry.outputs[0].name];
   say(`The model took ${Math.round(performance.now() - start)} ms.`);
-  show(data.subarray(0, data.length / model.batchSizes[0]));
+  show(data.subarray(0, data.length / shape[0]));
 }
 
 photograph.addEventListener("change", () => inTurn(classify));
