@@ -92,6 +92,11 @@ static void run_entry(cubepy_model *model, const uint8_t *sizes) {
     }
 }
 
+static int read_input(void *file, uint64_t offset, void *data, size_t size) {
+    memcpy(data, (uint8_t *)file + offset, size);
+    return 0;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const cubepy_driver driver = {sizeof(Gpu), open_driver, fill_buffers, run_plan, close_driver};
     if (size < TAIL_BYTES) return 0;
@@ -103,7 +108,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         put_word(file + 12, cubepy_crc32(0, file + 16, size - 16));
     }
     cubepy_error error;
-    cubepy_model *model = cubepy_load(file, size, &driver, &error);
+    cubepy_model *model = cubepy_load_source(&(cubepy_source){size, read_input, file}, &driver, NULL, 0, &error);
     free(file); /* so that any later use of it is caught */
     if (!model == !error.status || (!model && !strlen(error.message))) abort();
     sum += (size_t)cubepy_metadata(model, "author");

@@ -1,9 +1,10 @@
 /* Drives the C player, for tests and benchmarks:  play DRIVER COMMAND...
 
    The commands are `load FILE` (from its bytes), `open FILE` (from its path), `cached FILE CACHE` (which rewrites the
-   cache), `entry NAME`, `batch SIZE`, `shape NAME 2,3`, `set NAME FILE`, `run`, `get NAME FILE`, `axes NAME` (of an
-   output), `reset`, `seed N`, `describe KEY`, `entries`, `time RUNS`, `starve N` and `memory` (the peak, in KiB).
-   Each prints one line, which starts with `=` and its status. Files hold tensors' raw bytes. */
+   cache), `fickle FILE GOOD_READS`, `entry NAME`, `batch SIZE`, `shape NAME 2,3`, `set NAME FILE`, `run`,
+   `get NAME FILE`, `axes NAME` (of an output), `reset`, `seed N`, `describe KEY`, `entries`, `time RUNS`, `starve N`
+   and `memory` (the peak, in KiB). Each prints one line, which starts with `=` and its status. Files hold tensors'
+   raw bytes. */
 
 #define _POSIX_C_SOURCE 200112L
 
@@ -32,6 +33,14 @@ static char *read_file(const char *path, size_t *size) {
     if (fread(block + 1, 1, *size, file) != *size) exit(2);
     fclose(file);
     return block + 1;
+}
+
+/* A source whose reads, from number `reads_left` on, fail or give other bytes. */
+static long reads_left;
+static int read_badly(void *bytes, uint64_t offset, void *data, size_t size) {
+    if (--reads_left >= 0) return !memcpy(data, (char *)bytes + offset, size);
+    memset(data, 1, size);
+    return getenv("READS_FAIL") != NULL;
 }
 
 static cubepy_tensor output_named(const char *name) {
@@ -150,6 +159,13 @@ int main(int count, char **words) {
         } else if (!strcmp(command, "open")) {
             cubepy_free(model);
             model = cubepy_load_file(words[++k], find_driver(words[1]), NULL, 0, &error);
+        } else if (!strcmp(command, "fickle")) {
+            char *bytes = read_file(words[++k], &size);
+            reads_left = atol(words[++k]);
+            cubepy_free(model);
+            cubepy_source source = {size, read_badly, bytes};
+            model = cubepy_load_source(&source, find_driver(words[1]), NULL, 0, &error);
+            free(bytes - 1);
         } else if (!strcmp(command, "entry")) {
             cubepy_set_entry(model, words[++k], &error);
         } else if (!strcmp(command, "shape")) {

@@ -48,12 +48,34 @@ static void *allocate(Reader *reader, size_t count, size_t size) {
     return is_sound(reader) ? cubepy_allocate(reader->bundle, count, size, reader->error) : NULL;
 }
 
+static bool ask(const Source *source, uint64_t offset, uint8_t *data, size_t size, cubepy_error *error) {
+    return !size || !source->app.read(source->app.context, offset, data, size) ||
+           cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "cannot read the bundle from byte %llu on",
+                       (unsigned long long)offset);
+}
+
+/* Gives the checksum up to its end. */
+static bool read_piece(Source *source, size_t number, uint32_t *sum, cubepy_error *error) {
+    source->start = source->end = (uint64_t)number * PIECE_BYTES;
+    uint64_t left = source->app.size - source->start;
+    size_t size = left < PIECE_BYTES ? (size_t)left : PIECE_BYTES, unchecked = number ? 0 : CHECKED_FROM;
+    if (!ask(source, source->start, source->piece, size, error)) return false;
+    source->end += size;
+    *sum = cubepy_crc32(source->sums[number], source->piece + unchecked, size - unchecked);
+    return true;
+}
+
 static bool read_source(const Bundle *bundle, uint64_t offset, uint8_t *data, size_t size, cubepy_error *error) {
-    for (size_t done = 0, piece; done < size; done += piece) {
-        piece = size - done < PIECE_BYTES ? size - done : PIECE_BYTES;
-        if (bundle->source->read(bundle->source->context, offset + done, data + done, piece))
-            return cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "cannot read the bundle from byte %llu on",
-                               (unsigned long long)(offset + done));
+    Source *source = bundle->source;
+    if (source->is_steady) return ask(source, offset, data, size, error);
+    for (uint64_t at = offset, end = offset + size, part; at < end; at += part) {
+        size_t number = (size_t)(at / PIECE_BYTES);
+        uint32_t sum = source->sums[number + 1];
+        if ((at < source->start || at >= source->end) && !read_piece(source, number, &sum, error)) return false;
+        if (sum != source->sums[number + 1])
+            return cubepy_fail(error, CUBEPY_BAD_BUNDLE, "the bundle was altered while it was being read");
+        part = (end < source->end ? end : source->end) - at;
+        memcpy(data + (at - offset), source->piece + (at - source->start), (size_t)part);
     }
     return true;
 }
@@ -104,7 +126,7 @@ static uint64_t long_at(const uint8_t *at) { return word_at(at) | (uint64_t)word
 
 static Extent blob(Reader *reader, uint32_t alignment) {
     const uint8_t *at = take(reader, 12);
-    uint64_t start = at ? long_at(at) : 0, file_bytes = reader->bundle->source->size;
+    uint64_t start = at ? long_at(at) : 0, file_bytes = reader->bundle->source->app.size;
     uint32_t size = at ? word_at(at + 8) : 0;
     bool is_inside = start % alignment == 0 && start <= file_bytes && size <= file_bytes - start;
     return require(reader, is_inside, "data lies outside the file") ? (Extent){start, size} : (Extent){0};
@@ -434,27 +456,21 @@ static bool read_index(Reader *reader) {
            require(reader, !reader->left, "its index is too long");
 }
 
-static bool has_checksum(const Bundle *bundle, uint32_t stated, cubepy_error *error) {
-    uint64_t end = bundle->source->size;
-    size_t room = end < PIECE_BYTES ? (size_t)end : PIECE_BYTES;
-    uint8_t *piece = calloc(room, 1);
-    if (!piece) return cubepy_fail(error, CUBEPY_OUT_OF_MEMORY, "the host is out of memory");
-    uint32_t checksum = 0;
-    for (uint64_t at = CHECKED_FROM; at < end; at += room) {
-        size_t size = end - at < room ? (size_t)(end - at) : room;
-        if (!read_source(bundle, at, piece, size, error)) break;
-        checksum = cubepy_crc32(checksum, piece, size);
-    }
-    free(piece);
-    if (checksum != stated)
-        cubepy_fail(error, CUBEPY_BAD_BUNDLE, "the bundle was altered or damaged: its checksum does not match");
-    return !error->status;
+static bool has_checksum(Source *source, uint32_t stated, cubepy_error *error) {
+    uint64_t count = (source->app.size - 1) / PIECE_BYTES + 1;
+    source->piece = calloc(count > 1 ? PIECE_BYTES : (size_t)source->app.size, 1);
+    source->sums = count < SIZE_MAX ? calloc((size_t)count + 1, sizeof *source->sums) : NULL;
+    if (!source->piece || !source->sums) return cubepy_fail(error, CUBEPY_OUT_OF_MEMORY, "the host is out of memory");
+    for (size_t k = 0; k < count; k++)
+        if (!read_piece(source, k, &source->sums[k + 1], error)) return false;
+    return source->sums[count] == stated ||
+           cubepy_fail(error, CUBEPY_BAD_BUNDLE, "the bundle was altered or damaged: its checksum does not match");
 }
 
-static bool read_header(const Bundle *bundle, uint8_t header[HEADER_BYTES], cubepy_error *error) {
+static bool read_header(Source *source, uint8_t header[HEADER_BYTES], cubepy_error *error) {
     static const uint8_t magic[] = {0x89, 'C', 'U', 'B', 'E', '\r', '\n', 0x1A};
-    unsigned long long size = bundle->source->size;
-    if (!read_source(bundle, 0, header, size < HEADER_BYTES ? (size_t)size : HEADER_BYTES, error)) return false;
+    unsigned long long size = source->app.size;
+    if (!ask(source, 0, header, size < HEADER_BYTES ? (size_t)size : HEADER_BYTES, error)) return false;
     if (memcmp(header, magic, size < sizeof magic ? (size_t)size : sizeof magic))
         return cubepy_fail(error, CUBEPY_BAD_BUNDLE, "this is not a cubepy bundle. Make one with `cubepy export`.");
     if (size < HEADER_BYTES)
@@ -471,7 +487,7 @@ static bool read_header(const Bundle *bundle, uint8_t header[HEADER_BYTES], cube
     if (size > stated)
         return cubepy_fail(error, CUBEPY_BAD_BUNDLE, "the bundle was altered: it has %llu bytes, and should have %llu",
                            size, stated);
-    return has_checksum(bundle, word_at(header + 12), error);
+    return has_checksum(source, word_at(header + 12), error);
 }
 
 /* A reset needs it when the source is gone. */
@@ -488,8 +504,8 @@ static bool keep_start_of_state(Reader *reader) {
 
 bool cubepy_read_bundle(Bundle *bundle, cubepy_error *error) {
     uint8_t header[HEADER_BYTES] = {0};
-    if (!read_header(bundle, header, error)) return false;
-    uint64_t index_end = long_at(header + 24), size = bundle->source->size;
+    if (!read_header(bundle->source, header, error)) return false;
+    uint64_t index_end = long_at(header + 24), size = bundle->source->app.size;
     Reader reader = {.bundle = bundle,
                      .error = error,
                      .format = word_at(header + 8),

@@ -133,9 +133,19 @@ typedef union Arena {
     uint64_t alignment;
 } Arena;
 
+/* A source is read once for its checksum, and again for its contents. Unless it is steady, each piece must give the
+   same sum both times. */
+typedef struct {
+    cubepy_source app;
+    bool is_steady;
+    uint32_t *sums; /* of all before each piece */
+    uint8_t *piece;
+    uint64_t start, end; /* of `piece`, in the file */
+} Source;
+
 typedef struct {
     Arena *arena;
-    const cubepy_source *source; /* while the model loads */
+    Source *source; /* while the model loads */
     uint32_t note_count, buffer_count, kernel_count, entry_count;
     Note *notes;
     Buffer *buffers;

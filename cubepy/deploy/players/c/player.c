@@ -110,6 +110,11 @@ bool cubepy_is_given(const void *pointer, const char *what, cubepy_error *error)
     return pointer || cubepy_fail(error, CUBEPY_BAD_ARGUMENT, "%s is NULL", what);
 }
 
+static int read_memory(void *bytes, uint64_t offset, void *data, size_t size) {
+    memcpy(data, (const uint8_t *)bytes + offset, size);
+    return 0;
+}
+
 static cubepy_model *load(const cubepy_source *source, const cubepy_driver *driver, const Blob *cache,
                           cubepy_error *error) {
     cubepy_error spare;
@@ -124,21 +129,18 @@ static cubepy_model *load(const cubepy_source *source, const cubepy_driver *driv
     }
     Bundle *bundle = &model->bundle;
     model->driver = driver;
-    bundle->source = source;
+    Source checked = {.app = *source, .is_steady = source->read == read_memory};
+    bundle->source = &checked;
     if (cubepy_read_bundle(bundle, error)) model->gpu = cubepy_allocate(bundle, 1, driver->state_bytes, error);
     if (model->gpu) model->gpu->old_cache = cache;
-    if (!model->gpu || !driver->open(model->gpu, bundle, error) || !driver->fill(model->gpu, bundle, LOADING, error)) {
-        cubepy_free(model);
-        return NULL;
-    }
+    bool is_loaded =
+        model->gpu && driver->open(model->gpu, bundle, error) && driver->fill(model->gpu, bundle, LOADING, error);
+    free(checked.piece);
+    free(checked.sums);
     bundle->source = NULL;
     model->entry = bundle->entries;
-    return model;
-}
-
-static int read_memory(void *bytes, uint64_t offset, void *data, size_t size) {
-    memcpy(data, (const uint8_t *)bytes + offset, size);
-    return 0;
+    if (!is_loaded) cubepy_free(model);
+    return is_loaded ? model : NULL;
 }
 
 cubepy_model *cubepy_load(const void *bytes, size_t size, const cubepy_driver *driver, cubepy_error *error) {
