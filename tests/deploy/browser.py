@@ -61,8 +61,10 @@ class Browser:
         return self._worker.submit(_call, method, *arguments, **options).result()
 
     def serve(self, path):
-        """The address of a copy."""
-        return Path(shutil.copy(path, self.folder)).name
+        """Its address."""
+        (link := self.folder / Path(path).name).unlink(missing_ok=True)
+        link.symlink_to(Path(path).resolve())
+        return link.name
 
     def script(self, body, given=None):
         """Run the body of an async function, which sees `given` and the player's `load`."""

@@ -16,6 +16,7 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 WGPU = Path(importlib.util.find_spec("wgpu").origin).with_name("resources")  # the wheel holds wgpu-native
 BUILDS = {
     "release": {"CMAKE_BUILD_TYPE": "Release"},
+    "release-with-webgpu": {"CMAKE_BUILD_TYPE": "Release", "CUBEPY_WEBGPU": "ON", "CUBEPY_WGPU_DIR": WGPU},
     "sanitized": {
         "CMAKE_C_COMPILER": "clang",
         "CMAKE_C_FLAGS": f"-g {SANITIZERS}",

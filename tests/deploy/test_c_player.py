@@ -1,6 +1,7 @@
 """What only the C player promises."""
 
 import itertools
+import os
 import re
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
+from tests import rigs
 from tests.backends import poor_loader
-from tests.deploy import models, native, players, probes
+from tests.deploy import large, models, native, players, probes
 
 
 @pytest.fixture
@@ -199,3 +201,27 @@ def test_it_describes_entries_and_dims_and_new_sizes_allocate_nothing(vulkan, pr
         (status, found if text is None else text) for (_, status, text), (_, found) in zip(script, answers, strict=True)
     ]
     assert np.fromfile(tmp_path / "total", np.int32).tolist() == (probes.START[:8] + 2).tolist()
+
+
+def test_a_source_that_fails_or_changes_is_refused(vulkan, tmp_path):
+    large.write(path := tmp_path / "three.cube", 1, 5 << 19)  # the header and 3 pieces, and then those again
+    changed = players.find("vulkan").play(*(("fickle", path, reads) for reads in (3, 4, 6, 7)))
+    assert [status for status, _ in changed] == [2, 2, 2, 0] and "checksum" in changed[0][1]
+    assert changed[1][1] == changed[2][1] == "the bundle was altered while it was being read"
+    failed = players.Native("vulkan", READS_FAIL="1").play(*(("fickle", path, reads) for reads in (0, 2, 6)))
+    assert failed == [(1, f"cannot read the bundle from byte {megabytes << 20} on") for megabytes in (0, 1, 2)]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["vulkan", "wgpu"])
+def test_loading_a_gigabyte_holds_no_copy_of_even_one_weight(name, tmp_path):
+    """On a software driver, where buffers are host memory too. Sanitizers would keep what is freed."""
+    large.write(tiny := tmp_path / "tiny.cube", 1, 256)
+    large.write(path := tmp_path / "large.cube", count := 9)
+    start = native.build("release-with-webgpu"), "webgpu" if name == "wgpu" else name
+    environment = {k: v for k, v in os.environ.items() if "LAYER" not in k}
+    before, after = (native.play(start, environment, ("open", each), ("memory",)) for each in (tiny, path))
+    path.unlink()
+    buffers = count * large.WEIGHT_BYTES * rigs.open_device(name)._queue.driver.is_software
+    print(added := (int(after[1][1]) - int(before[1][1])) * 1024 - buffers, "bytes beyond the buffers")
+    assert after[0] == (0, "") and added < 60e6

@@ -13,9 +13,9 @@ from tests import rigs, test_docs
 from tests.deploy import browser, native
 
 
-def first_block(language):
+def block_of(language, number=0):
     blocks = test_docs.FENCED.finditer(test_docs.PAGES["players.md"].read_text(encoding="utf-8"))
-    return next(block[3] for block in blocks if block[2] == language)
+    return [block[3] for block in blocks if block[2] == language][number]
 
 
 @pytest.fixture
@@ -29,11 +29,13 @@ def expected(tmp_path, monkeypatch):
 def test_the_c_program_works_and_is_small(vulkan, expected):
     native.require_programs("cmake", "make", "cc", "strip")
     assert cli.main(["player", "c", "cubepy"]) == 0
-    Path("CMakeLists.txt").write_text(first_block("cmake"))
-    Path("app.c").write_text(first_block("c"))
+    Path("CMakeLists.txt").write_text(block_of("cmake"))
+    Path("app.c").write_text(block_of("c"))
     native.call("cmake", "-B", "build", f"-DCUBEPY_VULKAN_HEADERS={rigs.khronos_headers('vulkan/vulkan_core.h')}")
     native.call("cmake", "--build", "build")
     native.call("strip", "build/app")
+    Path("step.c").write_text(f'#include "cubepy/cubepy.h"\n{block_of("c", 1)}')
+    native.call("cc", "-fsyntax-only", "-Wall", "-Wno-unused-function", "-Werror", "step.c")
     assert Path("build/app").stat().st_size < 100_000
     assert float(subprocess.run("build/app", capture_output=True, check=True).stdout) == expected
 
@@ -41,4 +43,14 @@ def test_the_c_program_works_and_is_small(vulkan, expected):
 @pytest.mark.parametrize("name", ["chromium"])
 def test_the_javascript(name, expected):
     (page := browser.shared()).serve("model.cube")
-    assert page.script(f"{{ {first_block('js')} return output.data[0]; }}") == expected
+    assert page.script(f"{{ {block_of('js')} return output.data[0]; }}") == expected
+
+
+@pytest.mark.parametrize("name", ["chromium"])
+def test_the_javascript_for_entries(name, tmp_path):
+    with cb.device("cpu"):
+        cb.deploy.export(
+            {"step": lambda tokens: tokens * 2}, {"step": np.zeros((1, 3), np.int32)}, path := tmp_path / "decoder.cube"
+        )
+    (page := browser.shared()).serve(path)
+    assert page.script(f"{block_of('js', 1)} return [...logits.data];") == [6, 2, 8]

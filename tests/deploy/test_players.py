@@ -1,6 +1,9 @@
 """The C and JavaScript players give what NumPy does."""
 
+import functools
 import re
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -172,3 +175,52 @@ def test_expressions_are_evaluated_as_in_python_or_refused(name, tmp_path):
     for failure, (entry, reason) in zip(failures, refused, strict=True):
         assert reason in failure.message, entry.name
     assert found["words"].tolist() == [probes.value_of(each, 2) % 2**32 for each in probes.SOUND]
+
+
+@pytest.fixture(scope="module")
+def sampler(tmp_path_factory):
+    """An exported bundle that sums its draws, and what the same calls give with no bundle."""
+
+    def draw():
+        total[...] += cb.uniform(5)
+        return total
+
+    with cb.device("cpu"):
+        total, expected = cb.zeros(5), []
+        cb.deploy.export(draw, (), path := tmp_path_factory.mktemp("sampler") / "sampler.cube")
+        for call in (calls := [Seed(0), {}, {}, RESET, {}, Seed(2**40 + 7), {}]):
+            if call == RESET:
+                total[...] = 0
+            elif call:
+                cb.seed(call.value)
+            else:
+                expected.append({"output": draw().numpy().copy()})
+    return path, calls[1:], expected  # a bundle starts with a seed of 0
+
+
+@pytest.mark.parametrize("name", PLAYERS[1:])
+def test_random_numbers_have_pythons_bits(name, sampler):
+    path, calls, expected = sampler
+    for found, wanted in zip(filter(None, players.find(name).run(path, calls)), expected, strict=True):
+        models.assert_same(found, wanted, tolerance=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", PLAYERS[1:])
+def test_a_file_may_pass_4_gib(name, tmp_path):
+    """The last buffer's data is moved beyond a hole."""
+    data, hole = bytearray(b"".join(writer.encode(probes.contents()))), 1 << 32
+    start = len(data) - 8
+    at = data.index(struct.pack("<QI", start, 8))
+    struct.pack_into("<Q", data, at, start + hole)
+    struct.pack_into("<Q", data, 16, len(data) + hole)
+    checksum = functools.reduce(
+        lambda crc, part: zlib.crc32(part, crc), [data[16:start], *[bytes(1 << 24)] * 256, data[start:]], 0
+    )
+    struct.pack_into("<I", data, 12, checksum)
+    with (path := tmp_path / "far.cube").open("wb") as file:
+        file.write(data[:start])
+        file.seek(start + hole)
+        file.write(data[start:])
+    (found,) = players.find(name).run(path, [Call("peek", {})])
+    assert np.array_equal(found["weight"], probes.WEIGHT)
