@@ -29,7 +29,7 @@ def functions_of(model: Any, example_inputs: Any, **options: Any) -> list[Functi
         require_text("an entry's name", name)
     if not model or "" in model:
         raise ArgumentError("a dict of functions needs at least one, and each needs a name")
-    by_entry = {option: {} if given is None else given for option, given in options.items()}
+    by_entry: dict[str, Any] = {option: {} if given is None else given for option, given in options.items()}
     for option, given in {"example_inputs": example_inputs, **by_entry}.items():
         if not isinstance(given, Mapping):
             raise DTypeError(

@@ -12,7 +12,7 @@ import cubepy as cb
 from cubepy import cli
 from cubepy.deploy.format import writer
 from tests import rigs
-from tests.deploy import handmade, models
+from tests.deploy import models, probes
 
 X = np.arange(6.0).reshape(2, 3)
 SCRIPT = """
@@ -48,7 +48,7 @@ def command(cpu, tmp_path, monkeypatch, capfd):
 
 
 def test_entries_dims_and_state(command):
-    Path("m.cube").write_bytes(b"".join(writer.encode(handmade.contents())))
+    Path("m.cube").write_bytes(b"".join(writer.encode(probes.contents())))
     _, text = command("inspect", "m.cube")
     assert "state: 8,192 bytes in 1 buffer\ndraws random numbers\nentry add\n  dim rows: from 0 to 4\n" in text
     assert "  dim columns: from 2 to 501 in multiples of 2\n  input x: i32[rows, columns]\n" in text

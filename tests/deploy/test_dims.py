@@ -7,18 +7,18 @@ import cubepy as cb
 from cubepy.deploy import playback
 from cubepy.deploy.format import writer
 from cubepy.errors import RangeError, ShapeError
-from tests.deploy import handmade
+from tests.deploy import probes
 
 
 def loaded(*entries):
-    contents = handmade.contents()
+    contents = probes.contents()
     return cb.deploy.load(b"".join(writer.encode(contents._replace(entries=entries or contents.entries))))
 
 
 def test_each_size_is_right_and_few_recordings_are_kept(device, monkeypatch, rng):
     monkeypatch.setattr(playback, "_MAX_RECORDINGS", 3)
     monkeypatch.setattr(playback, "_MAX_SIZINGS", 4)
-    add, state = loaded()["add"], handmade.START.copy()
+    add, state = loaded()["add"], probes.START.copy()
     for rows, columns in [(0, 2), (1, 2), (4, 500), (1, 98), (1, 100), (3, 10), (2, 14), (1, 2)] * 2:
         x = rng.integers(0, 7, (rows, columns))  # int64
         state[: x.size] += x.ravel() * (1 if columns < 100 else 2)
@@ -51,7 +51,7 @@ def test_a_size_is_refused_with_the_name_of_its_dim(cpu, x, y, message):
 
 
 def test_a_failed_guard_hides_what_would_have_no_value(cpu):
-    bundle = loaded(handmade.calculator("f", [("//", 12, ("+", "n", -1))], guards=[("<", 1, "n")]))
+    bundle = loaded(probes.calculator("f", [("//", 12, ("+", "n", -1))], guards=[("<", 1, "n")]))
     assert bundle([0, 0, 0])["words"].tolist() == [6]
     with pytest.raises(ShapeError, match="no plan for these inputs, where `n` is 1"):
         bundle([0])
@@ -61,12 +61,12 @@ def test_shapes_name_their_dims(cpu):
     add = loaded()["add"]
     assert [spec.shape for spec in add.inputs + add.outputs] == [("rows", "columns"), ("rows",), ("rows * columns",)]
     assert (add.dims["rows"].max, list(add.dims), add.batch_sizes) == (4, ["rows", "columns"], range(5))
-    assert loaded(handmade.calculator("f", axis=("//", ("+", "n", -1), 2))).outputs[0].shape == ("(n - 1) // 2",)
+    assert loaded(probes.calculator("f", axis=("//", ("+", "n", -1), 2))).outputs[0].shape == ("(n - 1) // 2",)
 
 
 def test_a_formula_means_the_same_in_python(cpu):
     nested = ("*", 5, ("//", "n", 2)), ("//", 90, ("*", "n", 2)), ("2**", ("2**", "n")), ("<", ("<", 0, "n"), 2)
-    formulas = *handmade.SOUND, *nested, ("+", ("<", "n", 1), -3)
-    bundle = loaded(*(handmade.calculator(str(k), axis=each) for k, each in enumerate(formulas)))
+    formulas = *probes.SOUND, *nested, ("+", ("<", "n", 1), -3)
+    bundle = loaded(*(probes.calculator(str(k), axis=each) for k, each in enumerate(formulas)))
     for name, formula in zip(bundle.entries, formulas, strict=True):
-        assert eval(bundle[name].outputs[0].shape[0], {"n": 3}) == handmade.value_of(formula, 3)
+        assert eval(bundle[name].outputs[0].shape[0], {"n": 3}) == probes.value_of(formula, 3)

@@ -1,6 +1,6 @@
 """A plan: dispatches over numbered buffers, which can run again and again with no Python between them.
 
-The scheduler makes one for each graph, `cb.jit` and export for a whole function, and a bundle stores them.
+The scheduler makes one for each graph, `cb.jit` and export for a whole function, and linking turns them into a bundle.
 """
 
 from __future__ import annotations
