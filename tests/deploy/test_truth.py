@@ -125,6 +125,6 @@ def test_the_report_says_when_the_bundle_was_not_run(cpu, tmp_path, monkeypatch)
 
 
 def test_a_model_whose_shape_changes_is_refused(cpu, tmp_path):
-    counts = itertools.count(1)
+    counts = itertools.chain([1], itertools.repeat(2))
     with pytest.raises(cb.CubeError, match=r"`output` has shape \(1, 4\) in the model's first call and \(2, 4\)"):
         cb.deploy.export(lambda x: x[: next(counts)], X, tmp_path / "m.cube")
