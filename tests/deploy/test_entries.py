@@ -126,6 +126,26 @@ def test_zeros_take_no_room_and_a_fault_needs_a_reset(device, path):
         bundle.reset()
 
 
+def test_an_update_and_a_replacement_need_no_second_buffer(cpu, path):
+    table = cb.zeros((64, 256))
+    functions = {"put": lambda row, x: table.__setitem__(row, x), "fill": lambda x: table.__setitem__(..., x * 2)}
+    row = np.ones((1, 256), np.float32)
+    report = cb.deploy.export(functions, {"put": (np.int32([5]), row), "fill": row}, path)
+    assert report.peak_memory < 1.2 * table.size * 4
+
+
+def test_state_may_be_empty_or_end_within_a_word(cpu, path):
+    flags, empty = cb.tensor([True, False, True]), cb.zeros(0)
+
+    def flip():
+        flags[...] = ~flags[::-1] | flags[0]
+        flags[0], empty[...] = False, empty + 1
+        return flags, empty
+
+    bundle = exported(path, flip, ())
+    np.testing.assert_equal([bundle(), bundle()], [([False, True, True], []), ([False, False, True], [])])
+
+
 def test_a_key_value_cache_gives_what_attention_over_all_tokens_gives(device, path, rng):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     stack, x = nn.TransformerEncoder(layer, 1).eval(), rng.standard_normal((1, 5, 8), np.float32)
