@@ -56,6 +56,7 @@ nav:
       - training/training.md
       - training/records.md
   - Deployment:
+      - deployment/torch.md
       - deployment/onnx.md
       - deployment/export.md
       - deployment/players.md

@@ -142,3 +142,19 @@ class OnnxAccessError(CubeError, OSError):
 
 class OnnxNotFoundError(OnnxAccessError, FileNotFoundError):
     """An ONNX model or its external data does not exist."""
+
+
+class TorchError(CubeError, ValueError):
+    """A PyTorch model cannot be traced or read, or is used in a way that it was not exported for."""
+
+
+class UnsupportedTorchError(TorchError, NotImplementedError):
+    """A PyTorch model needs an op or a dtype that cubepy lacks."""
+
+
+class TorchAccessError(CubeError, OSError):
+    """The file system refused to read an exported PyTorch program."""
+
+
+class TorchNotFoundError(TorchAccessError, FileNotFoundError):
+    """An exported PyTorch program does not exist."""

@@ -1,4 +1,4 @@
-"""Models in and out: ONNX import, smaller weights, and bundles that run without Python."""
+"""Models in and out: PyTorch and ONNX import, smaller weights, and bundles that run without Python."""
 
 import typing as _typing
 
@@ -9,9 +9,12 @@ from cubepy.deploy.format.contents import TensorSpec as TensorSpec
 from cubepy.errors import BundleError as BundleError
 from cubepy.errors import ExportError as ExportError
 from cubepy.errors import OnnxError as OnnxError
+from cubepy.errors import TorchError as TorchError
 from cubepy.errors import UnsupportedOnnxError as UnsupportedOnnxError
+from cubepy.errors import UnsupportedTorchError as UnsupportedTorchError
 from cubepy.exports import reexported_names as _reexported_names
 from cubepy.importers.onnx import load_onnx as load_onnx
+from cubepy.importers.torch import load_torch as load_torch
 from cubepy.quantize.live import quantize as quantize
 from cubepy.quantize.report import ExportReport as ExportReport
 from cubepy.quantize.report import QuantizeReport as QuantizeReport

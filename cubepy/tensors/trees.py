@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from cubepy.tensors.tensor import Tensor
 # A tree is None for a tensor, and otherwise a kind, its labels and its branches. Equal trees hold the same things.
 Tree = tuple[Any, Any, tuple[Any, ...]] | None
 OTHER = "anything else"
+# Classes whose instances are no more than their attributes, such as the caches that imported models pass around.
+HOLDERS: set[type] = set()
 
 
 def flatten(value: Any, tensors: list[Any], also: Any = ()) -> Tree:
@@ -24,7 +28,7 @@ def flatten(value: Any, tensors: list[Any], also: Any = ()) -> Tree:
         return None
     kind: Any = type(value)
     labels: Any = None
-    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
+    if kind is tuple or kind is list or (isinstance(value, tuple) and _is_named(kind)):
         items = value
     elif isinstance(value, dict) and kind.__name__ in ("dict", "OrderedDict"):
         labels, items = tuple(value), value.values()
@@ -34,9 +38,28 @@ def flatten(value: Any, tensors: list[Any], also: Any = ()) -> Tree:
     elif dataclasses.is_dataclass(kind) and not callable(value):
         labels = tuple(field.name for field in dataclasses.fields(value))
         items = [getattr(value, name) for name in labels]
+    elif kind in HOLDERS:
+        labels, items = tuple(vars(value)), vars(value).values()
     else:  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0; NaN is not equal to itself
         return OTHER, (kind, _Exact(value) if isinstance(value, float | np.floating) else value), ()
     return kind, labels, tuple([flatten(item, tensors, also) for item in items])
+
+
+def _is_named(kind: type) -> bool:
+    """A named tuple, or a struct sequence such as PyTorch's ops return."""
+    return hasattr(kind, "_make") or getattr(kind, "n_fields", 0) == getattr(kind, "n_sequence_fields", None)
+
+
+def register_holders(value: Any, also: Any, ancestors: tuple[int, ...] = ()) -> bool:
+    """Adds the classes of the objects in `value` that hold tensors to `HOLDERS`, and says whether it holds any."""
+    leaves: list[Any] = []
+    found = False
+    for each in others(flatten(value, leaves, also)):
+        is_object = hasattr(each, "__dict__") and not (callable(each) or isinstance(each, dict | ModuleType | Enum))
+        if is_object and id(each) not in ancestors and register_holders(vars(each), also, (*ancestors, id(each))):
+            HOLDERS.add(type(each))
+            found = True
+    return found or bool(leaves)
 
 
 def still_holds(value: Any, tree: Tree, tensors: Sequence[Any]) -> bool:
@@ -89,12 +112,14 @@ def unflatten(tree: Tree, tensors: Iterator[Any], vertices: Mapping[Vertex, Any]
         return labels[1].value if type(labels[1]) is _Exact else labels[1]
     items = [unflatten(branch, tensors, vertices) for branch in branches]
     if labels is None:
-        return kind(items) if kind in (tuple, list) else kind._make(items)
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
     if kind is Gradients:
         labels = [(vertices or {}).get(vertex, vertex) for vertex in labels]
-    if not dataclasses.is_dataclass(kind):
+    if not (dataclasses.is_dataclass(kind) or kind in HOLDERS):
         return kind(dict(zip(labels, items, strict=True)))
-    built: Any = object.__new__(kind)  # type: ignore[arg-type]
+    built: Any = (dict if issubclass(kind, dict) else object).__new__(kind)
     for name, item in zip(labels, items, strict=True):
         object.__setattr__(built, name, item)
+        if isinstance(built, dict) and item is not None:  # a dataclass that is also a dict, as in `transformers`
+            built[name] = item
     return built

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from cubepy.dsl.mathematics import isnan
-from cubepy.dsl.types import F32, I32, U32, ScalarType, widened
+from cubepy.dsl.types import F32, I32, U32, ScalarType
+from cubepy.importers import narrowing
+from cubepy.importers.narrowing import NARROWED
 from cubepy.importers.onnx.graph import Graph, Node
 from cubepy.importers.onnx.registry import Call
-from cubepy.importers.onnx.values import NARROWED, Place, Value, dtype_of
+from cubepy.importers.onnx.values import Place, Value, dtype_of
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import bounds, integer_totals, overflow
+from cubepy.tensors.ops import bounds, overflow
 
 _SURE_IN_F32 = 1024  # below which an f32 that is off by a few ULP still has the right whole part
 
@@ -63,19 +64,12 @@ def exactly(call: Call, function: Callable[..., Any], *operands: Tensor, in_floa
     result: Tensor = function(*operands)
     if not is_narrowed(result.dtype, call) or not bounds.may_wrap(result):
         return result
-    estimate = (in_floats or function)(*(operand.astype(F32) for operand in operands))
-    return overflow.checked(result, integer_totals.is_near(result, estimate), message(result.dtype, call))
+    return narrowing.checked(result, in_floats or function, operands, message(result.dtype, call))
 
 
 def converted(x: Tensor, dtype: ScalarType, call: Call) -> Tensor:
     """`astype`, for a dtype as the device holds it."""
-    if not is_narrowed(dtype, call):
-        return x.astype(dtype)
-    if not x.dtype.is_float:
-        return overflow.narrowed(x, dtype, message(dtype, call))
-    wide = x.astype(widened(x.dtype))
-    fits = (wide >= dtype.lowest) & (wide < dtype.highest + 1) if dtype.is_signed else wide < dtype.highest + 1
-    return overflow.checked(x.astype(dtype), fits | isnan(wide), message(dtype, call))
+    return narrowing.converted(x, dtype, message(dtype, call)) if is_narrowed(dtype, call) else x.astype(dtype)
 
 
 def truncated(x: Tensor, dtype: ScalarType, call: Call) -> Tensor:

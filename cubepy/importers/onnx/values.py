@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 from cubepy.dsl.target import FEATURES
 from cubepy.dsl.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U32, U64, HostArray, ScalarType
 from cubepy.errors import DeviceError, RangeError, TraceError, UnsupportedOnnxError
+from cubepy.importers.narrowing import NARROWED
 from cubepy.runtime.device import Device
 from cubepy.runtime.replay.capture import capturing
 from cubepy.tensors import Tensor
@@ -23,7 +24,6 @@ Value: TypeAlias = Any
 
 # Larger results are computed on the device even if they could be folded, unless a shape depends on them.
 MAX_FOLDED = 1024
-NARROWED = "This device holds the model's 64-bit integers in 32 bits. Run it on one with i64, such as `cpu`."
 
 DTYPES: dict[int, ScalarType] = {
     TensorProto.BOOL: BOOL,

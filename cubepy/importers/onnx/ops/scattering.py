@@ -8,30 +8,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.dsl.mathematics import maximum, minimum, where
+from cubepy.dsl.mathematics import maximum, minimum
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx import integers
 from cubepy.importers.onnx.ops.indexing import iota, tuple_positions
 from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.importers.onnx.values import Value
+from cubepy.importers.scattering import combined
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import checks, creation, gathering, joining, sorting, views
+from cubepy.tensors.ops import checks, creation, gathering, views
 from cubepy.tensors.ops.gathering import flat_positions
 
 _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Any]] = {"mul": operator.mul, "max": maximum, "min": minimum}
-
-
-def _combined(x: Tensor, positions: Tensor, rows: Tensor, combine: Callable[[Tensor, Tensor], Any]) -> Tensor:
-    """Sorted by position, each row takes in those before it with the same one. The last has them all, and wins."""
-    order = sorting.argsort(positions.flatten())
-    positions, rows = gathering.rows_at(positions, order, 1), gathering.rows_at(rows, order, 1)
-    reach = 1
-    while reach < rows.shape[1]:
-        later = rows[:, reach:]
-        merged = where(positions[:, reach:] == positions[:, :-reach], combine(later, rows[:, :-reach]), later)
-        rows, reach = joining.concat([rows[:, :reach], merged], 1), 2 * reach
-    return gathering.written_at(x, positions, combine(gathering.rows_at(x, positions.flatten(), 1), rows))
 
 
 def scattered(x: Tensor, axes: int, positions: Tensor, updates: Tensor, reduction: str, call: Call) -> Tensor:
@@ -45,7 +34,7 @@ def scattered(x: Tensor, axes: int, positions: Tensor, updates: Tensor, reductio
         return gathering.written_at(base, positions, rows).reshape(x.shape)
     if reduction in _COMBINATIONS:
         combine = functools.partial(integers.exactly, call, _COMBINATIONS[reduction])
-        return _combined(base, positions, rows, combine).reshape(x.shape)
+        return combined(base, positions, rows, combine).reshape(x.shape)
     dtype = I32 if x.dtype.is_bool else widened(x.dtype)
     sums = gathering.added_at(base.astype(dtype), positions, rows.astype(dtype))
     if reduction == "mean":

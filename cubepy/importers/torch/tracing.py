@@ -1,0 +1,170 @@
+"""Traces a module with `torch.export`, as often as its modes and its branches on sizes call for."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import itertools
+import threading
+import warnings
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.fx.experimental import _config as shape_config
+
+from cubepy.dsl.types import ScalarType
+from cubepy.errors import CubeError, DTypeError, TorchError, UnsupportedTorchError
+from cubepy.importers.torch import exported
+from cubepy.importers.torch.custom_gradients import traced_backward
+from cubepy.importers.torch.dtypes import TORCH_DTYPES
+from cubepy.importers.torch.exported import Trace
+from cubepy.importers.torch.translation import WRAPPED, UserOps
+from cubepy.kernels.layout import Shape
+from cubepy.runtime.sizes.dims import Dim
+from cubepy.tensors import trees
+
+Modes = tuple[bool, ...]  # of each submodule
+
+_TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
+_lock = threading.RLock()  # `torch.export` changes global state
+
+
+def _hollow_copy(module: Any) -> Any:
+    """With weights that are never written, and so take no memory. Tracing needs only their shapes."""
+    memo = {}
+    for each in (*module.parameters(), *module.buffers()):
+        hollow = torch.empty(each.shape, dtype=each.dtype)
+        memo[id(each)] = (
+            torch.nn.Parameter(hollow, each.requires_grad) if isinstance(each, torch.nn.Parameter) else hollow
+        )
+    for value in (value for each in module.modules() for value in vars(each).values()):
+        if isinstance(value, torch.Tensor) and id(value) not in memo:
+            memo[id(value)] = value.detach().cpu().clone()
+    try:
+        return copy.deepcopy(module, memo)
+    except (TypeError, RuntimeError, copy.Error):  # it holds such a thing as a lock or a file
+        return module
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """Tensors in and tensors out, so that PyTorch need not know the classes that hold them."""
+
+    def __init__(self, module: Any, call: Any) -> None:
+        super().__init__()
+        self.add_module(WRAPPED, module)
+        self._call = call
+
+    def forward(self, tensors: list[Any]) -> Any:
+        return self._call(tensors)
+
+
+class Tracer:
+    def __init__(self, module: Any, ops: UserOps) -> None:
+        self._module, self._ops = _hollow_copy(module), ops
+        self.modes: Modes = tuple(each.training for each in module.modules())
+        try:
+            parameters = list(inspect.signature(module.forward).parameters.values())
+        except ValueError:
+            parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+        self.positional = tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+        self.names = tuple(each.name for each in parameters)
+        self._starred = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), None)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _position_names(self, count: int) -> list[str]:
+        starred = (f"{self._starred}_{k}" for k in range(count if self._starred else 0))
+        return [*self.positional, *starred][:count]
+
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments, in the order of `forward`'s parameters."""
+        given = dict(zip(self._position_names(len(args)), args, strict=False))
+        if len(given) < len(args) or given.keys() & kwargs.keys():
+            found = f"{len(args)} by position" + "".join(f" and `{name}`" for name in kwargs)
+            raise DTypeError(f"this model's inputs are {', '.join(self.names) or 'none'}, and it got {found}")
+        order = [*given, *self.names, *kwargs]
+        return given | {name: kwargs[name] for name in sorted(kwargs, key=order.index)}
+
+    def _set_modes(self, modes: Modes) -> None:
+        if modes != self.modes and len(set(modes)) == 1:
+            self._module.train(modes[0])  # which may keep a part of it frozen
+        else:
+            for each, mode in zip(self._module.modules(), modes, strict=True):
+                each.training = mode
+
+    def trace(
+        self,
+        modes: Modes,
+        arguments: dict[str, trees.Tree],
+        dtypes: Sequence[ScalarType],
+        shapes: Sequence[Shape],
+        dims: Sequence[Mapping[int, Dim]],
+    ) -> Trace:
+        """For these shapes, and for as many other sizes of the `dims` as the model treats alike."""
+        # A size of 1 broadcasts, so it has a trace of its own.
+        dims = [
+            {axis: dim for axis, dim in own.items() if shape[axis] > 1} for own, shape in zip(dims, shapes, strict=True)
+        ]
+        found: dict[str, Any] = {}
+
+        def call(tensors: list[Any]) -> list[Any]:
+            _tell_sizes(tensors, dims)
+            leaves = iter(tensors)
+            given = {name: trees.unflatten(tree, leaves) for name, tree in arguments.items()}
+            before = {name: _contents(value) for name, value in given.items()}
+            names = list(itertools.takewhile(given.__contains__, self._position_names(len(given))))
+            result = self._module(*(given[name] for name in names), **{k: given[k] for k in given if k not in names})
+            changed = {name: given[name] for name in given if _contents(given[name]) != before[name]}
+            result = (result, changed) if changed else result
+            trees.register_holders(result, _TRACED)
+            outputs: list[Any] = []
+            found.update(results=trees.flatten(result, outputs, also=_TRACED), changed=tuple(changed))
+            for each in trees.others(found["results"]):
+                if isinstance(each, dict | list | tuple | set | deque):
+                    raise UnsupportedTorchError(f"the model returns a {type(each).__name__}. Return a dict or a list.")
+            return outputs
+
+        examples = [torch.zeros(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        hints = [{axis: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for axis, dim in own.items()} for own in dims]
+        with _lock, torch.inference_mode(False), torch.enable_grad(), shape_config.patch(backed_size_oblivious=True):
+            was = [each.training for each in self._module.modules()]
+            try:
+                self._set_modes(modes)
+                with warnings.catch_warnings(action="ignore"), traced_backward():
+                    flat, sizes = _Flat(self._module, call), (hints,) if any(dims) else None
+                    program = torch.export.export(flat, (examples,), dynamic_shapes=sizes, strict=False)
+            except CubeError:
+                raise
+            except Exception as error:
+                raise TorchError(_failure(self._module, error)) from error
+            finally:
+                for each, mode in zip(self._module.modules(), was, strict=True):
+                    each.training = mode
+            trace = exported.read(program, self._ops, tries_ones=True)
+        return dataclasses.replace(trace, arguments=arguments, **found)
+
+
+def _contents(value: Any) -> tuple[trees.Tree, list[int]]:
+    leaves: list[Any] = []
+    trees.register_holders(value, _TRACED)
+    return trees.flatten(value, leaves, also=_TRACED), list(map(id, leaves))
+
+
+def _tell_sizes(tensors: Sequence[Any], dims: Sequence[Mapping[int, Dim]]) -> None:
+    """What a `Dim` promises besides its range."""
+    first: dict[Dim, Any] = {}
+    for tensor, own in zip(tensors, dims, strict=True):
+        for axis, dim in own.items():
+            torch._check(tensor.shape[axis] == first.setdefault(dim, tensor.shape[axis]))
+            torch._check(tensor.shape[axis] % dim.multiple_of == 0)
+
+
+def _failure(module: Any, error: Exception) -> str:
+    problem = f"torch.export could not trace {type(module).__name__}"
+    if "DataDependent" in type(error).__name__:
+        problem += ", which branches on the values in a tensor. Write that with torch.where or torch.cond"
+    return f"{problem}. {type(error).__name__}: {error}"

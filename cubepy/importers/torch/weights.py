@@ -1,0 +1,89 @@
+"""A copy of a model's weights, in modules that have the names and modes of PyTorch's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from cubepy.dsl.types import ScalarType
+from cubepy.errors import DTypeError, TorchError, UnsupportedTorchError
+from cubepy.importers.torch.dtypes import DTYPES, Place, as_constant
+from cubepy.nn.module import Module, Parameter
+from cubepy.tensors import Tensor
+from cubepy.tensors.ops.creation import tensor
+
+
+class Stored(NamedTuple):
+    name: str
+    value: Any  # PyTorch's tensor
+    is_parameter: bool
+    is_saved: bool = True
+
+
+class Weights(Module):
+    """One of the model's submodules. It holds weights and a mode, and only the whole model can be called."""
+
+    _kind = ""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise DTypeError("a part of an imported model only holds weights. To call it, import that part by itself.")
+
+    def _numbered(self) -> list[Any]:
+        return [member for name, member in vars(self).items() if name.isdigit()]
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        return getattr(self, key) if isinstance(key, str) else self._numbered()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._numbered())
+
+    def extra_repr(self) -> str:
+        return self._kind
+
+
+def find(root: Module, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), root) if name else root
+
+
+def _owner(root: Module, name: str) -> tuple[Module, str]:
+    *folders, last = name.split(".")
+    for part in folders:
+        if part not in vars(root):
+            setattr(root, part, Weights())
+        root = vars(root)[part]
+    return root, last
+
+
+def mirror(root: Module, module: Any) -> None:
+    """Gives `root` the submodules of PyTorch's `module`. One that has several names stays one."""
+    made = {id(module): root}
+    for name, each in module.named_modules(remove_duplicate=False):
+        if id(each) not in made:
+            own = made[id(each)] = Weights()
+            own._kind = type(each).__name__
+        if name:
+            setattr(*_owner(root, name), made[id(each)])
+        made[id(each)].training = each.training
+
+
+def attach(root: Module, stored: Iterable[Stored], place: Place) -> dict[str, ScalarType]:
+    """Puts each at its dotted name, and gives PyTorch's dtypes by name. Tied weights stay tied."""
+    made: dict[Any, Tensor] = {}
+    dtypes = {}
+    for name, value, is_parameter, is_saved in stored:
+        if value.dtype not in DTYPES or value.is_sparse:
+            raise UnsupportedTorchError(f"the weight `{name}` is {value.dtype} in {value.layout}, which cubepy lacks")
+        if value.is_meta:
+            raise TorchError(f"the weight `{name}` is on the meta device, and has no values. Load them first.")
+        key = value.data_ptr() or id(value), value.shape, value.stride(), value.dtype, is_parameter
+        if key not in made:
+            values, dtype = as_constant(value)
+            own = tensor(values, place.held(dtype), device=place.device)
+            made[key] = Parameter(own, value.requires_grad) if is_parameter else own
+        owner, last = _owner(root, name)
+        if not is_parameter:  # `register_buffer` would refuse a name that is one of a module's methods
+            owner._buffers = {**owner._buffers, last: is_saved}
+        setattr(owner, last, made[key])
+        dtypes[name] = DTYPES[value.dtype]
+    return dtypes
