@@ -13,7 +13,7 @@ from cubepy.deploy.entries import Function, Shapes
 from cubepy.deploy.format.contents import DTYPES, MAX_RANK, Buffer, Kind, TensorSpec
 from cubepy.deploy.linking import Unlinked, UnlinkedEntry, holding, link
 from cubepy.deploy.playback import Playback
-from cubepy.deploy.repeating import CHANGES_STATE, require_repeatable, require_unaffected
+from cubepy.deploy.repeating import CHANGES_STATE, has_counted, require_repeatable, require_unaffected
 from cubepy.deploy.state import require_separate, store_finals
 from cubepy.dsl.types import U8, to_storage
 from cubepy.errors import ExportError, TraceError
@@ -136,10 +136,14 @@ class Planner:
         return _Traced(trace, inputs, _specs(output_names, [value.node for value in trace.results]), changes_python)
 
     def _require_unaffected(self, function: Function, other: Function) -> None:
+        def trace(each: Function) -> Trace:
+            return self._trace(each, self._stand_ins(each, each.batches[0]))
+
         with function.inference.restoring(), other.inference.restoring():
-            order = function, function, other, function
-            first, second, _, last = (self._trace(each, self._stand_ins(each, each.batches[0])) for each in order)
-            require_unaffected(function.name, other.name, first, second, last)
+            first, second, _ = trace(function), trace(function), trace(other)
+            reads = Reach(function.inference.model, ()).finish()
+            trace(other)
+            require_unaffected(function.name, other.name, has_counted(reads), (first, second), trace(function))
 
     def _unlinked(self, traced: _Traced) -> Unlinked:
         trace, count, numbers = traced.trace, len(traced.inputs), {key: k for k, key in enumerate(self._state)}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Number
 
 from cubepy.errors import ExportError
 from cubepy.runtime.replay.capture import INPUT_BITS
 from cubepy.tensors.jit.functionalization import Snapshot
+from cubepy.tensors.jit.guards import Guards
 from cubepy.tensors.jit.tracing import Trace, slot_of
 
 _ADVICE = "Keep it in a tensor that exists before export, and write that in place, as in `self.total[...] = value`."
@@ -15,6 +17,11 @@ _VARIES = (
     "the model does different work in each call: it changes its own state in Python, or uses a clock or random "
     f"numbers that are not cubepy's. Pass such a value in as an input. If it is state: {_ADVICE}"
 )
+
+
+def has_counted(guards: Guards) -> bool:
+    """Whether a number has changed. After a repeated call that is a counter, which may matter only much later."""
+    return any(isinstance(guard.value, Number) for guard in guards.bindings if not guard.holds())
 
 
 def require_repeatable(first: Trace, second: Trace, third: Trace) -> set[int]:
@@ -33,8 +40,7 @@ def require_repeatable(first: Trace, second: Trace, third: Trace) -> set[int]:
     def is_source(value: Snapshot) -> bool:
         return bool(suspects >> INPUT_BITS + slot_of(value) & 1)
 
-    counts = any(isinstance(guard.value, Number) for guard in second.guards.bindings if not guard.holds())
-    if counts or any(map(is_source, first.before[:count])):
+    if has_counted(second.guards) or any(map(is_source, first.before[:count])):
         raise ExportError(CHANGES_STATE)
     is_first_alike = _fingerprint(first) == _fingerprint(third) or not read.isdisjoint(map(id, first.kept))
     if _fingerprint(second) != _fingerprint(third) or not is_first_alike or _written(first) != _written(third):
@@ -42,9 +48,9 @@ def require_repeatable(first: Trace, second: Trace, third: Trace) -> set[int]:
     return {id(handle) for handle, value in zip(first.state, first.before[count:], strict=True) if is_source(value)}
 
 
-def require_unaffected(name: str, other: str, first: Trace, second: Trace, after_other: Trace) -> None:
+def require_unaffected(name: str, other: str, counts: bool, alone: Sequence[Trace], after_other: Trace) -> None:
     """The other entry may replace a cache, so that this one works as in its first call."""
-    if _fingerprint(after_other) not in (_fingerprint(first), _fingerprint(second)):
+    if counts or _fingerprint(after_other) not in map(_fingerprint, alone):
         raise ExportError(f"`{name}` reads Python state that `{other}` changes, which a bundle cannot hold. {_ADVICE}")
 
 

@@ -127,7 +127,9 @@ class Inference:
             mode.finish()
         written = [each for each in mode.reached.values() if each.is_written]
         if not (result.tensors or written):
-            raise ExportError(f"the model must return tensors, not a {type(returned).__name__} without any")
+            raise ExportError(
+                f"the model must return tensors or write one in place, and it returned a {type(returned).__name__}"
+            )
         for handle, (old, _), now in written:
             if (new := now._own_node).shape != old.shape or new.dtype != old.dtype:
                 raise ExportError(f"the model changes the shape or the dtype of a tensor that has {handle.shape}")

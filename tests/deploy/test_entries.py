@@ -210,6 +210,13 @@ class Mistakes:
         self.scale = 2.0
         return x
 
+    def count(self, x):
+        self.scale += 1
+        return x
+
+    def read_the_count(self, x):
+        return x if self.scale < 100 else -x
+
     def write_a_view(self, x):
         self.part[...] = x[:2]
 
@@ -245,6 +252,7 @@ class Mistakes:
     [
         ("read rebind", "`read` reads Python state that `rebind` changes"),
         ("set_a_number read", "`read` reads Python state that `set_a_number` changes"),
+        ("count read_the_count", "`read_the_count` reads Python state that `count` changes"),
         ("read write_a_view", "writes a view"),
         ("make_state_late", "changes its own state"),
         ("cache_state write", "changes its own state"),
