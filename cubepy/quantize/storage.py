@@ -7,6 +7,7 @@ from typing import Any
 
 from cubepy.dsl.types import BF16, F16, F32
 from cubepy.kernels.layout import channels_last, inverse
+from cubepy.kernels.matmul.weight_formats import symmetric
 from cubepy.nn.module import Module
 from cubepy.quantize.rounding import BLOCK, CODE_BITS, packed
 from cubepy.tensors.ops import packing
@@ -44,7 +45,7 @@ class QuantizedWeight(Module):
             weight = self.codes.astype(dtype).reshape(tuple(shape[axis] for axis in order)).transpose(inverse(order))
         else:
             block = min(math.prod(shape[1:]), BLOCK if self.width == "int4" else math.prod(shape))
-            weight = packing.unpacked(self.codes, self.scales, shape, CODE_BITS[self.width], block, dtype)
+            weight = packing.unpacked(self.codes, [self.scales], shape, symmetric(CODE_BITS[self.width]), block, dtype)
         return weight.T if self._is_transposed else weight
 
     def extra_repr(self) -> str:

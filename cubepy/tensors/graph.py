@@ -109,7 +109,7 @@ class Updating(Launching):
 
 @dataclass(frozen=True, eq=False)
 class Unpacking(Launching):
-    """It gives a matrix from codes and scales, which a primitive with `weight_rows` reads in its place."""
+    """It gives a matrix from codes and tables, which a primitive with `weight_rows` reads in its place."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32
 from cubepy.importers.onnx.graph import Op
+from cubepy.importers.onnx.ops.contrib.linear import factors_of
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.running import Subgraph
 from cubepy.importers.onnx.values import Value, Wide
@@ -78,16 +79,35 @@ def _unscaled(product: Tensor, x: Value, factor: Value) -> tuple[Tensor, float]:
 
 
 def _attention(
-    query: Tensor, keys: Tensor, value: Tensor, *factors: Value, score_ops: list[ScoreOp], axis: int, original: Subgraph
+    query: Tensor,
+    keys: Tensor,
+    value: Tensor,
+    *factors: Value,
+    score_ops: list[ScoreOp],
+    axis: int,
+    products: Sequence[Mapping[str, Any]],
+    original: Subgraph,
 ) -> Value:
-    """`factors` are a pair whose product is the query, and one for the keys, or else None."""
-    if min(query.ndim, keys.ndim, value.ndim) > 1 and query.dtype.is_float and value.dtype.is_float:
+    """`factors` are a pair whose product is the query, and one for the keys, or else None.
+
+    `products` has the attributes of the two matmuls, which ONNX Runtime may have fused with transposes and a factor.
+    """
+    (plain_query, first), (plain_keys, second) = _unscaled(query, *factors[:2]), _unscaled(keys, *factors[2:])
+    trains = query.requires_grad or keys.requires_grad
+    (query, keys, alpha), (_, value, _) = (
+        factors_of(plain_query, plain_keys, products[0]),
+        factors_of(value, value, products[1]),
+    )
+    if (
+        min(query.ndim, keys.ndim, value.ndim) > 1
+        and query.dtype.is_float
+        and value.dtype.is_float
+        and _is_movable(alpha)
+    ):
         shape = (*common_shape("MatMul", [query.shape[:-2], keys.shape[:-2]]), query.shape[-2], keys.shape[-1])
-        trains = query.requires_grad or keys.requires_grad
         if axis in (-1, len(shape) - 1) and (found := _scale_and_mask(score_ops, shape, trains, original)):
-            (query, first), (keys, second) = _unscaled(query, *factors[:2]), _unscaled(keys, *factors[2:])
             query, key, values = promoted("MatMul", (query, keys.mT, value))  # a model may cast some to float
-            mixed = scaled_dot_product_attention(query, key, values, found[1], scale=found[0] * first * second)
+            mixed = scaled_dot_product_attention(query, key, values, found[1], scale=found[0] * alpha * first * second)
             return mixed.astype(value.dtype)
     return original()[0]
 

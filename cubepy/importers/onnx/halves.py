@@ -26,6 +26,12 @@ _OPERANDS: dict[str, tuple[int, ...]] = {
     "Attention": (0, 1, 2, 4, 5),
     "DecomposedAttention": (0, 1, 2, 3, 5),
     "ai.onnx.preview.FlexAttention": (0, 1, 2),
+    **dict.fromkeys(("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul"), (0, 1)),
+    "com.microsoft.MatMulNBits": (0,),
+    "com.microsoft.GatherBlockQuantized": (),
+    "com.microsoft.Attention": (0, 1, 4),
+    "com.microsoft.MultiHeadAttention": (0, 1, 2, 6, 7),
+    "com.microsoft.GroupQueryAttention": (0, 1, 2, 3, 4),
 }
 # Ops that give all their inputs' elements in another order, and ops that give some of them.
 _VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat"}

@@ -15,6 +15,7 @@ from onnx import AttributeProto, defs, helper
 
 from cubepy.dsl.types import HostArray
 from cubepy.errors import OnnxError, UnsupportedOnnxError
+from cubepy.importers.onnx.contrib import CONTRIB, DOMAIN
 from cubepy.importers.onnx.graph import ABSENT, Graph, Node, Op, Program
 from cubepy.importers.onnx.ops import OPS
 from cubepy.importers.onnx.ordering import in_order
@@ -197,6 +198,8 @@ class Translator:
             return nodes
         opset = scope.opsets.get(domain, 0)
         schema = _schema(domain, proto.op_type, opset)
+        if op is None and schema is None and name in CONTRIB and (domain != DOMAIN or opset == 1):
+            return [self._contrib_node(name, proto, inputs, given, label, scope)]
         if op is None and schema is not None:
             _require_form(schema, proto, given, label)
         if name == "Constant" and len(given) == len(proto.output) == 1:
@@ -211,6 +214,17 @@ class Translator:
         attributes = {key: self._attribute(each) for key, (each, _) in given.items() if key not in subgraphs}
         version, typed_like = schema.since_version if schema else opset, _typed_like(schema, proto, attributes)
         return [Node(op, label, version, inputs, outputs, attributes, subgraphs, typed_like)]
+
+    def _contrib_node(
+        self, name: str, proto: onnx.NodeProto, inputs: list[int], given: Mapping[str, Any], label: str, scope: _Scope
+    ) -> Node:
+        declared, attributes = CONTRIB[name], {key: self._attribute(each) for key, (each, _) in given.items()}
+        self.unsupported.update(f"{name} with {what}" for what in declared.unsupported(proto, attributes, label))
+        (inputs, attributes), outputs = (
+            declared.arguments(inputs, attributes),
+            [self._define(each, scope) for each in proto.output],
+        )
+        return Node(declared.op, label, 1, inputs, outputs, attributes, {}, [[declared.typed_like] for _ in outputs])
 
     def _constant(self, name: str, attribute: AttributeProto, scope: _Scope) -> None:
         data = helper.get_attribute_value(attribute)
@@ -228,7 +242,7 @@ class Translator:
         attributes: Mapping[str, AttributeProto],
     ) -> Op | None:
         if schema is None:
-            self.unsupported[name + f", which opset {opset} does not have" * (name in OPS)] += 1
+            self.unsupported[name + f", which opset {opset} does not have" * (name in OPS or name in CONTRIB)] += 1
             return None
         for key in _TYPE_ATTRIBUTES:
             if key in attributes and attributes[key].i:

@@ -25,11 +25,18 @@ _LEARNED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("LayerNormalization", "GroupNormalization", "RMSNormalization", "PRelu", "MatMul"), (1, 2)),
 }
 _NOT_LEARNED: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding", "Clip"), (1, 2)),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip"), (1, 2)),
     **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "STFT", "Pad", "OneHot"), (2,)),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (1, 4, 6)),
     "BatchNormalization": (3, 4),
     "Attention": (3,),
+    "RotaryEmbedding": (1, 2, 3),
+    **dict.fromkeys(("com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"), (2, 3)),
+    **dict.fromkeys(("com.microsoft.MatMulIntegerToFloat", "com.microsoft.DynamicQuantizeMatMul"), (2, 3)),
+    "com.microsoft.QGemm": (1, 4, 7),
+    "com.microsoft.QAttention": (3, 4),
+    "com.microsoft.DynamicQuantizeLSTM": (8, 10),
+    "com.microsoft.GroupQueryAttention": (7, 8),
 }
 # DequantizeLinear gives the same result for these in a wider dtype.
 _WIDER = {
@@ -58,6 +65,8 @@ def find_uses(graph: Graph) -> Mapping[int, list[Use]]:
 
 def element_type(stored: Stored, uses: list[Use]) -> int:
     code: int = (stored.data.values if isinstance(stored.data, SparseTensorProto) else stored.data).data_type
+    if code in (TensorProto.INT4, TensorProto.UINT4) and all(op.endswith(".GatherBlockQuantized") for op, _ in uses):
+        return int(TensorProto.INT8)  # since to that op, a uint8 holds several codes
     return _WIDER.get(code, code) if all(op == "DequantizeLinear" for op, _ in uses) else code
 
 

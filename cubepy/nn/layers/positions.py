@@ -44,6 +44,16 @@ def _rotated_dim(dim: int) -> int:
     return int(dim)
 
 
+def rotated(input: Tensor, cosine: Tensor, sine: Tensor, interleaved: bool) -> Tensor:
+    """With as many pairs of its features turned as there are angles along the last axis."""
+    x, dim = input.astype(widened(input.dtype)), 2 * cosine.shape[-1]
+    first, second = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else (x[..., : dim // 2], x[..., dim // 2 : dim])
+    parts = [first * cosine - second * sine, second * cosine + first * sine]
+    if interleaved:
+        parts = [stack(parts, axis=-1).reshape(*x.shape[:-1], dim)]
+    return concat([*parts, x[..., dim:]], axis=-1).astype(input.dtype)
+
+
 def rotary_embedding(
     input: Tensor,
     positions: Tensor | None = None,
@@ -64,8 +74,7 @@ def rotary_embedding(
     if dim > features:
         raise ShapeError(f"rotary_embedding cannot turn {dim} features of an input of shape {input.shape}")
     positions = flat_index(input._node.queue, (length,)) if positions is None else positions
-    x = input.astype(widened(input.dtype))
-    angles = _angles(positions, dim, base, x.dtype)
+    angles = _angles(positions, dim, base, widened(input.dtype))
     if leading and positions.shape in ((leading[0], length), (1, length)):
         angles = angles.reshape(len(positions), *[1] * (len(leading) - 1), length, dim // 2)
     elif positions.shape != (length,):
@@ -73,12 +82,7 @@ def rotary_embedding(
             f"an input of shape {input.shape} needs positions of shape ({length},) or (batch, {length}), "
             f"not {positions.shape}"
         )
-    first, second = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else (x[..., : dim // 2], x[..., dim // 2 : dim])
-    cosine, sine = cos(angles), sin(angles)
-    parts = [first * cosine - second * sine, second * cosine + first * sine]
-    if interleaved:
-        parts = [stack(parts, axis=-1).reshape(*leading, length, dim)]
-    return concat([*parts, x[..., dim:]], axis=-1).astype(input.dtype)
+    return rotated(input, cos(angles), sin(angles), interleaved)
 
 
 class SinusoidalEmbedding(Module):

@@ -222,7 +222,7 @@ class _Lowering:
         if primitive.arrange is not None:
             orders, result = primitive.arrange(*(value.layout for value in inputs), *entry.settings)
         if packed:
-            inputs, orders = [inputs[0], *inputs[1].op.inputs], (orders[0], None, None)
+            inputs, orders = [inputs[0], *inputs[1].op.inputs], (orders[0], *[None] * len(inputs[1].op.inputs))
         value = self.add_in(result, entry, [self.in_memory(*each) for each in zip(inputs, orders, strict=True)])
         value.op.packed = packed
         return value

@@ -116,7 +116,7 @@ class _Planner:
             first = self.first_input(anchor)
             views: list[Any] = [first, *map(self.view, anchor.inputs[1:])]
             if anchor.packed:
-                views[1:] = [PackedRows(views[1], views[2], *anchor.packed)]
+                views[1:] = [PackedRows(views[1:], *anchor.packed)]
             anchor.primitive.launch(*views, *anchor.settings, after)
             if isinstance(first, FusedRow):
                 return (*first.recipe.outs, *outs)

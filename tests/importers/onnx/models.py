@@ -8,7 +8,7 @@ from tests import rigs
 
 
 def model(text, opset=18, **initializers):
-    domains = '"com.acme": 1, "local": 1'
+    domains = '"com.acme": 1, "com.microsoft": 1, "local": 1'
     parsed = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, {domains}]> graph {text}')
     parsed.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in initializers.items())
     return parsed

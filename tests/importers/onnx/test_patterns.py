@@ -91,3 +91,24 @@ def test_layer_norm_is_one_kernel(nodes, vulkan):
     fast = cb.jit(cb.deploy.load_onnx(source))
     assert_matches_runtime(source, x, net=fast)
     assert [name.partition(":")[0] for name in fast.plan.kernels] == ["fused_rows"]
+
+
+def test_attention_from_fused_matmuls(library_device):
+    nodes = """s = com.microsoft.FusedMatMul <alpha=0.3, transB=1, transBatchA=1> (q, k) a = Add (s, padding)
+        w = Softmax (a) y = com.microsoft.FusedMatMul <transB=1, transA=0, alpha=1.0> (w, v)"""
+    source = model(f"(float[5,2,3,8] q, float[2,3,7,8] k, float[2,3,4,7] v) => (y) {{ {nodes} }}", **CONSTANTS)
+    fast = cb.jit(cb.deploy.load_onnx(source))
+    with cb.no_grad():
+        assert_matches_runtime(source, floats(5, 2, 3, 8), KEYS.mT.copy(), VALUE.mT.copy(), net=fast)
+    assert library_device.kind == "cpu" or any("_attention:" in name for name in fast.plan.kernels)
+
+
+def test_the_phase_of_a_spectrum_is_right_where_it_is_real(cpu, torch):
+    nodes = """s = STFT (x, step, , length) re = Gather <axis=-1> (s, first) im = Gather <axis=-1> (s, second)
+        q = Div (im, re) a = Atan (q) up = Greater (im, zero) more = Add (a, pi) less = Sub (a, pi)
+        turned = Where (up, more, less) left = Less (re, zero) y = Where (left, turned, a)"""
+    numbers = {name: np.int64(n) for name, n in {"step": 6, "length": 6, "first": 0, "second": 1}.items()}
+    source = model(f"(float[1,48] x) => (y) {{ {nodes} }}", zero=np.float32(0), pi=np.float32(np.pi), **numbers)
+    x = floats(1, 48) * (np.arange(48) >= 6).astype(np.float32) + np.float32(0)  # which starts with silence
+    expected = torch.fft.rfft(torch.tensor(x).reshape(1, 8, 6).double()).angle()
+    np.testing.assert_allclose(cb.deploy.load_onnx(source)(x).numpy(), expected, atol=1e-5)

@@ -20,7 +20,7 @@ from cubepy.tensors.ops import gathering, joining, statistics
 from cubepy.tensors.ops.arithmetic import promoted
 
 
-def _in_heads(x: Tensor, heads: int) -> Tensor:
+def in_heads(x: Tensor, heads: int) -> Tensor:
     if x.ndim == 4:
         return x
     if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
@@ -28,12 +28,28 @@ def _in_heads(x: Tensor, heads: int) -> Tensor:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
+def joined_heads(y: Tensor) -> Tensor:
+    batch, heads, length, features = y.shape
+    return y.swapaxes(1, 2).reshape(batch, length, heads * features)
+
+
+def with_past(
+    key: Tensor, value: Tensor, past_key: Tensor | None, past_value: Tensor | None
+) -> tuple[Tensor, Tensor, int]:
+    """All the keys and values, and the first query's place among them."""
+    if (past_key is None) != (past_value is None):
+        raise OnnxError("it needs both `past_key` and `past_value`, or neither")
+    if past_key is None or past_value is None:
+        return key, value, 0
+    return joining.concat([past_key, key], 2), joining.concat([past_value, value], 2), past_key.shape[2]
+
+
 def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return wide(query) @ wide(for_each_head("key", key, query)).mT * scale
 
 
-def _merged(mask: Tensor | None, limits: list[Tensor], keys: int) -> Tensor | None:
+def merged(mask: Tensor | None, limits: list[Tensor], keys: int) -> Tensor | None:
     """One mask: bools that are true where a query may see a key, or floats to add to the scores."""
     if mask is not None:
         mask = mask.astype(F32) if mask.dtype.is_integer else mask
@@ -44,6 +60,29 @@ def _merged(mask: Tensor | None, limits: list[Tensor], keys: int) -> Tensor | No
         return mask
     allowed = functools.reduce(operator.and_, limits)
     return allowed if mask is None else mask & allowed if mask.dtype.is_bool else where(allowed, mask, -math.inf)
+
+
+def _stages(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, softcap: float) -> list[Tensor]:
+    """The scores as they are, capped and masked, and the weights."""
+    raw = _scores(query, key, scale)
+    masked = capped = tanh(raw / softcap) * softcap if softcap > 0 else raw
+    if mask is not None:
+        masked = where(mask, capped, -math.inf) if mask.dtype.is_bool else capped + mask
+    is_all_masked = (masked == -math.inf).all(-1, keepdims=True)
+    return [raw, capped, masked, where(is_all_masked, 0, statistics.softmax(where(is_all_masked, 0, masked)))]
+
+
+def attended(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, softcap: float
+) -> Tensor:
+    """In the fused kernels, unless the scores are capped."""
+    key, value = key.astype(query.dtype), value.astype(query.dtype)
+    if softcap <= 0:
+        is_grouped = key.shape[1] != query.shape[1]
+        return scaled_dot_product_attention(query, key, value, mask, 0, is_causal, scale=scale, enable_gqa=is_grouped)
+    mask = merged(mask, [iota(key.shape[2]) <= iota(query.shape[2], 1)] * is_causal, key.shape[2])
+    weights = _stages(query, key, mask, scale, softcap)[-1]
+    return (weights @ wide(for_each_head("value", value, query))).astype(query.dtype)
 
 
 @op("Attention")
@@ -67,14 +106,9 @@ def attention(
     right_window_size: int = -1,
     call: Call,
 ) -> tuple[Tensor | None, ...]:
-    is_packed, query = query.ndim == 3, _in_heads(query, q_num_heads)
-    key, value = _in_heads(key, kv_num_heads), _in_heads(value, kv_num_heads)
-    first: Any = 0  # the first query's place among the keys
-    if (past_key is None) != (past_value is None):
-        raise OnnxError("it needs both `past_key` and `past_value`, or neither")
-    if past_key is not None and past_value is not None:
-        key, value = joining.concat([past_key, key], 2), joining.concat([past_value, value], 2)
-        first = past_key.shape[2]
+    is_packed, query = query.ndim == 3, in_heads(query, q_num_heads)
+    first: Any
+    key, value, first = with_past(in_heads(key, kv_num_heads), in_heads(value, kv_num_heads), past_key, past_value)
     query, key = promoted("Attention", (query, key))  # where the model casts one of its halves to float
     queries, keys, limits = query.shape[2], key.shape[2], []
     if key_counts is not None:
@@ -83,28 +117,11 @@ def attention(
     behind = iota(queries, 1) + first - iota(keys)
     limits += [behind <= left_window_size] * (left_window_size >= 0)
     limits += [-behind <= right_window_size] * (right_window_size >= 0)
-    is_plain = softcap <= 0 and not call.wants(3)
-    only_causal = bool(is_causal) and is_plain and mask is None and not limits and not first
-    mask = _merged(mask, limits + [behind >= 0] * (is_causal and not only_causal), keys)
-
-    stages: list[Tensor | None] = [None] * 4
-    if is_plain:
-        is_grouped = key.shape[1] != query.shape[1]
-        y = scaled_dot_product_attention(
-            query, key, value.astype(query.dtype), mask, is_causal=only_causal, scale=scale, enable_gqa=is_grouped
-        )
-    else:
-        raw = _scores(query, key, scale)
-        masked = capped = tanh(raw / softcap) * softcap if softcap > 0 else raw
-        if mask is not None:
-            masked = where(mask, capped, -math.inf) if mask.dtype.is_bool else capped + mask
-        is_all_masked = (masked == -math.inf).all(-1, keepdims=True)
-        weights = where(is_all_masked, 0, statistics.softmax(where(is_all_masked, 0, masked)))
-        stages = [each.astype(query.dtype) for each in (raw, capped, masked, weights)]
-        y = (weights @ wide(for_each_head("value", value, query))).astype(query.dtype)
-    if is_packed:
-        y = y.swapaxes(1, 2).reshape(len(y), queries, y.shape[1] * y.shape[3])
-    return y, key, value, stages[qk_matmul_output_mode]
+    only_causal = bool(is_causal) and not call.wants(3) and mask is None and not limits and not first
+    mask = merged(mask, limits + [behind >= 0] * (is_causal and not only_causal), keys)
+    y = attended(query, key, value, mask, only_causal, scale, softcap)
+    stage = _stages(query, key, mask, scale, softcap)[qk_matmul_output_mode].astype(y.dtype) if call.wants(3) else None
+    return joined_heads(y) if is_packed else y, key, value, stage
 
 
 @op("ai.onnx.preview.FlexAttention", folds=False)

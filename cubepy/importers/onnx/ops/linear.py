@@ -20,9 +20,13 @@ def _sum_dtype(*operands: Tensor) -> ScalarType | None:
     return F32 if all(each.dtype.is_half for each in operands) else None
 
 
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return linalg.matmul(a, b, dtype=_sum_dtype(a, b))
+
+
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
-    return linalg.matmul(a, b, dtype=None if call.rounds else _sum_dtype(a, b))
+    return a @ b if call.rounds else wide_matmul(a, b)
 
 
 def _scaled(x: Tensor, factor: float, call: Call) -> Tensor:
@@ -37,7 +41,7 @@ def _scaled(x: Tensor, factor: float, call: Call) -> Tensor:
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int, call: Call
 ) -> Tensor:
-    sums = linalg.matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b, dtype=_sum_dtype(a, b))
+    sums = wide_matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b)
     product = _scaled(sums, alpha, call)
     if c is not None and beta:
         bias = views.broadcast_to(_scaled(c.astype(sums.dtype), beta, call), product.shape)

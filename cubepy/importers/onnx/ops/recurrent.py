@@ -17,7 +17,7 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite, creation, joining
 
 # Each with how many of alpha and beta it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], int]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "relu": (activation.relu, 0),
     "tanh": (activation.tanh, 0),
     "sigmoid": (activation.sigmoid, 0),
@@ -30,12 +30,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
     "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * activation.tanh(beta * x), 2),
 }
+LSTM_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     unused, found = {"alpha": list(alphas), "beta": list(betas)}, []
     for name in names:
-        function, count = _ACTIVATIONS[one_of("activations", name.lower(), *_ACTIVATIONS)]
+        function, count = ACTIVATIONS[one_of("activations", name.lower(), *ACTIVATIONS)]
         taken = {key: unused[key].pop(0) for key in ("alpha", "beta")[:count] if unused[key]}
         found.append(functools.partial(function, **taken))
     return list(found)
@@ -45,7 +46,7 @@ def _clipped(function: Activation, limit: float | None) -> Activation:
     return (lambda x: function(composite.clip(x, -limit, limit))) if limit else function
 
 
-def _layer(
+def layer(
     cell_step: Callable[..., State],
     usual: list[str],
     x: Tensor,
@@ -97,16 +98,19 @@ def _layer(
 
 @op("RNN")
 def rnn(*inputs: Tensor, **attributes: Any) -> State:
-    return _layer(rnn_step, ["Tanh"], *inputs, **attributes)
+    return layer(rnn_step, ["Tanh"], *inputs, **attributes)
 
 
 @op("GRU")
 def gru(*inputs: Tensor, linear_before_reset: int, **attributes: Any) -> State:
     step = functools.partial(gru_step, order=(1, 0), linear_before_reset=bool(linear_before_reset))
-    return _layer(step, ["Sigmoid", "Tanh"], *inputs, **attributes)
+    return layer(step, ["Sigmoid", "Tanh"], *inputs, **attributes)
+
+
+def lstm_cell(input_forget: int) -> Callable[..., State]:
+    return functools.partial(lstm_step, order=(0, 2, 3, 1), is_coupled=bool(input_forget))
 
 
 @op("LSTM")
 def lstm(*inputs: Tensor, input_forget: int, **attributes: Any) -> State:
-    step = functools.partial(lstm_step, order=(0, 2, 3, 1), is_coupled=bool(input_forget))
-    return _layer(step, ["Sigmoid", "Tanh", "Tanh"], *inputs, **attributes)
+    return layer(lstm_cell(input_forget), LSTM_ACTIVATIONS, *inputs, **attributes)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.annotations import Const
-from cubepy.dsl.mathematics import where
+from cubepy.dsl.mathematics import atan2, where
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import ShapeError, UnsupportedOnnxError
+from cubepy.importers.onnx.graph import Op
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.registry import Call, op, scalar
 from cubepy.tensors import Tensor
@@ -71,6 +72,14 @@ def stft(
     frames = frames if window is None else frames * window[:, None]
     parts = _transformed(frames, length, length // 2 + 1 if onesided else length, -1, call.place.widest_float)
     return joining.stack(parts, -1).astype(x.dtype)
+
+
+def _phase(imaginary: Tensor, real: Tensor) -> Any:
+    """A zero's sign says nothing here."""
+    return atan2(where(imaginary == 0, 0, imaginary), where(real == 0, 0, real))
+
+
+PHASE = Op.of(_phase)
 
 
 @op("MelWeightMatrix")
