@@ -168,16 +168,16 @@ static bool is_safe_from_turnip(const VkPhysicalDeviceProperties *properties, co
 }
 
 static bool can_run(const Vulkan *vk, VkPhysicalDevice physical, const VkPhysicalDeviceProperties *properties,
-                    const Bundle *bundle, cubepy_error *error) {
+                    const Bundle *bundle, cubepy_error *refusal, cubepy_error *error) {
     const VkPhysicalDeviceLimits *own = &properties->limits;
     if (properties->apiVersion < VK_API_VERSION_1_1 || compute_family(vk, physical) == NO_FAMILY)
-        return cubepy_fail(error, CUBEPY_UNSUPPORTED, "%s lacks Vulkan 1.1 with compute", properties->deviceName);
+        return cubepy_fail(refusal, CUBEPY_UNSUPPORTED, "%s lacks Vulkan 1.1 with compute", properties->deviceName);
     Limits limits = {features_of(vk, physical, error),
                      lesser(own->maxComputeWorkGroupInvocations, own->maxComputeWorkGroupSize[0]),
                      own->maxComputeSharedMemorySize,
                      lesser(own->maxPerStageDescriptorStorageBuffers, own->maxDescriptorSetStorageBuffers),
                      own->maxStorageBufferRange};
-    return cubepy_fits(bundle, &limits, properties->deviceName, error);
+    return cubepy_fits(bundle, &limits, properties->deviceName, refusal);
 }
 
 static int rank_of(VkPhysicalDeviceType type) {
@@ -206,7 +206,7 @@ static VkPhysicalDevice first_of_rank(const Vulkan *vk, const Bundle *bundle, co
         vk->GetPhysicalDeviceProperties(devices[k], &own);
         bool is_better = !best || (own.vendorID == chosen.vendorID && own.deviceID == chosen.deviceID &&
                                    demerit(vk, devices[k], error) < demerit(vk, best, error));
-        if (is_better && rank_of(own.deviceType) == rank && can_run(vk, devices[k], &own, bundle, refusal)) {
+        if (is_better && rank_of(own.deviceType) == rank && can_run(vk, devices[k], &own, bundle, refusal, error)) {
             best = devices[k];
             chosen = own;
         }
@@ -233,7 +233,8 @@ bool cubepy_open_vulkan(Vulkan *vk, Bundle *bundle, char name[DEVICE_NAME_BYTES]
     vk->GetPhysicalDeviceProperties(physical, &vk->properties);
     memcpy(name, vk->properties.deviceName, DEVICE_NAME_BYTES);
     if (!cubepy_watch_loops(bundle, name, cubepy_watch_spirv, error)) return false;
-    if (!can_run(vk, physical, &vk->properties, bundle, error)) return false; /* with any binding that it has gained */
+    /* Again, with any binding that it has gained. */
+    if (!can_run(vk, physical, &vk->properties, bundle, error, error)) return false;
     if (!is_safe_from_turnip(&vk->properties, bundle, error)) return false;
     vk->family = compute_family(vk, physical);
     vk->GetPhysicalDeviceMemoryProperties(physical, &vk->memory);
