@@ -11,7 +11,6 @@ from cubepy import nn
 
 NAME = "distilbert/distilgpt2"
 WIDTH, LAYERS, CONTEXT, END_OF_TEXT = 768, 6, 1024, 50256
-CHUNK = 8  # tokens that a bundle's `prompt` entry takes
 # Our names for the checkpoint's, up to "weight" or "bias".
 LAYER_NAMES = {
     "norm1.": "ln_1.",
@@ -81,15 +80,14 @@ def generate(model: GPT2, prompt: list[int], count: int) -> Iterator[int]:
 def export(model: GPT2, path: str, capacity: int = CONTEXT) -> None:
     """Both entries add their tokens to the cache inside the bundle, and give the likeliest next one."""
     step = greedy(model, model.stack.make_cache(batch_size=1, capacity=capacity))
-    examples = {"prompt": np.zeros((1, CHUNK), np.int32), "step": np.zeros((1, 1), np.int32)}
-    cb.deploy.export({"prompt": step, "step": step}, examples, path)
+    examples = dict.fromkeys(("prompt", "step"), np.zeros((1, 1), np.int32))
+    shapes = {"prompt": {"tokens": {1: cb.Dim("length", max=capacity)}}}
+    cb.deploy.export({"prompt": step, "step": step}, examples, path, dynamic_shapes=shapes)
 
 
 def generate_from(bundle: cb.deploy.Bundle, prompt: list[int], count: int) -> Iterator[int]:
     bundle.reset()
-    while prompt:
-        entry, length = ("prompt", CHUNK) if len(prompt) >= CHUNK else ("step", 1)
-        tokens, prompt = bundle[entry]([prompt[:length]]), prompt[length:]
+    tokens = bundle["prompt"]([prompt])
     for number in range(count):
         tokens = bundle["step"](tokens) if number else tokens
         if (token := tokens.item()) == END_OF_TEXT:

@@ -31,7 +31,7 @@ def choose_plan(entry: Entry, shapes: Shapes, buffers: Sequence[Buffer]) -> tupl
     taken = (described([spec.shape for spec in specs_of(entry, each, each.inputs)]) for each in entry.variants)
     raise ShapeError(
         f"the bundle takes {' or '.join(dict.fromkeys(taken))}, not {described(shapes)}. "
-        "It runs the shapes that it was exported for, and `batch_sizes=` adds more."
+        "It runs the shapes that it was exported for, and `dynamic_shapes=` or `batch_sizes=` adds more."
     )
 
 

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.nn.inference import Inference
 from cubepy.nn.module import Module
+from cubepy.runtime.sizes.dims import Dim
+from cubepy.tensors.jit.dynamic_shapes import DynamicShapes, Pattern
 
-Shapes = list[tuple[int, ...]]
+Shapes = list[Pattern]
 
 
 class Function(NamedTuple):
     name: str
     inference: Inference
     batches: list[Shapes]  # the shapes of the inputs for each plan, the example's first
+    dims: tuple[Dim, ...]
+    sizes: tuple[int, ...]  # that they have in the example
     input_names: tuple[str, ...]
     given_output_names: tuple[str, ...] | None
 
@@ -50,16 +54,20 @@ def _function(
     model: Any,
     example_inputs: Any,
     batch_sizes: Iterable[int] | None,
+    dynamic_shapes: Any,
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
 ) -> Function:
     given_names = _as_names("input", input_names), _as_names("output", output_names)
     inference = Inference(model, example_inputs)
+    axes = DynamicShapes(inference.model, {} if dynamic_shapes is None else dynamic_shapes)
+    patterns, dims, sizes = axes.bind(inference.call_tree, tuple(x.shape for x in inference.example))
+    by_input = dict(zip(inference.input_names, patterns, strict=True))
     if input_names is None:  # which follow the example's own order
         inference.order_as_declared()
-    batches = _batches([x.shape for x in inference.example], () if batch_sizes is None else batch_sizes)
+    batches = _batches([by_input[name] for name in inference.input_names], () if batch_sizes is None else batch_sizes)
     inputs = port_names("input", given_names[0], inference.input_names)
-    return Function(name, inference, list(batches.values()), inputs, given_names[1])
+    return Function(name, inference, list(batches.values()), dims, sizes, inputs, given_names[1])
 
 
 def _listed(given: Any) -> list[Any] | None:
@@ -69,7 +77,7 @@ def _listed(given: Any) -> list[Any] | None:
         return None
 
 
-def _batches(shapes: Shapes, batch_sizes: Iterable[int]) -> dict[int, Shapes]:
+def _batches(shapes: Shapes, batch_sizes: Iterable[int]) -> dict[int | Dim, Shapes]:
     """The shapes for each batch size, the example's first. An input is batched if its axis 0 is the first input's."""
     sizes = _listed(batch_sizes)
     if sizes is None or not all(isinstance(size, numbers.Integral) and 0 < int(size) < 1 << 31 for size in sizes):
@@ -79,6 +87,8 @@ def _batches(shapes: Shapes, batch_sizes: Iterable[int]) -> dict[int, Shapes]:
             raise ArgumentError("batch_sizes are sizes of the first input's axis 0, and there is no such axis")
         return {1: shapes}
     own = shapes[0][0]
+    if sizes and isinstance(own, Dim):
+        raise ArgumentError(f"axis 0 is the dim `{own.name}`, which covers every batch size. Leave batch_sizes out.")
     return {
         size: [(size, *shape[1:]) if shape[:1] == (own,) else shape for shape in shapes]
         for size in (own, *map(int, sizes))

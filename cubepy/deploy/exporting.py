@@ -38,6 +38,7 @@ def export(
     *,
     weights: str = "f32",
     profile: str = "portable",
+    dynamic_shapes: Any = None,
     widths: Mapping[str, str] | None = None,
     batch_sizes: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
     input_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
@@ -46,11 +47,11 @@ def export(
 ) -> ExportReport:
     """Write a module or a function as a bundle, in eval mode, for the shapes of `example_inputs`.
 
-    Those are an array, a tuple of arrays, or a dict of them by keyword. `batch_sizes` adds plans for other sizes of
-    axis 0. Kernels are held to `profile`, whatever the device here. `metadata` is text to carry along.
-    `weights` and `widths` are as for `quantize`.
+    Those are an array, a tuple of arrays, or a dict of them by keyword. `dynamic_shapes` lets axes vary, as for
+    `cb.jit`, and `batch_sizes` adds plans for other sizes of axis 0. Kernels are held to `profile`, whatever the device
+    here. `metadata` is text to carry along. `weights` and `widths` are as for `quantize`.
 
-    A dict of functions gives a bundle with several entries. The examples, `batch_sizes` and the names are then dicts
+    A dict of functions gives a bundle with several entries. The examples, the sizes and the names are then dicts
     with the same keys. A tensor that any of them writes is the bundle's state, and is left as it was here.
     """
     limit = find_profile(profile).limits.max_array_bytes
@@ -59,7 +60,12 @@ def export(
     notes = _notes({} if metadata is None else metadata)
     notes |= {f"{OWN_NOTES}profile": profile, f"{OWN_NOTES}weights": weights}
     functions = functions_of(
-        model, example_inputs, batch_sizes=batch_sizes, input_names=input_names, output_names=output_names
+        model,
+        example_inputs,
+        dynamic_shapes=dynamic_shapes,
+        batch_sizes=batch_sizes,
+        input_names=input_names,
+        output_names=output_names,
     )
     inferences = {each.name: each.inference for each in functions}
     found, originals = find_weights(inferences)
@@ -70,7 +76,7 @@ def export(
 
     written = [handle for original in originals for handle, _ in original.written]
     variants, state = Planner(planning_device(profile), quantization.substitutes, written).plan(functions, names)
-    entries = [UnlinkedEntry(x.name, y.form, (), z) for x, y, z in zip(functions, originals, variants, strict=True)]
+    entries = [UnlinkedEntry(x.name, y.form, x.dims, z) for x, y, z in zip(functions, originals, variants, strict=True)]
     linked = link(entries, notes, state)
     require_loadable(linked, entries, profile, named_tensors(inferences), found, quantization.widths)
     parts = writer.encode(linked)
@@ -97,7 +103,8 @@ class _Trial:
     def outputs(self, entry: int, function: Function, unlinked: Unlinked) -> list[HostArray] | None:
         """From the model's GPU if it can, or else from `cpu` if that is quick."""
         own, inputs = function.inference.device._queue, [x.numpy() for x in function.inference.example]
-        work = sum(x.flops + 2 * x.bytes for x in (metadata_in(each.scalars) for each in unlinked.plan.dispatches))
+        stated = [metadata_in(each.scalars) for each in unlinked.plan.dispatches if each.cubes]
+        work = sum(x.flops + 2 * x.bytes for x in stated)
         queues = [] if own.runs_numpy else [own]
         for queue in queues + [find_device("cpu")._queue] * (work <= _MAX_INTERPRETED_WORK):
             with contextlib.suppress(DeviceError, LaunchError):  # it lacks what the profile allows, or cut a loop short

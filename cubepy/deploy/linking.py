@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +24,6 @@ from cubepy.deploy.format.contents import (
     Variant,
     aligned,
 )
-from cubepy.deploy.format.sizing import Table
 from cubepy.deploy.format.source import BLOCK_BYTES
 from cubepy.deploy.work import work_of
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
@@ -31,22 +31,19 @@ from cubepy.runtime.program import Program
 from cubepy.runtime.replay.memory import share_buffers
 from cubepy.runtime.replay.plan import Dispatch, Plan
 from cubepy.runtime.sizes.dims import Dim
+from cubepy.runtime.sizes.symbols import Symbols
+from cubepy.runtime.sizes.table import Table
 
 
 @dataclass
 class Unlinked:
-    """Its plan has programs, a buffer for each value, and bytes as its constants.
-
-    The ports' axes, the guards, the size words, and each dispatch's cubes and work are what `Table.number` takes.
-    """
+    """Its plan has programs, a buffer for each value, and bytes as its constants."""
 
     plan: Plan[Program]
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     state: Mapping[int, int] = field(default_factory=dict)  # for a plan's buffer, its number in the bundle's state
-    guards: Sequence[int] = ()
-    sizes_buffer: int | None = None  # the plan's buffer that gets the size words
-    size_words: Sequence[int] = ()
+    symbols: Symbols | None = None  # of its variable sizes
 
 
 class UnlinkedEntry(NamedTuple):
@@ -82,7 +79,7 @@ def holding(kind: Kind, data: bytes) -> Buffer:
 def _scratch(variant: Unlinked) -> tuple[dict[int, int], list[int]]:
     """For each value of one run, which buffer it lives in; and those buffers' sizes, largest first."""
     plan, lasting = variant.plan, {*variant.plan.constants, *variant.state}
-    given = (*plan.inputs, *plan.outputs, variant.sizes_buffer)
+    given = (*plan.inputs, *plan.outputs, plan.table)
     ends = dict.fromkeys(k for k in given if k is not None and k not in lasting)
     homes, sizes = share_buffers([[dispatch] for dispatch in plan.dispatches], plan.sizes, {*ends, *lasting})
     for value in ends:
@@ -100,7 +97,11 @@ class _Linker:
         self._weights: dict[bytes, int] = {}
 
     def variant(self, unlinked: Unlinked, ranks: Mapping[int, int]) -> Variant:
-        plan, table = unlinked.plan, Table()
+        with unlinked.symbols.active() if unlinked.symbols else contextlib.nullcontext():
+            return self._variant(unlinked, ranks)
+
+    def _variant(self, unlinked: Unlinked, ranks: Mapping[int, int]) -> Variant:
+        plan, table = unlinked.plan, Table(unlinked.symbols)
         used = plan.used.union(plan.outputs)
         places = {value: FAULT_BUFFER + 1 + rank for value, rank in ranks.items()}
         places |= {value: self._first_state + number for value, number in unlinked.state.items()}
@@ -112,12 +113,11 @@ class _Linker:
                 for (name, shape, dtype), value in zip(specs, values, strict=True)
             )
 
-        guards = tuple(map(table.number, unlinked.guards))  # first: where one fails, the rest may have no value
         inputs, outputs = ports(unlinked.inputs, plan.inputs), ports(unlinked.outputs, plan.outputs)
-        words = tuple(map(table.number, unlinked.size_words))
+        words = tuple(map(table.number, plan.words))
         steps = tuple(self.step(each, places, table) for each in plan.dispatches)
-        sizes_buffer = places[unlinked.sizes_buffer] if words and unlinked.sizes_buffer is not None else 0
-        return Variant(table.expressions, guards, sizes_buffer, words, inputs, outputs, steps)
+        sizes_buffer = 0 if plan.table is None else places[plan.table]
+        return Variant(table.expressions, table.guards, sizes_buffer, words, inputs, outputs, steps)
 
     def weight(self, data: bytes) -> int:
         if data not in self._weights:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from cubepy.deploy.branches import for_all_sizes
 from cubepy.deploy.destination import launch_copies
 from cubepy.deploy.drawing import Drawing, new_generator
 from cubepy.deploy.entries import Function, Shapes
@@ -16,7 +19,7 @@ from cubepy.deploy.playback import Playback
 from cubepy.deploy.repeating import CHANGES_STATE, has_counted, require_repeatable, require_unaffected
 from cubepy.deploy.state import require_separate, store_finals
 from cubepy.dsl.types import U8, to_storage
-from cubepy.errors import ExportError, TraceError
+from cubepy.errors import ExportError, TraceError, VariableSizeError
 from cubepy.nn.inference import Substitutes
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.program import Program
@@ -24,9 +27,11 @@ from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Slot
 from cubepy.runtime.replay.folding import fold
 from cubepy.runtime.replay.plan import Plan
+from cubepy.runtime.sizes.symbols import Symbols, highest
 from cubepy.tensors import trees
 from cubepy.tensors.graph import Node
 from cubepy.tensors.handle import Handle
+from cubepy.tensors.jit.dynamic_shapes import shapes_of
 from cubepy.tensors.jit.functionalization import FunctionalMode, Snapshot
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.jit.tracing import Trace, slot_of
@@ -65,6 +70,7 @@ class _Traced(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     changes_python: bool
+    symbols: Symbols | None
 
 
 class Planner:
@@ -82,7 +88,7 @@ class Planner:
     ) -> tuple[list[list[Unlinked]], list[Buffer]]:
         """Each function's plans, and the state."""
         traced = [
-            [self._traced(function, shapes, names) for shapes in function.batches]
+            [each for shapes in function.batches for each in self._variants(function, shapes, names)]
             for function, names in zip(functions, output_names, strict=True)
         ]
         for (function, _), (other, variants) in itertools.permutations(zip(functions, traced, strict=True), 2):
@@ -95,13 +101,14 @@ class Planner:
         state = [holding(Kind.RANDOM if x is self._generator else Kind.STATE, _stored(x)) for x in self._state.values()]
         return [list(map(self._unlinked, variants)) for variants in traced], state
 
-    def _stand_ins(self, function: Function, shapes: Shapes) -> list[Tensor]:
+    def _stand_ins(self, function: Function, patterns: Shapes, sizes: Sequence[int]) -> list[Tensor]:
+        shapes = shapes_of(patterns, function.dims, sizes)
         queue, limit = self._device._queue, self._device.limits.max_array_bytes
         nodes = [Node(queue, shape, x.dtype) for shape, x in zip(shapes, function.inference.example, strict=True)]
         for name, node in zip(function.input_names, nodes, strict=True):
-            if node.bytes > limit:  # nothing allocates an input, which would check it
+            if (size := highest(node.bytes)) > limit:  # nothing allocates an input, which would check it
                 raise ExportError(
-                    f"input `{name}` of shape {node.shape} is {node.bytes:,} bytes, and {queue.label} allows {limit:,}"
+                    f"input `{name}` of shape {node.shape} is {size:,} bytes, and {queue.label} allows {limit:,}"
                 )
             node.settle(Slot(-1, 0))  # type: ignore[arg-type]
         return list(map(Tensor._of, nodes))
@@ -118,26 +125,45 @@ class Planner:
         try:
             with self._device, _Relocating(self._device._queue).active():
                 return _Trace(self._state, evaluate, trees.flatten((tuple(stand_ins), {}), []), stand_ins, (), reach)
+        except VariableSizeError:
+            raise
         except TraceError as error:
             raise ExportError(_READS_BACK) from error
 
-    def _traced(self, function: Function, shapes: Shapes, output_names: Sequence[str]) -> _Traced:
-        stand_ins, inference = self._stand_ins(function, shapes), function.inference
-        inputs = _specs(function.input_names, [x._node for x in stand_ins])
-        with inference.restoring() as reach:
-            trace = self._trace(function, stand_ins)
-            changes_python = bool(trace.kept or reach.unseen or reach.finish().failed())
-            if changes_python or reach.erratic:
-                second = self._trace(function, stand_ins, Reach(inference.model, ()))
-                self._cached_from |= require_repeatable(trace, second, self._trace(function, stand_ins))
+    def _variants(self, function: Function, patterns: Shapes, output_names: Sequence[str]) -> list[_Traced]:
+        traced = functools.partial(self._traced, function, patterns, output_names)
+        variants = for_all_sizes(function.dims, function.sizes, traced) if function.dims else [traced(None)]
+        if len({tuple((len(x.shape), x.dtype) for x in each.outputs) for each in variants}) > 1:
+            raise ExportError("the dtypes of the model's outputs, or their numbers of axes, depend on the sizes")
+        for each in variants:
+            if each.changes_python:
+                self._require_repeatable(function, patterns, each.symbols.traced if each.symbols else ())
+        return variants
+
+    def _require_repeatable(self, function: Function, patterns: Shapes, sizes: Sequence[int]) -> None:
+        stand_ins, inference = self._stand_ins(function, patterns, sizes), function.inference
+        with inference.restoring():
+            first = self._trace(function, stand_ins)
+            second = self._trace(function, stand_ins, Reach(inference.model, ()))
+            self._cached_from |= require_repeatable(first, second, self._trace(function, stand_ins))
+
+    def _traced(
+        self, function: Function, patterns: Shapes, output_names: Sequence[str], symbols: Symbols | None
+    ) -> _Traced:
+        with symbols.active() if symbols else contextlib.nullcontext(), function.inference.restoring() as reach:
+            stand_ins = self._stand_ins(function, patterns, symbols.sizes if symbols else ())
+            inputs, trace = _specs(function.input_names, [x._node for x in stand_ins]), self._trace(function, stand_ins)
+            changes_python = bool(trace.kept or reach.unseen or reach.erratic or reach.finish().failed())
         if len(trace.results) != len(output_names):
-            raise ExportError("the number of the model's outputs depends on the batch size")
+            raise ExportError("the number of the model's outputs depends on the sizes")
         self._state |= {key: each.handle for key, each in trace.reached.items() if each.is_written}
-        return _Traced(trace, inputs, _specs(output_names, [value.node for value in trace.results]), changes_python)
+        return _Traced(
+            trace, inputs, _specs(output_names, [value.node for value in trace.results]), changes_python, symbols
+        )
 
     def _require_unaffected(self, function: Function, other: Function) -> None:
         def trace(each: Function) -> Trace:
-            return self._trace(each, self._stand_ins(each, each.batches[0]))
+            return self._trace(each, self._stand_ins(each, each.batches[0], each.sizes))
 
         with function.inference.restoring(), other.inference.restoring():
             first, second, _ = trace(function), trace(function), trace(other)
@@ -158,7 +184,7 @@ class Planner:
                 plan.constants[slot] = self._bytes[key] = self._bytes.get(key) or _stored(handle)
         store_finals(plan, finals, slots)
         launch_copies(trace.capture)
-        return Unlinked(_folded(plan, state), traced.inputs, traced.outputs, state)
+        return Unlinked(_folded(plan, state), traced.inputs, traced.outputs, state, traced.symbols)
 
 
 def _stored(tensor: Tensor) -> bytes:

@@ -17,6 +17,7 @@ from cubepy.deploy.format.contents import (
     ALIGNMENT,
     CUT_LOOPS_WORD,
     FAULT_BUFFER,
+    MAX_SIZE,
     OVERFLOW,
     PLACEHOLDERS,
     Contents,
@@ -34,6 +35,8 @@ from cubepy.runtime.profiling.metadata import LaunchMetadata
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue, Recording
 from cubepy.runtime.replay.plan import Dispatch
+from cubepy.runtime.replay.sizing import SpareCubes
+from cubepy.runtime.sizes.expressions import Operation
 
 T = TypeVar("T")
 
@@ -73,6 +76,7 @@ class Playback:
         self._storage = Storage(contents.buffers, queue)
         self.has_state, self._is_spoilt = any(each.kind == Kind.STATE for each in contents.buffers), False
         self._sizings: dict[Hashable, _Sizing] = {}
+        self._spares: dict[int, SpareCubes] = {}  # by the id of a variant
         self._recordings: dict[Hashable, Recording] = {}
 
     def as_loaded(self) -> Contents:
@@ -121,6 +125,11 @@ class Playback:
         words = np.array([values[word] for word in variant.size_words], np.int64).astype(np.uint32)
         cubes, kernels = tuple(values[step.cubes] for step in variant.steps), self._contents.kernels
         work = [values[step.work] or guessed_work(kernels[step.kernel], values[step.cubes]) for step in variant.steps]
+        if id(variant) not in self._spares:
+            is_fixed = [variant.expressions[step.cubes].operation == Operation.CONSTANT for step in variant.steps]
+            most = [count if fixed else MAX_SIZE for count, fixed in zip(cubes, is_fixed, strict=True)]
+            self._spares[id(variant)] = SpareCubes(most, self._queue.limits.hardware.cores)
+        cubes = self._spares[id(variant)].added(cubes)
         outputs = [tuple(values[axis] for axis in port.shape) for port in variant.outputs]
         # A recording is cut into submissions by its work, so it does not serve for much more.
         return _Sizing(variant, words, outputs, cubes, work, (id(variant), cubes, sum(work).bit_length()))

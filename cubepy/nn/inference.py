@@ -95,6 +95,12 @@ class Inference:
         except TypeError as error:
             raise DTypeError(f"the model cannot take these inputs: {error}") from None
 
+    @property
+    def call_tree(self) -> trees.Tree:
+        """Of its positional and its keyword arguments."""
+        by_keyword = dict(zip(self._keywords, self.example, strict=False))
+        return trees.flatten((() if by_keyword else tuple(self.example), by_keyword), [])
+
     def _signature(self) -> inspect.Signature:
         try:
             return signature_of(self.model.forward if isinstance(self.model, Module) else self.model)

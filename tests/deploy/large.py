@@ -10,9 +10,9 @@ import cubepy as cb
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
 from cubepy.deploy.format.contents import Buffer, Contents, Entry, Kind, Port, Variant
-from cubepy.deploy.format.sizing import Table
 from cubepy.dsl.types import U32
 from cubepy.nn.files import replace_file
+from cubepy.runtime.sizes.table import Table
 
 WEIGHT_BYTES = 120 << 20  # which the pool does not round up
 

@@ -11,10 +11,10 @@ import cubepy as cb
 from cubepy import Array, i32
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format.contents import Buffer, Entry, Kind, Port, Variant
-from cubepy.deploy.format.sizing import Table
 from cubepy.dsl.types import I8, I32, U32
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.runtime.sizes.expressions import Expression, Operation
+from cubepy.runtime.sizes.table import Table
 
 CAPACITY = 2048
 START = np.pad(np.int32([5, -6, 7]), (0, CAPACITY - 3))
@@ -67,9 +67,9 @@ def _variant(dims, inputs=(), outputs=(), steps=(), words=(), guards=()):
 
     def number(formula):
         if isinstance(formula, tuple):
-            return table.add(Expression(_OPERATIONS[formula[0]][0], *map(number, formula[1:])))
+            return table.add(_OPERATIONS[formula[0]][0], *map(number, formula[1:]))
         is_dim = isinstance(formula, str)
-        return table.add(Expression(Operation.DIM, dims.index(formula))) if is_dim else table.number(formula)
+        return table.add(Operation.DIM, dims.index(formula)) if is_dim else table.number(formula)
 
     def ports(listed):
         return tuple(Port(name, dtype, buffer, tuple(map(number, shape))) for name, dtype, buffer, *shape in listed)

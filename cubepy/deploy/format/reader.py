@@ -22,11 +22,12 @@ from cubepy.deploy.format.contents import (
     aligned,
     require,
 )
-from cubepy.deploy.format.sizing import Table, values_of
+from cubepy.deploy.format.sizing import values_of
 from cubepy.deploy.format.source import Bytes, Checked, Region, Source
 from cubepy.errors import ArgumentError, BundleError
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.runtime.sizes.expressions import Expression, Operation
+from cubepy.runtime.sizes.table import Table
 
 T = TypeVar("T")
 

@@ -1,32 +1,14 @@
-"""Makes and evaluates a plan's expressions. They come from a file, so every value is checked."""
+"""Evaluates a plan's expressions. They come from a file, so every value is checked."""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 
 from cubepy.deploy.format.contents import MAX_SIZE, Buffer, Variant, require
 from cubepy.runtime.sizes.expressions import FUNCTIONS, Expression, Operation
 
 _I64 = range(-(1 << 63), 1 << 63)
-
-
-class Table:
-    """Holds each of a plan's expressions once."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[Expression, int] = {}
-
-    def add(self, expression: Expression) -> int:
-        return self._numbers.setdefault(expression, len(self._numbers))
-
-    def number(self, size: int) -> int:
-        return self.add(Expression(Operation.CONSTANT, operator.index(size)))
-
-    @property
-    def expressions(self) -> tuple[Expression, ...]:
-        return tuple(self._numbers)
 
 
 def values_of(variant: Variant, dims: Sequence[int], buffers: Sequence[Buffer]) -> list[int] | None:

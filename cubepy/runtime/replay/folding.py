@@ -41,7 +41,7 @@ def fold(plan: Plan[Program], updated: Collection[int] = ()) -> tuple[Plan[Progr
     each_call = [dispatch for k, dispatch in enumerate(plan.dispatches) if k in kept]
     folded = tuple(sorted(seen.intersection(buffer for dispatch in once for buffer in accesses(dispatch)[1])))
     return (
-        replace(plan, dispatches=once, table=None, inputs=(), outputs=folded, overwritten=()),
+        replace(plan, dispatches=once, table=None, words=[], inputs=(), outputs=folded, overwritten=()),
         replace(plan, dispatches=each_call, state=plan.state + folded),
     )
 

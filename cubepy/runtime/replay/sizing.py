@@ -28,6 +28,24 @@ class RunSizes(NamedTuple):
     shapes: list[tuple[int, ...]]
 
 
+class SpareCubes:
+    def __init__(self, most: Sequence[int], cores: int) -> None:
+        """`most` has the upper bound of each number of cubes."""
+        self._most, self._cores = most, cores
+        # By which dispatches run: the fewest and the most cubes that each recording serves.
+        self._recorded: dict[tuple[bool, ...], list[tuple[list[int], tuple[int, ...]]]] = {}
+
+    def added(self, needed: Sequence[int]) -> tuple[int, ...]:
+        """A spare cube for each core costs next to nothing. Beyond those, at most half are spare."""
+        known = self._recorded.setdefault(tuple(map(bool, needed)), [])
+        for fewest, counts in known:
+            if all(map(operator.le, needed, counts)) and all(map(operator.ge, needed, fewest)):
+                return counts
+        counts = tuple(n and min(n + n // 2 + self._cores, most) for n, most in zip(needed, self._most, strict=True))
+        known.append(([(count - self._cores) // 2 - self._cores for count in counts], counts))
+        return counts
+
+
 class Sizing:
     def __init__(
         self,
@@ -40,11 +58,9 @@ class Sizing:
         """`ports` has the bytes of the inputs and outputs that vary, by their buffers. Each run is told `shapes`."""
         counts = dict.fromkeys(each.cubes for each in plan.dispatches if varies(each.cubes))
         self._symbols, self._places = symbols, {count: k for k, count in enumerate(counts)}
-        self._most, self._cores, self.ports, table = list(map(highest, counts)), cores, tuple(ports), Table(symbols)
+        self._spares, self.ports, table = SpareCubes(list(map(highest, counts)), cores), tuple(ports), Table(symbols)
         wanted = [list(map(table.number, sizes)) for sizes in (plan.words, counts, ports.values(), *shapes)]
         self._evaluate = compiled(table.expressions, table.guards, *wanted)
-        # By which dispatches run: the fewest and the most cubes that each recording serves.
-        self._recorded: dict[tuple[bool, ...], list[tuple[list[int], tuple[int, ...]]]] = {}
         for dispatch in plan.dispatches:  # so that no later size waits for the driver's compiler
             dispatch.program.awaited_pipeline()
 
@@ -54,17 +70,7 @@ class Sizing:
         if not all(guards):
             return None
         by_port = dict(zip(self.ports, sizes, strict=True))
-        return RunSizes(dims, np.array(words, np.int64).astype(np.uint32), self._with_spares(cubes), by_port, shapes)
-
-    def _with_spares(self, needed: tuple[int, ...]) -> tuple[int, ...]:
-        """A spare cube for each core costs next to nothing. Beyond those, at most half are spare."""
-        known = self._recorded.setdefault(tuple(map(bool, needed)), [])
-        for fewest, counts in known:
-            if all(map(operator.le, needed, counts)) and all(map(operator.ge, needed, fewest)):
-                return counts
-        counts = tuple(n and min(n + n // 2 + self._cores, most) for n, most in zip(needed, self._most, strict=True))
-        known.append(([(count - self._cores) // 2 - self._cores for count in counts], counts))
-        return counts
+        return RunSizes(dims, np.array(words, np.int64).astype(np.uint32), self._spares.added(cubes), by_port, shapes)
 
     def dispatches(self, planned: Sequence[Dispatch[Program]], sizes: RunSizes) -> list[Dispatch[Program]]:
         """Those that run at these sizes, with plain numbers."""

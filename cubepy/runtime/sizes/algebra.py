@@ -54,6 +54,12 @@ class Algebra:
         self._facts: dict[Polynomial, Bounds] = {}  # of primitive parts
         self.forget()
 
+    def within(self, dims: Sequence[Dim]) -> Algebra:
+        """The same atoms, of which nothing is known but these bounds."""
+        other = Algebra(dims)
+        other.atoms, other._dims_of_atoms = self.atoms, self._dims_of_atoms
+        return other
+
     def forget(self) -> None:
         """All that was worked out from the facts."""
         self._bounds: dict[Polynomial, Bounds] = {}

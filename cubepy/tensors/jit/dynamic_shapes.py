@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cubepy.dsl.deferred import signature_of
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
-from cubepy.runtime.sizes.symbols import Symbols
 from cubepy.tensors import trees
 
 Pattern = tuple[int | Dim, ...]
@@ -25,9 +24,10 @@ class Bound(NamedTuple):
     dims: tuple[Dim, ...]
     sizes: tuple[int, ...]
 
-    def shapes(self, symbols: Symbols) -> list[Shape]:
-        sizes = dict(zip(self.dims, symbols.sizes, strict=True))
-        return [tuple(sizes[n] if isinstance(n, Dim) else n for n in pattern) for pattern in self.patterns]
+
+def shapes_of(patterns: Iterable[Pattern], dims: Iterable[Dim], sizes: Iterable[int]) -> list[Shape]:
+    by_dim = dict(zip(dims, sizes, strict=True))
+    return [tuple(by_dim[n] if isinstance(n, Dim) else n for n in pattern) for pattern in patterns]
 
 
 def parameter_names(function: Callable[..., Any]) -> tuple[list[str], list[str], bool]:

@@ -21,7 +21,7 @@ from cubepy.runtime.tuning import default_tuning, epoch
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import recording
 from cubepy.tensors.handle import active_mode
-from cubepy.tensors.jit.dynamic_shapes import Bound, DynamicShapes
+from cubepy.tensors.jit.dynamic_shapes import Bound, DynamicShapes, shapes_of
 from cubepy.tensors.jit.executable import Executable, Incoming, StateChanged, as_tensors
 from cubepy.tensors.jit.reach import Reach
 from cubepy.tensors.jit.tracing import Trace
@@ -122,7 +122,7 @@ class Jitted:
         outdated = self._drop_outdated()
         symbols = Symbols(bound.dims, bound.sizes) if bound and bound.dims else None
         with symbols.active() if symbols else contextlib.nullcontext():
-            shapes = bound.shapes(symbols) if bound and symbols else ()
+            shapes = shapes_of(bound.patterns, bound.dims, symbols.sizes) if bound and symbols else ()
             trace = self._traced(call, arguments, {}, shapes)
             if pinned := {k: x for k, x in enumerate(arguments) if id(x) in trace.reached}:
                 trace.guards.restore()
