@@ -49,6 +49,7 @@ nav:
       - tensors/elementwise.md
       - tensors/gradients.md
       - tensors/jit.md
+      - tensors/sizes.md
   - Training:
       - training/nn.md
       - training/layers.md

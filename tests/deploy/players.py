@@ -200,3 +200,20 @@ class Python:
 
 def find(name):
     return Python() if name == "cpu" else Web() if name == "chromium" else Native(name)
+
+
+def require_all_sizes(model, calls, expected, dynamic_shapes, folder, atol):
+    """One bundle gives these outputs in all three players, and is little larger than one for the third call's sizes."""
+    fixed = cb.deploy.export(model, calls[2], folder / "fixed.cube")
+    variable = cb.deploy.export(model, calls[2], path := folder / "variable.cube", dynamic_shapes=dynamic_shapes)
+    print(f"{fixed.file_size:,} bytes, and {variable.file_size:,} with {variable.kernels} kernels")
+    assert variable.file_size <= fixed.file_size + 2_000_000
+    for results in (
+        Python().run(path, calls, "vulkan"),
+        *(find(name).run(path, calls) for name in ("vulkan", "chromium")),
+    ):
+        errors = [
+            np.abs(found["output"] - np.asarray(wanted)).max() for found, wanted in zip(results, expected, strict=True)
+        ]
+        print("largest errors:", errors)
+        assert max(errors) <= atol

@@ -11,6 +11,7 @@ from skimage import data
 
 import cubepy as cb
 from tests import rigs
+from tests.deploy import players
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,15 @@ def test_logits(kind, resnet, torch):
     expected = their_logits(torch, hf_hub_download(resnet.NAME, "model.safetensors"), images)
     print("largest difference:", np.abs(logits - expected).max())
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_one_bundle_takes_every_size(vulkan, resnet, torch, tmp_path):
+    picture = np.moveaxis(data.retina() / np.float32(128) - 1, -1, 0)[None, :, 380:, 380:]
+    calls = [{"x": picture[..., :h, :w].copy()} for h, w in ((32, 32), (33, 1024), (224, 224), (1024, 32), (95, 130))]
+    expected = [their_logits(torch, hf_hub_download(resnet.NAME, "model.safetensors"), each["x"]) for each in calls]
+    axes = {2: cb.Dim("height", min=32, max=1024), 3: cb.Dim("width", min=32, max=1024)}
+    players.require_all_sizes(resnet.pretrained(), calls, expected, {"x": axes}, tmp_path, atol=1e-3)
 
 
 def test_the_script_names_its_photograph(cpu, resnet, monkeypatch, capfd):

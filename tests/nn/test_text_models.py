@@ -10,7 +10,10 @@ import pytest
 
 import cubepy as cb
 from tests import rigs
+from tests.deploy import players
+from tests.deploy.players import RESET, Call
 
+PLAYERS = ("vulkan", "chromium")
 PROMPT = "The best way to learn a new language is"
 
 
@@ -86,6 +89,30 @@ def test_distilgpt2_writes_them_as_a_bundle_with_its_cache_inside(vulkan, torch,
     bundle = cb.deploy.load(path)
     assert list(writing.generate_from(bundle, prompt, 30)) == expected
     assert list(writing.generate_from(bundle, prompt + expected[:7], 3)) == expected[7:10]
+    tokens, calls, wanted = prompt + expected, [], []
+    for length in (len(prompt) + 11, len(prompt)):
+        calls += RESET, Call("prompt", {"tokens": [tokens[:length]]})
+        calls += (Call("step", {"tokens": [[token]]}) for token in tokens[length : length + 4])
+        wanted += None, *tokens[length : length + 5]
+    calls += RESET, Call("prompt", {"tokens": [prompt[:1]]})
+    wanted += None, next(writing.generate(writing.pretrained(), prompt[:1], 1))
+    for player in PLAYERS:
+        assert [found and found["output"].item() for found in players.find(player).run(path, calls)] == wanted
+
+
+@pytest.mark.exhaustive
+def test_one_minilm_bundle_serves_every_size(vulkan, torch, tmp_path):
+    search, rng = example("sentence_search"), np.random.default_rng(0)
+    theirs, ours = imported("transformers").AutoModel.from_pretrained(search.NAME), search.pretrained()
+    axes = {0: cb.Dim("batch", max=32), 1: cb.Dim("length", max=512)}
+    calls, expected = [], []
+    for shape in ((1, 1), (32, 2), (3, 17), (1, 512)):
+        tokens, is_padding = rng.integers(1000, 30000, shape), np.arange(shape[1]) > rng.integers(0, 600, (shape[0], 1))
+        calls.append({"tokens": tokens, "is_padding": is_padding})
+        with torch.no_grad():
+            states = theirs(torch.tensor(tokens), torch.tensor(~is_padding)).last_hidden_state
+        expected.append(torch.nn.functional.normalize((states * torch.tensor(~is_padding)[..., None]).sum(1)))
+    players.require_all_sizes(ours, calls, expected, dict.fromkeys(calls[0], axes), tmp_path, atol=2e-5)
 
 
 @pytest.mark.parametrize(

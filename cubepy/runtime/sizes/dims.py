@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from cubepy.dsl.types import I32
 from cubepy.errors import ArgumentError, ShapeError
@@ -19,24 +18,22 @@ class Dim:
     min: int = 1
     max: int
     multiple_of: int = 1
+    sizes: range = field(init=False, repr=False, compare=False)  # all that it allows
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name and self.name.isprintable()):
             raise ArgumentError(f"a Dim's name is a string of printable characters, not {self.name!r}")
-        for field, lowest in (("min", 0), ("max", 1), ("multiple_of", 1)):
-            value = getattr(self, field)
+        for name, lowest in (("min", 0), ("max", 1), ("multiple_of", 1)):
+            value = getattr(self, name)
             if not isinstance(value, numbers.Integral) or not lowest <= int(value) <= I32.highest:
                 raise ArgumentError(
-                    f"`{field}` of Dim {self.name!r} is an integer from {lowest} to {I32.highest:,}, not {value!r}"
+                    f"`{name}` of Dim {self.name!r} is an integer from {lowest} to {I32.highest:,}, not {value!r}"
                 )
-            object.__setattr__(self, field, int(value))
+            object.__setattr__(self, name, int(value))
+        first = self.min + -self.min % self.multiple_of
+        object.__setattr__(self, "sizes", range(first, self.max + 1, self.multiple_of))
         if not self.sizes:
             raise ArgumentError(f"Dim {self.name!r} has no sizes, since there is none {self.bounds}")
-
-    @functools.cached_property
-    def sizes(self) -> range:
-        """All that it allows."""
-        return range(self.min + -self.min % self.multiple_of, self.max + 1, self.multiple_of)
 
     @property
     def bounds(self) -> str:
