@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.errors import ArgumentError
+from cubepy.errors import ArgumentError, VariableSizeError
 from cubepy.nn import functional as F
 from cubepy.nn.layers.resampling_axes import as_ratio
 from cubepy.tensors.ops.quotients import nearest_quotient, quotient_error
 from tests.nn.twins import require_same
+from tests.tensors.jit.variable import BATCH, LENGTH, check
 
 FACTORS = [1 / 3, 0.6, 0.7, 0.99, 1.01, 1.1, 1.3, 2.05, 2.3]
 SHAPES = [(7,), (210,), (7, 10), (9, 125), (5, 4, 7)]
@@ -76,3 +77,29 @@ def test_antialiasing(mode, cpu, torch, rng):
     np.testing.assert_allclose(F.interpolate(cb.tensor(x), **options).numpy(), expected, atol=2e-5)
     with pytest.raises(ArgumentError, match="antialias is for"):
         F.interpolate(cb.ones((1, 1, 4, 4)), 2, antialias=True)
+
+
+SIDES = ((1, 26), (2, 1), (1, 70), (3, 14), (1, 44))
+RESIZINGS = {
+    "doubled": lambda x: F.interpolate(x, scale_factor=2),
+    "by a third": lambda x: F.interpolate(F.pad(x, (2, 0)), scale_factor=1 / 3, mode="nearest-exact"),
+    "to a fixed size": lambda x: F.interpolate(x, (5, 46)),
+    "to a variable size": lambda x: F.interpolate(x, (x.shape[3], 2 * x.shape[3] + 12)),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=2.5, mode="bilinear"),
+    "bicubic": lambda x: F.interpolate(x, (x.shape[3], 9), mode="bicubic", align_corners=True),
+    "antialiased": lambda x: F.interpolate(x, (x.shape[3], 9), mode="bilinear", antialias=True),
+    "area": lambda x: F.interpolate(x, (x.shape[3], 9), mode="area"),
+    "windows": lambda x: F.fold(F.unfold(x, 3, padding=1, stride=2), x.shape[2:], 3, padding=1, stride=2),
+    "sampled": lambda x: F.grid_sample(x, F.affine_grid(x[:, :, :3, 0] / 4, x.shape), padding_mode="reflection"),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)], indirect=True)
+@pytest.mark.parametrize("function", RESIZINGS.values(), ids=list(RESIZINGS))
+def test_one_plan_serves_all_sizes(function, device):
+    check(function, (BATCH, 2, 4, LENGTH), sizes=SIDES)
+
+
+def test_a_factor_that_no_ratio_stands_for_is_refused_for_variable_sizes(cpu):
+    with pytest.raises(VariableSizeError, match=r"times 0\.7"):
+        check(lambda x: F.interpolate(x, scale_factor=0.7), (BATCH, 2, LENGTH), sizes=SIDES)

@@ -15,6 +15,7 @@ from cubepy.importers.onnx import halves, integers, weights
 from cubepy.importers.onnx.files import read_tensor
 from cubepy.importers.onnx.graph import Graph, Op, Program
 from cubepy.importers.onnx.inputs import Dimensions, Input, dimensions, innermost
+from cubepy.importers.onnx.packed_tables import packed_tables
 from cubepy.importers.onnx.patterns import replace_patterns
 from cubepy.importers.onnx.running import run_program
 from cubepy.importers.onnx.shape_dependence import find_shape_dependence
@@ -89,6 +90,8 @@ class OnnxModule(Module):
         for each in (*declared, *model.graph.output):
             _check_declared(translator, each.type, is_input=each in declared)
         translator.require_support()
+        for slot, each in packed_tables(graph, stored, uses, read):
+            stored[slot], codes[slot] = each, onnx.TensorProto.UINT8
 
         self._ops = tuple(ops.values())
         shape_values, place = find_shape_dependence(graph), Place(find_device(device))

@@ -20,6 +20,7 @@ from cubepy.tensors.ops.creation import tensor
 Use = tuple[str, int]  # an op, and the position of an input
 Path = tuple[str, ...]
 
+GATHER_PACKED = "com.microsoft.GatherBlockQuantized"
 _LEARNED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization"), (1, 2)),
     **dict.fromkeys(("LayerNormalization", "GroupNormalization", "RMSNormalization", "PRelu", "MatMul"), (1, 2)),
@@ -31,7 +32,7 @@ _NOT_LEARNED: dict[str, tuple[int, ...]] = {
     "BatchNormalization": (3, 4),
     "Attention": (3,),
     "RotaryEmbedding": (1, 2, 3),
-    **dict.fromkeys(("com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"), (2, 3)),
+    **dict.fromkeys(("com.microsoft.MatMulNBits", GATHER_PACKED), (2, 3)),
     **dict.fromkeys(("com.microsoft.MatMulIntegerToFloat", "com.microsoft.DynamicQuantizeMatMul"), (2, 3)),
     "com.microsoft.QGemm": (1, 4, 7),
     "com.microsoft.QAttention": (3, 4),
@@ -65,7 +66,7 @@ def find_uses(graph: Graph) -> Mapping[int, list[Use]]:
 
 def element_type(stored: Stored, uses: list[Use]) -> int:
     code: int = (stored.data.values if isinstance(stored.data, SparseTensorProto) else stored.data).data_type
-    if code in (TensorProto.INT4, TensorProto.UINT4) and all(op.endswith(".GatherBlockQuantized") for op, _ in uses):
+    if code in (TensorProto.INT4, TensorProto.UINT4) and all(op == GATHER_PACKED for op, _ in uses):
         return int(TensorProto.INT8)  # since to that op, a uint8 holds several codes
     return _WIDER.get(code, code) if all(op == "DequantizeLinear" for op, _ in uses) else code
 

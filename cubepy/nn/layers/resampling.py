@@ -16,6 +16,7 @@ from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers import resampling_axes as axes
 from cubepy.nn.layers.shaping import Stateless
 from cubepy.nn.layers.spatial import Sizes, per_axis
+from cubepy.runtime.sizes.symbols import always_equal, varies
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks
 from cubepy.tensors.ops.joining import repeat
@@ -32,7 +33,7 @@ def adaptive_means(input: Tensor, grid: Shape) -> Tensor:
     """The means of the windows that share out the last axes, so that those have the shape `grid`."""
     x, first = input.astype(widened(input.dtype)), input.ndim - len(grid)
     pairs = list(zip(input.shape[first:], grid, strict=True))
-    if all(isinstance(length, int) or places == 1 for length, places in pairs) and not any(n % k for n, k in pairs):
+    if all(always_equal(length % places, 0) for length, places in pairs):
         blocks = x.reshape(*x.shape[:first], *(n for length, places in pairs for n in (places, length // places)))
         return blocks.mean(tuple(range(first + 1, blocks.ndim, 2))).astype(input.dtype)
     for axis, places in enumerate(grid, first):
@@ -55,7 +56,7 @@ def _step(x: Tensor, length: int, places: int, factor: float | None, real: Any) 
 def _nearest(x: Tensor, axis: int, grid: Shape, factor: float | None, is_exact: bool) -> Tensor:
     length, places = x.shape[axis], grid[axis - 2]
     real = F64 if x.dtype is F64 and not _is_small_image(grid) else F32  # as PyTorch rounds
-    times = factor or (places / length if isinstance(length, int) and isinstance(places, int) else 0)
+    times = factor or (0 if varies(length) or varies(places) else places / length)
     if times >= 1 and times % 1 == 0 and axes.as_ratio(1 / times, F32, 2 * places) == Fraction(1, int(times)):
         return repeat(x, int(times), axis=axis)  # whose gradient needs no atomics
     sources = (axes.places_along(x, places, real) + 0.5 * is_exact) * _step(x, length, places, factor, real)
@@ -130,7 +131,7 @@ def interpolate(
     x = input.astype(widened(input.dtype)) if mode in _SMOOTH_RANKS else input
     for k, places in enumerate(grid):
         factor = factors[k] if factors and not recompute_scale_factor else None
-        if antialias and places == lengths[k]:
+        if antialias and (factor or align_corners) and places == lengths[k]:
             continue
         if factor and _ignores_factor(mode, factor, lengths[k], places, grid):
             factor = None

@@ -9,7 +9,8 @@ import numpy as np
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import F32, I32, U32, ScalarType
-from cubepy.errors import TraceError
+from cubepy.errors import VariableSizeError
+from cubepy.runtime.sizes.symbols import highest, maximum, varies
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite, creation
 from cubepy.tensors.ops.gathering import rows_at
@@ -33,15 +34,15 @@ def as_ratio(factor: float, real: ScalarType, most: int) -> Fraction | None:
     exact, eps = Fraction(float(real.dtype.type(factor))), Fraction(float(np.finfo(real.dtype).eps))
     ratio = exact.limit_denominator(1 << 10)
     is_near = ratio and -eps / 4 <= exact / ratio - 1 <= eps / 2
-    return ratio if is_near and most * ratio.numerator < int(1 / eps) else None
+    return ratio if is_near and highest(most) * ratio.numerator < int(1 / eps) else None
 
 
 def scaled_length(length: int, factor: float, real: ScalarType) -> int:
     """The whole part of their product, rounded to `real`."""
-    if isinstance(length, int):
+    if not varies(length):
         return int(real.dtype.type(length) * real.dtype.type(factor))
     if (ratio := as_ratio(factor, real, length)) is None:
-        raise TraceError(
+        raise VariableSizeError(
             f"a variable size times {factor:g} depends on how floats round, which a plan cannot follow. "
             "Give the result's size, as in `length * 7 // 10`."
         )
@@ -80,7 +81,7 @@ def resample_filtered(
     if widening:
         wide, narrow = widening
         needed = -(-radius * wide // narrow)
-        reach = max(int(needed), radius) if isinstance(needed, int | float) else needed + radius - 1
+        reach = maximum(int(needed) if isinstance(needed, float) else needed, radius)
     offsets = places_along(x, 2 * reach, I32).reshape(2 * reach, 1) + (1 - reach)
     taps, distance = below.astype(I32) + offsets, abs(offsets.astype(sources.dtype) - (sources - below))
     positions = m.minimum(m.maximum(taps, 0), length - 1)

@@ -20,7 +20,7 @@ from cubepy.kernels import indexing as kernels
 from cubepy.kernels import updates
 from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.sizes.symbols import highest
+from cubepy.runtime.sizes.symbols import always_equal, highest, proving
 from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking, Updating
 from cubepy.tensors.ops import arithmetic, checks, creation, integer_totals, overflow, views
 from cubepy.tensors.tensor import Tensor, apply, apply_update
@@ -123,7 +123,7 @@ def written_at(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
 def _narrow_rows(table: Node, positions: Tensor) -> Tensor | None:
     """If the table awaits widening or unpacking, only the rows that are taken need that."""
     matrix = table
-    with table.queue.lock:
+    with table.queue.lock, proving():
         while isinstance(matrix.primitive, Rearranging):
             (source,) = matrix.sources
             layout = matrix.primitive.layout(Layout.dense(source.shape), *matrix.settings)
@@ -132,7 +132,8 @@ def _narrow_rows(table: Node, positions: Tensor) -> Tensor | None:
             matrix = source
         primitive, sources, settings = matrix.primitive, matrix.sources, matrix.settings
     widens = primitive is arithmetic.CAST and sources[0].dtype.size < matrix.dtype.size
-    if primitive is None or table.shape != (1, *matrix.shape) or not (widens or isinstance(primitive, Unpacking)):
+    is_narrow = widens or isinstance(primitive, Unpacking)
+    if primitive is None or not is_narrow or not always_equal(table.shape, (1, *matrix.shape)):
         return None
     return apply(primitive, [rows_at(Tensor._of(each), positions.flatten(), 0) for each in sources], *settings)
 

@@ -165,11 +165,10 @@ def test_packed_look_ups(cpu):
         check(
             "GatherBlockQuantized", codes(19, 48 * bits // 8), indices, scales(19, 3), *zeros, bits=bits, block_size=16
         )
-    for code, gather, along, has_zeros in itertools.product(
-        (TensorProto.INT4, TensorProto.UINT4), (0, 1), (0, 1), (0, 1)
-    ):
-        kind, shape = helper.tensor_dtype_to_np_dtype(code), [(2, 37), (19, 3)][along]
-        data, zeros = (Stored(codes(*each, high=16).astype(kind)) for each in ((19, 37), shape))
+    kinds = map(helper.tensor_dtype_to_np_dtype, (TensorProto.INT4, TensorProto.UINT4))
+    for kind, width, gather, along, has_zeros in itertools.product(kinds, (37, 38), (0, 1), (0, 1), (0, 1)):
+        shape = [(2, width), (19, 3)][along]
+        data, zeros = (Stored(codes(*each, high=16).astype(kind)) for each in ((19, width), shape))
         options = {"gather_axis": gather, "quantize_axis": along, "block_size": 16}
         check("GatherBlockQuantized", data, indices, scales(*shape), *[zeros] * has_zeros, **options)
 
@@ -378,3 +377,21 @@ def test_what_is_missing_is_named():
         cb.deploy.load_onnx(single("MultiHeadAttention", floats(2))[0])
     with pytest.raises(OnnxError, match="lacks the input `b`"):
         cb.deploy.load_onnx(single("FusedMatMul", floats(2))[0])
+
+
+def test_variable_lengths(cpu):
+    length = cb.Dim("length", max=9)
+    x, (inputs, options) = floats(2, 5, 32), packed_matmul(floats(2, 5, 32), 4, 16, "packed", has_bias=True)
+    for node, attributes in [
+        (inputs, options),
+        (("Attention", x, Stored(floats(32, 24) / 6), Stored(floats(24))), {"num_heads": 2, "unidirectional": 1}),
+        (("RotaryEmbedding", x, Stored(np.int64([3])), *turns(8)), {}),
+        (("DynamicQuantizeMatMul", x, Stored(codes(32, 3)), Stored(scales())), {}),
+    ]:
+        source, _ = single(*node, **attributes)
+        source.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+        fast = cb.jit(cb.deploy.load_onnx(source), dynamic_shapes=[{1: length}])
+        for each in (x, floats(2, 1, 32), floats(2, 9, 32)):
+            (expected,) = runtime_results(*single(node[0], each, *node[2:], **attributes))
+            np.testing.assert_allclose(fast(each).numpy(), expected, atol=2e-5 * abs(expected).max())
+        assert len(fast._executables) == 1, node[0]

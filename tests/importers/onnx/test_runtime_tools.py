@@ -127,13 +127,15 @@ def in_few_bits(source, **options):
 
 
 @on_two_devices
-@pytest.mark.parametrize(("is_symmetric", "depth"), [(True, 64), (False, 41)])
+@pytest.mark.parametrize(("is_symmetric", "depth"), [(True, 64), (False, 48), (False, 41)])
 def test_four_bit_weights(is_symmetric, depth, device, tools):
     text = "(int64[2,3] x) => (float[2,3,5] y) { a = Gather (table, x) y = MatMul (a, w) }"
     source = model(text, 21, table=floats(9, depth), w=floats(depth, 5))
     source = in_few_bits(source, block_size=16, is_symmetric=is_symmetric)
     assert [node.op_type for node in source.graph.node] == ["GatherBlockQuantized", "MatMulNBits"]
     assert_matches_runtime(source, np.int64([[0, 8, 3], [1, 1, 7]]))
+    sizes = {each.size for each in cb.deploy.load_onnx(source).buffers() if each.dtype == cb.u8}
+    assert depth % 2 or 9 * depth // 2 in sizes
 
 
 def tiny(torch, family, path):

@@ -13,6 +13,7 @@ from cubepy.errors import OnnxError, ShapeError
 from cubepy.importers.onnx.registry import Call, one_of, op
 from cubepy.nn.layers.resampling_axes import number, places_along, resample_filtered, resample_nearest, scaled_length
 from cubepy.runtime.arrays import require_indexable
+from cubepy.runtime.sizes.symbols import always_equal
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, joining, views
 from cubepy.tensors.ops.quotients import nearest_quotient, quotient_error
@@ -126,11 +127,11 @@ def resize(
     chosen = checks.as_axes(tuple(axes or range(x.ndim)), x.shape)
     changes = _axes([x.shape[k] for k in chosen], roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     is_nearest = one_of("mode", mode, "nearest", "linear", "cubic") == "nearest"
-    if not crops and all(change.places == change.length for change in changes):
+    if scales and not crops and all(change.places == change.length for change in changes):
         return x  # as in ONNX Runtime and PyTorch, even for a scale of 1.1
     y = x if is_nearest else x.astype(widened(x.dtype) if x.dtype.is_float else F32)
     for axis, change in zip(chosen, changes, strict=True):
-        if change.scale[0] == change.scale[1] and change.crop == (0, 1):
+        if always_equal(*change.scale) and change.crop == (0, 1):
             continue
         if not change.places:
             y = views.along(y, axis, slice(0))

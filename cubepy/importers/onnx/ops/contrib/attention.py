@@ -15,6 +15,7 @@ from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.ops.linear import wide_matmul
 from cubepy.nn.layers import attention as layers
+from cubepy.runtime.sizes.symbols import always_equal
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import joining, views
 
@@ -50,7 +51,7 @@ def _attended(
         masks.append(where(_is_kept(mask, batch, keys), 0.0, mask_filter_value))
     for each in masks:
         views.broadcast_to(each, (batch, count, queries, keys))  # which raises if it does not fit
-    is_causal = bool(unidirectional) and queries > 1
+    is_causal = bool(unidirectional) and (always_equal(heads[1].shape[2], queries) or queries > 1)
     if is_causal and heads[1].shape[2] != queries:  # ONNX Runtime lets only the last query see the further keys
         raise UnsupportedOnnxError("`unidirectional` is not supported between sequences of different lengths")
     if is_causal and pasts[0] is not None:

@@ -68,7 +68,7 @@ def packed_gather(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Only what is taken is unpacked. Data of the types int4 and uint4 arrives as i8."""
+    """Only what is taken is unpacked. Data of the types int4 and uint4 arrives as i8, unless it was packed as uint8."""
     axis, along = checks.as_axis(gather_axis, data.shape), checks.as_axis(quantize_axis, data.shape)
     per_byte, block = 8 // bits if data.dtype is U8 else 1, checks.as_integer("block_size", block_size, 1)
     shape = views.with_length(data.shape, data.ndim - 1, data.shape[-1] * per_byte)
