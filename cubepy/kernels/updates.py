@@ -42,5 +42,5 @@ def scatter_rows(out: Array[Any], operands: Fused, count: i32, length: i32, colu
 
 
 def scatter(out: Dense, operands: Recipe, shape: Shape, length: int, _: Any) -> None:
-    """Along the middle one of three axes. The operands have that shape: positions, no two alike, and values."""
-    _for_each(scatter_rows, math.prod(shape), out)(out, operands.bind(1), shape[1], length, shape[2])
+    """Along the last axis but one. The operands have that shape: positions, no two alike, and values."""
+    _for_each(scatter_rows, math.prod(shape), out)(out, operands.bind(1), shape[-2], length, shape[-1])

@@ -7,7 +7,7 @@ import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.location import user_line
@@ -37,6 +37,7 @@ class Primitive:
     result: Callable[..., tuple[Shape, ScalarType]]
     numpy: Callable[..., Any] | None
     gradient: Callable[..., tuple[Any, ...]] | None
+    stays_pending: ClassVar[bool] = False  # whether its readers usually spare it being computed
 
     @property
     def may_fault(self) -> bool:
@@ -64,19 +65,18 @@ class Rearranging(Primitive):
     """On a GPU it changes the `layout` through which the next kernel reads."""
 
     layout: Callable[..., Layout | None]
+    stays_pending = True
 
 
 @dataclass(frozen=True, eq=False)
 class Launching(Primitive):
     """On a GPU it has kernels of its own: `launch(*views)` gives the result.
 
-    If they read or write elements in another order than row-major, `arrange(*layouts)` says which. If they can do the
-    work of ops before them, `absorb(inputs, limits)` gives the inputs to read instead, as lowering has them.
+    If they read or write elements in another order than row-major, `arrange(*layouts)` says which.
     """
 
     launch: Callable[..., Dense]
     arrange: Callable[..., Arrangement] | None = None
-    absorb: Callable[[list[Any], Limits], list[Any]] | None = None
 
     @property
     def may_fault(self) -> bool:

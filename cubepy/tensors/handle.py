@@ -13,14 +13,14 @@ from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import capturing
 from cubepy.tensors.aliases import Alias
 from cubepy.tensors.autodiff.backward import Vertex
-from cubepy.tensors.graph import Node, Rearranging, Updating
+from cubepy.tensors.graph import Node, Updating
 from cubepy.tensors.schedule.execution import realise
 from cubepy.tensors.schedule.pending import BYTES_BETWEEN_CHECKS, pending
 
 # A graph deeper than this is run, so that a loop that never reads back stays in bounded memory.
 MAX_DEPTH = 128
 _MAX_TRACED_DEPTH = 4096  # a plan is better for seeing a whole network at once
-_SLACK = 16  # by which a view may pass those
+_SLACK = 16  # by which an op that is best left pending, such as a view, may pass those
 
 
 class Changes:
@@ -59,7 +59,7 @@ _mode: Callable[[], Mode | None] = active_mode.get
 def _bound_depth(node: Node) -> None:
     """Storing a view may copy it. So may running an update now, before its tensor has let go of the old value."""
     limit = MAX_DEPTH if node.queue.runs_numpy or not capturing.get() else _MAX_TRACED_DEPTH
-    if node.depth <= limit + _SLACK * isinstance(node.primitive, Rearranging):
+    if node.depth <= limit + _SLACK * (node.primitive is not None and node.primitive.stays_pending):
         return
     if isinstance(node.primitive, Updating):
         awaited = [*node.sources, *node.pending_earlier()]

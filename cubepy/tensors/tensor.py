@@ -314,6 +314,8 @@ class Tensor(Handle):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         with self._stream.lock:  # or another thread's write to other elements could be lost
+            if type(index) is int and row_writes.write_row(self, index, value):
+                return
             if not indexing.is_written_back(self, index, value):
                 writes.assign(self, indexing.replaced(self, index, value))
 
@@ -433,7 +435,7 @@ def realize(*tensors: Tensor) -> None:
 
 # This import circle stays: `a + b` is an op, each op returns a `Tensor`, and ops write their gradients with one
 # another. The alternative is to attach the methods to the class later, out of sight of readers and type checkers.
-from cubepy.tensors import dlpack, gates, namespace, writes  # noqa: E402
+from cubepy.tensors import dlpack, gates, namespace, row_writes, writes  # noqa: E402
 from cubepy.tensors.ops import (  # noqa: E402
     arithmetic,
     axes,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.kernels.attention import fragments
+from cubepy.kernels.attention import decode, fragments, registers, tiles
 from cubepy.kernels.heuristics import attention as heuristics
 from cubepy.nn.functional import scaled_dot_product_attention
 from tests.kernels.forcing import for_hardware, fragment_tilings, patched, slow
@@ -59,34 +59,53 @@ def test_one_query_whose_units_take_several_steps(vulkan, rng, keys, features, v
     require_attention(query, key, value, cb.f32)
 
 
-def attend_to_a_choice(where, attend, query, flags, new, old):
-    """Two heads of queries share each of keys and values, which lie side by side."""
-    key, value = (where(flags, new[k], old[k])[:, None] for k in (0, 1))
-    return attend(query, key, value)
+def require_cached(rng, queries, dtype, features=16, capacity=200):
+    """Rows that hold different numbers of tokens, with NaN beyond them, and two of the query's heads for each."""
+    query, key, value = (cb.tensor(x, dtype) for x in drawn(rng, queries, capacity, features, features))
+    query, lengths = cb.concat([query, -query], 1), np.array([queries, capacity - 61])
+    cache = cb.nn.KeyValueCache(2, 2, capacity, features, dtype=dtype, ragged=True)
+    is_stale = np.arange(capacity)[:, None] >= lengths[:, None, None, None] - queries
+    cache.append(*(cb.where(is_stale, cb.nan, x) for x in (key, value)))
+    cache.truncate(lengths - queries)
+    new = [cb.stack([x[row, :, end - queries : end] for row, end in enumerate(lengths)]) for x in (key, value)]
+    attend = cb.jit(lambda q, k, v: scaled_dot_product_attention(q, *cache.append(k, v), enable_gqa=True))
+    result, (query, key, value) = attend(query, *new).numpy(), (x.numpy().astype(float) for x in (query, key, value))
+    for row, end in enumerate(lengths):
+        seen = (x[row, :, :end].repeat(2, 0) for x in (key, value))
+        expected = by_definition(query[row], *seen, np.tri(queries, end, end - queries, bool))
+        np.testing.assert_allclose(result[row], expected, atol=3e-3 if dtype is cb.f16 else 2e-5)
+    assert not any("filled" in name for name in attend.plan.kernels)
+    return " ".join(attend.plan.kernels)
+
+
+@pytest.mark.parametrize("queries", [3, 19])
+def test_a_cache_is_read_only_as_far_as_it_is_filled(library_device, rng, queries):
+    require_cached(rng, queries, cb.f32)
 
 
 @pytest.mark.parametrize(
-    ("flags", "tokens", "is_fused"),
-    [((3, 9, 1), 1, True), ((9, 1), 1, True), ((9, 8), 1, False), ((9, 1), 9, False)],
-    ids=["flags by batch", "shared flags", "flags by feature", "many new tokens"],
+    ("queries", "method"), [(1, decode.Tiling(256, 16, 8)), (19, registers.Tiling(4)), (19, tiles.Tiling(8))], ids=str
 )
-def test_decoding_reads_through_a_choice_of_one_new_token(vulkan, rng, flags, tokens, is_fused):
-    query, new, old = (rng.standard_normal(shape) for shape in ((3, 2, 2, 8), (2, 3, tokens, 8), (2, 3, 9, 8)))
-    chosen = rng.random(flags) < 0.3
-    old[np.broadcast_to(chosen, old.shape)] = np.nan
-    fast = cb.jit(lambda *given: attend_to_a_choice(cb.where, scaled_dot_product_attention, *given))
-    expected = attend_to_a_choice(np.where, by_definition, query, chosen, new, old)
-    np.testing.assert_allclose(fast(query, chosen, new, old).numpy(), expected, atol=2e-5)
-    assert (len(fast.plan.kernels) == 1) == is_fused
+def test_each_kernel_reads_a_cache(vulkan, rng, queries, method):
+    with patched(heuristics, "choose", lambda *_: method):
+        require_cached(rng, queries, cb.f32)
 
 
-def test_keys_and_values_that_are_chosen_by_different_flags(vulkan, rng):
-    (query, key, value), flags = drawn(rng, 1, 9), rng.random((2, 9, 1)) < 0.5
-    both = cb.tensor(flags)
-    keys, values = (cb.where(both[k], cb.tensor(query), cb.tensor(x)) for k, x in enumerate((key, value)))
-    expected = by_definition(query, np.where(flags[0], query, key), np.where(flags[1], query, value))
-    result = scaled_dot_product_attention(cb.tensor(query), keys, values)
-    np.testing.assert_allclose(result.numpy(), expected, atol=2e-5)
+@pytest.mark.slow
+def test_the_matrix_units_read_a_cache(vulkan, rng):
+    tiling = fragments.Tiling(fragment_tilings(vulkan)[0].fragment, vulkan.limits.plane_size, 4, 2)
+    with patched(heuristics, "fragment_tiling", lambda *_: tiling):
+        assert "fragment_attention" in require_cached(rng, 37, cb.f16)
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+def test_grouped_heads_are_not_copied(vulkan, rng, queries):
+    query, key, value = drawn(rng, queries, 37)
+    query = np.concatenate([query, -query, 2 * query], 1)
+    attend = cb.jit(lambda *given: scaled_dot_product_attention(*given, enable_gqa=True))
+    expected = by_definition(query, key.repeat(3, 1), value.repeat(3, 1))
+    np.testing.assert_allclose(attend(query, key, value).numpy(), expected, atol=2e-5)
+    assert len(attend.plan.kernels) == 1
 
 
 @pytest.mark.parametrize("dtype", [cb.f32, slow(cb.f16)], ids=str)

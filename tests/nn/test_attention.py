@@ -143,7 +143,7 @@ def test_decoding_one_row_with_the_kernels_that_are_made_for_it(vulkan, torch, r
                 step(cb.tensor(x[:1])).numpy()
         np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-5)
         cache.reset()
-        assert (cache.position.item(), cache.keys.any().item(), cache.values.any().item()) == (0, False, False)
+        assert cache.position.item() == 0
 
 
 def test_a_decoder_with_a_cache_and_left_padding(cpu, rng):

@@ -38,7 +38,7 @@ def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
     size = math.prod(query.layout.shape[:3]) * value.layout.shape[3]
     out = Dense.empty(query.data.stream, query.data.dtype, (size,))
     problem = describe(out, query, key, value, rest[:-1], rest[-1])
-    features, extras = (problem.key.features, problem.value.features), (len(problem.masks), len(problem.new_tokens))
+    features, extras = (problem.key.features, problem.value.features), (len(problem.masks), len(problem.lasts))
 
     def choose_at(_: int, typical: Problem) -> Method | None:
         sizes = typical.batch * typical.heads, typical.query.length, typical.key.length

@@ -12,7 +12,7 @@ from typing import Any, cast
 from cubepy.dsl.annotations import Array, Const, f32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, index, shared, sync_cube, vector, vector_type
-from cubepy.dsl.mathematics import fma, where
+from cubepy.dsl.mathematics import fma
 from cubepy.dsl.types import F32
 from cubepy.kernels.attention.problem import LOWEST, Heads, Problem, greater, share_of_total, weight
 from cubepy.kernels.formula import Reduction, summing
@@ -38,25 +38,13 @@ class Tiling:
         launcher = problem.described(decode_attention[tasks * splits, self.units], f"{splits} splits")
         launcher(problem, partial, splits, self.group_size)
         if partial:
-            merge_attention.forall(tasks * quads)(problem._replace(masks=(), new_tokens=()), *partial, splits)
+            merge_attention.forall(tasks * quads)(problem._replace(masks=(), lasts=()), *partial, splits)
 
 
 @func
 def own_quad(heads: Heads, batch: int, head: int, token: int, quad: int) -> Any:
     """A unit past the last quad repeats it."""
     return heads.read(heads.row(batch, head, token), min(quad * QUAD, heads.features - QUAD), f32)
-
-
-@func
-def keys_and_values(problem: Problem, batch: int, head: int, tokens: Any, quad: int) -> Any:
-    keys = tuple(own_quad(problem.key, batch, head, token, quad) for token in tokens)
-    values = tuple(own_quad(problem.value, batch, head, token, quad) for token in tokens)
-    for new in problem.new_tokens:
-        key, value = own_quad(new.key, batch, head, 0, quad), own_quad(new.value, batch, head, 0, quad)
-        flags = tuple(new.flags.at(batch, head, min(token, problem.key.length - 1), 0) for token in tokens)
-        keys = tuple(where(flag, key, old) for flag, old in zip(flags, keys, strict=True))
-        values = tuple(where(flag, value, old) for flag, old in zip(flags, values, strict=True))
-    return keys, values
 
 
 @func
@@ -71,9 +59,10 @@ def store_result(problem: Problem, task: int, quad: int, sums: Any, total: float
 
 
 @func
-def group_sums(problem: Problem, task: int, split: int, splits: int, group_size: int) -> Any:
+def group_sums(whole: Problem, task: int, split: int, splits: int, group_size: int) -> Any:
     """This group's reference and total, and this unit's quad of its weighted values."""
-    batch, head, token = unravel(task, (0, problem.heads, problem.query.length))
+    batch, head, token = unravel(task, (0, whole.heads, whole.query.length))
+    problem = whole.for_row(batch)
     step, (group, quad) = CUBE_DIM // group_size * QUAD, divmod(UNIT_POS, group_size)
     pitch = group_size + QUAD  # so that the units which add up neighbouring keys use different banks
     products, scores = shared(f32, step * pitch), shared(f32, step)
@@ -81,7 +70,8 @@ def group_sums(problem: Problem, task: int, split: int, splits: int, group_size:
     reference, total, sums = f32(LOWEST), f32(0), vector_type(f32, QUAD)(0)
     for first in range(split * step, problem.keys_seen(token), splits * step):
         tokens = tuple(first + group * QUAD + turn for turn in range(QUAD))
-        keys, values = keys_and_values(problem, batch, head, tokens, quad)
+        keys = tuple(own_quad(problem.key, batch, head, each, quad) for each in tokens)
+        values = tuple(own_quad(problem.value, batch, head, each, quad) for each in tokens)
         for turn, key in enumerate(keys):
             own_product = sum(own_query * key) if quad * QUAD < problem.key.features else f32(0)
             products[(group * QUAD + turn) * pitch + quad] = own_product

@@ -154,13 +154,15 @@ def add_values(sums: Array[Any], weights: Array[Any], staged: Array[Any], start:
 
 
 @kernel(checked=False)
-def fragment_attention(problem: Problem, tiling: Const[Tiling]) -> None:
-    query, key, value = problem.query, problem.key, problem.value
+def fragment_attention(whole: Problem, tiling: Const[Tiling]) -> None:
+    query, key = whole.query, whole.key  # keys are fetched ahead, even from an empty cache, and hidden by their scores
     (m, size, depth), keys, blocks = tiling.fragment, tiling.keys, (query.length - 1) // tiling.rows + 1
     a_type, b_type = fragment_type("a", f16, m, depth), fragment_type("b", f16, depth, size)
     sum_type = fragment_type("sum", f32, m, size)
     cube, part = divmod(CUBE_POS, tiling.parts) if tiling.parts > 1 else (CUBE_POS, 0)
-    batch, head, block = unravel(cube, (0, problem.heads, blocks))
+    batch, head, block = unravel(cube, (0, whole.heads, blocks))
+    problem = whole.for_row(batch)
+    value = problem.value
     top, (row, member) = (blocks - 1 - block) * tiling.rows, own_row(tiling)  # the longest causal rows start first
     key_pitch, values_start = key.features + PADDING, keys * (key.features + PADDING)
     values_end = values_start + keys * (value.features + PADDING)

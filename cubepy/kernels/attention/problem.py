@@ -25,6 +25,7 @@ HALF_MASKED, WIDE_MASKED = -64000.0, -1e30
 class Scoring(NamedTuple):
     scale: float
     is_causal: bool
+    is_cached: bool = False  # whether the last operand has the place of each row's last key
 
 
 class Heads(NamedTuple):
@@ -36,24 +37,19 @@ class Heads(NamedTuple):
     length: i32
     features: Const[int]
     run: Const[int]
+    group: Const[int]  # of the query's heads, which share one of these
 
     @func
     def row(self, batch: int, head: int, token: int) -> Any:
         """Where it starts, in runs. Past the end, the last is repeated."""
-        start = self.offset + batch * self.strides[0] + head * self.strides[1]
+        start = (
+            self.offset + batch * self.strides[0] + (head // self.group if self.group > 1 else head) * self.strides[1]
+        )
         return start // self.run + min(token, self.length - 1) * (self.strides[2] // self.run)
 
     @func
     def read(self, row: int, feature: int, dtype: Any) -> Any:
         return read_run(self.data, self.run, row + feature // self.run, dtype)
-
-
-class NewToken(NamedTuple):
-    """One key and value for each head, which stand in for those of the tokens that are flagged."""
-
-    flags: Strided
-    key: Heads
-    value: Heads
 
 
 class Problem(NamedTuple):
@@ -62,7 +58,7 @@ class Problem(NamedTuple):
     key: Heads
     value: Heads
     masks: tuple[Strided, ...]  # none or one
-    new_tokens: tuple[NewToken, ...]  # the same, and only in decoding
+    lasts: tuple[Strided, ...]  # the same. With a cache, each row's last key, which a causal mask gives the last query.
     batch: i32
     heads: i32
     scale: f32
@@ -71,8 +67,7 @@ class Problem(NamedTuple):
 
     def in_quads(self) -> Problem:
         query, key, value = (heads._replace(run=QUAD) for heads in (self.query, self.key, self.value))
-        new = tuple(NewToken(n.flags, n.key._replace(run=QUAD), n.value._replace(run=QUAD)) for n in self.new_tokens)
-        return self._replace(query=query, key=key, value=value, new_tokens=new)
+        return self._replace(query=query, key=key, value=value)
 
     def cubes(self, queries_each: int) -> int:
         return self.batch * self.heads * -(-self.query.length // queries_each)
@@ -83,11 +78,23 @@ class Problem(NamedTuple):
         return described(launcher, flops, "{}x{}x{}x{}, " + tiling, sizes=sizes)
 
     @func
+    def for_row(self, batch: int) -> Any:
+        """With keys and values that end where this row of a cache does, so that nothing beyond is read."""
+        if len(self.lasts) == 0:
+            return self
+        length = max(0, min(self.lasts[0].at(batch), self.key.length - 1) + 1)
+        return self._replace(key=self.key._replace(length=length), value=self.value._replace(length=length))
+
+    @func
+    def own_key(self, query: int) -> Any:
+        return query + self.key.length - self.query.length if len(self.lasts) > 0 else query
+
+    @func
     def score(self, product: float, batch: int, head: int, query: int, key: int) -> Any:
         """Minus infinity for a key that is hidden, or past the end."""
         score, is_seen = product * self.scale, key < self.key.length
         if self.is_causal:
-            is_seen &= key <= query
+            is_seen &= key <= self.own_key(query)
         for mask in self.masks:
             found = mask.at(batch, head, min(query, self.query.length - 1), min(key, self.key.length - 1))
             if mask.data.dtype is F16:
@@ -100,7 +107,7 @@ class Problem(NamedTuple):
 
     @func
     def keys_seen(self, last_query: int) -> Any:
-        return min(self.key.length, last_query + 1) if self.is_causal else self.key.length
+        return min(self.key.length, self.own_key(last_query) + 1) if self.is_causal else self.key.length
 
     @func
     def result_row(self, batch: int, head: int, query: int) -> Any:
@@ -141,17 +148,18 @@ def has_tokens_first(query: Layout) -> bool:
     return not query.is_dense
 
 
-def _heads(view: View) -> Heads:
+def _heads(view: View, query_heads: int) -> Heads:
     shape, strides, offset = view.layout
-    return Heads(view.array, offset, strides[:3], shape[2], shape[3], view.longest_run(3))
+    group = 1 if shape[1] == query_heads else query_heads // shape[1]
+    return Heads(view.array, offset, strides[:3], shape[2], shape[3], view.longest_run(3), group)
 
 
 def describe(out: Dense, query: View, key: View, value: View, others: Sequence[View], scoring: Scoring) -> Problem:
-    """The others are a mask, if there is one, and then the three fields of a `NewToken`, if there is one."""
+    """The others are a mask, if there is one, and then a cache's lasts, if there is one."""
     batch, heads, queries, _ = query.layout.shape
-    count, scores = len(others) % len(NewToken._fields), (batch, heads, queries, key.layout.shape[2])
-    masks, new = tuple(strided(view, scores) for view in others[:count]), others[count:]
-    new_tokens = (NewToken(strided(new[0], key.layout.shape), *map(_heads, new[1:])),) if new else ()
-    operands = _heads(query), _heads(key), _heads(value)
-    array = cast("Array[Any]", out)
-    return Problem(array, *operands, masks, new_tokens, batch, heads, *scoring, has_tokens_first(query.layout))
+    count, scores = len(others) - scoring.is_cached, (batch, heads, queries, key.layout.shape[2])
+    masks = tuple(strided(view, scores) for view in others[:count])
+    lasts = tuple(strided(view, (batch,)) for view in others[count:])
+    operands = _heads(query, heads), _heads(key, heads), _heads(value, heads)
+    settings = scoring.scale, scoring.is_causal, has_tokens_first(query.layout)
+    return Problem(cast("Array[Any]", out), *operands, masks, lasts, batch, heads, *settings)

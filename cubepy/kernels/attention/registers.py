@@ -41,10 +41,12 @@ def dot(left: Any, right: Any) -> Any:
 
 
 @kernel(checked=False)
-def register_attention(problem: Problem, group_size: Const[int]) -> None:
+def register_attention(whole: Problem, group_size: Const[int]) -> None:
     """Neighbouring units take neighbouring queries, so they read the same key."""
-    query, key, value, across = problem.query, problem.key, problem.value, CUBE_DIM // group_size
-    batch, head, block = unravel(CUBE_POS, (0, problem.heads, (query.length - 1) // across + 1))
+    query, across = whole.query, CUBE_DIM // group_size
+    batch, head, block = unravel(CUBE_POS, (0, whole.heads, (query.length - 1) // across + 1))
+    problem = whole.for_row(batch)
+    key, value = problem.key, problem.value
     member, own = divmod(UNIT_POS, across)
     token, quads = block * across + own, value.features // QUAD
     own_query, sums = features_of(query, query.row(batch, head, token)), local(vector_type(f32, QUAD), quads)

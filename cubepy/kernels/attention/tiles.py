@@ -65,9 +65,10 @@ def add_value(sums: Array[Any], value: Any, shares: Any) -> None:
 
 
 @kernel(checked=False)
-def tiled_attention(problem: Problem, tiling: Const[Tiling]) -> None:
+def tiled_attention(whole: Problem, tiling: Const[Tiling]) -> None:
+    batch, head, block = unravel(CUBE_POS, (0, whole.heads, (whole.query.length - 1) // tiling.rows + 1))
+    problem = whole.for_row(batch)
     query, value, size, quad_type = problem.query, problem.value, tiling.members, vector_type(f32, QUAD)
-    batch, head, block = unravel(CUBE_POS, (0, problem.heads, (query.length - 1) // tiling.rows + 1))
     top, step, (group, member) = block * tiling.rows, size * AT_ONCE, divmod(UNIT_POS, size)
     queries = shared(f32, (query.features, tiling.rows))
     exchanged, weights = shared(f32, UNITS * QUAD).vectors(QUAD), shared(f32, UNITS * AT_ONCE * QUAD).vectors(QUAD)
@@ -112,7 +113,7 @@ def tiled_attention(problem: Problem, tiling: Const[Tiling]) -> None:
     sync_cube()
     for other in range(size):
         total += exchanged[group * size + other]
-    for i, whole in enumerate(tuple(total)):
+    for i, own_total in enumerate(tuple(total)):
         if member == own_quad and top + group * QUAD + i < query.length:
             at = problem.result_row(batch, head, top + group * QUAD + i) // QUAD + member
-            problem.out.vectors(QUAD)[at] = vector_type(problem.out.dtype, QUAD)(sums[i] * share_of_total(whole))
+            problem.out.vectors(QUAD)[at] = vector_type(problem.out.dtype, QUAD)(sums[i] * share_of_total(own_total))

@@ -30,12 +30,18 @@ def choose(problem: Problem, cube_size: int, limits: Limits) -> Method:
 
 
 def decode_tiling(problem: Problem, cube_size: int, limits: Limits) -> decode.Tiling:
-    """Keys are split until each core has four cubes. Causal queries see only the first few, and so are not."""
+    """Keys are split until each core has four cubes. Causal queries see only the first few, and so are not.
+
+    A cache is split alike whatever its capacity, once that is worth splitting, since a split with no keys costs little.
+    """
     features = max(problem.key.features, problem.value.features)
     group_size = power_of_two_from(max(_SMALLEST_DECODE_GROUP, features // QUAD))
     steps = -(-problem.key.length // (cube_size // group_size * QUAD))
+    if problem.lasts and steps > _FEWEST_SPLITS // 2:
+        steps = _MOST_SPLITS
     splits = power_of_two_from(min(steps, 4 * rounded_cores(limits) // problem.cubes(1), _MOST_SPLITS))
-    return decode.Tiling(cube_size, group_size, 1 if problem.is_causal or splits < _FEWEST_SPLITS else splits)
+    sees_few = problem.is_causal and not problem.lasts
+    return decode.Tiling(cube_size, group_size, 1 if sees_few or splits < _FEWEST_SPLITS else splits)
 
 
 def fragment_tiling(problem: Problem, limits: Limits) -> fragments.Tiling | None:

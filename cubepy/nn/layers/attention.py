@@ -8,9 +8,8 @@ from cubepy.kernels.layout import Shape
 from cubepy.nn.layers.dropout import dropout
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.arithmetic import common_shape
-from cubepy.tensors.ops.attention import attend, wide_weights
+from cubepy.tensors.ops.attention import attend, leading_axes, repeated, wide_weights
 from cubepy.tensors.ops.checks import require_tensor
-from cubepy.tensors.ops.joining import repeat
 
 
 def require_mask(name: str, mask: Tensor) -> None:
@@ -44,14 +43,18 @@ def attention(
     if not need_weights and dropout_p == 0:
         return attend(query, key, value, masks, scoring), None
     weights = dropout(wide_weights(query, key, masks, scoring).astype(query.dtype), dropout_p)
-    return weights @ value, weights
+    return weights @ repeated(value, query), weights
+
+
+def _require_groups(name: str, x: Tensor, query: Tensor) -> None:
+    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+        raise ShapeError(f"attention needs the {name}'s heads to divide the query's, in {x.shape} and {query.shape}")
 
 
 def for_each_head(name: str, x: Tensor, query: Tensor) -> Tensor:
     """The heads of a key or a value, repeated for the groups of the query's heads that share them."""
-    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
-        raise ShapeError(f"attention needs the {name}'s heads to divide the query's, in {x.shape} and {query.shape}")
-    return x if x.shape[-3] == query.shape[-3] else repeat(x, query.shape[-3] // x.shape[-3], axis=-3)
+    _require_groups(name, x, query)
+    return repeated(x, query)
 
 
 def scaled_dot_product_attention(
@@ -81,15 +84,17 @@ def scaled_dot_product_attention(
     if key.shape[-2] != value.shape[-2]:
         raise ShapeError(f"attention's key and value must have equal lengths, not shapes {key.shape}, {value.shape}")
     if enable_gqa:
-        key, value = for_each_head("key", key, query), for_each_head("value", value, query)
-    if _broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2]) is None:
+        _require_groups("key", key, query)
+        _require_groups("value", value, query)
+    leading = [leading_axes(x, query) if enable_gqa else x.shape[:-2] for x in (query, key, value)]
+    if _broadcast(*leading) is None:
         raise ShapeError(
             f"attention cannot broadcast the leading axes of shapes {query.shape}, {key.shape} and {value.shape}. "
             "If heads share keys, pass enable_gqa=True."
         )
     if attn_mask is not None:
         require_mask("attn_mask", attn_mask)
-        scores = (*common_shape("attention", [query.shape[:-2], key.shape[:-2]]), query.shape[-2], key.shape[-2])
+        scores = (*common_shape("attention", leading[:2]), query.shape[-2], key.shape[-2])
         if _broadcast(attn_mask.shape, scores) != scores:
             raise ShapeError(f"attn_mask of shape {attn_mask.shape} does not broadcast to the scores' shape, {scores}")
     return attention(query, key, value, [] if attn_mask is None else [attn_mask], is_causal, dropout_p, scale=scale)[0]

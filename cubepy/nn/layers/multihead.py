@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 from cubepy.dsl.annotations import DType
@@ -14,12 +15,16 @@ from cubepy.nn.layers.linear import Linear, linear
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.backward import recording
+from cubepy.tensors.handle import active_mode
+from cubepy.tensors.jit.tracing import expect_constant
 from cubepy.tensors.ops.attention import causal_mask
 from cubepy.tensors.ops.checks import as_integer, require_tensor
 from cubepy.tensors.ops.creation import zeros
 from cubepy.tensors.ops.distributions import normal, uniform
 from cubepy.tensors.ops.joining import concat, pad
 from cubepy.tensors.ops.views import broadcast_to
+from cubepy.tensors.tensor import realize
 
 
 class MultiheadAttention(Module):
@@ -69,10 +74,11 @@ class MultiheadAttention(Module):
         self.out_proj = Linear(width, width, bias, **place)
         self.out_proj.bias = Parameter(zeros(width, **place)) if bias else None
 
-    def make_cache(self, batch_size: int, capacity: int) -> KeyValueCache:
+    def make_cache(self, batch_size: int, capacity: int, *, ragged: bool = False) -> KeyValueCache:
         """An empty cache for `capacity` tokens, with the device and dtype that the weights have now."""
         weight = self.out_proj.weight
-        return KeyValueCache(batch_size, self.num_heads, capacity, self.head_dim, weight.device, weight.dtype)
+        sizes = batch_size, self.num_heads, capacity, self.head_dim
+        return KeyValueCache(*sizes, weight.device, weight.dtype, ragged=ragged)
 
     def forward(
         self,
@@ -92,13 +98,63 @@ class MultiheadAttention(Module):
         With a `cache`, the inputs are the new tokens only, attention is causal, and masks span the whole capacity.
         """
         self._check(query, key, value, cache)
-        is_batched = query.ndim == 3
-        query, key, value = map(self._heads, self._projected(query, key, value))
-        keys = key.shape[2] if cache is None else cache.capacity
-        masks = self._masks(key_padding_mask, attn_mask, (*query.shape[:3], keys), is_batched)
+        heads = [*map(self._heads, self._projected(query, key, value))]
+        keys = heads[1].shape[2] if cache is None else cache.capacity
+        masks = self._masks(key_padding_mask, attn_mask, (*heads[0].shape[:3], keys), query.ndim == 3)
         if cache is not None:
-            key, value, visible = cache.append(key, value)
+            heads[1], heads[2], visible = cache.append(*heads[1:])
             masks, is_causal = [*masks, visible], False
+        output, weights = self._mixed(heads, masks, is_causal, need_weights, query.ndim == 3)
+        return output, weights.mean(-3) if need_weights and average_attn_weights else weights
+
+    def _attend_to_memory(
+        self, query: Tensor, memory: Tensor | None, padding: Tensor | None, pairs: Tensor | None, cache: KeyValueCache
+    ) -> Tensor:
+        """For a decoding step, whose memory is projected once. With None, it is the one that the cache remembers."""
+        held: list[Tensor] = []
+        if memory is not None:
+            self._check(query, memory, memory, None)
+            key, value = self._projected_once(memory, cache)
+        elif cache._memory is not None:
+            key, value, *held = cache._memory._held()
+        else:
+            raise ArgumentError("the memory is None, so make the cache with `memory_capacity`, and call remember()")
+        heads = self._heads(self._projection(query, 0))
+        masks = self._masks(padding, pairs, (*heads.shape[:3], key.shape[2]), query.ndim == 3)
+        return self._mixed([heads, key, value], masks + held, False, False, query.ndim == 3)[0]
+
+    def _remember(self, memory: Tensor, cache: KeyValueCache) -> None:
+        if not isinstance(cache, KeyValueCache) or cache._memory is None:
+            raise ArgumentError("remember() needs a cache from make_cache(..., memory_capacity=...)")
+        self._check(memory, memory, memory, None)
+        heads = self._memory_heads(memory)
+        cache._memory._count(*heads)  # which may refuse them, before the old memory is gone
+        cache._memory.reset()
+        cache._memory.append(*heads)
+
+    def _memory_heads(self, memory: Tensor) -> list[Tensor]:
+        projections = [self._projection(memory, k) for k in (1, 2)]
+        realize(*projections)  # apart from the step's own work
+        return list(map(self._heads, projections))
+
+    def _projected_once(self, memory: Tensor, cache: KeyValueCache) -> list[Tensor]:
+        """The cache keeps them while the memory and the weights have the same values. A plan folds them instead."""
+        if active_mode.get() is not None:
+            expect_constant(memory)
+            return self._memory_heads(memory)
+        used = memory, *self.parameters()
+        state = recording.get(), [(weakref.ref(x._node), x._vertex) for x in used]
+        if cache._projections is None or cache._projections[0] != state:
+            cache._projections = state, self._memory_heads(memory)
+        heads: list[Tensor] = cache._projections[1]
+        return heads
+
+    def _mixed(
+        self, heads: list[Tensor], masks: list[Tensor], is_causal: bool, need_weights: bool, is_batched: bool
+    ) -> tuple[Tensor, Any]:
+        """The output and each head's weights, from the heads of the query, the key and the value."""
+        query, key, value = heads
+        keys = key.shape[2]
         key, value = self._extended(key, self.bias_k), self._extended(value, self.bias_v)
         if added := key.shape[2] - keys:
             if is_causal:
@@ -112,8 +168,7 @@ class MultiheadAttention(Module):
         output = output[0] if not is_batched else output if self.batch_first else output.swapaxes(0, 1)
         if weights is None or not need_weights:
             return output.copy(), None
-        weights = weights if is_batched else weights[0]
-        return output.copy(), weights.mean(-3) if average_attn_weights else weights
+        return output.copy(), weights if is_batched else weights[0]
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor, cache: KeyValueCache | None) -> None:
         for name, x, width in (("query", query, self.embed_dim), ("key", key, self.kdim), ("value", value, self.vdim)):
@@ -136,18 +191,19 @@ class MultiheadAttention(Module):
             raise ShapeError(f"a cache needs one key for each query, not shapes {key.shape} and {query.shape}")
 
     def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        thirds = [slice(k * self.embed_dim, (k + 1) * self.embed_dim) for k in range(3)]
+        if self.in_proj_weight is not None and query is key is value:  # one matmul for all three
+            together = linear(query, self.in_proj_weight, self.in_proj_bias)
+            return [together[..., k * self.embed_dim : (k + 1) * self.embed_dim] for k in range(3)]
+        return [self._projection(x, k) for k, x in enumerate((query, key, value))]
+
+    def _projection(self, x: Tensor, number: int) -> Tensor:
+        """As the query, the key or the value."""
+        third = slice(number * self.embed_dim, (number + 1) * self.embed_dim)
         packed, bias = self.in_proj_weight, self.in_proj_bias
-        weights: list[Tensor]
-        if packed is None:
-            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        elif query is key is value:  # one matmul for all three
-            together = linear(query, packed, bias)
-            return [together[..., third] for third in thirds]
-        else:
-            weights = [packed[third] for third in thirds]
-        parts = zip((query, key, value), weights, thirds, strict=True)
-        return [linear(x, weight, None if bias is None else bias[third]) for x, weight, third in parts]
+        weight = (
+            (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)[number] if packed is None else packed[third]
+        )
+        return linear(x, weight, None if bias is None else bias[third])
 
     def _heads(self, x: Tensor) -> Tensor:
         """As `(batch, heads, length, head_dim)`."""

@@ -36,6 +36,11 @@ def _as_activation(given: str | Function) -> Function:
     return found
 
 
+def _is_plain(attention: Module) -> bool:
+    """Whether calling it does just what the library's layer does."""
+    return type(attention) is MultiheadAttention and "forward" not in vars(attention) and not attention._hooks
+
+
 class _Layer(Module):
     """Blocks that each add to their input, with a layer norm after the sum or, with `norm_first`, before the block."""
 
@@ -68,9 +73,9 @@ class _Layer(Module):
         if self._has_memory:
             self.norm3, self.dropout3 = LayerNorm(d_model, layer_norm_eps, **common), Dropout(dropout)
 
-    def make_cache(self, batch_size: int, capacity: int) -> KeyValueCache:
+    def make_cache(self, batch_size: int, capacity: int, *, ragged: bool = False) -> KeyValueCache:
         """An empty cache for the self-attention."""
-        return self.self_attn.make_cache(batch_size, capacity)
+        return self.self_attn.make_cache(batch_size, capacity, ragged=ragged)
 
     def _residual(self, x: Tensor, block: Function, norm: Function, dropout: Function) -> Tensor:
         return x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
@@ -108,10 +113,23 @@ class TransformerDecoderLayer(_Layer):
 
     _has_memory = True
 
+    def make_cache(
+        self, batch_size: int, capacity: int, *, ragged: bool = False, memory_capacity: int | None = None
+    ) -> KeyValueCache:
+        """An empty cache for the self-attention. With `memory_capacity`, it has room for `remember` too."""
+        cache = super().make_cache(batch_size, capacity, ragged=ragged)
+        if memory_capacity is not None:
+            cache._memory = self.multihead_attn.make_cache(batch_size, memory_capacity)
+        return cache
+
+    def remember(self, memory: Tensor, cache: KeyValueCache) -> None:
+        """Store the memory's keys and values in the cache, for the steps that pass None as their memory."""
+        self.multihead_attn._remember(memory, cache)
+
     def forward(
         self,
         tgt: Tensor,
-        memory: Tensor,
+        memory: Tensor | None,
         tgt_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         tgt_key_padding_mask: Tensor | None = None,
@@ -125,8 +143,10 @@ class TransformerDecoderLayer(_Layer):
             raise ArgumentError("memory_is_causal does not follow a cache's position. Pass a memory_mask instead.")
 
         def cross_attention(x: Tensor) -> Any:
-            padding = memory_key_padding_mask
-            return self.multihead_attn(x, memory, memory, padding, False, memory_mask, is_causal=memory_is_causal)[0]
+            padding, attention = memory_key_padding_mask, self.multihead_attn
+            if cache is not None and (memory is None or _is_plain(attention)):
+                return attention._attend_to_memory(x, memory, padding, memory_mask, cache)
+            return attention(x, memory, memory, padding, False, memory_mask, is_causal=memory_is_causal)[0]
 
         x = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal, cache)
         x = self._residual(x, cross_attention, self.norm2, self.dropout2)
@@ -141,14 +161,18 @@ class _Stack(Module):
         self.layers = ModuleList([copy.deepcopy(layer) for _ in range(num_layers)])
         self.norm = norm
 
-    def make_cache(self, batch_size: int, capacity: int) -> list[KeyValueCache]:
-        """An empty cache for each layer."""
+    def make_cache(self, batch_size: int, capacity: int, **options: Any) -> list[KeyValueCache]:
+        """An empty cache for each layer. The options are those of the layer's `make_cache`."""
         layers: list[Any] = list(self.layers)
-        return [layer.make_cache(batch_size, capacity) for layer in layers]
+        return [layer.make_cache(batch_size, capacity, **options) for layer in layers]
 
-    def _through(self, x: Any, cache: Sequence[KeyValueCache] | None, *inputs: Tensor, **options: Any) -> Any:
-        if cache is not None and (not isinstance(cache, Sequence) or len(set(map(id, cache))) != len(self.layers)):
+    def _require_caches(self, cache: object) -> None:
+        if not isinstance(cache, Sequence) or len(set(map(id, cache))) != len(self.layers):
             raise ArgumentError(f"{len(self.layers)} layers need a list with a cache each. Get it from make_cache().")
+
+    def _through(self, x: Any, cache: Sequence[KeyValueCache] | None, *inputs: Tensor | None, **options: Any) -> Any:
+        if cache is not None:
+            self._require_caches(cache)
         for number, layer in enumerate(self.layers):
             # A layer written for PyTorch has no `cache` argument.
             x = layer(x, *inputs, **options, **({} if cache is None else {"cache": cache[number]}))
@@ -189,10 +213,17 @@ class TransformerDecoder(_Stack):
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
+    def remember(self, memory: Tensor, cache: Sequence[KeyValueCache]) -> None:
+        """Store the memory's keys and values in the cache, for the steps that pass None as their memory."""
+        self._require_caches(cache)
+        layers: list[Any] = list(self.layers)
+        for layer, own in zip(layers, cache, strict=True):
+            layer.remember(memory, own)
+
     def forward(
         self,
         tgt: Tensor,
-        memory: Tensor,
+        memory: Tensor | None,
         tgt_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         tgt_key_padding_mask: Tensor | None = None,

@@ -16,16 +16,23 @@ from cubepy.runtime.replay.replay import Replay
 _SMALL_BYTES = 16 << 10  # by which a folded dispatch may grow its data; packed weights stay packed
 
 
-def _may_fold(dispatch: Dispatch[Program], sizes: list[int]) -> bool:
+def _may_fold(dispatch: Dispatch[Program], sizes: list[int], may_grow: Collection[int]) -> bool:
     """A fault must be raised, and a print printed, in every call."""
     read, written = (sum(sizes[buffer] for buffer in buffers) for buffers in accesses(dispatch))
-    return not dispatch.program.reports and written <= read + _SMALL_BYTES
+    return not dispatch.program.reports and (
+        written <= read + _SMALL_BYTES or any(k in may_grow for k in dispatch.buffers)
+    )
 
 
-def fold(plan: Plan[Program], updated: Collection[int] = ()) -> tuple[Plan[Program], Plan[Program]]:
-    """What runs once, and the rest, whose state ends with the first's outputs. Each call changes `updated` state."""
+def fold(
+    plan: Plan[Program], updated: Collection[int] = (), may_grow: Collection[int] = ()
+) -> tuple[Plan[Program], Plan[Program]]:
+    """What runs once, and the rest, whose state ends with the first's outputs. Each call changes `updated` state.
+
+    What reads a buffer that `may_grow` is folded however large its results are.
+    """
     varying = {*plan.inputs, *plan.outputs, *updated, *plan.overwritten, *plan.external, plan.reports, plan.table}
-    kept = {k for k, dispatch in enumerate(plan.dispatches) if not _may_fold(dispatch, plan.sizes)}
+    kept = {k for k, dispatch in enumerate(plan.dispatches) if not _may_fold(dispatch, plan.sizes, may_grow)}
     while True:  # a buffer with several writers can make an earlier dispatch vary
         count = len(varying)
         seen: set[int] = set()

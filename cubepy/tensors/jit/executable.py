@@ -145,8 +145,14 @@ class Executable:
         self._overwritten = list(map(inputs.index, trace.capture.plan.overwritten))
         self._faults = FaultFlow(queue, trace.capture, map(taints.get, (*made, *trace.capture.plan.overwritten)))
         arguments += self._faults.verdict_slots
-        whole = replace(trace.capture.plan, inputs=arguments, outputs=made, state=self._state_slots)
-        once, self.plan = fold(whole, updated=[inputs[k] for k in self._written])
+        constant = tuple(slot for slot in self._argument_slots if slot in trace.capture.constant_arguments)
+        self._constant_inputs = list(map(inputs.index, constant))
+        self._constant_values: list[weakref.ref[Node]] = []
+        self._keeps_arguments |= bool(constant)
+        others = tuple(slot for slot in arguments if slot not in constant)
+        whole = replace(trace.capture.plan, inputs=others, outputs=made, state=self._state_slots + constant)
+        once, self.plan = fold(whole, [inputs[k] for k in self._written], trace.capture.constant_arguments)
+        self.plan.inputs, self.plan.state = arguments, self._state_slots + once.outputs
         self._folded = FoldedConstants(queue, once) if once.outputs else None
         sizing = None
         if self._symbols is not None:
@@ -191,6 +197,10 @@ class Executable:
             before = {id(x): (x, snapshot(x)) for x in overwritten} if self._recomputes else {}
             for x in overwritten:
                 _take_buffer(x)
+            if self._constant_inputs:
+                values = [weakref.ref(inputs[k]._own_node) for k in self._constant_inputs]
+                if values != self._constant_values:
+                    self._constant_values, self._used_at = values, object()
             if replay and changes.mark is not self._used_at:
                 self._use_state(replay)
             is_awaited = replay and self._queue.was_read
@@ -237,6 +247,7 @@ class Executable:
             realise(nodes)
             buffers = list(map(_BUFFER, nodes))
         self._tainted_state = _tainted(self._state_slots, buffers) if any(map(_TAINT, buffers)) else []
+        nodes += [value() for value in self._constant_values]
         replay.use(buffers + self._folded.results(nodes) if self._folded else buffers)
         self._used_at = self.guards.fitted_at
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cubepy.errors import TraceError
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.replay.capture import Capture, capturing
+from cubepy.runtime.replay.capture import Capture, Slot, capturing
 from cubepy.runtime.replay.in_place import elide_copies
 from cubepy.runtime.sizes.symbols import proving, varies
 from cubepy.tensors import trees
@@ -57,6 +57,13 @@ class Draw(NamedTuple):
 def slot_of(value: Snapshot) -> int:
     buffer: Any = value.node.buffer
     return int(buffer.number)
+
+
+def expect_constant(x: Tensor) -> None:
+    """If it is an argument of the function being traced, what depends on it and on weights alone is folded."""
+    owner: Any = x._node.owner
+    if (capture := capturing.get()) is not None and type(owner.buffer) is Slot and not any(map(varies, owner.shape)):
+        capture.constant_arguments.add(owner.buffer.number)
 
 
 class Trace(FunctionalMode):

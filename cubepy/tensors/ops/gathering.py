@@ -53,15 +53,16 @@ def _last_writers_in_numpy(positions: HostArray, length: int) -> Any:
 
 
 def _scatter_in_numpy(out: HostArray, positions: HostArray, values: HostArray, *_: Any) -> None:
-    if positions.size and positions.strides[2] == 0:  # whole rows
-        positions = positions[:, :, 0]
-    block, _row, *column = chosen = np.nonzero(positions >= 0)
-    out[block, positions[chosen], *column] = values[chosen]
+    is_whole_rows = positions.size and positions.strides[-1] == 0
+    positions = positions[..., 0] if is_whole_rows else positions
+    chosen, axis = np.nonzero(positions >= 0), out.ndim - 2
+    out[*chosen[:axis], positions[chosen], *chosen[axis + 1 :]] = values[chosen]
 
 
 def _scatter_gradient(grad: Tensor, result: Tensor, base: Tensor, positions: Tensor, values: Tensor) -> tuple[Any, ...]:
-    part = _gathered(grad, positions)  # first, so that the update knows of it
-    return lambda: placed_at(grad, positions, creation.zeros_like(values)), None, part
+    axis = grad.ndim - 2
+    part = _gathered(views.folded(grad, axis), views.folded(positions, axis))  # first, so that the update knows of it
+    return lambda: placed_at(grad, positions, creation.zeros_like(values)), None, views.with_shape(part, values.shape)
 
 
 # With no NumPy form, so that a bad index is reported the same way on every device.
@@ -99,9 +100,9 @@ def summed_at(values: Tensor, positions: Tensor, length: int) -> Tensor:
 
 
 def placed_at(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
-    """`x` with the values at their positions, no two of which are alike."""
+    """`x` with the values at their positions along the last axis but one. No two of those are alike."""
     spread = views.broadcast_to(positions, values.shape)
-    return apply_update(SCATTER, (x, spread, values), values.shape, x.shape[1])
+    return apply_update(SCATTER, (x, spread, values), values.shape, x.shape[-2])
 
 
 def _of_last_writers(positions: Tensor, writers: Tensor) -> Any:

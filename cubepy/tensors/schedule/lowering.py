@@ -139,7 +139,7 @@ class _Lowering:
     def __init__(
         self, queue: Queue, entries: Sequence[Entry], roots: Collection[int], constant: Collection[int]
     ) -> None:
-        self.fuses, self.limits = queue.fuses, queue.limits
+        self.fuses = queue.fuses
         self.ops: list[Op] = []
         self.sunk: dict[Input, Input] = {}
         self.copies: dict[Input, Input] = {}
@@ -212,8 +212,6 @@ class _Lowering:
 
     def launched(self, primitive: Launching, entry: Entry, inputs: list[Input]) -> Input:
         packed = None
-        if self.fuses and primitive.absorb is not None:
-            inputs = primitive.absorb(inputs, self.limits)
         if isinstance(primitive, WithEpilogue) and primitive.weight_rows is not None:
             inputs[1] = _before_widening(inputs[1])
             packed = _packed(inputs[1].op, primitive.weight_rows(inputs[1].layout))

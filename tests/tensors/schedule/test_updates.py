@@ -35,6 +35,7 @@ def through_a_transpose(t, row):
 
 WRITES = {
     "row": "t[3] = row",
+    "last row": "t[-1] = 2.5",
     "number": "t[3:9:2, ::-1, 5] = 7",
     "added": "t[3] += row",
     "overlapping": "t[1:4] = t[0:3]",
@@ -131,6 +132,7 @@ def test_narrow_elements_leave_their_neighbours_alone(library_device, dtype):
     expected = t.numpy()
     for each in (t, expected):
         each[1:4, 1::2] = 1
+        each[3] = 1
         each[[0, 4], 2:5] = each[2, :3]
     np.testing.assert_array_equal(t.numpy(), expected)
 
