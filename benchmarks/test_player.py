@@ -12,7 +12,8 @@ from benchmarks import models
 from benchmarks.peers.workers import NCNN
 from benchmarks.results import OURS, Row, Target
 from benchmarks.test_inference import PEER_TOLERANCES, TOLERANCES, expected, inputs, others, require_close  # noqa: F401
-from tests.deploy import native
+from cubepy.deploy.format import writer
+from tests.deploy import native, probes
 
 pytestmark = pytest.mark.headline
 
@@ -39,3 +40,23 @@ def test_c_player(name, gpu, others, any_torch, benchmark, report, small, tmp_pa
         ((costs[f"{NCNN}, {label}"], output),) = others[NCNN].measure()
         require_close(NCNN, output, wanted, PEER_TOLERANCES[label])
     report(Row(f"{models.TITLES[name]}, C player", costs, [Target((f"{NCNN}, f16", f"{NCNN}, f32"), 1.5)]))
+
+
+@pytest.mark.parametrize("gpu", ["vulkan"], indirect=True)
+def test_c_player_at_new_sizes(gpu, benchmark, report, small, tmp_path):
+    """The steps do next to nothing, so this is the worst case for recording them again."""
+    steps, runs, bundle = 200, 2 if small else RUNS, tmp_path / "steps.cube"
+    bundle.write_bytes(b"".join(writer.encode(probes.with_work(probes.contents(), 1, repeats=steps))))
+    np.ones(96, np.int32).tofile(x := tmp_path / "x")
+    np.ones(1, np.int8).tofile(y := tmp_path / "y")
+    sets = ("shape", "y", "1"), ("set", "y", y), ("shape", "x", "1,96"), ("set", "x", x)
+    timed = ("time", runs), ("time", runs), ("vary", runs, 32), ("get", "total", total := tmp_path / "total")
+    play = functools.partial(
+        native.play, [native.build("release"), "vulkan"], os.environ, ("open", bundle), *sets, *timed
+    )
+    answers = benchmark.pedantic(play)
+    assert not any(status for status, _ in answers), answers
+    added = steps * (3 * (runs + 1) - runs // 2 * (np.arange(96) >= 64))  # each command runs once more than it times
+    np.testing.assert_array_equal(np.fromfile(total, np.int32), probes.START[:96] + added)
+    same, new = (statistics.median(map(float, text.split())) / 1e3 for _, text in answers[-3:-1])
+    report(Row(f"{steps} steps at new sizes, C player", {OURS: new, "at the same sizes": same}, []))

@@ -206,7 +206,7 @@ def test_random_numbers_have_pythons_bits(name, sampler):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", PLAYERS[1:])
+@pytest.mark.parametrize("name", ["vulkan", "chromium"])
 def test_a_file_may_pass_4_gib(name, tmp_path):
     """The last buffer's data is moved beyond a hole."""
     data, hole = bytearray(b"".join(writer.encode(probes.contents()))), 1 << 32

@@ -2,9 +2,9 @@
 
    The commands are `load FILE` (from its bytes), `open FILE` (from its path), `cached FILE CACHE` (which rewrites the
    cache), `fickle FILE GOOD_READS`, `entry NAME`, `batch SIZE`, `shape NAME 2,3`, `set NAME FILE`, `run`,
-   `get NAME FILE`, `axes NAME` (of an output), `reset`, `seed N`, `describe KEY`, `entries`, `time RUNS`, `starve N`
-   and `memory` (the peak, in KiB). Each prints one line, which starts with `=` and its status. Files hold tensors'
-   raw bytes. */
+   `get NAME FILE`, `axes NAME` (of an output), `reset`, `seed N`, `describe KEY`, `entries`, `time RUNS`,
+   `vary RUNS FEWER`, `starve N` and `memory` (the peak, in KiB). Each prints one line, which starts with `=` and its
+   status. Files hold tensors' raw bytes. */
 
 #define _POSIX_C_SOURCE 200112L
 
@@ -112,15 +112,21 @@ static double milliseconds(void) {
     return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
 }
 
-/* Each time includes the copies of the input that was set last, and of the first output. */
-static void time_runs(int runs, const char *name, const char *input, size_t size) {
-    const cubepy_tensor *first = cubepy_output(model, 0);
-    char *output = malloc(first->size);
+/* Each time includes the copies of the input that was set last, and of the first output. Every other run has the last
+   axis of input 0 shorter by `fewer`. */
+static void time_runs(int runs, uint32_t fewer, const char *name, const char *input, size_t size) {
+    cubepy_tensor longer = *cubepy_input(model, 0);
+    uint32_t shapes[2][32];
+    for (int k = 0; k < 2; k++) memcpy(shapes[k], longer.shape, longer.rank * sizeof *longer.shape);
+    if (fewer) shapes[1][longer.rank - 1] -= fewer;
+    char *output = malloc(cubepy_run(model, NULL) ? 1 : cubepy_output(model, 0)->size);
     printf("= 0");
     while (runs--) {
         double start = milliseconds();
+        if (fewer && !cubepy_set_shape(model, name, shapes[runs % 2], longer.rank, NULL))
+            size = cubepy_input(model, 0)->size;
         if (cubepy_set_input(model, name, input, size, NULL) || cubepy_run(model, NULL) ||
-            cubepy_get_output(model, first->name, output, first->size, NULL))
+            cubepy_get_output(model, cubepy_output(model, 0)->name, output, cubepy_output(model, 0)->size, NULL))
             exit(2);
         printf(" %.4f", milliseconds() - start);
     }
@@ -199,7 +205,11 @@ int main(int count, char **words) {
             describe(words[++k]);
             continue;
         } else if (!strcmp(command, "time")) {
-            time_runs(atoi(words[++k]), input_name, input, input_size);
+            time_runs(atoi(words[++k]), 0, input_name, input, input_size);
+            continue;
+        } else if (!strcmp(command, "vary")) {
+            time_runs(atoi(words[k + 1]), (uint32_t)atoi(words[k + 2]), input_name, input, input_size);
+            k += 2;
             continue;
         } else if (!strcmp(command, "starve")) {
             snprintf(error.message, sizeof error.message, "%ld", callocs);
