@@ -116,6 +116,9 @@ def test_it_streams_with_progress_and_can_be_aborted(chromium, tmp_path):
             pull: (to) => (at < end ? to.enqueue(bytes.slice(at, (at = Math.min(end, at + 999_983)))) : atEnd(to)),
             cancel: () => cancelled++,
           });
+        // It closes while a read is pending, and never answers that.
+        const start = (to) => to.enqueue(bytes.slice());
+        (await load(new ReadableStream({ type: "bytes", start, pull: (to) => to.close() }))).destroy();
         const progress = [];
         const model = await load(chunks(bytes.length), { onProgress: (each) => progress.push(each) });
         await model.entries.add.run({ x: { data: Int32Array.of(1, 1), shape: [1, 2] }, y: new Int8Array(1) });

@@ -290,6 +290,8 @@ class Download {
   #onProgress;
   #signal;
   #header;
+  #lent; // if the stream can fill it, so that its chunks do not pile up as garbage
+  #ended;
   #chunk = new Uint8Array(); // what is left of the stream's last one
   #block = new Uint8Array(BLOCK_BYTES);
   #view = new DataView(this.#block.buffer);
@@ -298,7 +300,14 @@ class Download {
   #checksum = 0; // of all before the block
 
   constructor(stream, onProgress, signal) {
-    [this.#reader, this.#onProgress, this.#signal] = [stream.getReader(), onProgress, signal];
+    [this.#onProgress, this.#signal] = [onProgress, signal];
+    try {
+      [this.#reader, this.#lent] = [stream.getReader({ mode: "byob" }), new Uint8Array(BLOCK_BYTES / 4)];
+      // Some sources close without giving the lent memory back, and the last read then never settles.
+      this.#ended = this.#reader.closed.then(() => new Promise((end) => setTimeout(end, 0, { done: true })));
+    } catch {
+      this.#reader = stream.getReader();
+    }
     signal?.addEventListener("abort", this.close);
   }
 
@@ -313,7 +322,9 @@ class Download {
     while (this.#filled < size) {
       this.#signal?.throwIfAborted();
       if (!this.#chunk.length) {
-        const { done, value } = await this.#reader.read().catch(failed);
+        const reading = this.#lent ? Promise.race([this.#reader.read(this.#lent), this.#ended]) : this.#reader.read();
+        const { done, value } = await reading.catch(failed);
+        this.#lent &&= new Uint8Array(value?.buffer ?? 1);
         if (done) return false;
         this.#chunk = asBytes(value);
       }
