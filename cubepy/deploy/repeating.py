@@ -8,7 +8,7 @@ from numbers import Number
 from cubepy.errors import ExportError
 from cubepy.runtime.replay.capture import INPUT_BITS
 from cubepy.tensors.jit.functionalization import Snapshot
-from cubepy.tensors.jit.guards import Guards
+from cubepy.tensors.jit.guards import Guards, same
 from cubepy.tensors.jit.tracing import Trace, slot_of
 
 _ADVICE = "Keep it in a tensor that exists before export, and write that in place, as in `self.total[...] = value`."
@@ -21,7 +21,15 @@ _VARIES = (
 
 def has_counted(guards: Guards) -> bool:
     """Whether a number has changed. After a repeated call that is a counter, which may matter only much later."""
-    return any(isinstance(guard.value, Number) for guard in guards.bindings if not guard.holds())
+    bindings = set(map(id, guards.bindings))
+    for guard in guards.failed():
+        old, new = guard.value, guard.read()
+        # Items that were only added, as to a log, are no counters.
+        is_container = isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new)
+        pairs = zip(old, new, strict=True) if is_container else [(old, new)] * (id(guard) in bindings)
+        if any(isinstance(before, Number) and not same(before, after) for before, after in pairs):
+            return True
+    return False
 
 
 def require_repeatable(first: Trace, second: Trace, third: Trace) -> set[int]:

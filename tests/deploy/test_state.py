@@ -42,6 +42,16 @@ class RemembersAnInput(Stateful):
         return x - self.cache
 
 
+class CountsInADict(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.seen = {"calls": 0}
+
+    def forward(self, x):
+        self.seen["calls"] += 1
+        return x * (2 if self.seen["calls"] > 100 else 1)
+
+
 class Draws(Stateful):
     def forward(self, x):
         return x + np.random.default_rng().normal(size=2)
@@ -71,7 +81,7 @@ def state(model):
     return model.count, model.cache, list(model.log), model.a.tolist(), model.b.tolist()
 
 
-@pytest.mark.parametrize("kind", [Counts, Swaps, Accumulates, RemembersAnInput, Draws, ReadsAClock])
+@pytest.mark.parametrize("kind", [Counts, CountsInADict, Swaps, Accumulates, RemembersAnInput, Draws, ReadsAClock])
 def test_a_model_whose_calls_differ_is_refused_and_left_as_it_was(cpu, tmp_path, kind):
     with pytest.raises(cb.deploy.ExportError, match="changes its own state"):
         cb.deploy.export(model := kind(), X, tmp_path / "m.cube")
