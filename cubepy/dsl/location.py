@@ -8,9 +8,12 @@ import types
 import unicodedata
 from dataclasses import dataclass
 
+import numpy as np
+
 from cubepy.errors import CompileError
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 
@@ -19,11 +22,13 @@ def is_library_file(path: str) -> bool:
 
 
 def user_line() -> str:
-    """The innermost call that is in neither cubepy nor Python's own library, as `path:line`."""
+    """The innermost call that is in none of cubepy, NumPy and Python's own library, as `path:line`."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if not (is_library_file(path) or path.startswith("<frozen") or os.path.dirname(path) == _STANDARD_FOLDER):
+        if not (
+            path.startswith((_PACKAGE_FOLDER, _NUMPY_FOLDER, "<frozen")) or os.path.dirname(path) == _STANDARD_FOLDER
+        ):
             return f"{path}:{frame.f_lineno}"
         frame = frame.f_back
     return ""

@@ -62,7 +62,7 @@ class Layout(NamedTuple):
     def sliced(self, spans: Sequence[Span]) -> Layout:
         axes = list(zip(spans, self.strides, strict=True))
         strides = tuple(span.step * stride if highest(span.length) > 1 else 0 for span, stride in axes)
-        offset = self.offset + sum(span.start * stride for span, stride in axes if span.length)
+        offset = self.offset + sum(span.start * stride for span, stride in axes if highest(span.length))
         return Layout(tuple(span.length for span in spans), strides, offset)
 
     def reshaped(self, shape: Shape) -> Layout | None:

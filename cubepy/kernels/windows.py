@@ -88,18 +88,20 @@ def max_pool(
     out: Array[Any],
     images: Images,
     grid: tuple[i32, ...],
-    window: Const[Window],
-    is_adaptive: Const[bool],
+    window: Const[Any],
+    adaptive_size: tuple[i32, ...],
     gives_positions: Const[bool],
     dtype: Const[Any],
 ) -> None:
+    """With no `window`, the windows are adaptive. Their size follows the image's, and so is no constant."""
     image, channel, place = images.own(grid)
+    size = adaptive_size if window is None else window.size
     best, greatest, is_first = local(i32, images.lanes), local(dtype, images.lanes), True
-    for number in range(math.prod(window.size)):
-        tap = unravel(number, window.size)
+    for number in range(math.prod(size)):
+        tap = unravel(number, size)
         coordinates = tuple(
             adaptive_tap(place[k], tap[k], images.size[k], grid[k])
-            if is_adaptive
+            if window is None
             else place[k] * window.stride[k] + tap[k] * window.dilation[k] - window.padding[k]
             for k in range(len(grid))
         )
@@ -118,7 +120,8 @@ def launch_max_pool(view: View, window: Window, grid: Shape, is_adaptive: bool, 
     images, dtype = _images(view, like=view), view.data.dtype
     size = math.prod((*view.layout.shape[:2], *grid))
     out = Dense.empty(view.data.stream, I32 if gives_positions else dtype, (size,))
-    max_pool.forall(size // images.lanes)(out, images, grid, window, is_adaptive, gives_positions, widened(dtype))
+    taps = (None, window.size) if is_adaptive else (window, ())
+    max_pool.forall(size // images.lanes)(out, images, grid, *taps, gives_positions, widened(dtype))
     return out
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from cubepy.errors import ArgumentError
 from cubepy.kernels.layout import Layout, Shape
+from cubepy.runtime.sizes.symbols import proving
 from cubepy.tensors.graph import Rearranging
 
 ViewStep = tuple[Rearranging, Any, Shape]  # how a view is taken: the primitive, its setting, and the base's shape
@@ -56,8 +57,9 @@ class Alias:
         chain.reverse()
         owner, layout = 0, None
         for k, alias in enumerate(chain[1:], 1):
-            primitive, setting, shape = alias.step
-            layout = primitive.layout(layout.reshaped(shape) if layout else Layout.dense(shape), setting)
+            with proving():
+                proven = _stepped(layout, alias.step)
+            layout = proven or _stepped(layout, alias.step)  # which may depend on a variable size
             if layout is None:  # a reshape that no strides can express is a copy, as in NumPy
                 owner = k
         return chain[owner:]
@@ -73,6 +75,11 @@ class Alias:
         if any((tensor := alias.tensor()) is not None and tensor._alias is not alias for alias in chain):
             raise ArgumentError(CAME_OUT)
         return chain
+
+
+def _stepped(layout: Layout | None, step: ViewStep) -> Any:
+    primitive, setting, shape = step
+    return primitive.layout(layout.reshaped(shape) if layout else Layout.dense(shape), setting)
 
 
 def require_independent(writer: str, written: Sequence[Any], used: Sequence[Any]) -> None:

@@ -37,7 +37,7 @@ def patched(*target_and_value):
 
 
 def multiplying_by(method, splits=1):
-    return patched(heuristics, "choices", lambda *_: [heuristics.Choice(method, splits)])
+    return patched(heuristics, "choices", lambda *_, **__: [heuristics.Choice(method, splits)])
 
 
 def fragment_tilings(device):

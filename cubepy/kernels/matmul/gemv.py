@@ -17,7 +17,7 @@ from cubepy.kernels.layout import QUAD, unravel
 from cubepy.kernels.matmul.operands import A, Axis, B, Operand, load_lanes, own_lines, with_runs
 from cubepy.kernels.matmul.problem import Problem, Sizes, own_depths, store
 from cubepy.runtime.launch.kernel import kernel
-from cubepy.runtime.sizes.symbols import highest, varies
+from cubepy.runtime.sizes.symbols import highest, minimum, varies
 
 TURNS = 4  # loads in flight at once
 _UNROLLED_DEPTH = 25
@@ -61,7 +61,8 @@ class GroupGemv:
         b = with_runs(problem.b, 8 if problem.dtype.size == 2 else QUAD, Axis.DEPTH)
         a = with_runs(problem.a, b.run, Axis.DEPTH)
         problem = problem.split_k(splits, b.run * self.group_size)._replace(a=a, b=b)
-        tasks, units = problem.splits * batches * columns, usual_cube_size(problem.epilogue.outs[0])
+        tasks = problem.splits * batches * columns * minimum(rows, 1)  # a variable number of rows may be 0
+        units = usual_cube_size(problem.epilogue.outs[0])
         launcher = group_gemv[-(-tasks * self.group_size // units), units]
         problem.launch(
             launcher, 1, tasks, highest(rows), self.group_size, problem.dtype, summing(widened(problem.dtype))

@@ -18,7 +18,7 @@ from cubepy.tensors.ops import statistics
 from cubepy.tensors.ops.checks import as_axis, as_integer, require_tensor
 from cubepy.tensors.ops.creation import full
 from cubepy.tensors.ops.operators import ROUGH_ERFC
-from cubepy.tensors.ops.views import along
+from cubepy.tensors.ops.views import along, broadcasts
 from cubepy.tensors.tensor import apply
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -92,7 +92,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with one slope in `weight`, or one for each channel of an input of shape `(N, C, ...)`."""
     x, slopes = _wide("prelu", input), _wide("prelu's weight", weight)
     channels = x.shape[1] if x.ndim > 1 else 1
-    if slopes.ndim > 1 or slopes.size not in (1, channels):
+    if slopes.ndim > 1 or not broadcasts(slopes.size, channels):
         raise ShapeError(f"prelu needs one slope, or one for each channel of shape {x.shape}, not shape {slopes.shape}")
     slopes = slopes.reshape((slopes.size, *[1] * (x.ndim - 2)) if x.ndim else ())
     return _like(input, where(x > 0, x, x * slopes))

@@ -6,18 +6,19 @@ import math
 from typing import Any
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.mathematics import rsqrt
+from cubepy.dsl.mathematics import rsqrt, where
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.normalization import moments
 from cubepy.nn.layers.spatial import Spatial, image_size, per_channel
 from cubepy.nn.module import Module, Parameter
+from cubepy.runtime.sizes.symbols import highest, lowest
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.gates import Gate
 from cubepy.tensors.ops.checks import as_integer, require_tensor
-from cubepy.tensors.ops.creation import Where, ones, zeros
+from cubepy.tensors.ops.creation import Where, full, ones, zeros
 
 
 def _widened(name: str, input: Tensor, **of_channels: Tensor | None) -> Tensor:
@@ -73,10 +74,12 @@ def _running_norm(
     gate = None
     with no_grad():
         for running, measured in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-            if running is not None and x.size:
+            if running is not None and highest(x.size):
                 gate = gate or Gate([input])
                 latest = (measured if over_batch else measured.mean(0)).flatten()
                 blended = running.astype(x.dtype) * (1 - momentum) + latest * momentum
+                if not lowest(x.size):
+                    blended = where(full((), x.size, device=x.device) > 0, blended, running)
                 running._assign(gate(blended.astype(running.dtype), running))
     return standardized(x, variance, weight, bias, eps).astype(input.dtype)
 
@@ -122,7 +125,7 @@ def group_norm(
     """Standardize each group of neighbouring channels, in each item of the batch."""
     x = _widened("group_norm", input, weight=weight, bias=bias)
     _require_groups(num_groups, x.shape[1])
-    groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
     centred, _, variance = moments(groups, (2,))
     return _affine((centred * rsqrt(variance + eps)).reshape(x.shape).copy(), weight, bias, input.dtype)
 

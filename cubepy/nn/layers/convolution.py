@@ -20,6 +20,7 @@ from cubepy.nn.layers.spatial import (
     as_window,
     biased,
     extents,
+    fixed,
     grid_of,
     image_size,
     least_size,
@@ -41,7 +42,7 @@ def _padded_window(
     rank: int, size: Sizes, stride: Sizes, padding: Sizes | str, dilation: Sizes
 ) -> tuple[Window, Shape]:
     """The window, and the padding after the image, which `"same"` may make one more than that before it."""
-    window = as_window(rank, size, stride, 0 if isinstance(padding, str) else padding, dilation)
+    window = fixed(as_window(rank, size, stride, 0 if isinstance(padding, str) else padding, dilation))
     if not isinstance(padding, str) or padding == "valid":
         return window, window.padding
     if padding != "same":
@@ -114,12 +115,12 @@ def _conv_transpose(
     """The gradient of `conv{rank}d` for its input. The weight is `(C, out / groups, *kernel_size)`."""
     name = f"conv_transpose{rank}d"
     batch, weight = _operands(name, rank, input, weight, groups, is_transposed=True)
-    window, grid = as_window(rank, weight.shape[2:], stride, padding, dilation), batch.shape[2:]
+    window, grid = fixed(as_window(rank, weight.shape[2:], stride, padding, dilation)), batch.shape[2:]
     extra = per_axis("output_padding", output_padding, rank, lowest=0)
     if any(more >= max(steps) for more, *steps in zip(extra, window.stride, window.dilation, strict=True)):
         raise ArgumentError(f"output_padding must be less than the stride or the dilation, not {output_padding}")
     size = tuple(least + more for least, more in zip(least_size(grid, window), extra, strict=True))
-    if min(size) < 1:
+    if any(length < 1 for length in size):
         raise ShapeError(
             f"{name}'s padding, {padding}, leaves nothing of the result for an input of shape {input.shape}"
         )

@@ -48,8 +48,8 @@ def embedding(
     """`weight[input]`, where a negative index is an error. The row `padding_idx` gets no gradient."""
     _refuse_unsupported(max_norm, scale_grad_by_freq, sparse)
     _require_table(weight)
-    padding = _padding_row(padding_idx, len(weight))
-    positions = as_positions(weight._node.queue, input, len(weight), "embedding index", lowest=0)
+    padding = _padding_row(padding_idx, weight.shape[0])
+    positions = as_positions(weight._node.queue, input, weight.shape[0], "embedding index", lowest=0)
     rows = rows_at(weight, positions, 0)
     if padding is not None and rows.requires_grad:
         rows = where(positions[..., None] == padding, rows.detach(), rows)

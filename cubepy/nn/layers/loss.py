@@ -91,7 +91,7 @@ def _class_loss(
     if weight is not None:
         weight = promoted(name, (scores, weight))[1]  # a half cannot hold their sum
         neg_log_probs = neg_log_probs * weight.reshape(along_classes)
-    if takes_logits and target.shape == input.shape and target.dtype.is_float:
+    if takes_logits and target.dtype.is_float and target.shape == input.shape:
         probabilities = target.astype(widened(target.dtype)) * (1 - label_smoothing) + label_smoothing / classes
         return reduced((neg_log_probs * probabilities).sum(axis), reduction).astype(dtype)
 

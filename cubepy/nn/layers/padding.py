@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.layers.spatial import Sizes, Spatial
+from cubepy.runtime.sizes.symbols import maximum
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import joining
 from cubepy.tensors.ops.checks import as_integer, require_tensor
@@ -26,10 +27,10 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise ArgumentError(f"pad takes two widths for each of the last axes of shape {input.shape}, not {pad!r}")
     widths = [as_integer("each width of pad", width) for width in pad] + [0] * (2 * input.ndim - len(pad))
     pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    kept = [slice(max(-a, 0), size - max(-b, 0)) for (a, b), size in zip(pairs, input.shape, strict=True)]
+    kept = [slice(maximum(-a, 0), size - maximum(-b, 0)) for (a, b), size in zip(pairs, input.shape, strict=True)]
     if any(part.start > part.stop for part in kept):
         raise ShapeError(f"the widths {pad!r} crop more than shape {input.shape} holds")
-    added = [(max(a, 0), max(b, 0)) for a, b in pairs]
+    added = [(maximum(a, 0), maximum(b, 0)) for a, b in pairs]
     if mode == "circular":  # which wraps what is left after cropping
         return joining.pad(input[tuple(kept)], added, "wrap")
     padded = joining.pad(input, added, MODES[mode], constant_values=value or 0)

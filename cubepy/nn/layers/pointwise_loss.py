@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from cubepy.dsl.foreign import HOST_ARRAYS
@@ -21,7 +22,7 @@ def alike(name: str, **tensors: Tensor) -> tuple[list[Any], ScalarType]:
     """The tensors in f32 at least, since a square soon wraps an integer or overflows a half; and the loss's dtype."""
     for given in tensors.values():
         require_tensor(name, given)
-    if len({given.shape for given in tensors.values()}) > 1:
+    if any(a.shape != b.shape for a, b in itertools.pairwise(tensors.values())):
         parts = (f"{'an' if key[0] in 'ai' else 'a'} {key} of shape {given.shape}" for key, given in tensors.items())
         raise ShapeError(f"{name} got {' and '.join(parts)}")
     floats = [given for given in tensors.values() if given.dtype.is_float]
@@ -114,7 +115,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     (x, y), dtype = alike("kl_div", input=input, target=target)
     losses = exp(y) * (y - x) if log_target else y * (log(where(y == 0, 1, y)) - x)
     if require_reduction(reduction, "batchmean") == "batchmean":
-        losses, reduction = losses / (len(x) if x.ndim else 1), "sum"
+        losses, reduction = losses / (x.shape[0] if x.ndim else 1), "sum"
     return reduced(losses, reduction).astype(dtype)
 
 

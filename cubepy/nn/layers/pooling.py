@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from cubepy.dsl.types import widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.convolution import Geometry
@@ -16,14 +14,15 @@ from cubepy.kernels.windows import Window
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.resampling import adaptive_means
 from cubepy.nn.layers.shaping import Stateless
-from cubepy.nn.layers.spatial import Sizes, Spatial, as_window, extents, grid_of, image_size, per_axis
+from cubepy.nn.layers.spatial import Sizes, Spatial, as_window, extents, fixed, grid_of, image_size, per_axis
 from cubepy.nn.layers.variants import for_each_rank
+from cubepy.runtime.sizes.symbols import always_equal, highest, maximum, minimum, varies
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation
 from cubepy.tensors.ops.checks import as_integer
 from cubepy.tensors.ops.composite import clip
 from cubepy.tensors.ops.convolution import convolve
-from cubepy.tensors.ops.pooling import adaptive_bounds, tap_coordinates, window_maxima
+from cubepy.tensors.ops.pooling import longest_adaptive_window, window_maxima
 
 OutputSize = int | Sequence[int | None]
 
@@ -35,30 +34,50 @@ def _pool_window(rank: int, kernel_size: Sizes, stride: Sizes | None, padding: S
     return window
 
 
+def _whole_axes(window: Window, size: Shape) -> Shape | None:
+    """The grid of an adaptive pool that does the same, if the window's size varies since it takes in whole axes."""
+    if not any(map(varies, window.size)):
+        return None
+    grid = []
+    for length, taps, stride, padding, dilation in zip(size, *window, strict=True):
+        is_whole = always_equal((taps, padding, dilation), (length, 0, 1))
+        if not is_whole and not always_equal((taps, stride), (1, 1)):
+            return None
+        grid.append(1 if is_whole else length)
+    return tuple(grid)
+
+
 def _maxima(input: Tensor, window: Window, grid: Shape, is_adaptive: bool) -> tuple[Tensor, Tensor]:
     if input.dtype.is_bool:
         raise DTypeError("a max pool takes numbers, not bool. Convert with .astype().")
     return window_maxima(input, window, grid, is_adaptive)
 
 
+def _misses(window: Window, axis: int, length: int, places: int) -> bool:
+    """Whether at some place all taps are before the image, after it, or on either side."""
+    _, stride, padding, dilation = (each[axis] for each in window)
+    if extents(window)[axis] <= padding or (places - 1) * stride - padding >= length:
+        return True
+    firsts = (minimum(place, places - 1) * stride - padding for place in range(min(dilation, highest(places))))
+    return maximum(0, *(first % dilation for first in firsts)) >= length
+
+
 def sliding_maxima(input: Tensor, window: Window, after: Shape, grid: Shape) -> tuple[Tensor, Tensor]:
     """The greatest element of each window, and its flat position. `after` is the padding at the end of each axis."""
     size = input.shape[-len(grid) :]
     for axis, length in enumerate(size):
-        if window.dilation[axis] > length or max(window.padding[axis], after[axis]) >= window.size[axis]:
-            taps = tap_coordinates(window, axis, grid[axis])
-            if ((taps < 0) | (taps >= length)).all(axis=1).any():
-                raise ShapeError(
-                    f"a max pool's window misses or steps over the whole of an image of size {size}, with padding "
-                    f"{window.padding} before it, {after} after it, and dilation {window.dilation}"
-                )
+        if _misses(window, axis, length, grid[axis]):
+            raise ShapeError(
+                f"a max pool's window misses or steps over the whole of an image of size {size}, with padding "
+                f"{window.padding} before it, {after} after it, and dilation {window.dilation}"
+            )
     return _maxima(input, window, grid, is_adaptive=False)
 
 
 def sliding_sums(input: Tensor, window: Window, grid: Shape) -> Tensor:
     """A convolution of each channel with ones."""
     leading, size = input.shape[: -len(grid)], input.shape[-len(grid) :]
-    groups = max(1, leading[-1])
+    groups = 1 if varies(leading[-1]) else max(1, leading[-1])
     images = input.reshape(math.prod(leading) // groups, groups, *size)
     ones = creation.constant(input._node.queue, (groups, 1, *window.size), input.dtype, 1)
     return convolve(images, ones, Geometry(window, groups, size, grid)).reshape(*leading, *grid)
@@ -67,7 +86,7 @@ def sliding_sums(input: Tensor, window: Window, grid: Shape) -> Tensor:
 def _taps_within(input: Tensor, window: Window, grid: Shape, axis: int, low: int, high: int) -> Any:
     """For each place along a spatial axis, how many of the window's taps lie from `low` up to `high`."""
     taps, stride, padding, dilation = (each[axis] for each in window)
-    if low <= -padding and (grid[axis] - 1) * stride - padding + extents(window)[axis] <= high:
+    if low <= -padding and highest((grid[axis] - 1) * stride - padding + extents(window)[axis] - high) <= 0:
         return taps
     starts = creation.flat_index(input._node.queue, (grid[axis], *[1] * (len(grid) - 1 - axis))) * stride - padding
     below_low, below_high = (clip((end - starts + dilation - 1) // dilation, 0, taps) for end in (low, high))
@@ -99,7 +118,10 @@ def _max_pool(
 ) -> Any:
     """The greatest element of each window of `{shape}`."""
     name, window = f"max_pool{rank}d", _pool_window(rank, kernel_size, stride, padding, dilation)
-    grid = grid_of(name, image_size(name, input, rank), window, window.padding, ceil_mode)
+    size = image_size(name, input, rank)
+    if whole := _whole_axes(window, size):
+        return _adaptive_max_pool(rank, input, whole, return_indices)
+    grid = grid_of(name, size, fixed(window), window.padding, ceil_mode)
     values, indices = sliding_maxima(input, window, window.padding, grid)
     return (values, indices) if return_indices else values
 
@@ -117,7 +139,10 @@ def _avg_pool(
     """The mean of each window of `{shape}`."""
     name, window = f"avg_pool{rank}d", _pool_window(rank, kernel_size, stride, padding)
     require_floats(name, input)
-    grid = grid_of(name, image_size(name, input, rank), window, window.padding, ceil_mode)
+    size = image_size(name, input, rank)
+    if divisor_override is None and (whole := _whole_axes(window, size)):
+        return adaptive_means(input, whole)
+    grid = grid_of(name, size, fixed(window), window.padding, ceil_mode)
     divisor = None if divisor_override is None else as_integer("divisor_override", divisor_override)
     if divisor == 0:
         raise ArgumentError("divisor_override cannot be 0")
@@ -147,7 +172,7 @@ def _adaptive_grid(name: str, input: Tensor, rank: int, output_size: OutputSize)
 def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """`max_pool{rank}d` with the windows that give `output_size`."""
     grid = _adaptive_grid(f"adaptive_max_pool{rank}d", input, rank, output_size)
-    longest = [int(np.max(ends - starts)) for starts, ends in map(adaptive_bounds, input.shape[-rank:], grid)]
+    longest = list(map(longest_adaptive_window, input.shape[-rank:], grid))
     values, indices = _maxima(input, as_window(rank, longest, 1, 0, 1), grid, is_adaptive=True)
     return (values, indices) if return_indices else values
 

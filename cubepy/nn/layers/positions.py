@@ -15,6 +15,7 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer, require_tensor
 from cubepy.tensors.ops.creation import flat_index, tensor
 from cubepy.tensors.ops.joining import concat, stack
+from cubepy.tensors.ops.views import broadcasts
 
 
 def _as_base(base: float) -> float:
@@ -75,8 +76,8 @@ def rotary_embedding(
         raise ShapeError(f"rotary_embedding cannot turn {dim} features of an input of shape {input.shape}")
     positions = flat_index(input._node.queue, (length,)) if positions is None else positions
     angles = _angles(positions, dim, base, widened(input.dtype))
-    if leading and positions.shape in ((leading[0], length), (1, length)):
-        angles = angles.reshape(len(positions), *[1] * (len(leading) - 1), length, dim // 2)
+    if leading and positions.ndim == 2 and positions.shape[1] == length and broadcasts(positions.shape[0], leading[0]):
+        angles = angles.reshape(positions.shape[0], *[1] * (len(leading) - 1), length, dim // 2)
     elif positions.shape != (length,):
         raise ShapeError(
             f"an input of shape {input.shape} needs positions of shape ({length},) or (batch, {length}), "

@@ -190,7 +190,7 @@ class _Layers(_Recurrent):
         """The last layer's output at each step, and the last state of shape `(layers * directions, batch, size)`."""
         self._require_input(input, ("batch", "length") if self.batch_first else ("length", "batch"), ("length",))
         x = input.swapaxes(0, -2) if self.batch_first else input
-        if not len(x):
+        if not x.shape[0]:
             raise ShapeError(f"{type(self).__name__} needs at least one step, and shape {input.shape} has none")
         runs = self.num_layers * len(self._suffixes(0))
         first = self._first_state(hx, (runs, *x.shape[1:-1]), input)

@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from cubepy.dsl.mathematics import where
 from cubepy.nn.layers.activation import sigmoid, tanh
 from cubepy.nn.layers.linear import linear
+from cubepy.runtime.sizes.symbols import highest, varies
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.custom import custom_op
 from cubepy.tensors.ops.axes import unstack
-from cubepy.tensors.ops.creation import zeros
-from cubepy.tensors.ops.joining import stack
+from cubepy.tensors.ops.creation import full, zeros
+from cubepy.tensors.ops.joining import pad, stack
 
 State = tuple[Tensor, ...]
 Activation = Callable[[Tensor], Tensor]
@@ -110,7 +111,14 @@ def unrolled(
 
     `is_live` has shape `(length, batch, 1)`. Where it is false, the output is 0 and the state stays as it was.
     """
-    if not len(from_inputs):
+    if varies(length := from_inputs.shape[0]):  # so the plan takes the most steps that there can be
+        is_live = full((length, *[1] * state[0].ndim), True, device=from_inputs.device) if is_live is None else is_live
+        padded, is_live = (
+            pad(x, [(0, highest(length) - length)] + [(0, 0)] * (x.ndim - 1)) for x in (from_inputs, is_live)
+        )
+        hidden, state = unrolled(step, padded, state, is_reversed, is_live)
+        return hidden[:length].copy(), state
+    if not length:
         return zeros((0, *state[0].shape), state[0].dtype, device=state[0].device), state
     direction, outputs = -1 if is_reversed else 1, []
     for time, from_input in list(enumerate(_time_steps(from_inputs)))[::direction]:

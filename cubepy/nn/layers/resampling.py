@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from cubepy.dsl.mathematics import maximum
+from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import F32, F64, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels.layout import Shape
@@ -16,7 +16,7 @@ from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers import resampling_axes as axes
 from cubepy.nn.layers.shaping import Stateless
 from cubepy.nn.layers.spatial import Sizes, per_axis
-from cubepy.runtime.sizes.symbols import always_equal, varies
+from cubepy.runtime.sizes.symbols import always_equal, lowest, maximum, minimum, varies
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks
 from cubepy.tensors.ops.joining import repeat
@@ -41,53 +41,84 @@ def adaptive_means(input: Tensor, grid: Shape) -> Tensor:
     return x.astype(input.dtype)
 
 
-def _is_small_image(grid: Shape) -> bool:
+def _is_zero(size: int) -> int:
+    """1 or 0, so that a variable size costs no guard."""
+    return 1 - minimum(abs(size), 1)
+
+
+def _is_small_image(grid: Shape) -> int:
     """PyTorch has another CPU kernel for results of these sizes, which rounds in its own way."""
-    return len(grid) == 2 and sum(grid) <= 128
+    return _is_zero(sum(grid) // 129) if len(grid) == 2 else 0
 
 
-def _step(x: Tensor, length: int, places: int, factor: float | None, real: Any) -> Tensor:
+def _either(condition: int, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    """If the condition varies, both are computed."""
+    if not varies(condition):
+        return then() if condition else otherwise()
+    first = then()
+    chosen: Tensor = m.where(axes.number(first, condition) > 0, first, otherwise())
+    return chosen
+
+
+def _step(x: Tensor, length: int, places: int, factor: float | None, is_ignored: int, real: Any) -> Tensor:
     """From one place's source to the next."""
-    if factor:
-        return axes.number(x, 1 / factor, real)
-    return nearest_quotient(axes.number(x, length, real), axes.number(x, places, real))
+    return _either(
+        is_ignored if factor else 1,
+        lambda: nearest_quotient(axes.number(x, length, real), axes.number(x, places, real)),
+        lambda: axes.number(x, 1 / (factor or 1), real),
+    )
 
 
-def _nearest(x: Tensor, axis: int, grid: Shape, factor: float | None, is_exact: bool) -> Tensor:
+def _nearest(x: Tensor, axis: int, grid: Shape, factor: float | None, is_ignored: int, is_exact: bool) -> Tensor:
     length, places = x.shape[axis], grid[axis - 2]
-    real = F64 if x.dtype is F64 and not _is_small_image(grid) else F32  # as PyTorch rounds
-    times = factor or (0 if varies(length) or varies(places) else places / length)
+    times = factor or (places // length if always_equal(places % length, 0) and not varies(places // length) else 0)
     if times >= 1 and times % 1 == 0 and axes.as_ratio(1 / times, F32, 2 * places) == Fraction(1, int(times)):
         return repeat(x, int(times), axis=axis)  # whose gradient needs no atomics
-    sources = (axes.places_along(x, places, real) + 0.5 * is_exact) * _step(x, length, places, factor, real)
-    return axes.resample_nearest(x, axis, sources.astype(F32))
+
+    def sources(real: Any) -> Tensor:
+        step = _step(x, length, places, factor, is_ignored, real)
+        return ((axes.places_along(x, places, real) + 0.5 * is_exact) * step).astype(F32)
+
+    is_single = _is_small_image(grid) if x.dtype is F64 else 1  # as PyTorch rounds
+    return axes.resample_nearest(x, axis, _either(is_single, lambda: sources(F32), lambda: sources(F64)))
 
 
 def _smooth(
-    x: Tensor, axis: int, places: int, factor: float | None, is_cubic: bool, align_corners: bool, antialias: bool
+    x: Tensor,
+    axis: int,
+    places: int,
+    factor: float | None,
+    is_ignored: int,
+    is_cubic: bool,
+    align_corners: bool,
+    antialias: bool,
 ) -> Tensor:
     length, place = x.shape[axis], axes.places_along(x, places, x.dtype)
     if align_corners:
         gaps = axes.number(x, places - 1, x.dtype)
-        step = nearest_quotient(axes.number(x, length - 1, x.dtype), maximum(gaps, 1)) * (gaps > 0)
+        step = nearest_quotient(axes.number(x, length - 1, x.dtype), m.maximum(gaps, 1)) * (gaps > 0)
     else:
-        step = _step(x, length, places, factor, x.dtype)
+        step = _step(x, length, places, factor, is_ignored, x.dtype)
     sources = place * step if align_corners and not antialias else (place + 0.5) * step - 0.5
     if not antialias:
         return axes.resample_filtered(x, axis, sources, axes.CUBIC_SLOPE if is_cubic else None)
     widening: tuple[Any, Any] = (1, factor) if factor else (length, places)
     if align_corners:
-        widening = (length - 1, places - 1) if places > 1 else (1, 1)
-    return axes.resample_filtered(x, axis, sources, _ANTIALIAS_SLOPE if is_cubic else None, widening, True)
+        widening = (length - 1) * minimum(places - 1, 1), maximum(places - 1, 1)
+    return _either(
+        _is_zero(places - length),
+        lambda: axes.resample_nearest(x, axis, place) if varies(places - length) else x,
+        lambda: axes.resample_filtered(x, axis, sources, _ANTIALIAS_SLOPE if is_cubic else None, widening, True),
+    )
 
 
-def _ignores_factor(mode: str, factor: float, length: int, places: int, grid: Shape) -> bool:
+def _ignores_factor(mode: str, factor: float, length: int, places: int, grid: Shape) -> int:
     """Where PyTorch goes by the sizes, though a factor such as 1.1 or 2.05 would pick other pixels."""
     if factor < 1 or factor % 1 == 0:
-        return False
+        return 0
     if mode == "nearest":
-        return places in (length, 2 * length) and _is_small_image(grid)
-    return mode.endswith("linear") and places == length
+        return (_is_zero(places - length) + _is_zero(places - 2 * length)) * _is_small_image(grid)
+    return _is_zero(places - length) if mode.endswith("linear") else 0
 
 
 def _factors(scale_factor: Any, rank: int) -> tuple[float, ...]:
@@ -131,14 +162,12 @@ def interpolate(
     x = input.astype(widened(input.dtype)) if mode in _SMOOTH_RANKS else input
     for k, places in enumerate(grid):
         factor = factors[k] if factors and not recompute_scale_factor else None
-        if antialias and (factor or align_corners) and places == lengths[k]:
-            continue
-        if factor and _ignores_factor(mode, factor, lengths[k], places, grid):
-            factor = None
+        is_ignored = _ignores_factor(mode, factor, lengths[k], places, grid) if factor else 0
+        factor = None if lowest(is_ignored) else factor
         if mode in _SMOOTH_RANKS:
-            x = _smooth(x, k + 2, places, factor, mode == "bicubic", bool(align_corners), antialias)
+            x = _smooth(x, k + 2, places, factor, is_ignored, mode == "bicubic", bool(align_corners), antialias)
         else:
-            x = _nearest(x, k + 2, grid, factor, mode == "nearest-exact")
+            x = _nearest(x, k + 2, grid, factor, is_ignored, mode == "nearest-exact")
     return x.astype(input.dtype).copy()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl import mathematics as m
+from cubepy.dsl.location import user_line
 from cubepy.dsl.types import F32, I32, U32, ScalarType
 from cubepy.errors import VariableSizeError
 from cubepy.runtime.sizes.symbols import highest, maximum, varies
@@ -43,7 +44,7 @@ def scaled_length(length: int, factor: float, real: ScalarType) -> int:
         return int(real.dtype.type(length) * real.dtype.type(factor))
     if (ratio := as_ratio(factor, real, length)) is None:
         raise VariableSizeError(
-            f"a variable size times {factor:g} depends on how floats round, which a plan cannot follow. "
+            f"{user_line()}: a variable size times {factor:g} depends on how floats round, which a plan cannot follow. "
             "Give the result's size, as in `length * 7 // 10`."
         )
     return length * ratio.numerator // ratio.denominator
@@ -81,7 +82,7 @@ def resample_filtered(
     if widening:
         wide, narrow = widening
         needed = -(-radius * wide // narrow)
-        reach = maximum(int(needed) if isinstance(needed, float) else needed, radius)
+        reach = maximum(needed if varies(needed) else int(needed), radius)
     offsets = places_along(x, 2 * reach, I32).reshape(2 * reach, 1) + (1 - reach)
     taps, distance = below.astype(I32) + offsets, abs(offsets.astype(sources.dtype) - (sources - below))
     positions = m.minimum(m.maximum(taps, 0), length - 1)

@@ -9,7 +9,7 @@ from cubepy.errors import ArgumentError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
 from cubepy.nn.module import Module
-from cubepy.runtime.sizes.symbols import maximum, minimum
+from cubepy.runtime.sizes.symbols import maximum, minimum, planning
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer, require_tensor
 
@@ -41,6 +41,11 @@ def as_window(rank: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, dila
         per_axis("padding", padding, rank, lowest=0),
         per_axis("dilation", dilation, rank),
     )
+
+
+def fixed(window: Window) -> Window:
+    """Kernels are compiled for a window, so a variable size in it is refused, and on `cpu` too."""
+    return window if planning.get() is None else Window(*(tuple(map(int, each)) for each in window))
 
 
 def extents(window: Window) -> Shape:

@@ -19,6 +19,7 @@ from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import field_names, is_struct_class
 from cubepy.dsl.fields import field_annotations, options_of, unwrapped
 from cubepy.dsl.function import Function
+from cubepy.dsl.location import user_line
 from cubepy.dsl.signature import Argument, ArrayArgument, ConstArgument, LoadedArgument, ScalarArgument, StructArgument
 from cubepy.dsl.types import (
     BF16,
@@ -33,9 +34,9 @@ from cubepy.dsl.types import (
     element_of,
     find_dtype,
 )
-from cubepy.errors import DTypeError, LaunchError, LaunchRangeError, RangeError, ShapeError
+from cubepy.errors import DTypeError, LaunchError, LaunchRangeError, RangeError, ShapeError, VariableSizeError
 from cubepy.runtime.arrays import DeviceArray, default_dtype, require_fit, require_indexable
-from cubepy.runtime.sizes.symbols import Real, Size, current, python_type, varies
+from cubepy.runtime.sizes.symbols import Real, current, planning, python_type, substituted, varies
 
 # Takes a value and the launch's scalars and arrays so far, appends to those, and gives its type.
 Binder: TypeAlias = Callable[[Any, list[Any], list[Any]], Argument]
@@ -244,8 +245,11 @@ def _convert_scalar(label: str, value: Any, dtype: ScalarType) -> Any:
         return value
     if isinstance(value, foreign.HOST_ARRAYS) and value.ndim == 0:
         value = foreign.as_numpy(value)[()]
-    if type(value) is Real:
-        value = float(value)  # which names the line
+    if type(value := current(value)) is Real:
+        raise VariableSizeError(
+            f"{user_line()}: {label} is `{value}`, a float that varies from call to call. "
+            f"Pass the sizes and work it out in the kernel, or pass `cb.tensor({value})`."
+        )
     accepted = (bool, np.bool_) + (int, np.integer) * (not dtype.is_bool) + (float, np.floating) * dtype.is_float
     if not isinstance(value, accepted):
         advice = " Annotate it `Array`, or pass one element, with no axes." * isinstance(value, _ARRAYS)
@@ -273,8 +277,12 @@ def _const_binder(label: str, declared: Any) -> Binder:
         seen = last[0]
         if seen is not None and seen[0] is value and seen[1].is_current():
             return seen[2]
-        if type(value) in (Size, Real):
-            value = python_type(value)(value)  # an error, unless its trace is over
+        value, symbols = current(value), planning.get()
+        if symbols is not None and substituted(value, symbols.as_traced) is not value:
+            raise VariableSizeError(
+                f"{user_line()}: {label} is a Const, so it cannot be `{value}`, which varies from call to call. "
+                "Annotate it `cb.i32`, or leave that axis out of dynamic_shapes."
+            )
         if isinstance(value, _MUTABLE) or (accepted and not isinstance(value, accepted)):
             wanted = f"a constant {basic.__name__}" if accepted else "immutable, such as a number or a tuple"
             raise LaunchError(f"{label} is `Const`, so it must be {wanted}, not {_describe(value)}")

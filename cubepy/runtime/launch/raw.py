@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from types import GenericAlias
 from typing import Any
@@ -24,6 +23,7 @@ from cubepy.runtime.profiling import metadata
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import capturing
+from cubepy.runtime.sizes.symbols import as_size, highest
 
 _DEVICE_FOR = {"wgsl": "wgpu", "spirv": "vulkan"}
 # A bare `Array` would narrow NumPy's 64-bit arrays.
@@ -60,7 +60,7 @@ class RawKernel:
 
     def __getitem__(self, cube_count: int | tuple[int, ...]) -> Callable[..., None]:
         try:
-            sizes = tuple(map(operator.index, cube_count if isinstance(cube_count, tuple) else (cube_count,)))
+            sizes = tuple(map(as_size, cube_count if isinstance(cube_count, tuple) else (cube_count,)))
         except TypeError:
             sizes = ()
         if not 1 <= len(sizes) <= 3 or not all(0 <= size <= MAX_COLUMNS for size in sizes):
@@ -82,7 +82,7 @@ class RawKernel:
         stream = streams[0] if len(streams) == 1 else transfers.refuse_mixed(self._name, *streams[:2])
         program = self._programs.get(stream.queue) or self._compile(stream.queue)
         transfers.require_distinct(self._name, [arrays[argument] for _, argument in program.writes])
-        if not all(grid):
+        if not all(map(highest, grid)):
             return
         operands = transfers.copy_in(stream.queue, program, arrays)
         sizes = tuple(self._checked_size(k, operand) for k, operand in enumerate(operands))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cubepy.backends.raw import RawLaunch
 from cubepy.dsl.types import HostArray
 from cubepy.runtime.program import Program
 from cubepy.runtime.replay.plan import Dispatch, Plan
@@ -23,7 +24,7 @@ from cubepy.runtime.sizes.table import Table
 class RunSizes(NamedTuple):
     dims: tuple[int, ...]
     words: HostArray
-    cubes: tuple[int, ...]  # for each variable number of cubes, how many to record
+    cubes: tuple[int, ...]  # for each variable number of cubes, how many to record; then the numbers of raw launches
     bytes: dict[int, int]  # of the inputs and outputs that vary
     shapes: list[tuple[int, ...]]
 
@@ -59,24 +60,30 @@ class Sizing:
         counts = dict.fromkeys(each.cubes for each in plan.dispatches if varies(each.cubes))
         self._symbols, self._places = symbols, {count: k for k, count in enumerate(counts)}
         self._spares, self.ports, table = SpareCubes(list(map(highest, counts)), cores), tuple(ports), Table(symbols)
-        wanted = [list(map(table.number, sizes)) for sizes in (plan.words, counts, ports.values(), *shapes)]
+        # A raw kernel reads no table and spares no cubes, so it is recorded for its very numbers.
+        raw = [each for each in plan.dispatches if type(each.cubes) is RawLaunch]
+        exact = [n for each in raw for n in (*each.cubes.grid, *each.cubes.sizes, *each.scalars) if varies(n)]
+        wanted = [list(map(table.number, sizes)) for sizes in (plan.words, counts, exact, ports.values(), *shapes)]
         self._evaluate = compiled(table.expressions, table.guards, *wanted)
         for dispatch in plan.dispatches:  # so that no later size waits for the driver's compiler
             dispatch.program.awaited_pipeline()
 
     def at(self, dims: tuple[int, ...]) -> RunSizes | None:
         """None where a guard fails."""
-        guards, words, cubes, sizes, *shapes = self._evaluate(dims)
+        guards, words, cubes, exact, sizes, *shapes = self._evaluate(dims)
         if not all(guards):
             return None
-        by_port = dict(zip(self.ports, sizes, strict=True))
-        return RunSizes(dims, np.array(words, np.int64).astype(np.uint32), self._spares.added(cubes), by_port, shapes)
+        by_port, counts = dict(zip(self.ports, sizes, strict=True)), self._spares.added(cubes) + exact
+        return RunSizes(dims, np.array(words, np.int64).astype(np.uint32), counts, by_port, shapes)
 
     def dispatches(self, planned: Sequence[Dispatch[Program]], sizes: RunSizes) -> list[Dispatch[Program]]:
         """Those that run at these sizes, with plain numbers."""
         found, evaluator = [], self._symbols.evaluator(sizes.dims)
         for program, buffers, scalars, cubes, label in planned:
-            if cubes := sizes.cubes[self._places[cubes]] if varies(cubes) else cubes:
+            if type(cubes) is RawLaunch:
+                launch, given = substituted((cubes, tuple(scalars)), evaluator)
+                found += [Dispatch(program, buffers, list(given), launch, label)] * all(launch.grid)
+            elif cubes := sizes.cubes[self._places[cubes]] if varies(cubes) else cubes:
                 metadata = [substituted(last, evaluator) for last in scalars[-1:]]
                 found.append(Dispatch(program, buffers, scalars[:-1] + metadata, cubes, label))
         return found

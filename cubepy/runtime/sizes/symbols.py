@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from cubepy.dsl import mathematics
 from cubepy.dsl.classes import is_named_tuple
 from cubepy.dsl.location import is_library_file, user_line
 from cubepy.errors import VariableSizeError
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 planning: contextvars.ContextVar[Symbols | None] = contextvars.ContextVar("cubepy_symbols", default=None)
 
+_PUBLIC_MODULES = ("cubepy", "cubepy.nn", "cubepy.nn.functional")
 _FIXED = "leave that axis out of dynamic_shapes."
 
 
@@ -114,12 +116,23 @@ def always_equal(left: Any, right: Any) -> bool:
         return bool(left == right)
 
 
+def _public_name(frame: Any) -> str:
+    """A layer's function that serves several public ones, as for each rank of convolution, has theirs as `name`."""
+    own = frame.f_code.co_qualname.split(".<")[0].removesuffix(".forward")
+    owner, given = own.partition(".")[0], frame.f_locals.get("name")
+    for names in (vars(sys.modules[module]) for module in _PUBLIC_MODULES if module in sys.modules):
+        if owner in names and names[owner] is frame.f_globals.get(owner):
+            return str(own)
+        if type(given) is str and given in names and frame.f_globals["__name__"].startswith("cubepy.nn."):
+            return given
+    return ""
+
+
 def _refuse(value: object, need: str, advice: str) -> NoReturn:
     """Names the library's innermost public function, if the user's code did not ask itself."""
     frame: Any = sys._getframe(1)
     while frame and is_library_file(frame.f_code.co_filename):
-        if not frame.f_code.co_name.startswith(("_", "<")) and frame.f_globals["__package__"] != __package__:
-            name = frame.f_code.co_qualname.split(".<")[0].removesuffix(".forward")
+        if name := _public_name(frame):
             problem = f"`{name}` cannot take the variable size `{value}`. {_FIXED.capitalize()}"
             break
         frame = frame.f_back
@@ -208,7 +221,21 @@ class _Number:
         return int(self._plain("a Python int", advice))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(self._plain("in a NumPy array", "Use cubepy's ops, such as `cb.arange` and `cb.full`"), dtype)
+        advice = "Use operators, `math.prod`, or a tensor from `cb.tensor`, `cb.arange` or `cb.full`"
+        return np.asarray(self._plain("in a NumPy array", advice), dtype)
+
+    def _cubepy_math(self, name: str, *operands: Any) -> Any:
+        """`cb.minimum` and `cb.maximum` cost no guard."""
+        given = [current(x) for x in operands]
+        if tensors := [x for x in given if hasattr(x, "_cubepy_math") and not isinstance(x, SYMBOLIC)]:
+            return tensors[0]._cubepy_math(name, *given)
+        if not any(isinstance(x, SYMBOLIC) for x in given):
+            return getattr(mathematics, name)(*given)
+        if name in ("minimum", "maximum") and len(given) == 2 and all(isinstance(x, INTEGERS) for x in given):
+            return (minimum if name == "minimum" else maximum)(*given)
+        if name in ("sqrt", "rsqrt") and len(given) == 1:
+            return given[0] ** (0.5 if name == "sqrt" else -0.5)
+        _refuse(self, f"given to `cb.{name}` with no tensor", "Wrap it in `cb.tensor`")
 
     def __hash__(self) -> int:
         """The library's own tables want the symbol. In a user's, it would silently miss the number."""
@@ -239,11 +266,17 @@ class Size(_Number):
     __mul__, __rmul__ = _binary(operator.mul, lambda _, left, right: poly.product(left, right))
     __floordiv__, __rfloordiv__ = _binary(operator.floordiv, _dividing(is_remainder=False))
     __mod__, __rmod__ = _binary(operator.mod, _dividing(is_remainder=True))
-    __rpow__ = _binary(operator.pow)[1]
     __index__ = _Number.__int__
 
+    def __rpow__(self, base: Any) -> Any:
+        if isinstance(base, INTEGERS) and self >= 0:  # then Python's is an integer
+            return 1 << self if always_equal(base, 2) else base ** int(self)
+        return _binary(operator.pow)[1](self, base)
+
     def __pow__(self, power: Any) -> Any:
-        if isinstance(power, int) and 0 <= power < 64:
+        if isinstance(power, INTEGERS) and power >= 0:
+            if (power := int(power)) >= 64:
+                return int(self) ** power
             return self * self ** (power - 1) if power else 1
         return _binary(operator.pow)[0](self, power)
 

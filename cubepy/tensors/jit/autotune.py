@@ -26,10 +26,12 @@ from cubepy.errors import ArgumentError, CubeError, DTypeError
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.launch.kernel import Kernel
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import planning
 from cubepy.runtime.tuning.session import Budget, bucket, checked_seconds, current_budget, epoch
 from cubepy.runtime.tuning.trials import WRONG, Autotuner, Verdict, stored_choice
 from cubepy.tensors import trees
 from cubepy.tensors.jit.trials import AutotuneTrial
+from cubepy.tensors.ops.creation import holds_symbols
 from cubepy.tensors.tensor import Tensor
 
 Settings = dict[str, Any]
@@ -78,8 +80,14 @@ class Autotuned:
             arrays: list[Any] = []
             call = trees.flatten((args, dict(sorted(keywords.items()))), arrays, also=HOST_ARRAYS)
             queue = next((x._stream for x in arrays if isinstance(x, Tensor)), None) or queue_of(None)
-            key = repr(self._key(*args, **keywords)) if self._key else ", ".join(_kinds(call, iter(arrays)))
-            known, settings = self._chosen.get((queue, key), (None, self._candidates[0]))
+            own = self._key(*args, **keywords) if self._key else None
+            known: int | None
+            # Another candidate is known to be right only for the keys at which it was checked.
+            if planning.get() and holds_symbols(own if self._key else [trees.others(call), [x.shape for x in arrays]]):
+                known, settings = epoch(), self._candidates[0]
+            else:
+                key = repr(own) if self._key else ", ".join(_kinds(call, iter(arrays)))
+                known, settings = self._chosen.get((queue, key), (None, self._candidates[0]))
             if known != epoch():
                 settings = self._choose(queue, key, call, arrays)
         self._last = settings

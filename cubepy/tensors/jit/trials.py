@@ -13,6 +13,7 @@ from cubepy.dsl.types import BF16, F32, ScalarType, find_dtype
 from cubepy.errors import DTypeError
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import capturing
+from cubepy.runtime.sizes.symbols import planning, substituted
 from cubepy.runtime.tuning.trials import Outputs, random_buffer
 from cubepy.tensors import trees
 from cubepy.tensors.autodiff.backward import recording
@@ -33,10 +34,14 @@ class AutotuneTrial:
     """Runs a function on copies of its arguments. Under `cb.jit` those have no values, and get random ones."""
 
     def __init__(self, function: Callable[..., Any], reference: Any, call: trees.Tree, arrays: list[Any]) -> None:
-        self._function, self._reference, self._call = function, reference, call
+        self._symbols = planning.get()
+        self._function, self._reference, self._call = function, reference, self._as_traced(call)
         self.has_values = capturing.get() is None
         self._places = [id(x) for x in arrays]  # an array that is given twice has one copy
         self._given = {id(x): x._node if isinstance(x, Tensor) else x for x in arrays}
+
+    def _as_traced(self, value: Any) -> Any:
+        return value if self._symbols is None else substituted(value, self._symbols.as_traced)
 
     @functools.cached_property
     def _originals(self) -> dict[int, Any]:
@@ -46,8 +51,8 @@ class AutotuneTrial:
         generator = np.random.default_rng(0)
 
         def made_up(like: Node) -> Node:
-            buffer = random_buffer(like.queue, generator, like.dtype, like.shape)
-            return Node(like.queue, like.shape, like.dtype, buffer)
+            shape = self._as_traced(like.shape)
+            return Node(like.queue, shape, like.dtype, random_buffer(like.queue, generator, like.dtype, shape))
 
         return {place: made_up(x) if isinstance(x, Node) else x for place, x in self._given.items()}
 

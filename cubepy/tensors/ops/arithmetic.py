@@ -102,7 +102,7 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
 def _wide_dtype(data: Any, operands: tuple[Any, ...]) -> ScalarType | None:
     """Beside a 64-bit tensor, data is not narrowed to 32 bits on its way in."""
     wide = next((o.dtype for o in operands if isinstance(o, Tensor) and o.dtype.size == 8), None)
-    if wide is None:
+    if wide is None or creation.holds_symbols(data):
         return None
     own = find_dtype(creation.as_numbers(data, wide).dtype)
     return wide if own is not None and own.size == 8 and (wide.is_float or not own.is_float) else None
@@ -258,8 +258,26 @@ def _is_beyond(operand: Any, dtype: ScalarType) -> bool:
     return dtype.is_float and not isinstance(operand, Tensor) and overflows(operand, dtype)
 
 
+def _holds_integers(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand.dtype.is_integer
+
+
+def _compared_with_real(name: str, left: Any, right: Any) -> Tensor:
+    """As with `_whole`. In f32, `length * 0.3` could fall on the other side of an integer."""
+    if name in ("equal", "not_equal"):
+        is_equal = operate("less_equal", left, right) & operate("less_equal", right, left)
+        return is_equal if name == "equal" else ~is_equal
+    rounded = (
+        (math.ceil if _rounds_up(name, k) else math.floor)(x) if type(x) is Real else x
+        for k, x in enumerate((left, right))
+    )
+    return operate(name, *rounded)
+
+
 def _with_symbols(name: str, queue: Queue, operands: list[Any]) -> Tensor:
     """They take the tensors' dtype as Python numbers do. Narrow types are widened first, since they may not fit."""
+    if name in _COMPARISONS and Real in map(type, operands) and any(map(_holds_integers, operands)):
+        return _compared_with_real(name, *operands)
     conditions = int(name == "where")
     dtype = common_dtype(name, operands[conditions:])
     wide = widened(dtype) if dtype.is_float or name in _COMPARISONS or PRIMITIVES[name][1] is FLOATS else dtype
@@ -276,7 +294,7 @@ def _decide(key: tuple[Any, ...], name: str, given: tuple[Any, ...]) -> Tensor:
     queue, operands = as_operands(name, given)
     if any(isinstance(operand, SYMBOLIC) for operand in operands):
         return _with_symbols(name, queue, operands)
-    if name in _COMPARISONS and any(isinstance(o, Tensor) and o.dtype.is_integer for o in operands):
+    if name in _COMPARISONS and any(map(_holds_integers, operands)):
         operands = [_whole(name, k, o) if isinstance(o, float) else o for k, o in enumerate(operands)]
     conditions = int(name == "where")
     dtype = common_dtype(name, operands[conditions:])

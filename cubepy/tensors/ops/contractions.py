@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import widened
 from cubepy.errors import DTypeError, ShapeError
-from cubepy.tensors.ops import arithmetic, checks, linalg, overflow
+from cubepy.kernels.layout import Span
+from cubepy.runtime.sizes.symbols import always_equal, highest
+from cubepy.tensors.ops import arithmetic, checks, linalg, overflow, views
 from cubepy.tensors.ops.patterns import ELLIPSIS, Axis, Group, Pattern, Term, parse
-from cubepy.tensors.tensor import Tensor
+from cubepy.tensors.tensor import Tensor, apply
 
 
 class _Factor(NamedTuple):
@@ -79,7 +81,7 @@ def _contracted(factors: list[_Factor], output: list[str], dtype: DType) -> Tens
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int]:
         left, right = (set(factors[k].names) for k in pair)
-        return not left & right, math.prod(lengths[name] for name in (left | right) & needed_after(pair))
+        return not left & right, math.prod(highest(lengths[name]) for name in (left | right) & needed_after(pair))
 
     while len(factors) > 1:
         first, second = pair = min(itertools.combinations(range(len(factors)), 2), key=cost)
@@ -132,7 +134,8 @@ def _diagonal(pattern: Pattern, x: Tensor, axes: list[Axis]) -> _Factor:
             raise pattern.error(f"einsum got lengths {length} and {x.shape[second]} for a diagonal", [axes[second]])
         others = [k for k in range(x.ndim) if k not in (first, second)]
         square = x.transpose([first, second, *others]).reshape(length * length, *(x.shape[k] for k in others))
-        x = square[:: length + 1].transpose([*range(1, first + 1), 0, *range(first + 1, square.ndim)])
+        spans = Span(0, length + 1, length), *(Span(0, 1, size) for size in square.shape[1:])
+        x = apply(views.SLICE, [square], spans).transpose([*range(1, first + 1), 0, *range(first + 1, square.ndim)])
         del names[second]
     return _Factor(x, names)
 
@@ -170,15 +173,23 @@ def einsum(pattern: str, /, *operands: Any, dtype: DType = None) -> Tensor:
         factors.append(_diagonal(parsed, x, axes))
         inputs.append(axes)
         for axis, length in zip(axes, x.shape, strict=True):
-            if length != 1 and lengths.setdefault(axis.name, length) != length:
+            if always_equal(length, 1):
+                continue
+            if views.broadcasts(known := lengths.get(axis.name, 1), length):
+                lengths[axis.name] = length
+            elif length != 1:
                 shown = pattern[axis.start : axis.end]
-                raise parsed.error(f"einsum got lengths {lengths[axis.name]} and {length} for `{shown}`", [axis])
+                raise parsed.error(f"einsum got lengths {known} and {length} for `{shown}`", [axis])
     factors = [_without_broadcast_axes(factor, lengths) for factor in factors]
     return _contract("einsum", factors, _output(parsed, inputs), dtype)
 
 
+def _has_whole(length: int, whole: int) -> bool:
+    return length == whole if not always_equal(length, 1) else always_equal(whole, 1)
+
+
 def _without_broadcast_axes(factor: _Factor, lengths: dict[str, int]) -> _Factor:
-    names = [name for name in factor.names if factor.length([name]) == lengths.get(name, 1)]
+    names = [name for name in factor.names if _has_whole(factor.length([name]), lengths.get(name, 1))]
     return _Factor(factor.tensor.reshape(factor.lengths(names)), names)
 
 

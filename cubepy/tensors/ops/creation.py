@@ -30,7 +30,7 @@ from cubepy.kernels.layout import Shape
 from cubepy.runtime.arrays import convert_finite, default_dtype, missing_feature, require_fit, require_indexable
 from cubepy.runtime.device import Device, queue_of
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.sizes.symbols import SYMBOLIC, Size, as_size, current, python_type, varies
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Size, as_size, current, planning, python_type, varies
 from cubepy.tensors.autodiff.backward import Opaque, Vertex, recording
 from cubepy.tensors.graph import FLAT_INDEX, Node
 from cubepy.tensors.ops import overflow, sizes, views
@@ -129,10 +129,17 @@ def _holds_tracked(data: Any) -> bool:
     return not {bool, int, float}.issuperset(map(type, data)) and any(map(_holds_tracked, data))
 
 
+def holds_symbols(data: Any) -> bool:
+    """Whether a variable size is in it, at any depth of lists and tuples."""
+    if planning.get() is None:
+        return False
+    return any(map(holds_symbols, data)) if isinstance(data, list | tuple) else isinstance(current(data), SYMBOLIC)
+
+
 def as_operand(queue: Queue, data: Any, dtype: DType = None) -> Tensor:
     """Host data in a place where a tensor would have a gradient."""
-    if isinstance(current(data), SYMBOLIC):
-        return constant(queue, (), supported_dtype(queue, python_type(data) if dtype is None else dtype), data)
+    if holds_symbols(data):
+        return sizes.listed(queue, data, dtype)
     node = from_host(queue, data, dtype)
     if node.dtype.is_float and recording.get() and _holds_tracked(data):
         return Tensor._of(node, Opaque("gradients do not flow through a list of tensors. Join them with cb.stack."))
@@ -141,8 +148,8 @@ def as_operand(queue: Queue, data: Any, dtype: DType = None) -> Tensor:
 
 def tensor(data: Any, dtype: DType = None, *, device: Where = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data` on a device. float64 becomes f32 and int64 becomes i32, unless `dtype` says."""
-    if isinstance(current(data), SYMBOLIC):
-        return full((), data, dtype, device=device, requires_grad=requires_grad)
+    if holds_symbols(data):
+        return _leaf(sizes.listed(queue_of(device), data, dtype)._node, requires_grad)
     if isinstance(data, Tensor):
         dtype, device = data.dtype if dtype is None else dtype, data.device if device is None else device
         wanted = as_dtype(dtype)

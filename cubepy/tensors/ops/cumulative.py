@@ -16,6 +16,7 @@ from cubepy.errors import ShapeError
 from cubepy.kernels.layout import View
 from cubepy.kernels.scan import scan
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.sizes.symbols import highest, minimum
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops import (
     arithmetic,
@@ -39,7 +40,7 @@ def _filled_rows(x: Tensor, axis: int, rows: int, value: int) -> Tensor:
 
 def _ahead(x: Tensor, distance: int) -> Tensor:
     """Each row is the one `distance` after it, or zero."""
-    return joining.concat([x[:, distance:], _filled_rows(x, 1, min(distance, x.shape[1]), 0)], 1)
+    return joining.concat([x[:, distance:], _filled_rows(x, 1, minimum(distance, x.shape[1]), 0)], 1)
 
 
 def _products_before(products: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def _product_gradient(grad: Tensor, result: Tensor, x: Tensor) -> tuple[Tensor]:
     wide, length = widened(x.dtype), x.shape[1]
     later, factor, distance = grad.astype(wide), _ahead(x.astype(wide), 1), 1
     rows = creation.flat_index(x._node.queue, (length, 1))
-    while distance < length:
+    while distance < highest(length):
         later = mathematics.where(rows < length - distance, later + factor * _ahead(later, distance), later)
         factor, distance = factor * _ahead(factor, distance), 2 * distance
     return ((_products_before(result) * later).astype(x.dtype),)
@@ -155,7 +156,7 @@ def diff(x: Tensor, n: int = 1, axis: int = -1, *, prepend: Any = None, append: 
         dtype, row = arithmetic.common_dtype("diff", parts), views.with_length(x.shape, axis, 1)
         parts = [p if getattr(p, "ndim", 0) else arithmetic.conformed(queue, p, row, dtype) for p in parts]
         x = joining.concat(parts, axis)
-    for _ in range(min(n, x.shape[axis])):
+    for _ in range(min(n, highest(x.shape[axis]))):
         later, earlier = views.along(x, axis, slice(1, None)), views.along(x, axis, slice(-1))
         x = later != earlier if x.dtype is BOOL else later - earlier
     return x.copy()

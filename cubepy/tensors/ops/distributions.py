@@ -17,6 +17,7 @@ from cubepy.errors import ArgumentError, DTypeError
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.device import queue_of
 from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import SYMBOLIC, current, varies
 from cubepy.tensors.graph import Elementwise
 from cubepy.tensors.ops import arithmetic, checks, creation, overflow
 from cubepy.tensors.ops.creation import Where
@@ -38,6 +39,11 @@ def _float_dtype(name: str, queue: Queue, dtype: DType) -> ScalarType:
     if not wanted.is_float:
         raise DTypeError(f"{name} gives floats, not {wanted}")
     return wanted
+
+
+def _as_tensors(queue: Queue, *parameters: Any) -> list[Any]:
+    """Of variable sizes, whose values are as unknown as a tensor's."""
+    return [creation.as_operand(queue, x) if isinstance(x, SYMBOLIC) else x for x in map(current, parameters)]
 
 
 def _parameter(what: str, value: Any, queue: Queue, shape: Shape, dtype: ScalarType) -> Tensor:
@@ -69,7 +75,7 @@ def uniform(
 ) -> Tensor:
     """Floats from `low` up to but not including `high`."""
     queue, sizes = _place(shape, device, low, high)
-    wanted = _float_dtype("uniform", queue, dtype)
+    wanted, (low, high) = _float_dtype("uniform", queue, dtype), _as_tensors(queue, low, high)
     wide = widened(wanted)
     start, end = (_parameter("uniform's bounds", bound, queue, sizes, wide) for bound in (low, high))
     if not isinstance(low, Tensor) and not isinstance(high, Tensor) and low > high:
@@ -91,7 +97,7 @@ def normal(
 ) -> Tensor:
     """Normally distributed floats, by the Box-Muller transform."""
     queue, sizes = _place(shape, device, mean, std)
-    wanted = _float_dtype("normal", queue, dtype)
+    wanted, (mean, std) = _float_dtype("normal", queue, dtype), _as_tensors(queue, mean, std)
     wide = widened(wanted)
     centre, scale = (_parameter("normal's mean and std", value, queue, sizes, wide) for value in (mean, std))
     if not isinstance(std, Tensor) and std < 0:
@@ -108,6 +114,7 @@ def normal(
 def bernoulli(shape: Sizes, *, p: Any = 0.5, dtype: DType = bool, device: Where = None) -> Tensor:
     """True with probability `p`."""
     queue, sizes = _place(shape, device, p)
+    (p,) = _as_tensors(queue, p)
     chance = _parameter("bernoulli's p", p, queue, sizes, F32)
     if not isinstance(p, Tensor) and not 0 <= p <= 1:
         raise ArgumentError(f"bernoulli's p must be from 0 to 1, not {p}")
@@ -143,4 +150,5 @@ def randint(shape: Sizes, *, low: int = 0, high: int, dtype: DType = I32, device
     if unsigned.holds(high - low):
         numbers = (creation.constant(queue, sizes, unsigned, n) for n in (high - low, unsigned.bits // 2))
         offsets = apply(BELOW, [*words, *numbers])
-    return (offsets + (low & unsigned.highest)).astype(wanted)
+    start = creation.as_operand(queue, low).astype(unsigned) if varies(low) else low & unsigned.highest
+    return (offsets + start).astype(wanted)

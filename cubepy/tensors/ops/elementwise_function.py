@@ -21,15 +21,16 @@ from cubepy.dsl.ir import Instruction, Op, instructions
 from cubepy.dsl.ir.opcodes import COMPARISONS
 from cubepy.dsl.signature import StructArgument
 from cubepy.dsl.trace import Trace
-from cubepy.dsl.types import BOOL, F32, F64, I32, I64, U32, U64, ScalarType
+from cubepy.dsl.types import BOOL, F32, F64, I32, I64, U32, U64, ScalarType, largest_float
 from cubepy.errors import DTypeError, RangeError
 from cubepy.runtime.launch.arguments import Binder, make_binder
+from cubepy.runtime.sizes.symbols import SYMBOLIC, python_type, varies
 from cubepy.tensors.ops import arithmetic, creation
 from cubepy.tensors.ops.traced import TracedOp
 from cubepy.tensors.tensor import Tensor
 
 _MAX_VERSIONS = 256  # of one function
-_OPERANDS = (Tensor, int, float, np.generic, list, *HOST_ARRAYS)
+_OPERANDS = (Tensor, int, float, np.generic, list, *HOST_ARRAYS, *SYMBOLIC)
 _CONSTANTS = (str, type(None), range, enum.Enum, ScalarType, np.dtype, type)
 _CODE = (Function, FunctionType, BuiltinFunctionType, MethodType)
 
@@ -154,7 +155,10 @@ class _Version:
         for k, dtype in self.narrowings:
             if isinstance(operands[k], Tensor):
                 continue
-            if dtype.is_float:
+            if dtype.is_float and isinstance(operands[k], SYMBOLIC):
+                if varies(operands[k]) and abs(operands[k]) > largest_float(dtype):
+                    raise RangeError(f"{self.name} uses {operands[k]} as {dtype}, for which it is too large")
+            elif dtype.is_float:
                 operands[k] = operands[k] if k in self.computed_with else creation.as_fill(operands[k], dtype)
                 creation.rounded(operands[k], dtype)
             elif not dtype.holds(operands[k]):
@@ -181,10 +185,11 @@ def _kind(operand: Any, annotation: Any, tensors: list[Tensor]) -> Operand:
         return Operand(operand.dtype, False)
     if isinstance(operand, bool):
         return Operand(BOOL, False)
-    if isinstance(annotation, ScalarType) and (annotation.is_float or (annotation.is_integer and type(operand) is int)):
+    kind = python_type(operand)
+    if isinstance(annotation, ScalarType) and (annotation.is_float or (annotation.is_integer and kind is int)):
         return Operand(annotation, False)
     dtypes = [tensor.dtype for tensor in tensors]
-    if isinstance(operand, int) and annotation is not float:
+    if issubclass(kind, int) and annotation is not float:
         signed, unsigned = (I64, U64) if I64 in dtypes or U64 in dtypes else (I32, U32)
         if signed.lowest <= operand <= unsigned.highest or not any(dtype.is_float for dtype in dtypes):
             return Operand(signed if operand <= signed.highest else unsigned, True)

@@ -20,7 +20,7 @@ from cubepy.kernels import indexing as kernels
 from cubepy.kernels import updates
 from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.sizes.symbols import always_equal, highest, proving
+from cubepy.runtime.sizes.symbols import always_equal, highest, proving, varies
 from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking, Updating
 from cubepy.tensors.ops import arithmetic, checks, creation, integer_totals, overflow, views
 from cubepy.tensors.tensor import Tensor, apply, apply_update
@@ -160,7 +160,7 @@ def flat_positions(coordinates: Sequence[Tensor], lengths: Sequence[int]) -> Ten
 def as_integers(what: str, given: Any) -> Tensor | HostArray:
     """A tensor as it is, and other data as a NumPy array."""
     values = given if isinstance(given, Tensor) else creation.as_numbers(given, I64)
-    if not values.size and isinstance(given, list | tuple | range):
+    if isinstance(given, list | tuple | range) and not values.size:
         return np.zeros(values.shape, np.int32)
     if not (values.dtype.is_integer if isinstance(values, Tensor) else values.dtype.kind in "iu"):
         raise DTypeError(f"{what} must be integers, not {values.dtype}")
@@ -178,12 +178,15 @@ def saturated(indices: Tensor) -> Tensor:
 
 def as_positions(queue: Queue, given: Any, length: int, what: str = "index", lowest: int | None = None) -> Tensor:
     """Indices on the host are checked now, and those in a tensor when it is computed."""
+    given = creation.as_operand(queue, given) if creation.holds_symbols(given) else given
     indices, lowest = as_integers("indices", given), -length if lowest is None else lowest
     if isinstance(indices, Tensor):
         return apply(CHECK, [indices], length, lowest, what)
     for extreme in (int(indices.max()), int(indices.min())) if indices.size else ():
         if not lowest <= extreme < length:
             raise BoundsError(f"{what} {extreme} is out of range for length {length}")
+    if varies(length):
+        return Tensor._of(creation.from_host(queue, indices, I32)) % length
     return Tensor._of(creation.from_host(queue, indices.astype(np.int32) % max(length, 1)))
 
 
@@ -215,7 +218,8 @@ def _aligned(name: str, x: Tensor, indices: Any, axis: int) -> tuple[int, Tensor
 def _folded_positions(positions: Tensor, shape: Shape, axis: int) -> Tensor:
     """A side of `axis` along which all positions are shared stays unexpanded."""
     own = positions.shape
-    before, after = (own[side] if math.prod(own[side]) == 1 else shape[side] for side in np.s_[:axis, axis + 1 :])
+    sides = np.s_[:axis, axis + 1 :]
+    before, after = (own[side] if always_equal(math.prod(own[side]), 1) else shape[side] for side in sides)
     return views.folded(views.broadcast_to(positions, (*before, own[axis], *after)), axis)
 
 
@@ -262,6 +266,7 @@ def scatter_add(x: Tensor, indices: Any, values: Any, axis: int = -1, *, dtype: 
     """A copy of `x` with `result[i, indices[i, j]] += values[i, j]`. A GPU adds floats in any order."""
     checks.require_tensor("scatter_add", x)
     x = x if dtype is None else x.astype(dtype)
+    values = creation.as_operand(x._node.queue, values) if creation.holds_symbols(values) else values
     given = values if isinstance(values, Tensor) else creation.as_numbers(values, x.dtype)
     is_float = given.dtype.is_float if isinstance(given, Tensor) else given.dtype.kind == "f"
     if is_float and given.size and not x.dtype.is_float:

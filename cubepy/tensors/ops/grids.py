@@ -66,13 +66,13 @@ def linspace(
     start: float, stop: float, num: int, *, endpoint: bool = True, dtype: DType = None, device: Where = None
 ) -> Tensor:
     """`num` evenly spaced floats from `start` to `stop`."""
-    first, last = map(float, _finite("linspace", start, stop))
+    first, last = (end * 1.0 for end in _finite("linspace", start, stop))
     queue, num = queue_of(device), checks.as_integer("linspace's num", num, 0)
     wanted = creation.supported_dtype(queue, F32 if dtype is None else dtype)
     if not wanted.is_float:
         raise DTypeError(f"linspace gives floats, not {wanted}. Use arange, or convert with .astype().")
     for extreme in (first, last):
-        creation.rounded(extreme, wanted)
+        creation.constant(queue, (), wanted, extreme)  # which raises if it does not fit
     gaps, places, wide = maximum(num - bool(endpoint), 1), creation.flat_index(queue, (num,)), widened(wanted)
     step = last / gaps - first / gaps
     # From the nearer end, so that both ends are exact.

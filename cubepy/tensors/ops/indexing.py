@@ -13,7 +13,7 @@ from cubepy.dsl.types import BOOL, I64
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.sizes.symbols import proving
+from cubepy.runtime.sizes.symbols import always_equal, highest, proving
 from cubepy.tensors.ops import arithmetic, creation, gathering, sets, views
 from cubepy.tensors.tensor import Tensor
 
@@ -39,14 +39,15 @@ def _is_mask(item: Any) -> bool:
     return item.dtype is BOOL if isinstance(item, Tensor) else isinstance(item, np.ndarray) and item.dtype == bool
 
 
-def _as_item(item: Any) -> Any:
+def _as_item(queue: Queue, item: Any) -> Any:
     if not isinstance(item, _ARRAYS):
         return item
+    item = creation.as_operand(queue, item) if creation.holds_symbols(item) else item
     array = item if isinstance(item, Tensor) else creation.as_numbers(item, I64)
     if _is_mask(array):
         return array
     try:
-        return gathering.as_integers("indices", array if array.size else item)
+        return gathering.as_integers("indices", array if highest(array.size) else item)
     except DTypeError:
         raise DTypeError(f"an index array holds integers or bools, not {array.dtype}") from None
 
@@ -60,7 +61,7 @@ def _has_arrays(index: Any) -> bool:
 
 
 def _select(x: Tensor, index: Any) -> _Selection:
-    items = [_as_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+    items = [_as_item(x._node.queue, item) for item in (index if isinstance(index, tuple) else (index,))]
     spare = x.ndim - sum(map(_axes_used, items))
     if spare < 0 or sum(item is ... for item in items) > 1:
         raise BoundsError(f"too many indices for shape {x.shape}")
@@ -136,8 +137,9 @@ def replaced(x: Tensor, index: Any, value: Any) -> Tensor:
     selection = _select(x, index)
     rows, before, after = selection.folded(), selection.before, selection.after
     (blocks, length, columns), queue, first = rows.shape, rows._node.queue, selection.arrays[0][0]
+    value = creation.as_operand(queue, value, rows.dtype) if creation.holds_symbols(value) else value
     shape = value.shape if isinstance(value, Tensor) else creation.as_numbers(value, rows.dtype).shape
-    is_same_for_all = len(shape) <= len(after) or shape[-len(after) - 1] == 1
+    is_same_for_all = len(shape) <= len(after) or always_equal(shape[-len(after) - 1], 1)
     if len(selection.arrays) == 1 and _is_mask(first) and is_same_for_all:  # so the count need not be read back
         values = views.as_assigned(rows, value, (*before, 1, *after))
         return _put_back(x, selection, where(first.reshape(length, 1), values.reshape(blocks, 1, columns), rows))

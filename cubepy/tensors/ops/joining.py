@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.mathematics import minimum, where
-from cubepy.dsl.types import F32, I32
+from cubepy.dsl.types import F32, I32, HostArray
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels import joining as kernels
 from cubepy.runtime.arrays import MAX_ELEMENTS
+from cubepy.runtime.sizes.symbols import INTEGERS, as_size, highest, maximum
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops import arithmetic, checks, creation, cumulative, gathering, sorting, views
 from cubepy.tensors.tensor import Axes, Tensor, apply
@@ -80,7 +81,7 @@ def roll(x: Tensor, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
         raise ShapeError(f"roll got {len(shifts)} shifts for {len(axes)} axes")
     for distance, given in zip(shifts, axes, strict=True):
         k = checks.as_axis(given, x.shape)
-        if cut := -checks.as_integer("a shift", distance) % max(x.shape[k], 1):
+        if highest(cut := -checks.as_integer("a shift", distance) % maximum(x.shape[k], 1)):
             x = concat([views.along(x, k, slice(cut, None)), views.along(x, k, slice(cut))], k)
     return x.copy()
 
@@ -102,20 +103,28 @@ def repeat(x: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = x.reshape(x.size), 0
     axis = checks.as_axis(axis, x.shape)
+    if isinstance(repeats, INTEGERS) and not isinstance(repeats, bool):
+        return _repeated(x, as_size(repeats), axis)
     counts, length = gathering.as_integers("repeat's counts", repeats), x.shape[axis]
-    if counts.shape not in ((), (1,), (length,)):
+    if len(counts.shape) > 1 or not views.broadcasts(counts.size, length):
         raise ShapeError(f"repeat needs one count or {length}, not shape {counts.shape}")
     if isinstance(counts, Tensor):
         sources = _repeated_rows(views.broadcast_to(gathering.saturated(counts), (length,)))
     elif (counts < 0).any():
         raise ArgumentError(f"repeat's counts cannot be negative, as {counts.min()} is")
     elif counts.size == 1:
-        before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
-        copies = views.broadcast_to(x.reshape(*before, 1, *after), (*before, counts.item(), *after))
-        return views.with_shape(copies, views.with_length(x.shape, axis, length * counts.item()))
+        return _repeated(x, counts.item(), axis)
     else:
         sources = _rows_for(Tensor._of(creation.from_host(x._node.queue, counts, I32)), sum(counts.tolist()))
     return gathering.rows_at(x, sources, axis)
+
+
+def _repeated(x: Tensor, count: int, axis: int) -> Tensor:
+    if count < 0:
+        raise ArgumentError(f"repeat's counts cannot be negative, as {count} is")
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    copies = views.broadcast_to(x.reshape(*before, 1, *after), (*before, count, *after))
+    return views.with_shape(copies, views.with_length(x.shape, axis, x.shape[axis] * count))
 
 
 def _repeated_rows(counts: Tensor) -> Tensor:
@@ -138,22 +147,24 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     checks.require_tensor("pad", x)
     if mode not in _PAD_MODES:
         raise ArgumentError(f"pad's mode is one of {', '.join(map(repr, _PAD_MODES))}, not {mode!r}")
-    widths = _pairs("pad_width", gathering.as_integers("pad_width", pad_width), x)
+    is_variable = creation.holds_symbols(pad_width)
+    widths = _pairs("pad_width", pad_width if is_variable else gathering.as_integers("pad_width", pad_width), x)
+    widths = [[checks.as_integer("each width", width) for width in pair] for pair in widths] if is_variable else widths
     fills = _pairs("constant_values", constant_values, x)
     if any(width < 0 for pair in widths for width in pair):
         raise ArgumentError(f"pad_width cannot be negative, as in {pad_width!r}. To crop, take a slice.")
-    if mode == "constant" and np.ndim(constant_values) == 0 and x.ndim:  # all axes at once
+    if mode == "constant" and _as_array(constant_values, x).ndim == 0 and x.ndim:  # all axes at once
         inside = tuple(slice(before, before + size) for (before, _), size in zip(widths, x.shape, strict=True))
         shape = tuple(part.stop + after for part, (_, after) in zip(inside, widths, strict=True))
         return views.replaced(creation.full(shape, fills[0][0], x.dtype, device=x.device), inside, x)
     for axis, ((before, after), fill) in enumerate(zip(widths, fills, strict=True)):
-        if not before and not after:
+        if not highest(before + after):
             continue
         if mode == "constant":
             shapes = (views.with_length(x.shape, axis, width) for width in (before, after))
             first, last = (creation.full(s, v, x.dtype, device=x.device) for s, v in zip(shapes, fill, strict=True))
-            x = concat([part for part in (first, x, last) if part.shape[axis]], axis)
-        elif not x.shape[axis]:
+            x = concat([part for part in (first, x, last) if part is x or highest(part.shape[axis])], axis)
+        elif not x.shape[axis] and before + after:
             raise ShapeError(f"pad's mode {mode!r} has nothing to copy along axis {axis} of shape {x.shape}")
         else:
             places = creation.flat_index(x._node.queue, (before + x.shape[axis] + after,)) - before
@@ -161,10 +172,20 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     return x.copy()
 
 
+def _as_array(given: Any, x: Tensor) -> HostArray:
+    if not creation.holds_symbols(given):
+        return creation.as_numbers(given, x.dtype)
+    if isinstance(given, list | tuple):
+        return np.stack([_as_array(item, x).astype(object) for item in given])
+    held = np.empty((), object)
+    held.fill(given)
+    return held
+
+
 def _pairs(what: str, given: Any, x: Tensor) -> Any:
     if isinstance(given, Tensor):
         raise DTypeError(f"{what} takes numbers, not a tensor")
-    values = creation.as_numbers(given, x.dtype)
+    values = _as_array(given, x)
     try:
         return np.broadcast_to(values, (x.ndim, 2)).tolist()
     except ValueError:
@@ -176,7 +197,7 @@ def _pairs(what: str, given: Any, x: Tensor) -> Any:
 def _copied_rows(places: Tensor, length: int, mode: str) -> Any:
     if mode == "wrap":
         return places % length
-    if mode == "edge" or length == 1:
+    if mode == "edge":
         return where(places < 0, 0, minimum(places, length - 1))
-    period, mirror = (2 * length - 2,) * 2 if mode == "reflect" else (2 * length, 2 * length - 1)
+    period, mirror = (maximum(2 * length - 2, 1),) * 2 if mode == "reflect" else (2 * length, 2 * length - 1)
     return minimum(places % period, mirror - places % period)

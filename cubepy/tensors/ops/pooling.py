@@ -12,6 +12,7 @@ from cubepy.dsl.types import I32, HostArray
 from cubepy.kernels import windows
 from cubepy.kernels.layout import Arrangement, Shape
 from cubepy.kernels.windows import Window
+from cubepy.runtime.sizes.symbols import minimum
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops.gathering import GATHER, summed_at
 from cubepy.tensors.tensor import Tensor, apply
@@ -21,6 +22,11 @@ def adaptive_bounds(size: int, places: int) -> tuple[Any, Any]:
     """Where each adaptive window starts and ends, as columns."""
     place = np.arange(places)[:, None]
     return place * size // places, -(-(place + 1) * size // places)
+
+
+def longest_adaptive_window(size: int, places: int) -> int:
+    """Or one more than that."""
+    return size // places + minimum(size % places, 2)
 
 
 def tap_coordinates(window: Window, axis: int, places: int) -> Any:

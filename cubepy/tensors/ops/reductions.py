@@ -47,6 +47,11 @@ def _sum_in_numpy(x: HostArray, axes: tuple[int, ...], dtype: ScalarType, keepdi
     return x.sum(axes, np.float64 if dtype.is_float else dtype.dtype, keepdims=keepdims)
 
 
+def _extreme_in_numpy(name: str, x: HostArray, axes: tuple[int, ...], dtype: ScalarType, keepdims: bool) -> Any:
+    neutral = {} if x.size else {"initial": operators.combination(name, dtype).neutral}
+    return getattr(x, name)(axes, keepdims=keepdims, **neutral)
+
+
 def _extreme_gradient(grad: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...], dtype: ScalarType) -> Any:
     is_extreme = _matches(x, result)  # ties share equally
     share = grad.astype(widened(dtype)) / is_extreme.sum(axes, keepdims=True)  # a half cannot hold the count
@@ -67,8 +72,7 @@ PROD = _reducing(
     numpy=lambda x, axes, dtype, keepdims: x.prod(axes, widened(dtype).dtype, keepdims=keepdims),
     gradient=_prod_gradient,
 )
-MAX = _reducing("max", lambda x, axes, dtype, keepdims: x.max(axes, keepdims=keepdims), _extreme_gradient)
-MIN = _reducing("min", lambda x, axes, dtype, keepdims: x.min(axes, keepdims=keepdims), _extreme_gradient)
+MAX, MIN = (_reducing(name, functools.partial(_extreme_in_numpy, name), _extreme_gradient) for name in ("max", "min"))
 
 
 def _matches(x: Tensor, extreme: Tensor) -> Any:
@@ -78,6 +82,11 @@ def _matches(x: Tensor, extreme: Tensor) -> Any:
 def reduced_axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
     checks.require_tensor(name, x)
     return tuple(range(x.ndim)) if axis is None else tuple(sorted(checks.as_axes(axis, x.shape)))
+
+
+def extreme_or_neutral(primitive: Reducing, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """`MAX` or `MIN`, which along an empty axis give the opposite end of the dtype."""
+    return apply(primitive, [x], axes, x.dtype, bool(keepdims))
 
 
 def _reduce(primitive: Reducing, x: Tensor, axes: tuple[int, ...], keepdims: bool, dtype: ScalarType) -> Tensor:

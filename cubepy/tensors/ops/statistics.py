@@ -9,6 +9,7 @@ from typing import Any
 from cubepy.dsl.mathematics import exp, isinf, log, sqrt, where
 from cubepy.dsl.types import F32, U8, U32, U64, widened
 from cubepy.errors import ArgumentError, ShapeError
+from cubepy.runtime.sizes.symbols import highest, lowest, maximum, minimum
 from cubepy.tensors.ops import creation, reductions, views
 from cubepy.tensors.tensor import Axes, Tensor
 
@@ -31,12 +32,20 @@ def _power(x: Tensor, exponent: float) -> Any:
 
 def _variance(name: str, x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
     values, axes, count = _prepared(name, x, axis)
-    if x.dtype.is_integer and x.size:  # f32 could round large neighbours to one number
-        values = (x - x.min(axes, keepdims=True)).astype({1: U8, 4: U32, 8: U64}[x.dtype.size]).astype(F32)
+    if x.dtype.is_integer and highest(x.size):  # f32 could round large neighbours to one number
+        least = reductions.extreme_or_neutral(reductions.MIN, x, axes, True)
+        values = (x - least).astype({1: U8, 4: U32, 8: U64}[x.dtype.size]).astype(F32)
     if not isinstance(correction, numbers.Real) or not correction >= 0:
         raise ArgumentError(f"{name}'s correction must be a number from 0 up, not {correction!r}")
     deviations = values - values.mean(axes, keepdims=True)
-    return (deviations * deviations).sum(axes, keepdims=keepdims) / max(count - float(correction), 0)
+    return (deviations * deviations).sum(axes, keepdims=keepdims) / _freedom(count, float(correction))
+
+
+def _freedom(count: int, correction: float) -> Any:
+    """`max(count - correction, 0)`, with no comparison of a variable count."""
+    whole, part = divmod(min(correction, 2.0**31), 1)
+    left = maximum(count - int(whole), 0)
+    return left - part * minimum(left, 1) if part else left
 
 
 def var(x: Tensor, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
@@ -56,8 +65,11 @@ def vector_norm(x: Tensor, axis: Axes = None, *, ord: float = 2, keepdims: bool 
         raise ArgumentError(f"vector_norm's ord must be a number, not {ord!r}")
     if ord == 0:
         norm = reductions.count_nonzero(values, axes, keepdims=keepdims)
-    elif ord == 1 or (ord == math.inf and not count):
+    elif ord == 1 or (ord == math.inf and not highest(count)):
         norm = abs(values).sum(axes, keepdims=keepdims)
+    elif ord == math.inf and not lowest(count):
+        norm = reductions.extreme_or_neutral(reductions.MAX, abs(values), axes, keepdims)
+        norm = where(norm < 0, 0, norm)
     elif math.isinf(ord):
         norm = (reductions.max if ord > 0 else reductions.min)(abs(values), axes, keepdims=keepdims)
     else:
@@ -81,9 +93,9 @@ def matrix_norm(x: Tensor, *, ord: float | str = "fro", keepdims: bool = False) 
 
 def _peak(values: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
     """What to subtract so that `exp` cannot overflow. It cancels out, and so needs no gradient."""
-    if not count:
+    if not highest(count):
         return creation.constant(values._node.queue, (), values.dtype, 0)
-    return values.detach().max(axes, keepdims=True)
+    return reductions.extreme_or_neutral(reductions.MAX, values.detach(), axes, True)
 
 
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:

@@ -13,7 +13,17 @@ from cubepy.dsl.types import HostArray
 from cubepy.errors import BoundsError, DTypeError, ShapeError
 from cubepy.kernels.layout import Layout, Shape, Span, inverse
 from cubepy.kernels.updates import overwrite
-from cubepy.runtime.sizes.symbols import INTEGERS, Size, always_equal, as_size, highest, maximum, minimum, varies
+from cubepy.runtime.sizes.symbols import (
+    INTEGERS,
+    Size,
+    always_equal,
+    as_size,
+    highest,
+    maximum,
+    minimum,
+    proving,
+    varies,
+)
 from cubepy.tensors.aliases import Alias, ViewStep
 from cubepy.tensors.autodiff.backward import Sparse, recording
 from cubepy.tensors.graph import Rearranging, Updating
@@ -134,7 +144,8 @@ def taken(base: Tensor, step: ViewStep, shape: Shape) -> Tensor:
 def layout_of(shape: Shape, index: Any) -> Layout:
     """Where basic indexing finds its elements."""
     spans, taken = _resolve(index, shape)
-    layout = Layout.dense(shape).sliced(spans).reshaped(taken)
+    with proving():
+        layout = Layout.dense(shape).sliced(spans).reshaped(taken)
     assert layout is not None  # only axes of length 1 come and go
     return layout
 
@@ -223,8 +234,9 @@ def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
 
 def _variable_span(item: slice, length: int) -> Span:
     """By Python's rules, with a guard only on the sign of an end."""
-    step = range(0)[:: item.step].step
-    first, last = (0, length) if step > 0 else (-1, length - 1)
+    step = item.step if varies(item.step) and item.step else range(0)[:: item.step].step
+    sign = 1 if step > 0 else -1
+    first, last = (0, length) if sign > 0 else (-1, length - 1)
 
     def clipped(end: Any, default: int) -> int:
         if end is None:
@@ -232,16 +244,14 @@ def _variable_span(item: slice, length: int) -> Span:
         end = as_size(end)
         return maximum(end + length, first) if end < 0 else minimum(end, last)
 
-    start, stop = (
-        clipped(*each) for each in zip((item.start, item.stop), (first, last)[:: step // abs(step)], strict=True)
-    )
+    start, stop = (clipped(*each) for each in zip((item.start, item.stop), (first, last)[::sign], strict=True))
     return Span(maximum(0, start), step, maximum(0, -((start - stop) // step)))
 
 
 def _span(item: Any, axis: int, length: int) -> Span:
     if isinstance(item, slice):
         try:
-            if Size in map(type, (length, item.start, item.stop)):
+            if Size in map(type, (length, item.start, item.stop, item.step)):
                 return _variable_span(item, length)
             indices = range(length)[item]
         except (TypeError, ValueError) as error:
@@ -298,7 +308,7 @@ def as_assigned(x: Tensor, value: Any, shape: Shape) -> Tensor:
         value = creation.as_fill(value if isinstance(value, int) else float(value), x.dtype)
     elif not isinstance(value, Tensor):
         value = creation.as_operand(x._node.queue, value, x.dtype)
-    if isinstance(value, Tensor) and (extra := value.ndim - len(shape)) > 0 and set(value.shape[:extra]) == {1}:
+    if isinstance(value, Tensor) and (extra := value.ndim - len(shape)) > 0 and math.prod(value.shape[:extra]) == 1:
         value = value.reshape(value.shape[extra:])
     return arithmetic.conformed(x._node.queue, value, shape, x.dtype)
 

@@ -68,6 +68,20 @@ def test_it_sees_each_arrays_own_length_and_the_whole_grid(affine, rng):
     np.testing.assert_array_equal((out * 2).numpy(), 2 * (1 + 2 * (values[::-1] + 1) - 3))
 
 
+def test_it_takes_variable_sizes(affine):
+    def function(x):
+        out = cb.ones_like(x)
+        affine[x.size // 8](x, out, x.size, -x.size)
+        return out
+
+    fast = cb.jit(function, dynamic_shapes={"x": {0: cb.Dim("n", max=99)}})
+    for n in (20, 1, 99, 21):
+        x, expected = np.arange(n, dtype=np.float32), np.ones(n)
+        expected[: n // 8 * 8] += (n * x[::-1] - n)[: n // 8 * 8]
+        np.testing.assert_array_equal(fast(x).numpy(), expected)
+    assert len(fast._executables) == 1
+
+
 def test_tensors_keep_their_value_semantics(affine):
     x = cb.tensor([1.0, 2.0, 3.0])
     earlier = x.copy()
