@@ -13,14 +13,15 @@ from cubepy.backends.driver import Limits
 from cubepy.kernels.attention import decode as decode
 from cubepy.kernels.attention.problem import Method, Problem, describe, has_tokens_first
 from cubepy.kernels.heuristics import attention as heuristics
-from cubepy.kernels.heuristics.occupancy import usual_cube_size
+from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
 from cubepy.kernels.layout import Arrangement, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.sizes.ranges import by_range
-from cubepy.runtime.sizes.symbols import varies
+from cubepy.runtime.sizes.symbols import lowest
 from cubepy.runtime.tuning import bucket, choose
 
 MAX_FEATURES = 128  # beyond which a query's sums do not fit in registers
+_SHORT = 16  # tokens, below which variable lengths share a kernel
 _TOKENS_FIRST = (0, 2, 1, 3)
 
 
@@ -40,8 +41,10 @@ def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
     problem = describe(out, query, key, value, rest[:-1], rest[-1])
     features, extras = (problem.key.features, problem.value.features), (len(problem.masks), len(problem.lasts))
 
-    def choose_at(_: int, typical: Problem) -> Method | None:
+    def choose_at(_: int, is_decoding: bool, typical: Problem) -> Method | None:
         sizes = typical.batch * typical.heads, typical.query.length, typical.key.length
+        if is_decoding and sizes[1] > decode.MAX_QUERIES:  # only the number of keys is typical
+            return heuristics.decode_tiling(typical, usual_cube_size(out), limits_of(out))
         key_of_kind = out.dtype.name, *map(bucket, sizes), features, problem.is_causal, extras
         flops, units = 2 * math.prod(sizes) * sum(features), usual_cube_size(out)
 
@@ -50,10 +53,12 @@ def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
 
         return choose(out.stream.queue, "attention", key_of_kind, flops, ranked, _trial, typical)
 
-    queries, all_keys = problem.query.length, problem.batch * problem.heads * problem.key.length
-    for _, method in by_range(queries if varies(queries) else all_keys, decode.MAX_QUERIES, choose_at, problem):
-        if method:
-            method.launch(problem)
+    heads, few = problem.batch * problem.heads, decode.MAX_QUERIES
+    for _, is_decoding in by_range(problem.query.length, few, lambda top: top <= few):
+        rows = heads * (problem.key.length if is_decoding else problem.query.length)
+        for _, method in by_range(rows, _SHORT * max(1, lowest(heads)), choose_at, is_decoding, problem):
+            if method:
+                method.launch(problem)
     return out
 
 
