@@ -6,11 +6,14 @@ import pytest
 import cubepy as cb
 from cubepy import nn
 from cubepy.nn.functional import scaled_dot_product_attention, softmax
+from tests.kernels.forcing import for_hardware
 from tests.kernels.test_attention_kernels import by_definition
 from tests.nn.twins import twins
 from tests.tensors.schedule.traffic import traffic
 
 WRAPS = pytest.mark.parametrize("wrap", [cb.jit, lambda step: step], ids=["replayed", "eager"])
+# Whole layers and gradients compile many kernels, and the cache's own are tested without them.
+MOSTLY_CPU = pytest.mark.parametrize("either", ["cpu", for_hardware("vulkan")], indirect=True)
 
 
 @pytest.fixture(params=["cpu", "vulkan"])
@@ -116,6 +119,7 @@ def test_the_keys_of_one_step_with_the_mask_of_another(either, rng):
 
 
 @pytest.mark.parametrize("attend", [grouped, repeated, by_hand])
+@MOSTLY_CPU
 def test_gradients_reach_the_new_tokens(either, torch, rng, attend):
     cache, given = nn.KeyValueCache(2, 2, 9, 8), tokens(rng, 6)
     cache.append(*(cb.tensor(np.concatenate([x[:, :, :4], np.nan * x[:, :, :5]], 2)) for x in given[1:]))
@@ -141,6 +145,7 @@ def test_one_plan_takes_any_count_of_tokens(either, rng):
 
 
 @WRAPS
+@MOSTLY_CPU
 def test_each_row_has_its_own_position(either, torch, rng, wrap):
     ours, theirs = twins(torch, lambda nn: nn.TransformerEncoderLayer(8, 2, 7, dropout=0.0, batch_first=True))
     x, cache = rng.standard_normal((3, 7, 8)), ours.make_cache(2, 8, ragged=True)
@@ -173,6 +178,7 @@ def decoders(torch):
 
 
 @WRAPS
+@MOSTLY_CPU
 def test_a_decoder_projects_its_memory_once(either, torch, rng, wrap):
     (ours, theirs), x = decoders(torch), rng.standard_normal((2, 3, 8))
     cache = ours.make_cache(2, 3)
@@ -199,6 +205,7 @@ def test_a_decoder_projects_its_memory_once(either, torch, rng, wrap):
 
 
 @WRAPS
+@MOSTLY_CPU
 def test_a_cache_remembers_a_memory_of_any_length(either, torch, rng, wrap):
     (ours, theirs), x = decoders(torch), rng.standard_normal((2, 3, 8))
     cache = ours.make_cache(2, 3, memory_capacity=9)
