@@ -21,12 +21,14 @@ class OpInput(NamedTuple):
     name: str = "input"
     is_const: bool = False
     is_value: bool = False
+    takes_symbols: bool = False
 
     @classmethod
     def of(cls, parameter: inspect.Parameter) -> OpInput:
         text = parameter.annotation if isinstance(parameter.annotation, str) else ""
         is_const = isinstance(parameter.annotation, ConstOf) or bool(re.match(r"(\w+\.)*Const\[", text))
-        return cls(parameter.name, is_const, text == "Value")
+        takes_symbols = text == "Value | Symbolic"
+        return cls(parameter.name, is_const, text == "Value" or takes_symbols, is_const or takes_symbols)
 
     def argument(self, value: Value, place: Place) -> Any:
         if value is None or self.is_value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ from onnx import TypeProto
 
 from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.types import F32, F64, ScalarType, promote
-from cubepy.errors import DTypeError, ShapeError
+from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.importers.onnx.values import DTYPES, HOST_DTYPES, Place, Value, Wide
 from cubepy.nn.conversion import converted, fitted
 from cubepy.runtime.arrays import convert_in_range
+from cubepy.runtime.sizes.dims import Dim
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, overflow
 
@@ -111,3 +112,21 @@ class Input:
         if len(shape) != len(self.shape) or any(isinstance(own, int) and own != size for own, size in pairs):
             wanted = ", ".join("?" if size is None else str(size) for size in self.shape)
             raise ShapeError(f"the input `{self.name}` has shape ({wanted}) in this model, not {shape}")
+
+
+def _as_dim(name: str, bounds: Any) -> Dim:
+    if isinstance(bounds, Dim):
+        return bounds
+    low, high = bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else (1, bounds)
+    return Dim(name, min=low, max=high)
+
+
+def named_axes(inputs: Sequence[Input], bounds: Mapping[str, Any]) -> dict[str, dict[int, Dim]]:
+    """For each input, the dims of its axes that have bounds."""
+    names = dict.fromkeys(size for each in inputs for size in each.shape or () if isinstance(size, str))
+    if unknown := [name for name in bounds if name not in names]:
+        known = f"Their axes are named {', '.join(map(repr, names))}." if names else "None of their axes has a name."
+        raise ArgumentError(f"this model's inputs have no axis named {unknown[0]!r}. {known}")
+    dims: dict[Any, Dim] = {name: _as_dim(name, each) for name, each in bounds.items()}
+    found = {each.name: {k: dims[size] for k, size in enumerate(each.shape or ()) if size in dims} for each in inputs}
+    return {name: axes for name, axes in found.items() if axes}

@@ -14,7 +14,7 @@ from cubepy.errors import DTypeError
 from cubepy.importers.onnx import halves, integers, weights
 from cubepy.importers.onnx.files import read_tensor
 from cubepy.importers.onnx.graph import Graph, Op, Program
-from cubepy.importers.onnx.inputs import Dimensions, Input, dimensions, innermost
+from cubepy.importers.onnx.inputs import Dimensions, Input, dimensions, innermost, named_axes
 from cubepy.importers.onnx.packed_tables import packed_tables
 from cubepy.importers.onnx.patterns import replace_patterns
 from cubepy.importers.onnx.running import run_program
@@ -25,6 +25,7 @@ from cubepy.nn.conversion import InputConverter
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device, current_device
 from cubepy.runtime.device import device as find_device
+from cubepy.runtime.sizes.dims import Dim
 from cubepy.tensors import Tensor
 
 
@@ -150,6 +151,13 @@ class OnnxModule(Module):
         accepted = [each.accepted(given.get(each.name), place) for each in self._inputs]
         results = [_as_result(place.tensor(each)) for each in run_program(self._program, own, accepted, place)]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def dynamic_shapes(self, /, **bounds: int | tuple[int, int] | Dim) -> dict[str, dict[int, Dim]]:
+        """What `cb.jit` and export take as `dynamic_shapes`, from bounds for the axes that the file names.
+
+        Each is the largest size, a pair of the smallest and the largest, or a `cb.Dim`. Other axes stay fixed.
+        """
+        return named_axes(self._inputs, bounds)
 
     def _own(self) -> dict[int, Any]:
         return {slot: functools.reduce(getattr, path, self) for slot, (path, _) in self._weights.items()}

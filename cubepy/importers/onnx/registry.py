@@ -1,7 +1,8 @@
 """An op is a function that takes a node's inputs in order and its attributes by name, with ONNX's defaults filled in.
 
 An input arrives as a tensor, unless its annotation says otherwise. `Const[...]` gives Python numbers and lists, so an
-attribute that a later opset made an input needs no second form. `Value` gives it as it is, known or not.
+attribute that a later opset made an input needs no second form. `Value` gives it as it is, known or not. Numbers
+that depend on variable sizes are symbols in a `Const[...]`, and a tensor in a `Value`, unless it is `Value | Symbolic`.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 A node whose inputs are all known when planning is *folded*: the same op runs at once on the `cpu` device, outside any
 trace, and its result is known in turn. That is how shapes are computed. Inputs and weights are never known.
+`size_arithmetic` folds what depends on variable sizes.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import CubeError, DTypeError, OnnxError
-from cubepy.importers.onnx import halves, integers
+from cubepy.importers.onnx import halves, integers, size_arithmetic
 from cubepy.importers.onnx.graph import ABSENT, Graph, Node, Program
 from cubepy.importers.onnx.registry import Call
-from cubepy.importers.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Value, Wide, half_of
+from cubepy.importers.onnx.values import HOST_DTYPES, MAX_FOLDED, Place, Symbolic, Value, Wide, half_of
 from cubepy.runtime.device import device
 from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
@@ -60,7 +61,11 @@ def _run_graph(graph: Graph, values: dict[int, Value], inputs: Sequence[Value], 
 def _run_node(node: Node, values: dict[int, Value], place: Place) -> None:
     inputs = [values[slot] for slot in node.inputs]
     try:
-        results = _folded(node, inputs) if node.op.folds else None
+        if any(isinstance(each, Symbolic) for each in inputs):
+            results = size_arithmetic.folded(node, inputs, _folded)
+            inputs = inputs if results else [_as_input(node, k, each, place) for k, each in enumerate(inputs)]
+        else:
+            results = _folded(node, inputs) if node.op.folds else None
         if results is None:
             subgraphs = {name: Subgraph(graph, values, place) for name, graph in node.subgraphs.items()}
             dtypes = list(map(half_of, inputs))
@@ -80,6 +85,11 @@ def _run_node(node: Node, values: dict[int, Value], place: Place) -> None:
     values.update((slot, result) for slot, result in zip(node.outputs, results, strict=True) if slot)
 
 
+def _as_input(node: Node, position: int, value: Value, place: Place) -> Value:
+    is_needed = isinstance(value, Symbolic) and not node.op.parameter(position).takes_symbols
+    return place.tensor(value) if is_needed else value
+
+
 def _results(node: Node, inputs: list[Value], subgraphs: Mapping[str, Subgraph], place: Place) -> list[Value]:
     """One for each output, with None for those that nothing reads."""
     op = node.op
@@ -89,7 +99,7 @@ def _results(node: Node, inputs: list[Value], subgraphs: Mapping[str, Subgraph],
     call = {"call": Call(node, place)} if op.takes_call else {}
     result = op.function(*arguments, **node.attributes, **subgraphs, **call)
     results = result if isinstance(result, tuple) else (result,)
-    if not all(isinstance(each, Tensor | Wide | np.ndarray | list | None) for each in results):
+    if not all(isinstance(each, Tensor | Wide | Symbolic | np.ndarray | list | None) for each in results):
         raise DTypeError(f"an op returns a tensor or a tuple of them, not {result!r}")
     if any(node.outputs[len(results) :]):
         raise OnnxError(f"it has {len(node.outputs)} outputs, and its op gave {len(results)}")

@@ -21,7 +21,8 @@ from cubepy.importers.onnx.ops import OPS
 from cubepy.importers.onnx.ordering import in_order
 from cubepy.importers.onnx.registry import Call
 from cubepy.importers.onnx.running import run_program
-from cubepy.importers.onnx.values import CODES, DTYPES, Value, dtype_of, type_name
+from cubepy.importers.onnx.values import CODES, DTYPES, Symbolic, Value, dtype_of, type_name
+from cubepy.runtime.sizes.symbols import varies
 
 # The ops in `ops` follow these opsets. A later version of one may mean something else, so only its function body runs.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -36,7 +37,7 @@ _CONSTANT_DTYPES = {
 }
 
 
-_Kinds = Sequence[tuple[int, tuple[int, ...]] | None]  # each input's element type and shape
+_Kinds = Sequence[tuple[int, tuple[int | None, ...]] | None]  # each input's element type and shape
 
 
 class Stored(NamedTuple):
@@ -277,6 +278,10 @@ def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [each for each in graph.input if each.name not in given]
 
 
+def _kind(value: Value) -> tuple[int, tuple[int | None, ...]]:
+    return CODES[dtype_of(value)], tuple(None if varies(size) else size for size in value.shape)
+
+
 class Expansion:
     """Runs an op as the function body that ONNX defines it by, which may depend on its inputs' dtypes and shapes."""
 
@@ -290,8 +295,8 @@ class Expansion:
         self._node, self._opset, self._user_ops = node, opset, user_ops
         self._cached_program = functools.lru_cache(_MAX_EXPANSIONS)(self._program)
 
-    def __call__(self, *inputs: Value, call: Call, **attributes: Any) -> Any:
-        kinds = tuple(None if each is None else (CODES[dtype_of(each)], each.shape) for each in inputs)
+    def __call__(self, *inputs: Value | Symbolic, call: Call, **attributes: Any) -> Any:
+        kinds = tuple(None if each is None else _kind(each) for each in inputs)
         return tuple(run_program(self._cached_program(kinds), {}, inputs, call.place))
 
     def _body(self, kinds: _Kinds) -> onnx.FunctionProto:

@@ -1,22 +1,26 @@
 """What flows between nodes, and how ONNX's element types meet a device's.
 
-A value is a tensor; or a NumPy array, if it is known when planning; or `Wide`; or a list, for a sequence; or None.
+A value is a tensor; or a NumPy array, if it is known when planning, or `Symbolic` if it is known but for variable
+sizes; or `Wide`; or a list, for a sequence; or None.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from cubepy.dsl.mathematics import where
 from cubepy.dsl.target import FEATURES
 from cubepy.dsl.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U32, U64, HostArray, ScalarType
 from cubepy.errors import DeviceError, RangeError, TraceError, UnsupportedOnnxError
 from cubepy.importers.narrowing import NARROWED
 from cubepy.runtime.device import Device
 from cubepy.runtime.replay.capture import capturing
+from cubepy.runtime.sizes.symbols import SYMBOLIC
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation
 
@@ -62,6 +66,20 @@ class Wide:
         return self.tensor.astype(self.dtype)
 
 
+class Symbolic:
+    """A few numbers, of which some are symbols. It belongs to one trace, so no cache may keep it."""
+
+    def __init__(self, items: HostArray, dtype: ScalarType) -> None:
+        self.items, self.dtype = items, dtype
+        self.shape, self.size = items.shape, items.size
+
+
+def host_value(items: Iterable[Any], shape: tuple[int, ...], dtype: ScalarType) -> Symbolic | HostArray:
+    array = np.fromiter(items, object).reshape(shape)
+    is_symbolic = any(isinstance(item, SYMBOLIC) for item in array.flat)
+    return Symbolic(array, dtype) if is_symbolic else array.astype(HOST_DTYPES[dtype])
+
+
 def half_of(value: Value) -> ScalarType | None:
     """Its dtype, if that is a half."""
     if isinstance(value, Tensor | Wide):
@@ -69,8 +87,8 @@ def half_of(value: Value) -> ScalarType | None:
     return _HALVES_OF_HOST.get(value.dtype) if isinstance(value, np.ndarray) else None
 
 
-def dtype_of(value: Tensor | Wide | HostArray) -> ScalarType:
-    if isinstance(value, Tensor | Wide):
+def dtype_of(value: Tensor | Wide | Symbolic | HostArray) -> ScalarType:
+    if isinstance(value, Tensor | Wide | Symbolic):
         return value.dtype
     if value.dtype not in _OF_HOST:
         raise UnsupportedOnnxError(f"{type_name(helper.np_dtype_to_tensor_dtype(value.dtype))} is not supported")
@@ -89,7 +107,7 @@ def read_back(value: Value, what: str) -> HostArray:
     value = value.rounded if isinstance(value, Wide) else value
     if isinstance(value, Tensor):
         require_eager(what)
-    return np.asarray(value)
+    return value.items if isinstance(value, Symbolic) else np.asarray(value)
 
 
 class Place(NamedTuple):
@@ -127,6 +145,8 @@ class Place(NamedTuple):
         """The value on the device. One number, however often it is repeated, becomes a part of the kernels."""
         if isinstance(value, Wide):
             return value.rounded
+        if isinstance(value, Symbolic):
+            return self._of_symbols(value)
         if not isinstance(value, np.ndarray):
             return [self.tensor(item) for item in value] if isinstance(value, list) else value
         own = dtype_of(value)
@@ -138,3 +158,11 @@ class Place(NamedTuple):
         if numbers.size and numbers.tobytes() == numbers.flat[0].tobytes() * numbers.size:
             return creation.full(numbers.shape, numbers.flat[0], dtype, device=self.device)
         return creation.tensor(numbers, dtype, device=self.device)
+
+    def _of_symbols(self, value: Symbolic) -> Tensor:
+        """As a formula, which fuses with what reads it."""
+        dtype, places = self.held(value.dtype), creation.flat_index(self.device._queue, value.shape)
+        result, *others = (creation.full(value.shape, x, dtype, device=self.device) for x in value.items.flat)
+        for k, other in enumerate(others, 1):
+            result = where(places == k, other, result)
+        return result

@@ -38,3 +38,13 @@ def assert_matches_runtime(source, *inputs, net=None, tolerance=1e-5):
         if expected.dtype == np.int64 and "i64" not in found.device.features:
             expected = expected.astype(np.int32)
         np.testing.assert_allclose(found.numpy(), expected, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def assert_plans(fast, count=1):
+    traces = [each._symbols for _, each in fast._executables]
+    assert len(traces) == count, [each.show(x) for each in traces for x in each.guards]
+
+
+def planned(source, **bounds):
+    net = cb.deploy.load_onnx(source)
+    return cb.jit(net, dynamic_shapes=net.dynamic_shapes(**bounds))

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import cubepy as cb
 from examples import resnet
 from tests import rigs
-from tests.importers.onnx.models import assert_matches_runtime, floats
+from tests.importers.onnx.models import assert_matches_runtime, assert_plans, floats, planned
 
 on_two_devices = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("vulkan", marks=pytest.mark.all_onnx)], indirect=True
@@ -84,6 +84,84 @@ def test_an_export_runs_and_trains_at_other_sizes(dynamo, opset, cpu, torch, tmp
     assert own.keys() == dict(theirs.named_parameters()).keys()
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(grads[own[name]].numpy(), parameter.grad, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def decoder(torch):
+    nn = torch.nn
+
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.places, self.norm = nn.Embedding(11, 16), nn.Embedding(64, 16), nn.LayerNorm(16)
+            self.mix, self.head = nn.Linear(16, 48), nn.Linear(16, 11)
+
+        def forward(self, x, past):
+            (batch, length), seen = x.shape, past.shape[3]
+            h = self.words(x) + self.places(torch.arange(seen, seen + length))
+            parts = self.mix(self.norm(h)).view(batch, length, 3, 2, 8).permute(2, 0, 3, 1, 4)
+            present = torch.cat([past, parts[1:]], 3)
+            mask = torch.ones(length, seen + length).tril(seen).bool().expand(batch, 1, -1, -1)
+            mixed = nn.functional.scaled_dot_product_attention(parts[0], present[0], present[1], mask)
+            return self.head(h + mixed.transpose(1, 2).reshape(batch, length, -1))[:, -1], present
+
+    torch.manual_seed(0)
+    return Decoder()
+
+
+def u_net(torch):
+    nn, resize = torch.nn, torch.nn.functional.interpolate
+
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.middle, self.up = nn.Conv2d(3, 4, 3, 1, 1), nn.Conv2d(4, 4, 3, 2, 1), nn.Conv2d(12, 2, 1)
+
+        def forward(self, x):
+            top = self.down(x).relu()
+            middle = nn.functional.max_pool2d(top, 2)
+            doubled = resize(middle, scale_factor=2)
+            padded = nn.functional.pad(doubled, (0, x.shape[3] - doubled.shape[3], 0, x.shape[2] - doubled.shape[2]))
+            return self.up(torch.cat([top, padded, resize(self.middle(middle), x.shape[2:], mode="bilinear")], 1))
+
+    torch.manual_seed(0)
+    return UNet()
+
+
+def exported_with(axes, torch, net, example, path, dynamo):
+    sizes = {"dynamic_shapes": axes} if dynamo else {"dynamic_axes": axes}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net.eval(), example, path, input_names=list(axes), verbose=False, dynamo=dynamo, **sizes)
+    return path
+
+
+each_exporter = pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.all_onnx)])
+
+
+@on_two_devices
+@each_exporter
+def test_a_decoder_with_past_keys_takes_one_plan(dynamo, device, torch, tmp_path):
+    axes = {"x": {0: "batch", 1: "length"}, "past": {1: "batch", 3: "seen"}}
+    example = torch.zeros(3, 5, dtype=torch.int64), torch.zeros(2, 3, 2, 4, 8)
+    path = exported_with(axes, torch, decoder(torch), example, tmp_path / "net.onnx", dynamo)
+    fast = planned(path, batch=4, length=24, seen=(0, 40))
+    for batch, length, seen in ((2, 3, 5), (1, 1, 1), (4, 24, 40), (3, 7, 0), (1, 1, 0)):
+        tokens = np.random.default_rng(0).integers(0, 11, (batch, length))
+        with cb.no_grad():
+            assert_matches_runtime(path, tokens, floats(2, batch, 2, seen, 8), net=fast)
+    assert_plans(fast)
+    assert device.kind == "cpu" or any("_attention:" in name for name in fast.plan.kernels)
+
+
+@on_two_devices
+@each_exporter
+def test_a_u_net_takes_one_plan(dynamo, device, torch, tmp_path):
+    axes, example = {"x": {0: "batch", 2: "height", 3: "width"}}, (torch.zeros(2, 3, 16, 20),)
+    path = exported_with(axes, torch, u_net(torch), example, tmp_path / "net.onnx", dynamo)
+    fast = planned(path, batch=3, height=(2, 40), width=(2, 50))
+    for batch, *size in ((2, 9, 14), (1, 2, 2), (3, 40, 50), (1, 3, 33)):
+        with cb.no_grad():
+            assert_matches_runtime(path, floats(batch, 3, *size), net=fast)
+    assert_plans(fast)
 
 
 @on_two_devices

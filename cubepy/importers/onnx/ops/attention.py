@@ -15,6 +15,7 @@ from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.registry import Call, op
 from cubepy.nn.layers.attention import for_each_head, scaled_dot_product_attention
+from cubepy.runtime.sizes.symbols import highest, maximum
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import gathering, joining, statistics
 from cubepy.tensors.ops.arithmetic import promoted
@@ -53,7 +54,7 @@ def merged(mask: Tensor | None, limits: list[Tensor], keys: int) -> Tensor | Non
     """One mask: bools that are true where a query may see a key, or floats to add to the scores."""
     if mask is not None:
         mask = mask.astype(F32) if mask.dtype.is_integer else mask
-        if missing := max(keys - mask.shape[-1], 0):
+        if highest(missing := maximum(keys - mask.shape[-1], 0)):
             widths = [(0, 0)] * (mask.ndim - 1) + [(0, missing)]
             mask = joining.pad(mask, widths, constant_values=False if mask.dtype.is_bool else -math.inf)
     if not limits:
@@ -117,7 +118,7 @@ def attention(
     behind = iota(queries, 1) + first - iota(keys)
     limits += [behind <= left_window_size] * (left_window_size >= 0)
     limits += [-behind <= right_window_size] * (right_window_size >= 0)
-    only_causal = bool(is_causal) and not call.wants(3) and mask is None and not limits and not first
+    only_causal = bool(is_causal) and not call.wants(3) and mask is None and not limits and not highest(first)
     mask = merged(mask, limits + [behind >= 0] * (is_causal and not only_causal), keys)
     y = attended(query, key, value, mask, only_causal, scale, softcap)
     stage = _stages(query, key, mask, scale, softcap)[qk_matmul_output_mode].astype(y.dtype) if call.wants(3) else None

@@ -13,7 +13,9 @@ from cubepy.kernels.layout import Shape
 from cubepy.kernels.windows import Window
 from cubepy.nn.layers.patches import summed_windows
 from cubepy.nn.layers.spatial import as_window, biased, extents, grid_of, least_size, per_axis
+from cubepy.runtime.sizes.symbols import highest, lowest, maximum, varies
 from cubepy.tensors import Tensor
+from cubepy.tensors.ops import joining
 from cubepy.tensors.ops.convolution import convolve, convolve_transposed
 
 Integers = Sequence[int]
@@ -38,13 +40,19 @@ def _padded(window: Window, pads: Integers | None) -> tuple[Window, Shape]:
     return window._replace(padding=widths[:rank]), widths[rank:]
 
 
+def _settled(window: Window) -> Window:
+    """Padding is a constant of the kernels, so each width that a variable one takes needs a plan."""
+    widths = (next(n for n in range(lowest(each), highest(each) + 1) if n == each) for each in window.padding)
+    return window._replace(padding=tuple(widths))
+
+
 def _window(size: Shape, kernel_shape: Integers, strides: Integers | None, dilations: Integers | None) -> Window:
     if not size or len(kernel_shape) != len(size):
         raise ShapeError(f"a window of size {tuple(kernel_shape)} does not fit spatial axes of size {size}")
     return as_window(len(size), kernel_shape, strides or 1, 0, dilations or 1)
 
 
-def sliding(
+def _sliding(
     size: Shape,
     kernel_shape: Integers,
     strides: Integers | None = None,
@@ -56,10 +64,24 @@ def sliding(
     window = _window(size, kernel_shape, strides, dilations)
     if one_of("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS) != "NOTSET":
         axes = zip(size, window.stride, extents(window), strict=True)
-        totals = [max((length - 1) // stride * stride + extent - length, 0) for length, stride, extent in axes]
+        totals = [maximum((length - 1) // stride * stride + extent - length, 0) for length, stride, extent in axes]
         pads, ceil_mode = None if auto_pad == "VALID" else _split_padding(totals, auto_pad), 0
     window, after = _padded(window, pads)
     return SlidingWindow(window, after, grid_of("the node", size, window, after, bool(ceil_mode)))
+
+
+def sliding(size: Shape, kernel_shape: Integers, **attributes: Any) -> SlidingWindow:
+    found = _sliding(size, kernel_shape, **attributes)
+    return found._replace(window=_settled(found.window))
+
+
+def sliding_over(x: Tensor, fill: float, kernel_shape: Integers, **attributes: Any) -> tuple[Tensor, SlidingWindow]:
+    """As `sliding`, but the part of the padding that varies with the size is put into `x`, which keeps to one plan."""
+    window, after, grid = _sliding(x.shape[2:], kernel_shape, **attributes)
+    if any(map(varies, window.padding)):
+        widths = [(0, 0), (0, 0), *((each - lowest(each), 0) for each in window.padding)]
+        x = joining.pad(x, widths, constant_values=fill)
+    return x, SlidingWindow(window._replace(padding=tuple(map(lowest, window.padding))), after, grid)
 
 
 def _require_filters(x: Tensor, weight: Tensor, channels: int, group: int, kernel_shape: Integers | None) -> None:
@@ -81,7 +103,7 @@ def convolution(
     **attributes: Any,
 ) -> Tensor:
     _require_filters(x, weight, weight.shape[1] * group, group, kernel_shape)
-    window, _, grid = sliding(x.shape[2:], weight.shape[2:], **attributes)
+    x, (window, _, grid) = sliding_over(x, 0, weight.shape[2:], **attributes)
     geometry = Geometry(window, group, x.shape[2:], grid)
     return biased(convolve(x, weight.astype(x.dtype), geometry, rounds=call is None or call.rounds), bias)
 
@@ -111,13 +133,13 @@ def transposed_convolution(
         output_shape = [grid[k] * window.stride[k] for k in range(rank)]
     if output_shape:
         size = tuple(output_shape[-rank:])
-        window, _ = _padded(window, _split_padding([max(whole[k] - size[k], 0) for k in range(rank)], auto_pad))
+        window, _ = _padded(window, _split_padding([maximum(whole[k] - size[k], 0) for k in range(rank)], auto_pad))
     else:
         window, after = _padded(window, None if auto_pad == "VALID" else pads)
         size = tuple(whole[k] - window.padding[k] - after[k] for k in range(rank))
-    if min(size) < 1:
+    if any(length < 1 for length in size):
         raise ShapeError(f"its padding leaves nothing of the result for an input of shape {x.shape}")
-    geometry = Geometry(window, group, size, grid)
+    geometry = Geometry(_settled(window), group, size, grid)
     return biased(convolve_transposed(x, weight.astype(x.dtype), geometry, call.rounds), bias)
 
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.mathematics import where
-from cubepy.dsl.types import I32
+from cubepy.dsl.types import F32, I32
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx.registry import Call, op, scalar
-from cubepy.importers.onnx.values import Value, require_eager
+from cubepy.importers.onnx.size_arithmetic import whole
+from cubepy.importers.onnx.values import Symbolic, Value, read_back, require_eager
 from cubepy.runtime.device import queue_of
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, gathering, joining, sets, sorting, views
@@ -35,11 +36,11 @@ def tuple_positions(indices: Value, lengths: Sequence[int]) -> list[Tensor]:
 
 
 @op("Gather")
-def gather(x: Tensor, indices: Value, *, axis: int) -> Tensor:
+def gather(x: Tensor, indices: Value | Symbolic, *, axis: int, call: Call) -> Tensor:
     axis = checks.as_axis(axis, x.shape)
-    if isinstance(indices, np.ndarray) and not indices.ndim:
-        return views.along(x, axis, int(indices))  # a view
-    return gathering.take(x, indices, axis)
+    if isinstance(indices, np.ndarray | Symbolic) and not indices.shape:
+        return views.along(x, axis, read_back(indices, "its index").item())  # a view
+    return gathering.take(x, call.place.tensor(indices) if isinstance(indices, Symbolic) else indices, axis)
 
 
 @op("GatherElements")
@@ -62,7 +63,7 @@ def gather_tuples(x: Tensor, indices: Value, *, batch_dims: int = 0) -> Tensor:
 
 @op("OneHot")
 def one_hot(indices: Tensor, depth: Const[Any], values: Tensor, *, axis: int) -> Tensor:
-    count, labels = int(scalar(depth)), expand_dims(indices, axis)
+    count, labels = whole(scalar(depth), np.floor, F32), expand_dims(indices, axis)
     labels = gathering.saturated(labels) if labels.dtype.is_integer else labels.astype(I32)
     is_hot = where(labels < 0, labels + count, labels) == iota(count, labels.ndim - 1 - axis % labels.ndim)
     return where(is_hot, values[1], values[0])

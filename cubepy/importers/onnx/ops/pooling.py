@@ -8,7 +8,7 @@ from typing import Any
 
 from cubepy.dsl.annotations import Const
 from cubepy.errors import UnsupportedOnnxError
-from cubepy.importers.onnx.ops.convolution import sliding
+from cubepy.importers.onnx.ops.convolution import sliding, sliding_over
 from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.ops.scattering import scattered
@@ -16,19 +16,20 @@ from cubepy.importers.onnx.registry import Call, op
 from cubepy.importers.onnx.values import Value
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.pooling import sliding_maxima, sliding_means, sliding_sums
+from cubepy.nn.layers.spatial import least_size
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import creation, gathering, statistics
-from cubepy.tensors.ops.pooling import tap_coordinates
 
 Integers = Sequence[int]
 
 
 @op("MaxPool")
 def max_pool(x: Tensor, *, storage_order: int = 0, call: Call, **attributes: Any) -> Any:
+    if not call.wants(1):
+        padded, window = sliding_over(x, -math.inf if x.dtype.is_float else x.dtype.lowest, **attributes)
+        return sliding_maxima(padded, *window)[0]
     size = x.shape[2:]
     values, within = sliding_maxima(x, *sliding(size, **attributes))
-    if not call.wants(1):
-        return values
     if storage_order:  # the first spatial axis is the fastest
         along = [within // math.prod(size[k + 1 :]) % length for k, length in enumerate(size)]
         within = sum((along[k] * math.prod(size[:k]) for k in range(1, len(size))), along[0])
@@ -40,7 +41,8 @@ def max_pool(x: Tensor, *, storage_order: int = 0, call: Call, **attributes: Any
 def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Tensor:
     require_floats("an average pool", x)
     window, after, grid = sliding(x.shape[2:], **attributes)
-    overhangs = (tap_coordinates(window, k, grid[k]).max() >= n + after[k] for k, n in enumerate(x.shape[2:]))
+    axes = zip(least_size(grid, window), window.padding, x.shape[2:], after, strict=True)
+    overhangs = (least + before > length + end for least, before, length, end in axes)
     if count_include_pad and max(window.dilation) > 1 and any(overhangs):
         # Without dilations, PyTorch settles it: what overhangs the padding does not count.
         raise UnsupportedOnnxError(

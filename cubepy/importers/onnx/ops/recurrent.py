@@ -76,7 +76,7 @@ def layer(
     blank = creation.zeros((len(reversals), x.shape[1], recurrences.shape[-1]), x.dtype)
     initial = (hidden, cell) if len(usual) == 3 else (hidden,)
     starts = [blank if given is None else given.swapaxes(0, 1) if layout else given for given in initial]
-    is_live = None if lengths is None else iota(len(x), 2) < lengths[:, None]
+    is_live = None if lengths is None else iota(x.shape[0], 2) < lengths[:, None]
 
     def run(k: int) -> tuple[Tensor, State]:
         input_weight, hidden_weight = weights[k], recurrences[k]  # once, or each step would add a gradient of them

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.annotations import Const
 from cubepy.dsl.types import F32, F64, widened
-from cubepy.errors import OnnxError, ShapeError
+from cubepy.errors import OnnxError, ShapeError, VariableSizeError
 from cubepy.importers.onnx.registry import Call, one_of, op
-from cubepy.nn.layers.resampling_axes import number, places_along, resample_filtered, resample_nearest, scaled_length
+from cubepy.importers.onnx.size_arithmetic import in_floats, whole
+from cubepy.nn.layers.resampling_axes import number, places_along, resample_filtered, resample_nearest
 from cubepy.runtime.arrays import require_indexable
-from cubepy.runtime.sizes.symbols import always_equal
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Real, always_equal, highest, varies
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import checks, creation, joining, views
 from cubepy.tensors.ops.quotients import nearest_quotient, quotient_error
@@ -75,10 +79,8 @@ class Axis(NamedTuple):
     @property
     def repeats(self) -> int:
         """The scale, if it is known to be whole, or else 0."""
-        if not all(isinstance(each, int | float) for each in self.scale):
-            return 0
         times, rest = divmod(self.scale[0], self.scale[1])
-        return 0 if rest else int(times)
+        return int(times) if always_equal(rest, 0) and not varies(times) else 0
 
 
 def _difference(a: tuple[Any, Any], b: tuple[Any, Any]) -> Any:
@@ -86,12 +88,30 @@ def _difference(a: tuple[Any, Any], b: tuple[Any, Any]) -> Any:
     return a[0] * b[1] - b[0] * a[1]
 
 
+def _as_ratio(scale: Any) -> tuple[Any, Any]:
+    if type(scale) is not Real:
+        return scale, 1
+    if scale.function is operator.truediv and all(
+        varies(x) or (type(x) is not Real and x % 1 == 0) for x in scale.operands
+    ):
+        top, bottom = (x if varies(x) else int(x) for x in scale.operands)
+        return top, bottom
+    raise VariableSizeError(f"its scale, `{scale}`, is no ratio of sizes. Leave that axis out of dynamic_shapes.")
+
+
 def _axes(lengths: Sequence[int], roi: Any, scales: Any, sizes: Any, policy: str) -> list[Axis]:
-    if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths) or any(n < 0 for n in scales or sizes):
+    if (
+        bool(scales) == bool(sizes)
+        or len(scales or sizes) != len(lengths)
+        or any(type(n) is not Real and n < 0 for n in scales or sizes)
+    ):
         raise OnnxError(f"it needs either scales or sizes for {len(lengths)} axes, and got {scales} and {sizes}")
     if scales:  # rounded to f32, so that 10 times 0.7 is 7
-        sizes = [n if scale == 1 else scaled_length(n, scale, F32) for n, scale in zip(lengths, scales, strict=True)]
-        ratios = [(float(scale), 1) for scale in scales]
+        ratios, pairs = list(map(_as_ratio, scales)), zip(lengths, scales, strict=True)
+        sizes = [
+            n if type(by) is float and by == 1 else whole(in_floats(operator.mul, F32, n, by), np.floor, F32)
+            for n, by in pairs
+        ]
     else:
         ratios = list(zip(sizes, lengths, strict=True))
         if one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller") != "stretch":
@@ -127,13 +147,17 @@ def resize(
     chosen = checks.as_axes(tuple(axes or range(x.ndim)), x.shape)
     changes = _axes([x.shape[k] for k in chosen], roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     is_nearest = one_of("mode", mode, "nearest", "linear", "cubic") == "nearest"
-    if scales and not crops and all(change.places == change.length for change in changes):
+    # Variable sizes that happen to be equal need a plan of their own only if resampling would move pixels then.
+    shifts = coordinate_transformation_mode == "tf_half_pixel_for_nn" or keep_aspect_ratio_policy != "stretch"
+    is_slight = any(isinstance(by, SYMBOLIC) or 1 < by < 1.5 for by in scales or ())
+    same = operator.eq if crops or shifts or is_slight else always_equal
+    if not crops and all(same(change.places, change.length) for change in changes):
         return x  # as in ONNX Runtime and PyTorch, even for a scale of 1.1
     y = x if is_nearest else x.astype(widened(x.dtype) if x.dtype.is_float else F32)
     for axis, change in zip(chosen, changes, strict=True):
-        if always_equal(*change.scale) and change.crop == (0, 1):
+        if same(*change.scale) and change.crop == (0, 1):
             continue
-        if not change.places:
+        if not highest(change.places):
             y = views.along(y, axis, slice(0))
             continue
         if not change.length:

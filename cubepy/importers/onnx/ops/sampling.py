@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from cubepy.dsl.annotations import Const
 from cubepy.dsl.types import F32
 from cubepy.importers.onnx.ops.convolution import sliding
 from cubepy.importers.onnx.ops.elementwise import wide
@@ -23,6 +24,11 @@ def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, paddi
     images = x if mode == "nearest" or x.dtype.is_float else x.astype(F32)
     mode = mode if mode == "nearest" else f"bi{mode}"
     return sampling.grid_sample(images, grid, mode, padding_mode, bool(align_corners)).astype(x.dtype)
+
+
+@op("AffineGrid")
+def affine_grid(theta: Tensor, size: Const[Sequence[int]], *, align_corners: int) -> Tensor:
+    return sampling.affine_grid(theta, size, bool(align_corners))
 
 
 @op("DeformConv")

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cubepy.dsl.annotations import Const
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import I64, HostArray
 from cubepy.errors import ShapeError
 from cubepy.importers.onnx.registry import Call, one_of, op, scalar
-from cubepy.importers.onnx.values import Value, dtype_of, read_back
+from cubepy.importers.onnx.size_arithmetic import in_floats, whole
+from cubepy.importers.onnx.values import Symbolic, Value, dtype_of, host_value, read_back
 from cubepy.nn.layers.resampling import pixel_shuffle, pixel_unshuffle
+from cubepy.runtime.sizes.symbols import SYMBOLIC, always_equal, highest, maximum, minimum
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import arithmetic, checks, creation, grids, joining, views
 from cubepy.tensors.ops import axes as moving
@@ -28,18 +31,22 @@ def identity(x: Value) -> Value:
 
 
 @op("Shape", folds=False, inspects=(0,))
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> HostArray:
-    return np.array(x.shape[start:end], np.int64)
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    sizes = x.shape[start:end]
+    return host_value(sizes, (len(sizes),), I64)
 
 
 @op("Size", folds=False, inspects=(0,))
-def size_of(x: Value) -> HostArray:
-    return np.array(x.size, np.int64)
+def size_of(x: Value) -> Value:
+    return host_value([x.size], (), I64)
 
 
 @op("Reshape")
 def reshape(x: Tensor, shape: Const[Integers], *, allowzero: int = 0) -> Tensor:
-    return x.reshape([size if size or allowzero else x.shape[k] for k, size in enumerate(shape)])
+    def is_copied(k: int) -> bool:
+        return not allowzero and not always_equal(x.shape[k : k + 1], (shape[k],)) and shape[k] == 0
+
+    return x.reshape([x.shape[k] if is_copied(k) else size for k, size in enumerate(shape)])
 
 
 @op("Flatten")
@@ -80,7 +87,7 @@ def concat(*xs: Tensor, axis: int) -> Tensor:
 
 def pieces(x: Tensor, lengths: Integers, axis: int) -> list[Tensor]:
     axis = checks.as_axis(axis, x.shape)
-    if sum(lengths) != x.shape[axis] or min(lengths, default=0) < 0:
+    if sum(lengths) != x.shape[axis] or any(length < 0 for length in lengths):
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into lengths {list(lengths)}")
     return [views.along(x, axis, slice(*ends)) for ends in itertools.pairwise((0, *itertools.accumulate(lengths)))]
 
@@ -92,16 +99,14 @@ def split(
     if not split:
         length, count = x.shape[checks.as_axis(axis, x.shape)], num_outputs or len(call.node.outputs)
         each = -(-length // count)
-        split = [max(min(each, length - k * each), 0) for k in range(count)]
+        split = [minimum((k + 1) * each, length) - minimum(k * each, length) for k in range(count)]
     return tuple(pieces(x, split, axis))
 
 
 def _clamped(start: int, end: int, step: int, length: int) -> slice:
     """Unlike in Python, a backward slice that starts before the first element still takes it."""
-    start, end, _ = slice(max(start, -length), end, step).indices(length)
-    count = len(range(start, end, step))
-    step = step if count > 1 else 1
-    return slice(start, start + count * step if start + count * step >= 0 else None, step) if count else slice(0, 0)
+    reach = max(highest(length), 1)
+    return slice(maximum(start, -length) if step < 0 else start, end, max(-reach, min(step, reach)))
 
 
 @op("Slice")
@@ -135,16 +140,18 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for k, axis in enumerate(chosen):
         widths[axis] = pads[k], pads[k + len(chosen)]
-    kept = x[tuple(slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, widths, strict=True))]
+    kept = x[
+        tuple(slice(maximum(-a, 0), maximum(n + minimum(b, 0), 0)) for n, (a, b) in zip(x.shape, widths, strict=True))
+    ]
     if one_of("mode", mode, "constant", "reflect", "edge", "wrap") != "constant":
-        return joining.pad(kept, [(max(a, 0), max(b, 0)) for a, b in widths], mode)
+        return joining.pad(kept, [(maximum(a, 0), maximum(b, 0)) for a, b in widths], mode)
     shape = creation.as_shape([a + n + b for n, (a, b) in zip(x.shape, widths, strict=True)])
     if constant_value is None or not constant_value.size:
         filled = creation.full(shape, value, x.dtype)
     else:
         filled = views.broadcast_to(call.place.tensor(constant_value).reshape(()), shape)
-    inside = tuple(slice(max(a, 0), max(a, 0) + n) for n, (a, _) in zip(kept.shape, widths, strict=True))
-    return views.replaced(filled, inside, kept) if kept.size else filled
+    inside = tuple(slice(maximum(a, 0), maximum(a, 0) + n) for n, (a, _) in zip(kept.shape, widths, strict=True))
+    return views.replaced(filled, inside, kept) if highest(kept.size) else filled
 
 
 @op("DepthToSpace")
@@ -167,8 +174,8 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("Trilu")
 def triangle(x: Tensor, k: Const[Any] = None, *, upper: int) -> Tensor:
-    reach = max(x.shape[-2:])
-    return (grids.triu if upper else grids.tril)(x, max(-reach, min(scalar(k) or 0, reach)))
+    reach = max(map(highest, x.shape[-2:]))
+    return (grids.triu if upper else grids.tril)(x, 0 if k is None else maximum(-reach, minimum(scalar(k), reach)))
 
 
 @op("ConstantOfShape")
@@ -184,9 +191,14 @@ def eye_like(x: Tensor, *, k: int, dtype: int = 0, call: Call) -> Tensor:
 
 
 @op("Range")
-def count(start: Value, limit: Const[Any], delta: Const[Any], *, stash_type: int = 1, call: Call) -> Tensor:
+def count(start: Value | Symbolic, limit: Const[Any], delta: Const[Any], *, stash_type: int = 1, call: Call) -> Tensor:
     dtype, first = dtype_of(start), read_back(start, "its `start`").item()
     last, step = scalar(limit), scalar(delta)
+    if dtype.is_float and any(isinstance(each, SYMBOLIC) for each in (first, last, step)):
+        steps = whole(
+            in_floats(operator.truediv, dtype, in_floats(operator.sub, dtype, last, first), step), np.ceil, dtype
+        )
+        return grids.arange(maximum(steps, 0), dtype=call.place.held(dtype)) * step + first
     if dtype.is_float:  # the count is rounded as in the model's own dtype
         rounded = np.promote_types(dtype.dtype, np.float32).type
         last = first + (math.ceil(rounded(last - first) / rounded(step)) - 0.5) * step

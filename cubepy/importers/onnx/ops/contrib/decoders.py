@@ -14,6 +14,7 @@ from cubepy.importers.onnx.ops.elementwise import wide
 from cubepy.importers.onnx.ops.indexing import iota
 from cubepy.importers.onnx.registry import scalar
 from cubepy.nn.layers.positions import rotated
+from cubepy.runtime.sizes.symbols import always_equal, maximum, minimum
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite, creation, gathering, joining, views
 
@@ -53,7 +54,7 @@ def _extended(past: Tensor, new: Tensor, first: Tensor, length: int) -> Any:
     """A cache of `length`: each sequence's `first` old tokens, then its new ones, then zeros."""
     old = joining.pad(past.astype(new.dtype), [(0, 0), (0, 0), (0, length - past.shape[2]), (0, 0)])
     place, count = iota(length, 1) - first, new.shape[2]
-    moved = new if count == 1 else gathering.take_along_axis(new, composite.clip(place, 0, count - 1), 2)
+    moved = new if always_equal(count, 1) else gathering.take_along_axis(new, composite.clip(place, 0, count - 1), 2)
     return where(place < 0, old, where(place < count, moved, 0))
 
 
@@ -116,8 +117,8 @@ def grouped_attention(
     room = 0 if past_key is None else past_key.shape[2]
     if key.shape[2] != count or not count <= total:
         raise ShapeError(f"{count} queries need as many new keys, within the total of {total}, and got {key.shape[2]}")
-    is_prompt, length = total == count, max(total, room)
-    lowest, highest = (0, count) if is_prompt else (count - 1, min(total, room + count))
+    is_prompt, length = total == count, maximum(total, room)
+    lowest, highest = (0, count) if is_prompt else (count - 1, minimum(total, room + count))
     last = gathering.as_positions(query._node.queue, seqlens_k, highest, "seqlens_k", lowest).reshape(batch, 1, 1, 1)
     first = creation.zeros_like(last) if is_prompt else last + 1 - count
     if do_rotary:
@@ -129,7 +130,7 @@ def grouped_attention(
         cosine, sine = _turns(positions, cosines, sines)
         query, key = (rotated(each, cosine, sine, bool(rotary_interleaved)) for each in (query, key))
     caches = key, value
-    if past_key is not None and past_value is not None and length != count:
+    if past_key is not None and past_value is not None and not always_equal(length, count):
         caches = _extended(past_key, key, first, length), _extended(past_value, value, first, length)
     elif not is_prompt:
         raise ShapeError(f"a total of {total} tokens, of which {count} are new, needs `past_key` and `past_value`")
