@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cubepy.cli import arrays
+from cubepy.cli import arrays, dims
 from cubepy.cli.scripts import names_in
 from cubepy.cli.terminal import shown_lines
 from cubepy.dsl.types import HostArray
@@ -24,9 +24,7 @@ def _sizes(text: str) -> list[int]:
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
-        "export", help="write a model as a bundle", description="Write a model as a bundle, for its inputs' shapes."
-    )
+    parser = commands.add_parser("export", help="write a model as a bundle", description="Write a model as a bundle.")
     parser.set_defaults(run=_export)
     default, add = " (default: %(default)s)", parser.add_argument
     add("model", metavar="MODEL", help="FILE.onnx, FILE.py:NAME, or FILE.py:NAME() to call NAME for the model")
@@ -36,6 +34,8 @@ def add_to(commands: Any) -> None:
     add("--width", action="append", default=[], metavar="PATTERN=WIDTH", help="that of some weights, as in 'fc.*=f16'")
     add("--profile", choices=PROFILES, default="portable", help="what kernels may use" + default)
     add("--batch-sizes", type=_sizes, default=[], metavar="N,N", help="further sizes of axis 0")
+    add("--dim", action="append", default=[], metavar="NAME=[MIN..]MAX", help=dims.HELP)
+    add("--axis", action="append", default=[], metavar="INPUT:AXIS=NAME", help="an axis of an example that is that dim")
     add("--metadata", action="append", default=[], metavar="KEY=TEXT", help="text to carry; KEY=@FILE reads it")
     add("--device", help="the one on which errors are measured")
 
@@ -73,17 +73,19 @@ def _load(where: str) -> tuple[Any, Path]:
     return names[name]() if is_called else names[name], Path(file)
 
 
-def _declared(name: str, shape: Any, dtype: Any, batch_size: int) -> HostArray:
+def _declared(name: str, shape: Any, dtype: Any, batch_size: int, sizes: dict[str, int]) -> HostArray:
+    shape = shape and tuple(sizes.get(size, size) for size in shape)
     if dtype is None or shape is None or not all(isinstance(size, int) for size in shape[1:]):
         axes = "any" if shape is None else ",".join(str(size or "?") for size in shape)
         raise ArgumentError(
-            f"the sizes of `{name}` may vary ({axes}). Give it as {name}=FILE.npy or {name}={dtype}[...]."
+            f"the sizes of `{name}` may vary ({axes}). Give it as {name}=FILE.npy or {name}={dtype}[...], or "
+            "bound its named axes with --dim NAME=MAX."
         )
     return arrays.dummy(dtype, tuple(size if isinstance(size, int) else batch_size for size in shape))
 
 
-def _example(model: Any, words: Iterable[str]) -> Any:
-    unnamed, named = arrays.parse(words)
+def _example(model: Any, words: Iterable[str], bounds: dims.Bounds) -> Any:
+    unnamed, named = arrays.parse(bounds.sized(words))
     if not hasattr(model, "input_shapes"):
         if bool(unnamed) == bool(named):
             raise ArgumentError(f"give the model's example inputs, all with names or all without: {arrays.HELP}")
@@ -93,8 +95,10 @@ def _example(model: Any, words: Iterable[str]) -> Any:
         raise ArgumentError(f"the model's inputs are {', '.join(names) or 'none'}. Give each at most once.")
     named |= zip(names, unnamed, strict=False)
     batch_size = next((len(array) for array in given if array.ndim), 1)
-    declared = zip(names, model.input_shapes, model.input_dtypes, strict=True)
-    named |= {name: _declared(name, shape, dtype, batch_size) for name, shape, dtype in declared if name not in named}
+    sizes = bounds.declare(dict(zip(names, model.input_shapes, strict=True)), named)
+    for name, shape, dtype in zip(names, model.input_shapes, model.input_dtypes, strict=True):
+        if name not in named:
+            named[name] = _declared(name, shape, dtype, batch_size, sizes)
     return {name: named[name] for name in names}
 
 
@@ -102,6 +106,7 @@ def _export(options: argparse.Namespace) -> None:
     from cubepy.deploy import export
 
     widths = _pairs("--width", options.width)
+    bounds = dims.Bounds(_pairs("--dim", options.dim), _pairs("--axis", options.axis))
     metadata = {key: _text(given) for key, given in _pairs("--metadata", options.metadata).items()}
     with device(options.device):
         model, file = _load(options.model)
@@ -109,5 +114,7 @@ def _export(options: argparse.Namespace) -> None:
         if output.suffix.lower() in (".onnx", ".py", ".npy", ".npz", ".safetensors"):
             raise ArgumentError(f"a bundle would replace {output}. Give it a name that ends in .cube.")
         settings = {name: getattr(options, name) for name in ("weights", "profile", "batch_sizes")}
-        report = export(model, _example(model, options.inputs), output, widths=widths, metadata=metadata, **settings)
+        example = _example(model, options.inputs, bounds)
+        settings["dynamic_shapes"] = bounds.dynamic_shapes(example)
+        report = export(model, example, output, widths=widths, metadata=metadata, **settings)
     print(shown_lines(f"wrote {output}\n{report}"))

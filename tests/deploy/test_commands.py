@@ -11,6 +11,7 @@ import pytest
 import cubepy as cb
 from cubepy import cli
 from cubepy.deploy.format import writer
+from cubepy.errors import ShapeError
 from tests import rigs
 from tests.deploy import models, probes
 
@@ -79,6 +80,28 @@ def test_from_onnx_to_outputs(command):
         models.assert_same(outputs, {"file": np.array([[2, 0], [4, 4]]), "negated": -X})
 
 
+def test_bounds_for_the_named_axes_of_an_onnx_file(command):
+    assert command("export", "picker.onnx", "--dim", "batch=9", "--dim", "length=2..6/2")[0] == 0
+    assert command("export", "picker.onnx", "f32[5,3]", "--dim", "batch=9", "--dim", "length=6", "-o", "b.cube")[0] == 0
+    for file, shape in [("picker", (1, 2)), ("picker", (9, 6)), ("b", (2, 1))]:
+        rng = np.random.default_rng(0)
+        x, ids = rng.standard_normal((shape[0], 3), np.float32), rng.integers(0, 3, shape, np.int32)
+        np.testing.assert_array_equal(cb.deploy.load(f"{file}.cube")(x, ids)[0], np.take_along_axis(x, ids, 1))
+    with pytest.raises(ShapeError, match=r"length.* from 2 to 6 in multiples of 2"):
+        cb.deploy.load("picker.cube")(x, ids)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["f32[rows,3]", "x=f32[rows,3]", "x.npy --axis 0:0=rows", "x=x.npy --axis x:-2=rows", "x=x.npy --axis 0:0=rows"],
+)
+def test_bounds_for_any_axis(words, command):
+    assert command("export", "net.py:double", *words.split(), "--dim", "rows=0..7")[0] == 0
+    for rows in (0, 1, 7):
+        x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
+        np.testing.assert_array_equal(cb.deploy.load("net.cube")(x), 2 * x, strict=True)
+
+
 def test_from_python_with_options(command):
     Path("labels.txt").write_bytes("é\r\n\x1b[2Jb".encode("utf-8-sig"))
     options = "--weights", "int4", "--width", "w*=int8", "--metadata", "labels=@labels.txt", "--metadata", "a=b=c"
@@ -141,6 +164,14 @@ def test_a_player_is_written_and_never_over_other_work(command, kind, edited):
         ("export picker.onnx", "the sizes of `ids` may vary (batch,length)"),
         ("export picker.onnx y=x.npy", "inputs are x, ids"),
         ("export picker.onnx -o picker.onnx", "would replace picker.onnx"),
+        ("export picker.onnx --dim length=4 --dim rows=4", "no axis is named `rows`. The model names batch, length."),
+        ("export picker.onnx --dim length=4-8", "--dim takes bounds such as length=512"),
+        ("export picker.onnx --dim length=8..4", "has no sizes"),
+        ("export picker.onnx ids=i32[1,9] --dim length=4", "`length` is 9 in axis 1 of `ids`"),
+        ("export net.py:double f32[rows,3]", "--dim rows=MAX"),
+        ("export net.py:double x.npy --dim rows=4 --axis y:0=rows", "names the input 'y', and the inputs are 0"),
+        ("export net.py:double x.npy --dim rows=4 --axis 0=rows", "--axis takes an input's name or position"),
+        ("export net.py:double x.npy --dim rows=4 --axis 0:2=rows", "`x` has 2 axes"),
         ("export absent.onnx", "absent.onnx"),
         ("export net.py x.npy", "name the model as net.py:NAME"),
         ("export net.py:triple x.npy", "no module or function `triple`"),
