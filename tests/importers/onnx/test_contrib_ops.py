@@ -87,6 +87,15 @@ def test_activations_and_products(cpu):
     for name, numbers in fused.items():
         named = dict(zip(["activation_alpha", "activation_beta"], numbers, strict=False))
         check("FusedGemm", x[0], floats(4, 7), floats(4), transB=1, beta=0.5, activation=name, **named)
+    for name in ("Softsign", "Softplus", "Elu", "ThresholdedRelu", "Selu", "ScaledTanh"):
+        taken = {
+            "Elu": ["alpha"],
+            "ThresholdedRelu": ["alpha"],
+            "Selu": ["gamma", "alpha"],
+            "ScaledTanh": ["alpha", "beta"],
+        }
+        named = {f"activation_{key}": 0.7 + k for k, key in enumerate(taken.get(name, []))}
+        check("FusedGemm", x[0], floats(7, 4), activation=name, **named)
     for name, numbers in {**fused, "Clip": [-0.5, 1.0]}.items():
         options = {"activation": name, "group": 2, "pads": [1, 0, 1, 1]} | (
             {"activation_params": numbers} if numbers else {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from cubepy.importers.onnx.contrib import contrib
@@ -12,19 +12,14 @@ from cubepy.nn.layers import activation
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import composite
 
-FUSED: dict[str, tuple[Callable[..., Any], int]] = {  # each with how many parameters it takes
-    **{name: ACTIVATIONS[name.lower()] for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "Elu")},
-    **{name: ACTIVATIONS[name.lower()] for name in ("LeakyRelu", "ThresholdedRelu", "HardSigmoid", "ScaledTanh")},
-    "Clip": (composite.clip, 2),
-    "HardSwish": (activation.hardswish, 0),
-    "Selu": (lambda x, alpha=1.67326319, gamma=1.05070102: activations.selu(x, alpha=alpha, gamma=gamma), 2),
-    "": (lambda x: x, 0),
+FUSED: dict[str, Callable[..., Any]] = {
+    **{name: ACTIVATIONS[name.lower()][0] for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "Elu")},
+    **{name: ACTIVATIONS[name.lower()][0] for name in ("LeakyRelu", "ThresholdedRelu", "HardSigmoid", "ScaledTanh")},
+    "Clip": composite.clip,
+    "HardSwish": activation.hardswish,
+    "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: activations.selu(x, alpha=alpha, gamma=gamma),
+    "": lambda x: x,
 }
-
-
-def activated(x: Tensor, name: str, parameters: Sequence[float]) -> Any:
-    function, count = FUSED[name]
-    return function(x, *parameters[:count])
 
 
 @contrib("Gelu", "BiasGelu")

@@ -7,7 +7,7 @@ from typing import Any
 
 from cubepy.importers.onnx.contrib import contrib
 from cubepy.importers.onnx.ops import convolution, linear
-from cubepy.importers.onnx.ops.contrib.activations import FUSED, activated
+from cubepy.importers.onnx.ops.contrib.activations import FUSED
 from cubepy.importers.onnx.registry import Call
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.axes import moveaxis
@@ -52,8 +52,8 @@ def fused_gemm(
     call: Call,
 ) -> Any:
     y = linear.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, call=call)
-    given = activation_alpha, activation_beta, activation_gamma
-    return activated(y, activation, [each for each in given if each is not None])
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return FUSED[activation](y, **{name: value for name, value in given.items() if value is not None})
 
 
 @contrib("FusedConv", like="Conv", passes=WINDOW, only={"activation": tuple(FUSED)})
@@ -70,4 +70,4 @@ def fused_convolution(
     **attributes: Any,
 ) -> Any:
     y = convolution.convolution(x, weight, bias, group=group, call=call, **attributes)
-    return activated(y if residual is None else y + residual, activation, activation_params)
+    return FUSED[activation](y if residual is None else y + residual, *activation_params)
