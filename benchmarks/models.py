@@ -59,7 +59,7 @@ NETWORKS = {"resnet18": ResNet18, "mobilenetv2": MobileNetV2, "minilm": MiniLM, 
 TITLES = {"resnet18": "ResNet-18", "mobilenetv2": "MobileNetV2", "minilm": "MiniLM-L6", "distilgpt2": "distilgpt2"}
 
 
-def _drawn(rng, name, shape):
+def drawn(rng, name, shape):
     """Scaled so that the input, and not the biases, decides the output, and so that f16 holds every activation."""
     if name.endswith("num_batches_tracked"):
         return np.zeros(shape, np.int32)
@@ -75,7 +75,7 @@ def _drawn(rng, name, shape):
 def weights(name):
     """A network's state, as NumPy arrays."""
     rng = np.random.default_rng(0)
-    state = {key: _drawn(rng, key, value.shape) for key, value in NETWORKS[name]().state_dict().items()}
+    state = {key: drawn(rng, key, value.shape) for key, value in NETWORKS[name]().state_dict().items()}
     if name == "distilgpt2":
         state["position.weight"] *= 50  # or it would write one token over and over
     return state

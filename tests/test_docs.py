@@ -74,6 +74,14 @@ def run_page(text, folder, monkeypatch):
             try:
                 exec(compile(code, str(path), "exec"), vars(module))
                 cb.device().sync()
+            except ModuleNotFoundError as error:
+                if error.name not in ("torch", "transformers"):
+                    raise
+                rigs.lacking("the docs that need PyTorch", "run `python3 scripts/run.py install peers`")
+            except OSError as error:
+                if "huggingface.co" not in str(error):
+                    raise
+                rigs.lacking("the docs that download a model", "let this machine reach Hugging Face")
             except cb.CubeError as error:
                 if missing := re.match(r"there is no (vulkan device|wgpu device|device '(vulkan|wgpu)')", str(error)):
                     rigs.lacking(f"the docs that need the {missing[2] or missing[1]}", rigs.GET_DRIVER)

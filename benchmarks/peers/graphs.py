@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.models import mobile_blocks
 
-HEADS, EPSILON = 12, 1e-12  # MiniLM's
+HEADS, EPSILON = 12, 1e-12  # of each transformer here
 
 
 def _pair(weights, name):
@@ -57,7 +57,50 @@ def minilm(graph, weights, tokens):
     return graph.mean_of_tokens(x)
 
 
-NETWORKS = {"resnet18": resnet18, "mobilenetv2": mobilenetv2, "minilm": minilm}
+def resnet50(graph, layers, x):
+    """This and the next two take what `published.layers` gives, and only ONNX Runtime's writer."""
+    units = []
+    for (weight, _), (scale, shift, mean, variance) in zip(layers["conv"], layers["batch_norm"], strict=True):
+        scale = scale / np.sqrt(variance + 1e-5)
+        units.append((weight * scale[:, None, None, None], shift - mean * scale))
+    x, channels = graph.max_pool(graph.conv(x, *units.pop(0), stride=2, then="relu")), 64
+    while units:
+        widens = len(units[0][0]) > channels  # so the first unit is a shortcut
+        stride, shortcut = 2 if widens and channels > 64 else 1, units.pop(0) if widens else None
+        y = graph.conv(graph.conv(x, *units.pop(0), then="relu"), *units.pop(0), stride=stride, then="relu")
+        y, channels = graph.conv(y, *units[0]), len(units.pop(0)[0])
+        x = graph.relu(graph.add(y, graph.conv(x, *shortcut, stride=stride) if widens else x))
+    return graph.classify(x, *layers["linear"][0])
+
+
+def _blocks(linears, norms):
+    return [(linears[6 * k : 6 * k + 6], norms[2 * k : 2 * k + 2]) for k in range(len(linears) // 6)]
+
+
+def vit(graph, layers, x):
+    patches = graph.node("Conv", x, *layers["conv"][0], kernel_shape=[16, 16], strides=[16, 16])
+    patches = graph.node("Transpose", graph.node("Reshape", patches, [1, 768, -1]), perm=[0, 2, 1])
+    x = graph.add(graph.node("Concat", layers["cls_token"], patches, axis=1), layers["position_embeddings"])
+    for linears, norms in _blocks(layers["linear"], layers["layer_norm"]):
+        x = graph.add(graph.attention(graph.layer_norm(x, *norms[0], EPSILON), linears[:4], HEADS), x)
+        y = graph.gelu(graph.linear(graph.layer_norm(x, *norms[1], EPSILON), *linears[4]))
+        x = graph.add(graph.linear(y, *linears[5]), x)
+    first = graph.node("Gather", graph.layer_norm(x, *layers["layer_norm"][-1], EPSILON), 0, axis=1)
+    return graph.linear(first, *layers["linear"][-1])
+
+
+def bert(graph, layers, tokens):
+    (words,), (positions,), (kinds,) = layers["embedding"]
+    x = graph.embed(tokens, words, positions[: graph.shape[1]] + kinds[0])
+    x = graph.layer_norm(x, *layers["layer_norm"][0], EPSILON)
+    for linears, norms in _blocks(layers["linear"], layers["layer_norm"][1:]):
+        x = graph.layer_norm(graph.add(graph.attention(x, linears[:4], HEADS), x), *norms[0], EPSILON)
+        y = graph.linear(graph.gelu(graph.linear(x, *linears[4])), *linears[5])
+        x = graph.layer_norm(graph.add(y, x), *norms[1], EPSILON)
+    return x
+
+
+NETWORKS = {each.__name__: each for each in (resnet18, mobilenetv2, minilm, resnet50, vit, bert)}
 
 
 def finished(name, output):

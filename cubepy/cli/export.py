@@ -12,6 +12,7 @@ from cubepy.cli.scripts import names_in
 from cubepy.cli.terminal import shown_lines
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError
+from cubepy.nn.foreign import imported, is_pytorch_model
 from cubepy.runtime.device import device
 from cubepy.runtime.profiles import PROFILES
 
@@ -27,8 +28,10 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("export", help="write a model as a bundle", description="Write a model as a bundle.")
     parser.set_defaults(run=_export)
     default, add = " (default: %(default)s)", parser.add_argument
-    add("model", metavar="MODEL", help="FILE.onnx, FILE.py:NAME, or FILE.py:NAME() to call NAME for the model")
-    add("inputs", nargs="*", metavar="INPUT", help=f"examples: {arrays.HELP}. An ONNX file may need none.")
+    add(
+        "model", metavar="MODEL", help="FILE.onnx, FILE.pt2, FILE.py:NAME, or FILE.py:NAME() to call NAME for the model"
+    )
+    add("inputs", nargs="*", metavar="INPUT", help=f"examples: {arrays.HELP}. ONNX and .pt2 may need none.")
     add("--output", "-o", type=Path, metavar="FILE", help="(default: the model's name with .cube, in this folder)")
     add("--weights", choices=("f32", "f16", "int8", "int4"), default="f32", help="how to store them" + default)
     add("--width", action="append", default=[], metavar="PATTERN=WIDTH", help="that of some weights, as in 'fc.*=f16'")
@@ -58,19 +61,19 @@ def _text(given: str) -> str:
 
 def _load(where: str) -> tuple[Any, Path]:
     """The model, and its file."""
-    from cubepy.deploy import load_onnx
+    from cubepy.deploy import load_onnx, load_torch
 
     file, _, name = where.rpartition(":")
     if not (file and name.removesuffix("()").isidentifier()):
         if where.lower().endswith(".py"):
             raise ArgumentError(f"name the model as {where}:NAME")
-        return load_onnx(where), Path(where)
+        return (load_torch if where.lower().endswith(".pt2") else load_onnx)(where), Path(where)
     names, is_called, name = names_in(file), name.endswith("()"), name.removesuffix("()")
-    if not callable(names.get(name)):
+    if not (callable(names.get(name)) or is_pytorch_model(names.get(name))):
         raise ArgumentError(f"{file} has no module or function `{name}`")
     if isinstance(names[name], type) and not is_called:
         raise ArgumentError(f"`{name}` is a class. Name a model with its weights, or a function that returns one.")
-    return names[name]() if is_called else names[name], Path(file)
+    return imported(names[name]() if is_called else names[name]), Path(file)
 
 
 def _declared(name: str, shape: Any, dtype: Any, batch_size: int, sizes: dict[str, int]) -> HostArray:
@@ -111,7 +114,7 @@ def _export(options: argparse.Namespace) -> None:
     with device(options.device):
         model, file = _load(options.model)
         output = options.output or Path(f"{file.stem}.cube")
-        if output.suffix.lower() in (".onnx", ".py", ".npy", ".npz", ".safetensors"):
+        if output.suffix.lower() in (".onnx", ".pt2", ".py", ".npy", ".npz", ".safetensors"):
             raise ArgumentError(f"a bundle would replace {output}. Give it a name that ends in .cube.")
         settings = {name: getattr(options, name) for name in ("weights", "profile", "batch_sizes")}
         example = _example(model, options.inputs, bounds)

@@ -44,7 +44,7 @@ def add_to(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     default, limits, add = " (default: %(default)s)", Limits(), parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .cube or .onnx file")
+    add("model", type=Path, metavar="MODEL", help="a .cube, .onnx or .pt2 file")
     add("--name", help="the model's name in URLs (default: the file's, without its suffix)")
     add("--host", default="127.0.0.1", help="the address to listen on" + default)
     add("--port", type=_port, default=8000, help="0 picks a free one" + default)

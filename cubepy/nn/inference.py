@@ -14,6 +14,7 @@ from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
 from cubepy.dsl.types import U32, HostArray
 from cubepy.errors import DTypeError, ExportError
+from cubepy.nn.foreign import imported
 from cubepy.nn.module import Module
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device, device
@@ -74,7 +75,7 @@ class Inference:
     """A model with its example inputs."""
 
     def __init__(self, model: Any, example_inputs: Any) -> None:
-        self.model = model.module if isinstance(model, Model) else model
+        self.model = model.module if isinstance(model, Model) else imported(model)
         if not callable(self.model):
             raise DTypeError(f"the model must be a module or a function, not a {type(model).__name__}")
         self._keywords = tuple(example_inputs) if isinstance(example_inputs, Mapping) else ()
@@ -192,6 +193,12 @@ def _is_wide(given: Any) -> bool:
     return not isinstance(given, Tensor) and as_numpy(given).dtype.itemsize == 8
 
 
+def result_names(tree: trees.Tree, count: int) -> tuple[str, ...]:
+    """Of the `count` tensors in a result: by their keys and fields, or else by number."""
+    is_named = tree is not None and (tree[0] is not trees.OTHER and (tree[1] or hasattr(tree[0], "_fields")))
+    return tuple(_paths(tree, "")) if is_named else _numbered("output", count)
+
+
 def _numbered(stem: str, count: int) -> tuple[str, ...]:
     return (stem,) if count == 1 else tuple(f"{stem}_{k}" for k in range(count))
 
@@ -204,5 +211,7 @@ def _paths(tree: trees.Tree, path: str) -> list[str]:
     if not isinstance(kind, type) and labels[1] is not None:
         raise ExportError(f"a bundle returns only tensors, and the model returned a {labels[0].__name__}")
     keys = getattr(kind, "_fields", None) or labels or range(len(branches))
-    named = zip(keys, branches, strict=False)
+    named = list(zip(keys, branches, strict=False))
+    if kind in trees.HOLDERS:  # such as a cache, which has settings too
+        named = [(key, branch) for key, branch in named if branch is None or branch[0] is not trees.OTHER]
     return [name for key, branch in named for name in _paths(branch, f"{path}.{key}" if path else str(key))]

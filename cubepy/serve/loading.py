@@ -1,4 +1,4 @@
-"""A bundle or an ONNX file, loaded, warmed up and described."""
+"""A bundle, an ONNX file or a PyTorch program, loaded, warmed up and described."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ import numpy as np
 from cubepy.deploy.bundle import load
 from cubepy.errors import ArgumentError, BoundsError, KernelAssertionError, ShapeError
 from cubepy.importers.onnx import load_onnx
+from cubepy.importers.torch import load_torch
 from cubepy.nn.serving.serving import Serving
 from cubepy.runtime.device import Device
 from cubepy.serve.signature import ANY_SIZE, DATATYPES, Signature, TensorSpec, datatype_of
+
+_IMPORTERS: dict[str, tuple[Any, str]] = {".onnx": (load_onnx, "onnx_onnxv1"), ".pt2": (load_torch, "pytorch_export")}
 
 
 def _spec(name: str, shape: Iterable[int | str | None] | None, dtype: Any) -> TensorSpec:
@@ -23,17 +26,18 @@ def _spec(name: str, shape: Iterable[int | str | None] | None, dtype: Any) -> Te
 
 
 def _read(path: Path, device: Device) -> tuple[Any, Signature]:
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() not in _IMPORTERS:
         bundle = load(path, device)
         inputs, outputs = (tuple(_spec(*spec) for spec in specs) for specs in (bundle.inputs, bundle.outputs))
         return bundle, Signature("cubepy_bundle", inputs, outputs)
-    module = load_onnx(path, device=device)
+    importer, platform = _IMPORTERS[path.suffix.lower()]
+    module = importer(path, device=device)
     if None in (dtypes := module.input_dtypes + module.output_dtypes):
         name = (module.input_names + module.output_names)[dtypes.index(None)]
         raise ArgumentError(f"{path} does not declare `{name}` as a tensor of some type")
     inputs = tuple(map(_spec, module.input_names, module.input_shapes, module.input_dtypes))
     outputs = tuple(map(_spec, module.output_names, module.output_shapes, module.output_dtypes))
-    return module, Signature("onnx_onnxv1", inputs, outputs)
+    return module, Signature(platform, inputs, outputs)
 
 
 def _fixed_rows(path: Path, signature: Signature) -> int | None:

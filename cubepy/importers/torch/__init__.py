@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -36,10 +35,3 @@ def load_torch(
     from cubepy.importers.torch.loading import load
 
     return load(model, example_inputs, kwargs, dynamic_shapes, {} if ops is None else ops, device)
-
-
-def imported(model: Any) -> Any:
-    """`load_torch` of a PyTorch module or program. Anything else stays as it is."""
-    torch = sys.modules.get("torch")
-    is_foreign = torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
-    return load_torch(model) if is_foreign else model

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
@@ -47,9 +47,6 @@ class Trace:
     result_shapes: list[tuple[int | str, ...] | None]
     result_dtypes: list[ScalarType | None]
     changed: tuple[str, ...] = ()  # arguments that it changes, such as a cache. Then `results` has them too.
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
 
 def _graphs(module: Any) -> Iterator[Any]:
@@ -116,6 +113,10 @@ class _Leaf:
         self.number = number
 
 
+def _leaves(specs: Sequence[Any]) -> list[Any]:
+    return [each.arg.value if isinstance(each.arg, ConstantArgument) else _Leaf(k) for k, each in enumerate(specs)]
+
+
 def _nested(value: Any) -> tuple[trees.Tree, list[int]]:
     leaves: list[_Leaf] = []
     trees.register_holders(value, _Leaf)
@@ -124,8 +125,7 @@ def _nested(value: Any) -> tuple[trees.Tree, list[int]]:
 
 def _arguments(exported: Any, specs: Sequence[Any]) -> dict[str, Any]:
     """By name, with leaves for the tensors."""
-    leaves = [each.arg.value if isinstance(each.arg, ConstantArgument) else _Leaf(k) for k, each in enumerate(specs)]
-    args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
+    args, kwargs = pytree.tree_unflatten(_leaves(specs), exported.call_spec.in_spec)
     names = exported.module_call_graph[0].signature.forward_arg_names or ()
     return {names[k] if k < len(names) else f"args_{k}": value for k, value in enumerate(args)} | dict(kwargs)
 
@@ -166,7 +166,9 @@ def read(exported: Any, ops: UserOps, tries_ones: bool = False) -> Trace:
     if any(isinstance(target, Constant) for target, _ in writes):
         raise UnsupportedTorchError("the model writes a tensor that is a plain attribute. Register it as a buffer.")
     returned = [pair for pair in outputs if pair[0].kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)]
-    results, numbers = _nested(pytree.tree_unflatten(map(_Leaf, range(len(returned))), exported.call_spec.out_spec))
+    results, numbers = _nested(
+        pytree.tree_unflatten(_leaves([each for each, _ in returned]), exported.call_spec.out_spec)
+    )
     program.outputs = [slot for _, slot in writes] + [returned[k][1] for k in numbers]
     made = [examples.get(returned[k][0].arg.name) for k in numbers]
 

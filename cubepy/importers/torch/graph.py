@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from cubepy.dsl.types import HostArray, ScalarType
+from cubepy.tensors import Tensor
 
 
 class Kind(enum.Enum):
@@ -44,6 +45,13 @@ class Constant(NamedTuple):
     dtype: ScalarType
 
 
+class Check(NamedTuple):
+    """What an op gives to have the program's outputs raise unless a tensor of one bool is true."""
+
+    holds: Tensor
+    problem: str
+
+
 def slots_in(argument: Any) -> Iterator[int]:
     if isinstance(argument, Slot):
         yield argument.number
@@ -77,6 +85,3 @@ class Program:
     inputs: list[int]
     steps: list[Step]
     outputs: list[Any]  # slots, or Python values
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import sympy
-import torch
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.solve import try_solve
 
 from cubepy.errors import UnsupportedTorchError
+from cubepy.importers.torch.ops.sizes import ARITHMETIC
 from cubepy.kernels.layout import Shape
+from cubepy.runtime.sizes.symbols import maximum, minimum
+
+_FUNCTIONS = SimpleNamespace(**ARITHMETIC)
+_NAMES = {"math": _FUNCTIONS, "torch": _FUNCTIONS, "inf": math.inf, "max": maximum, "min": minimum}
 
 
 class Guard(NamedTuple):
@@ -22,7 +26,7 @@ class Guard(NamedTuple):
     code: CodeType
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
-        return bool(eval(self.code, {"math": math, "torch": torch, "inf": math.inf, "shapes": shapes}))
+        return bool(eval(self.code, {**_NAMES, "shapes": shapes}))
 
     def in_words(self, names: Sequence[str]) -> str:
         return re.sub(r"shapes\[(\d+)\]", lambda found: f"{names[int(found[1])]}.shape", self.text)

@@ -44,8 +44,8 @@ def leaf_names(arguments: Mapping[str, trees.Tree]) -> list[str]:
 def dtype_for(example: Any, float: ScalarType) -> ScalarType:
     """What PyTorch would be given for it. Only its own tensors are taken at their word."""
     if isinstance(example, torch.Tensor):
-        if example.dtype not in DTYPES:
-            raise UnsupportedTorchError(f"an input holds {example.dtype}, which cubepy lacks")
+        if example.dtype not in DTYPES or example.layout is not torch.strided or example.is_nested:
+            raise UnsupportedTorchError(f"an input is {example.dtype} in {example.layout}, which cubepy lacks")
         return DTYPES[example.dtype]
     own = example.dtype if isinstance(example, Tensor) else find_dtype(creation.as_numbers(example, None).dtype) or I32
     return float if own.is_float else I64 if own is I32 else own
@@ -126,8 +126,9 @@ class Inputs:
                 if before != size:
                     raise ShapeError(f"`{dim.name}` is {before} in the input `{where}`, and {size} in `{name}`")
 
-    def dims(self) -> list[dict[int, Dim]]:
-        return [{axis: own for axis, own in enumerate(shape) if isinstance(own, Dim)} for shape in self.shapes]
+    def dims(self) -> dict[tuple[int, int], Dim]:
+        axes = ((k, axis, own) for k, shape in enumerate(self.shapes) for axis, own in enumerate(shape))
+        return {(k, axis): own for k, axis, own in axes if isinstance(own, Dim)}
 
 
 def any_size(name: str, lowest: int | None = None, highest: Any = None) -> Dim:

@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from cubepy.dsl.types import F32, I64, ScalarType
-from cubepy.errors import DTypeError, ShapeError, TorchError
+from cubepy.errors import ExportError, ShapeError, TorchError
 from cubepy.importers.torch import inputs, weights
 from cubepy.importers.torch.dtypes import Place
 from cubepy.importers.torch.exported import Given, Trace, Weight
 from cubepy.importers.torch.graph import Constant
 from cubepy.importers.torch.inputs import Inputs
 from cubepy.importers.torch.running import run
+from cubepy.importers.torch.traces import Traces
 from cubepy.importers.torch.tracing import Modes, Tracer
 from cubepy.importers.torch.translation import UserOps
-from cubepy.kernels.layout import Shape
 from cubepy.nn.conversion import InputConverter
-from cubepy.nn.module import Parameter
+from cubepy.nn.inference import result_names
+from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device, current_device
 from cubepy.runtime.device import device as find_device
 from cubepy.runtime.sizes.dims import Dim
@@ -25,35 +29,30 @@ from cubepy.tensors import Tensor, trees
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.ops import overflow
 
-_MAX_TRACES = 64
+_CHANGE_FIRST = "Change the PyTorch module, and import it again."
 
 
-class _Traces:
-    """Those made so far, each with its modes. It is no container, so that nothing looks for weights in it."""
-
-    def __init__(self) -> None:
-        self.made: list[tuple[Modes, Trace]] = []
-
-
-class TorchModule(weights.Weights):
+class TorchModule(weights.Container):
     """Call it as PyTorch's module is called, with tensors or arrays. Its weights have PyTorch's names."""
 
     _rounds_inputs = True
-    _guarded = (*getattr(weights.Weights, "_guarded", ()), "_ops")
+    _guarded = (*Module._guarded, "_ops")
 
     def __init__(
         self, stored: Iterable[weights.Stored], ops: UserOps, device: Device | str | None, module: Any = None
     ) -> None:
-        self._ops, self._traces = tuple(ops.values()), _Traces()
+        tracer = None if module is None else Tracer(module, ops)
+        self._ops, self._traces = tuple(ops.values()), Traces(tracer)
         self._device = None if device is None else find_device(device)
-        self._tracer = None if module is None else Tracer(module, ops)
         self._inputs: Inputs | None = None
         self._only_mode: bool | None = None
-        self._parts = [""] if module is None else [name for name, _ in module.named_modules()]
-        self.input_names: tuple[str, ...] = self._tracer.positional if self._tracer else ()
+        self.input_names: tuple[str, ...] = tracer.positional if tracer else ()
+        self.output_names: tuple[str, ...] = ()
         if module is not None:
             weights.mirror(self, module)
         self._dtypes = weights.attach(self, stored, Place(find_device(device)))
+        self._parts = [name for name, _ in (self if module is None else module).named_modules()]
+        self._shapes = {name: weights.find(self, name).shape for name in self._dtypes}
         learned = (name for name in self._dtypes if isinstance(weights.find(self, name), Parameter))
         floats = [name for name in (*learned, *self._dtypes) if self._dtypes[name].is_float]
         self._float = self._dtypes[floats[0]] if floats else F32  # the model's own
@@ -61,31 +60,18 @@ class TorchModule(weights.Weights):
 
     def _keep(self, trace: Trace, mode: bool | None) -> None:
         """Makes it an exported program, which cannot be traced again."""
-        self._traces.made.append(((), trace))
-        self._only_mode = mode
+        self._traces, self._only_mode = Traces(None, trace), mode
         self.train(bool(mode))
         self._describe(Inputs(trace.arguments, trace.dtypes, trace.shapes), trace)
 
     def _declare(self, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> None:
         """Fixes its inputs, and traces it now, so that what is unsupported is refused now."""
-        assert self._tracer is not None
-        arguments, leaves = inputs.flattened(self._tracer.named(args, kwargs))
+        assert self._traces.tracer is not None
+        arguments, leaves = inputs.flattened(self._traces.tracer.named(args, kwargs))
         dtypes, shapes = [inputs.dtype_for(x, self._float) for x in leaves], [tuple(x.shape) for x in leaves]
         declared = Inputs(arguments, dtypes, inputs.declared_shapes(arguments, shapes, dynamic_shapes))
         declared.require_shapes(shapes, inputs.leaf_names(arguments))
-        self._inputs = declared
-        # A trace for a size of 1 would serve no other.
-        larger = [
-            tuple(_at_least_two(own, size) if isinstance(own, Dim) else size for own, size in zip(*pair, strict=True))
-            for pair in zip(declared.shapes, shapes, strict=True)
-        ]
-        try:
-            trace = self._trace(declared, larger)
-        except TorchError:
-            if larger == shapes:
-                raise
-            trace = self._trace(declared, shapes)
-        self._describe(declared, trace)
+        self._describe(declared, self._traces.holding_for(self._modes(), declared, shapes))
 
     def _describe(self, declared: Inputs, trace: Trace) -> None:
         """As an ONNX model describes itself. Shapes and dtypes are None for what is no tensor."""
@@ -96,11 +82,22 @@ class TorchModule(weights.Weights):
         )
         self.input_shapes = tuple(leaves.get(name, (None, None))[0] for name in self.input_names)
         self.input_dtypes = tuple(leaves.get(name, (None, None))[1] for name in self.input_names)
+        count = len(trace.result_shapes)
+        try:
+            names = result_names(trace.results, count)
+        except ExportError:  # it returns more than tensors
+            names = result_names(None, count)
+        self.output_names = names
         self.output_shapes, self.output_dtypes = tuple(trace.result_shapes), tuple(trace.result_dtypes)
 
     def _modes(self) -> Modes:
-        if self._tracer is not None:
-            return tuple(weights.find(self, name).training for name in self._parts)
+        parts = [self]
+        for name in self._parts[1:]:
+            parts.append(weights.find(self, name))
+            if not isinstance(parts[-1], weights.Weights):
+                raise TorchError(f"`{name}` was replaced, and the model's graph was not. {_CHANGE_FIRST}")
+        if self._traces.tracer is not None:
+            return tuple(part.training for part in parts)
         if self._only_mode is not None and self.training != self._only_mode:
             own, other = ("train", "eval") if self._only_mode else ("eval", "train")
             raise TorchError(
@@ -109,54 +106,27 @@ class TorchModule(weights.Weights):
             )
         return ()
 
-    def _trace(self, declared: Inputs, shapes: Sequence[Shape]) -> Trace:
-        """One that holds for these shapes. It is made now if there is none."""
-        modes, ranks = self._modes(), list(map(len, shapes))
-        alike = [
-            trace
-            for own, trace in self._traces.made
-            if (own, trace.dtypes, list(map(len, trace.shapes))) == (modes, declared.dtypes, ranks)
-            and list(trace.arguments.items()) == list(declared.arguments.items())
-        ]
-        failed = None
-        for trace in alike:
-            if (failed := next((guard for guard in trace.guards if not guard.holds(shapes)), None)) is None:
-                return trace
-        if self._tracer is None:
-            assert failed is not None
-            names = inputs.leaf_names(declared.arguments)
-            found = ", ".join(f"`{name}` has shape {shape}" for name, shape in zip(names, shapes, strict=True))
-            raise ShapeError(f"this program was exported for inputs with {failed.in_words(names)}, and {found}")
-        dims = _varying(alike, shapes) if self._inputs is None else declared.dims()
-        trace = self._tracer.trace(modes, declared.arguments, declared.dtypes, shapes, dims)
-        self._traces.made = [*self._traces.made[1 - _MAX_TRACES :], (modes, trace)]
-        return trace
-
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if (declared := self._inputs) is not None:
             given, leaves = declared.leaves(args, kwargs)
         else:
-            assert self._tracer is not None
-            arguments, leaves = inputs.flattened(given := self._tracer.named(args, kwargs))
+            assert self._traces.tracer is not None
+            arguments, leaves = inputs.flattened(given := self._traces.tracer.named(args, kwargs))
             declared = Inputs(arguments, [inputs.dtype_for(x, self._float) for x in leaves], ())
         place, names = self._place(leaves), inputs.leaf_names(declared.arguments)
         tensors = [inputs.accepted(*each, place) for each in zip(leaves, declared.dtypes, names, strict=True)]
         shapes = [x.shape for x in tensors]
         if declared is self._inputs:
             declared.require_shapes(shapes, names)
-        trace = self._trace(declared, shapes)
-        targets = [
-            leaves[each.number] if isinstance(each, Given) else weights.find(self, each.name) for each in trace.written
-        ]
-        for each, target in zip(trace.written, targets, strict=True):
-            if isinstance(each, Given) and not isinstance(target, Tensor):
-                raise DTypeError(f"this model writes its input `{names[each.number]}`. Pass it as a cb.tensor.")
-
+        trace = self._traces.holding_for(self._modes(), declared, shapes)
         outputs = run(trace.program, [self._value(source, tensors, place) for source in trace.sources], place)
         outputs = [x.copy() if isinstance(x, Tensor) else x for x in outputs]  # handles of their own
-        for each, target, value in zip(trace.written, targets, outputs, strict=False):
-            _write(target, value if isinstance(each, Given) else value.detach())
-        pairs = zip(outputs[len(targets) :], trace.result_dtypes, strict=True)
+        for target, value in zip(trace.written, outputs, strict=False):
+            if isinstance(target, Given):
+                _write(leaves[target.number], value)
+            else:
+                _write(weights.find(self, target.name), value.detach())
+        pairs = zip(outputs[len(trace.written) :], trace.result_dtypes, strict=True)
         result = trees.unflatten(trace.results, (x.astype(place.held(I64)) if own is I64 else x for x, own in pairs))
         if trace.changed:
             result, changed = result
@@ -170,6 +140,10 @@ class TorchModule(weights.Weights):
         if not isinstance(source, Weight):
             return place.tensor(source) if isinstance(source, Constant) else source
         weight, declared = weights.find(self, source.name), self._dtypes[source.name]
+        if getattr(weight, "shape", None) != self._shapes[source.name]:
+            raise ShapeError(
+                f"the model's graph needs `{source.name}` of shape {self._shapes[source.name]}. {_CHANGE_FIRST}"
+            )
         return weight if declared is F32 and weight.dtype is place.half else place.converted(weight, declared)
 
     def _place(self, given: Sequence[Any]) -> Place:
@@ -203,23 +177,16 @@ class TorchModule(weights.Weights):
         return ", ".join(self.input_names)
 
 
-def _at_least_two(dim: Dim, size: int) -> int:
-    return size if size > 1 else next((other for other in dim.sizes[:3] if other > 1), size)
+def _write(target: Any, value: Tensor) -> None:
+    if isinstance(target, torch.Tensor):
+        target.detach().copy_(torch.from_numpy(value.numpy()))
+    elif isinstance(target, np.ndarray):
+        target[...] = value.numpy()
+    elif isinstance(target, Tensor):
+        _assign(target, value)
 
 
-def _varying(earlier: Sequence[Trace], shapes: Sequence[Shape]) -> list[dict[int, Dim]]:
-    """The axes that have had another size before."""
-    return [
-        {
-            axis: inputs.any_size(f"{k}.{axis}")
-            for axis, size in enumerate(shape)
-            if any(trace.shapes[k][axis] != size for trace in earlier)
-        }
-        for k, shape in enumerate(shapes)
-    ]
-
-
-def _write(target: Tensor, value: Tensor) -> None:
+def _assign(target: Tensor, value: Tensor) -> None:
     if value.dtype is I64 and target.dtype is not I64:
         value = overflow.narrowed(value, target.dtype, f"a number that the model stores does not fit in {target.dtype}")
     if isinstance(target, Parameter):

@@ -5,6 +5,7 @@ Sizes are read from the tensors at hand, and are plain arithmetic from there on.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from cubepy.dsl.types import BOOL, F32, I32, I64, ScalarType, widened
 from cubepy.errors import CubeError, TorchError
 from cubepy.importers import narrowing
 from cubepy.importers.torch.dtypes import Place, is_wide
-from cubepy.importers.torch.graph import Constant, Kind, Program, Slot, Step
+from cubepy.importers.torch.graph import Check, Constant, Kind, Program, Slot, Step
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Opaque, recording
-from cubepy.tensors.ops import bounds, creation, overflow
+from cubepy.tensors.ops import bounds, creation, overflow, views
 
 
 def run(program: Program, inputs: Sequence[Any], place: Place) -> list[Any]:
@@ -23,6 +24,7 @@ def run(program: Program, inputs: Sequence[Any], place: Place) -> list[Any]:
     values = dict(zip(program.inputs, inputs, strict=True))
     # What no half has a part in is never rounded: a position would multiply the error in a frequency.
     halved = {slot for slot, x in values.items() if isinstance(x, Tensor) and x.dtype is place.half}
+    checks: list[Check] = []
     token = overflow.advice.set("Use a wider dtype in the model." if place.has_i64 else narrowing.NARROWED)
     try:
         with place.device:
@@ -30,11 +32,17 @@ def run(program: Program, inputs: Sequence[Any], place: Place) -> list[Any]:
                 if halved and not halved.isdisjoint(step.reads()):
                     halved.add(step.slot)
                 values[step.slot] = _run_step(step, values, place, place.half if step.slot in halved else None)
+                if type(check := values[step.slot]) is Check:
+                    checks.append(check)
                 for slot in step.last_reads:
                     del values[slot]
-            return [_filled(output, values, place) for output in program.outputs]
+            return _mapped(lambda x: functools.reduce(_checked, checks, x), _filled(program.outputs, values, place))
     finally:
         overflow.advice.reset(token)
+
+
+def _checked(x: Tensor, check: Check) -> Tensor:
+    return overflow.checked(x, views.broadcast_to(check.holds, x.shape), check.problem)
 
 
 def _filled(argument: Any, values: dict[int, Any], place: Place) -> Any:

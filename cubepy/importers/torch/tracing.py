@@ -10,14 +10,15 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.experimental import _config as shape_config
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import CubeError, DTypeError, TorchError, UnsupportedTorchError
-from cubepy.importers.torch import exported
+from cubepy.importers.torch import exported, hidden_state
 from cubepy.importers.torch.custom_gradients import traced_backward
 from cubepy.importers.torch.dtypes import TORCH_DTYPES
 from cubepy.importers.torch.exported import Trace
@@ -73,9 +74,6 @@ class Tracer:
         self.names = tuple(each.name for each in parameters)
         self._starred = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), None)
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
     def _position_names(self, count: int) -> list[str]:
         starred = (f"{self._starred}_{k}" for k in range(count if self._starred else 0))
         return [*self.positional, *starred][:count]
@@ -105,47 +103,65 @@ class Tracer:
         dims: Sequence[Mapping[int, Dim]],
     ) -> Trace:
         """For these shapes, and for as many other sizes of the `dims` as the model treats alike."""
-        # A size of 1 broadcasts, so it has a trace of its own.
-        dims = [
-            {axis: dim for axis, dim in own.items() if shape[axis] > 1} for own, shape in zip(dims, shapes, strict=True)
-        ]
         found: dict[str, Any] = {}
+        seen: list[hidden_state.Attributes] = []  # before and after each call
 
         def call(tensors: list[Any]) -> list[Any]:
             _tell_sizes(tensors, dims)
-            leaves = iter(tensors)
-            given = {name: trees.unflatten(tree, leaves) for name, tree in arguments.items()}
-            before = {name: _contents(value) for name, value in given.items()}
-            names = list(itertools.takewhile(given.__contains__, self._position_names(len(given))))
-            result = self._module(*(given[name] for name in names), **{k: given[k] for k in given if k not in names})
-            changed = {name: given[name] for name in given if _contents(given[name]) != before[name]}
-            result = (result, changed) if changed else result
-            trees.register_holders(result, _TRACED)
-            outputs: list[Any] = []
-            found.update(results=trees.flatten(result, outputs, also=_TRACED), changed=tuple(changed))
-            for each in trees.others(found["results"]):
-                if isinstance(each, dict | list | tuple | set | deque):
-                    raise UnsupportedTorchError(f"the model returns a {type(each).__name__}. Return a dict or a list.")
+            seen.append(hidden_state.attributes(self._module))
+            outputs, found["results"], found["changed"] = self._call(arguments, tensors)
+            seen.append(hidden_state.attributes(self._module))
             return outputs
 
-        examples = [torch.zeros(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        def examples() -> list[Any]:
+            return [torch.zeros(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
         hints = [{axis: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for axis, dim in own.items()} for own in dims]
         with _lock, torch.inference_mode(False), torch.enable_grad(), shape_config.patch(backed_size_oblivious=True):
-            was = [each.training for each in self._module.modules()]
-            try:
-                self._set_modes(modes)
-                with warnings.catch_warnings(action="ignore"), traced_backward():
-                    flat, sizes = _Flat(self._module, call), (hints,) if any(dims) else None
-                    program = torch.export.export(flat, (examples,), dynamic_shapes=sizes, strict=False)
-            except CubeError:
-                raise
-            except Exception as error:
-                raise TorchError(_failure(self._module, error)) from error
-            finally:
-                for each, mode in zip(self._module.modules(), was, strict=True):
-                    each.training = mode
-            trace = exported.read(program, self._ops, tries_ones=True)
-        return dataclasses.replace(trace, arguments=arguments, **found)
+            program = self._exported(modes, call, examples(), (hints,) if any(dims) else None)
+            _guard_squeezes(program.graph)
+            trace = dataclasses.replace(
+                exported.read(program, self._ops, tries_ones=True), arguments=arguments, **found
+            )
+            if assigned := hidden_state.changed(*seen[-2:]):  # most often a cache, or a value to look at
+                twice = self._exported(modes, lambda both: list(map(call, both))[1], [examples(), examples()], None)
+                if counters := hidden_state.counters(*seen[-2:]):
+                    raise hidden_state.refusal(counters)
+                if hidden_state.reaches_output(twice.graph, twice.graph_signature.user_inputs[: len(shapes)]):
+                    raise hidden_state.refusal(assigned)
+        return trace
+
+    def _call(
+        self, arguments: dict[str, trees.Tree], tensors: list[Any]
+    ) -> tuple[list[Any], trees.Tree, tuple[str, ...]]:
+        """Its outputs, how they nest, and the arguments that it changed."""
+        leaves, outputs = iter(tensors), list[Any]()
+        given = {name: trees.unflatten(tree, leaves) for name, tree in arguments.items()}
+        before = {name: _contents(value) for name, value in given.items()}
+        names = list(itertools.takewhile(given.__contains__, self._position_names(len(given))))
+        result = self._module(*(given[name] for name in names), **{k: given[k] for k in given if k not in names})
+        changed = {name: given[name] for name in given if _contents(given[name]) != before[name]}
+        result = (result, changed) if changed else result
+        trees.register_holders(result, _TRACED)
+        tree = trees.flatten(result, outputs, also=_TRACED)
+        for each in trees.others(tree):
+            if isinstance(each, dict | list | tuple | set | deque):
+                raise UnsupportedTorchError(f"the model returns a {type(each).__name__}. Return a dict or a list.")
+        return outputs, tree, tuple(changed)
+
+    def _exported(self, modes: Modes, call: Any, example: list[Any], sizes: Any) -> Any:
+        was = [each.training for each in self._module.modules()]
+        try:
+            self._set_modes(modes)
+            with warnings.catch_warnings(action="ignore"), traced_backward():
+                return torch.export.export(_Flat(self._module, call), (example,), dynamic_shapes=sizes, strict=False)
+        except CubeError:
+            raise
+        except Exception as error:
+            raise TorchError(_failure(self._module, error)) from error
+        finally:
+            for each, mode in zip(self._module.modules(), was, strict=True):
+                each.training = mode
 
 
 def _contents(value: Any) -> tuple[trees.Tree, list[int]]:
@@ -161,6 +177,16 @@ def _tell_sizes(tensors: Sequence[Any], dims: Sequence[Mapping[int, Dim]]) -> No
         for axis, dim in own.items():
             torch._check(tensor.shape[axis] == first.setdefault(dim, tensor.shape[axis]))
             torch._check(tensor.shape[axis] % dim.multiple_of == 0)
+
+
+def _guard_squeezes(graph: Any) -> None:
+    """PyTorch assumes that `squeeze` keeps an axis whose size varies. Comparing that size with 1 makes it a guard."""
+    for node in graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_):
+            shape, axes = node.args[0].meta["val"].shape, node.args[1] if node.args[1:] else None
+            for size in shape if axes is None or not shape else [shape[k] for k in np.ravel(axes)]:
+                if isinstance(size, torch.SymInt) and size.node.hint is not None:
+                    bool(size == 1)
 
 
 def _failure(module: Any, error: Exception) -> str:

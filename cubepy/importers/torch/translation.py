@@ -27,7 +27,7 @@ NO_GRAD = "cubepy_no_grad"  # in `meta["custom"]`, which outlives decomposition:
 WRAPPED = "cubepy_wrapped"  # the attribute at which a module is held while it is traced
 _MAX_USERS_SHOWN = 3
 # A device chooses its own layouts, and has one generator.
-_IGNORED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
+_IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "requires_grad"}
 
 
 def user_ops(ops: Any) -> UserOps:
@@ -66,6 +66,8 @@ def decompositions(ops: UserOps) -> dict[Any, Callable[..., Any]]:
         if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" and not target._schema.is_mutable
     }
     table |= torch.export.default_decompositions().materialize()
+    for target in (torch.ops.aten.complex.default, torch.ops.aten.polar.default):  # whose rules write in place
+        table.pop(target, None)
     return {target: rule for target, rule in table.items() if _find(_name(target), ops) is None}
 
 

@@ -21,13 +21,8 @@ class Stored(NamedTuple):
     is_saved: bool = True
 
 
-class Weights(Module):
-    """One of the model's submodules. It holds weights and a mode, and only the whole model can be called."""
-
-    _kind = ""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise DTypeError("a part of an imported model only holds weights. To call it, import that part by itself.")
+class Container(Module):
+    """Its members can be indexed, as those of PyTorch's containers can."""
 
     def _numbered(self) -> list[Any]:
         return [member for name, member in vars(self).items() if name.isdigit()]
@@ -37,6 +32,20 @@ class Weights(Module):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._numbered())
+
+
+class Weights(Container):
+    """One of the model's submodules. It holds weights and a mode, and only the whole model can be called."""
+
+    _kind = ""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise DTypeError(
+            "a part of an imported model only holds weights, and is never called. Import that part by itself, or "
+            "have the model return what you want from it."
+        )
+
+    register_forward_hook = register_forward_pre_hook = forward
 
     def extra_repr(self) -> str:
         return self._kind

@@ -10,6 +10,7 @@ from typing import Any
 
 from cubepy.dsl.types import HostArray
 from cubepy.errors import DTypeError
+from cubepy.nn.foreign import imported
 from cubepy.nn.module import Module, local_modes
 from cubepy.nn.replaying import Replayed
 from cubepy.nn.serving.arrays import BatchKey, call
@@ -92,6 +93,7 @@ def _on(device: Device, module: Module) -> Module:
 
 
 def runner_for(model: Any, device: Device, replays: bool) -> Runner:
+    model = imported(model, device)
     if isinstance(model, Model):
         return ModuleRunner(model.module, device, replays and model._jit)
     if isinstance(model, Module):

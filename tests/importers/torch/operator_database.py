@@ -1,7 +1,8 @@
-"""Runs an entry of PyTorch's operator database through `load_torch`, with all its samples in one module."""
+"""Runs entries of PyTorch's operator database through `load_torch`, with all their samples in one module."""
 
 import functools
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,22 +19,31 @@ UNDEFINED += ("log_normal", "multinomial", "nn.functional.rrelu", "nn.functional
 def entries():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {each.full_name: each for each in op_db if torch.float32 in each.supported_dtypes("cpu")}
+    found = {each.full_name: each for each in op_db if torch.float32 in each.supported_dtypes("cpu")}
+    del found["as_strided.partial_views"]  # which reads memory outside its input, and so has no meaning for a copy
+    return found
+
+
+def _plain(tensor):
+    return tensor.detach().clone(memory_format=torch.contiguous_format) if tensor.layout is torch.strided else tensor
 
 
 class Samples(torch.nn.Module):
-    def __init__(self, entry, samples):
+    """Of pairs of an entry and one of its samples."""
+
+    def __init__(self, cases):
         super().__init__()
-        self.function = entry.op
-        self.leaves, self.nesting = pytree.tree_flatten([(each.input, each.args, each.kwargs) for each in samples])
+        self.functions = [entry.op for entry, _ in cases]
+        self.leaves, self.nesting = pytree.tree_flatten([(each.input, each.args, each.kwargs) for _, each in cases])
 
     def tensors(self):
-        return [leaf.detach().clone().contiguous() for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        return [_plain(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
     def forward(self, tensors):
         given = iter(tensors)
         leaves = [next(given).clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        return [self.function(x, *args, **kwargs) for x, args, kwargs in pytree.tree_unflatten(leaves, self.nesting)]
+        calls = zip(self.functions, pytree.tree_unflatten(leaves, self.nesting), strict=True)
+        return [function(x, *args, **kwargs) for function, (x, args, kwargs) in calls]
 
 
 def _is_random(module):
@@ -62,23 +72,22 @@ def _compare(name, found, expected, compares_values):
             np.testing.assert_array_equal(ours.numpy(), wanted, err_msg=name)
 
 
-def check(name, most=None, only=None):
-    """Raises `TorchError` if the entry is refused, and `AssertionError` if it is wrong."""
+def _cases(entry, most):
+    samples = list(entry.sample_inputs("cpu", torch.float32))
+    return [(entry, each) for each in samples[:: -(-len(samples) // most) if most and samples else 1]]
+
+
+def check(names, most=None):
+    """Raises a `CubeError` if an entry is refused, and `AssertionError` if one is wrong."""
     from torch.testing._internal import common_methods_invocations as database
 
-    entry = entries()[name]
-    with warnings.catch_warnings(action="ignore"):
-        torch.manual_seed(0)
-        samples = list(entry.sample_inputs("cpu", torch.float32))
-        samples = samples[:: -(-len(samples) // most) if most and samples else 1] if only is None else [samples[only]]
-        seeded, database.wrapper_set_seed = database.wrapper_set_seed, lambda op, *args, **kwargs: op(*args, **kwargs)
-        try:
-            modules = [Samples(entry, [each]) for each in samples]
-            random = [name.startswith(UNDEFINED) or _is_random(each) for each in modules]
-            whole = Samples(entry, samples)
-            expected = whole(whole.tensors())
-            found = cb.deploy.load_torch(whole, (whole.tensors(),))(whole.tensors())
-        finally:
-            database.wrapper_set_seed = seeded
-    for k, is_random in enumerate(random):
-        _compare(f"{name}, sample {k}", found[k], expected[k], not is_random)
+    torch.manual_seed(0)
+    unseeded = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+    with warnings.catch_warnings(action="ignore"), unseeded:
+        cases = [case for name in names for case in _cases(entries()[name], most)]
+        random = [case[0].full_name.startswith(UNDEFINED) or _is_random(Samples([case])) for case in cases]
+        module = Samples(cases)
+        expected = module(module.tensors())
+        found = cb.deploy.load_torch(module, (module.tensors(),))(module.tensors())
+    for k, (entry, _) in enumerate(cases):
+        _compare(f"{entry.full_name}, case {k}", found[k], expected[k], not random[k])

@@ -10,7 +10,6 @@ import cubepy as cb
 from cubepy import nn
 from cubepy.deploy import TorchError, UnsupportedTorchError, load_torch
 from cubepy.errors import DTypeError, GradientError, ShapeError
-from cubepy.runtime.sizes.dims import Dim
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -82,7 +81,7 @@ def test_tied_weights_stay_tied_and_the_module_is_left_alone(cpu, tmp_path):
 
 def test_sizes_that_a_model_treats_differently_are_traced_again(cpu):
     model = Of(lambda m, x: (x[::2] if x.shape[0] % 2 else x.flip(0) + x.shape[0]).squeeze())
-    net = load_torch(model, (torch.ones(4, 3),), dynamic_shapes={"x": {0: Dim("rows", max=9)}})
+    net = load_torch(model, (torch.ones(4, 3),), dynamic_shapes={"x": {0: cb.Dim("rows", max=9)}})
     for rows in (4, 8, 3, 7, 1):
         assert_close(net(x := torch.randn(rows, 3)), model(x))
     with pytest.raises(ShapeError, match=r"`rows` is 10 in the input `x`, and must be from 1 to 9"):
@@ -237,3 +236,50 @@ def test_what_is_no_model_is_refused(cpu, tmp_path):
         load_torch(lambda x: x, (torch.ones(1),))
     with pytest.raises(TorchError, match="branches on the values in a tensor"):
         load_torch(Of(lambda m, x: x if x.sum() > 0 else -x), (torch.ones(2),))
+
+
+def test_state_in_plain_attributes_is_refused_and_a_value_kept_to_look_at_is_not(cpu):
+    def remembers(m, x):
+        m.last = x if m.last is None else m.last + x
+        return m.last
+
+    def counts(m, x):
+        m.calls += 1
+        return x * m.calls
+
+    def shows(m, x):
+        m.last = x * 2
+        return m.last + 1
+
+    for function, name in ((remembers, "last"), (counts, "calls")):
+        with pytest.raises(UnsupportedTorchError, match=f"keeps state from call to call in `{name}`"):
+            load_torch(Of(function, last=None, calls=0), (torch.ones(2),))
+    assert load_torch(Of(shows), (torch.ones(2),))([1, 2]).tolist() == [3, 5]
+
+
+def test_an_input_is_written_and_a_part_cannot_be_changed(cpu):
+    model = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(2, 2))
+    net = load_torch(model, (torch.ones(2),))
+    for x in (torch.tensor([-1.0, 2]), np.array([-1.0, 2]), cb.tensor([-1.0, 2])):
+        assert_close(net(x), model(torch.tensor([-1.0, 2])))
+        assert x.tolist() == [0, 2]
+    with pytest.raises(DTypeError, match="only holds weights"):
+        net[1].register_forward_hook(print)
+    net[1].weight = nn.Parameter(cb.ones((3, 2)))
+    with pytest.raises(ShapeError, match=r"needs `1.weight` of shape \(2, 2\)"):
+        net(x)
+    setattr(net, "1", nn.Linear(2, 2))
+    with pytest.raises(TorchError, match="`1` was replaced"):
+        net(x)
+
+
+def test_random_ops_draw_from_the_right_distributions(cpu):
+    def function(m, x):
+        rows = x.expand(4000, 3)
+        return torch.multinomial(x, 4000, True), torch.multinomial(rows, 2), torch.bernoulli(rows), F.dropout(rows, 0.2)
+
+    cb.seed(0)
+    repeated, distinct, coins, dropped = map(np.asarray, load_torch(Of(function))(torch.tensor([0.25, 0, 0.75])))
+    for shares in (np.bincount(repeated) / 4000, np.bincount(distinct[:, 0]) / 4000, coins.mean(0), dropped.mean(0)):
+        np.testing.assert_allclose(shares, [0.25, 0, 0.75], atol=0.03)
+    assert (distinct.sum(1) == 2).all() and abs(np.mean(dropped[:, 0] == 0) - 0.2) < 0.03

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from cubepy.dsl.mathematics import log1p, where
 from cubepy.dsl.types import F32, I32, I64, ScalarType
 from cubepy.importers.torch.dtypes import is_wide
 from cubepy.importers.torch.graph import Kind
 from cubepy.importers.torch.registry import Unsupported, op
 from cubepy.nn.layers.dropout import masked
+from cubepy.runtime.device import queue_of
+from cubepy.runtime.sizes.symbols import python_type
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import arithmetic, creation, distributions, grids, sorting, views
 
@@ -41,6 +44,8 @@ def empty(shape: list[int], order: Any = None, *, dtype: ScalarType) -> Tensor:
 
 @op("arange.start_step")
 def arange(start: Any, stop: Any, step: Any, *, dtype: ScalarType) -> Tensor:
+    if dtype is I64 and type(start) is type(step) is int and (start, step) == (0, 1) and python_type(stop) is int:
+        return creation.flat_index(queue_of(None), (stop,))  # which `shapes.iota_axis` knows
     if dtype.is_integer:
         start, stop, step = (math.trunc(each) if isinstance(each, float) else each for each in (start, stop, step))
     return grids.arange(start, stop, step, dtype=_for_numbers(dtype, start, stop))
@@ -114,6 +119,20 @@ def integers(low: int, high: int, shape: list[int]) -> Tensor:
 @op("randint.default")
 def integers_below(high: int, shape: list[int]) -> Tensor:
     return integers(0, high, shape)
+
+
+@op("randint_like.default randint_like.low_dtype", Kind.MOVES)
+def integers_like(x: Tensor, *ends: int) -> Tensor:
+    return integers(0 if len(ends) == 1 else ends[0], ends[-1], list(x.shape))
+
+
+@op("multinomial")
+def multinomial(weights: Tensor, count: int, replaces: bool) -> Tensor:
+    """Each weight runs an exponential clock at its own rate, and the first to ring are drawn."""
+    rates = weights.detach()[..., None, :]
+    waits = -log1p(-distributions.uniform((*rates.shape[:-2], count if replaces else 1, rates.shape[-1])))
+    times = where(rates > 0, waits / rates, math.inf)
+    return times.argmin(-1) if replaces else sorting.top_k(times[..., 0, :], count, largest=False).indices
 
 
 @op("randperm.default")

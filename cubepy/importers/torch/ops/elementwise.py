@@ -11,10 +11,13 @@ from typing import Any
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.types import ScalarType
 from cubepy.importers.torch.graph import Kind
+from cubepy.importers.torch.ops.shapes import iota_axis
 from cubepy.importers.torch.registry import op
 from cubepy.nn.layers import activation
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import composite, creation
+from cubepy.tensors.graph import CONSTANT
+from cubepy.tensors.ops import composite, creation, views
+from cubepy.tensors.ops.arithmetic import common_shape
 
 elementwise = functools.partial(op, kind=Kind.ELEMENTWISE)
 
@@ -29,9 +32,9 @@ for _name in (
     *("copysign", "minimum", "maximum"),
 ):
     _plain(f"{_name} prims::{_name}", getattr(m, _name))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+for _name in ("eq", "ne", "lt", "le", "gt"):
     _plain(f"{_name} prims::{_name}", getattr(operator, _name))
-for _name in ("and", "or", "xor"):
+for _name in ("or", "xor"):
     _plain(f"bitwise_{_name} __{_name}__", getattr(composite, f"bitwise_{_name}"))
 for _name in ("relu", "sigmoid", "silu", "mish", "hardswish", "hardsigmoid", "leaky_relu", "softplus"):
     _plain(_name, getattr(activation, _name))
@@ -54,6 +57,7 @@ _plain("logical_not", lambda x: ~x if x.dtype.is_bool else x == 0)
 _plain("isnan", lambda x: x != x)
 _plain("isinf", lambda x: abs(x) == math.inf if x.dtype.is_float else x != x)
 _plain("signbit", lambda x: m.signbit(x) if x.dtype.is_float else x < 0)
+_plain("angle", lambda x: m.where(x != x, x, m.where(x < 0, math.pi, 0.0)))
 _plain("where.self", m.where, conditions=1)
 
 
@@ -68,7 +72,26 @@ for _name in ("floor", "ceil", "trunc", "round"):
 @elementwise("add prims::add", wraps=True)
 def add(a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Any:
     """The factor is positional in some overloads."""
+    if type(b) is int and b == 0 and a.dtype.is_integer:
+        return a
     return a + b if factor * alpha == 1 else a + b * (factor * alpha)
+
+
+@elementwise("ge prims::ge")
+def at_least(a: Any, b: Any) -> Any:
+    """`transformers` says that every query may attend by `arange(n) >= 0`."""
+    return creation.ones(a.shape, bool) if type(b) is int and b <= 0 and iota_axis(a) is not None else a >= b
+
+
+@elementwise("bitwise_and __and__")
+def both(a: Any, b: Any) -> Any:
+    """What is true throughout only broadcasts the other, so a mask of keys is not stored for each query."""
+    for one, other in ((a, b), (b, a)):
+        if isinstance(one, Tensor) and isinstance(other, Tensor) and one.dtype.is_bool:
+            node = one._node
+            if node.primitive is CONSTANT and node.number:
+                return views.broadcast_to(other, common_shape("and", [one.shape, other.shape]))
+    return a & b
 
 
 @elementwise("sub prims::sub", wraps=True)

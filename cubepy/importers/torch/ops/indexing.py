@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from cubepy.dsl.mathematics import maximum, minimum, where
 from cubepy.dsl.types import I32, I64, U8, ScalarType, widened
+from cubepy.errors import UnsupportedTorchError
 from cubepy.importers import scattering
-from cubepy.importers.torch.ops.shapes import iota, moves
+from cubepy.importers.torch.ops.shapes import iota, iota_axis, moves
 from cubepy.nn.layers import embedding
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import arithmetic, creation, cumulative, gathering, indexing, joining, sets, sorting, views
@@ -26,12 +27,23 @@ def _positions(indices: Tensor, length: int) -> Tensor:
     return gathering.as_positions(indices._node.queue, indices, length, lowest=0)
 
 
+def _withheld() -> NoReturn:
+    raise UnsupportedTorchError("only the first result of embedding_bag is supported")
+
+
 def _with_an_axis(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
 
 
 @moves("index _unsafe_index")
-def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+def index(x: Tensor, indices: list[Any]) -> Tensor:
+    """`transformers` reads a mask at a range along each axis, which is only a view."""
+    places = list(map(iota_axis, indices))
+    spread = [place for place in places if place]
+    is_view = len(indices) == x.ndim and None not in places and spread == sorted(set(spread))
+    if is_view and all(each.size <= size for each, size in zip(indices, x.shape, strict=True)):
+        shape = arithmetic.common_shape("index", [each.shape for each in indices])
+        return x[tuple(slice(each.size) for each in indices)].reshape(shape)
     return x[_index(indices)]
 
 
@@ -51,12 +63,22 @@ def index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return found if x.ndim else found.reshape(())
 
 
+@moves("take")
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    return gathering.take(x, indices)
+
+
+@moves("put")
+def put(x: Tensor, indices: Tensor, values: Tensor, accumulates: bool, *, dtype: ScalarType) -> Tensor:
+    return index_put(x.flatten(), [indices.flatten()], values.flatten(), accumulates, dtype=dtype).reshape(x.shape)
+
+
 @moves("embedding")
 def embed(weight: Tensor, indices: Tensor, padding: int, scales_by_frequency: bool, sparse: bool) -> Tensor:
     rows = embedding.embedding(indices, weight, None if padding == -1 else padding)
     if not (scales_by_frequency and rows.requires_grad):
         return rows
-    counts = gathering.scatter_add(creation.zeros(len(weight), I32), indices.flatten(), 1)
+    counts = gathering.scatter_add(creation.zeros(weight.shape[0], I32), indices.flatten(), 1)
     scaled = rows / counts[indices][..., None]
     return rows.detach() + (scaled - scaled.detach())
 
@@ -117,6 +139,30 @@ def _scattered(
     return gathering.written_at(*flat).reshape(x.shape)
 
 
+@moves("embedding_bag.default embedding_bag.padding_idx")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    starts: Tensor,
+    scales_by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    factors: Tensor | None,
+    has_end: bool,
+    padding: int | None = None,
+    *,
+    dtype: ScalarType,
+) -> Any:
+    """Only PyTorch's own backward pass reads its other results."""
+    rows = embed(weight, indices, -1, scales_by_frequency, sparse)
+    rows, count = rows if factors is None else rows * factors[:, None], starts.shape[0] - has_end
+    bags = sorting.searchsorted(starts, iota(weight, indices.size).astype(starts.dtype), side="right") - 1
+    is_kept = (bags >= 0) if padding is None else (bags >= 0) & (indices != padding % weight.shape[0])
+    spread = views.broadcast_to(where(is_kept, bags, count)[:, None], rows.shape)
+    zeros = creation.zeros((count + 1, weight.shape[1]), rows.dtype)
+    return [_scattered(zeros, 0, spread, rows, ("sum", "mean", "amax")[mode], False, dtype)[:count], *[_withheld] * 3]
+
+
 @moves("scatter.src scatter.value scatter.reduce scatter.value_reduce")
 def scatter(x: Tensor, axis: int, indices: Tensor, values: Any, *, reduce: Any = None, dtype: ScalarType) -> Tensor:
     return _scattered(x, axis, indices, values, {None: None, "add": "sum", "multiply": "prod"}[reduce], True, dtype)
@@ -170,6 +216,6 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 @moves("repeat_interleave.Tensor")
 def repeated_indices(counts: Tensor, *, output_size: int | None = None) -> Tensor:
     if output_size is None:
-        return joining.repeat(iota(counts, len(counts)), counts)
+        return joining.repeat(iota(counts, counts.size), counts)
     ends = cumulative.cumulative_sum(counts)
     return sorting.searchsorted(ends, iota(counts, output_size).astype(ends.dtype), side="right")

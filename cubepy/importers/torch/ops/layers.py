@@ -9,11 +9,12 @@ from typing import Any
 from cubepy.dsl.mathematics import rsqrt
 from cubepy.dsl.types import F32, I64, ScalarType
 from cubepy.importers.torch.graph import Kind
-from cubepy.importers.torch.registry import op
+from cubepy.importers.torch.ops.shapes import iota
+from cubepy.importers.torch.registry import Unsupported, op
 from cubepy.nn import functional as F
 from cubepy.nn.layers.normalization import moments
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import creation, linalg, statistics
+from cubepy.tensors.ops import contractions, creation, gathering, joining, linalg, statistics
 
 product = functools.partial(op, kind=Kind.PRODUCT)
 
@@ -35,6 +36,32 @@ def scaled_sum(base: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, dty
     y = matmul(a, b, dtype=dtype)
     y = y if alpha == 1 else y * alpha
     return y if beta == 0 else y + (base if beta == 1 else base * beta)
+
+
+@product("addbmm", operands=(1, 2))
+def summed_products(base: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, dtype: ScalarType) -> Tensor:
+    inner = a.shape[0] * a.shape[2]
+    rows, columns = a.swapaxes(0, 1).reshape(a.shape[1], inner), b.reshape(inner, b.shape[2])
+    return scaled_sum(base, rows, columns, beta=beta, alpha=alpha, dtype=dtype)
+
+
+@product("bilinear", operands=(0, 1, 2))
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = contractions.einsum("...i,oij,...j->...o", a, weight, b)
+    return y if bias is None else y + bias
+
+
+def _require_rows_in_groups(node: Any) -> dict[str, Any]:
+    if [each.meta["val"].ndim for each in node.args[:2]] != [2, 3] or any(node.args[3:4]) or node.kwargs.get("bias"):
+        raise Unsupported(" other than of rows in groups, with no bias")
+    return {}
+
+
+@product("_grouped_mm transformers::grouped_mm_fallback", operands=(0, 1), prepare=_require_rows_in_groups)
+def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, *unused: Any) -> Any:
+    """A mixture of experts. A plan cannot know the groups' sizes, so every expert multiplies every row."""
+    experts = (iota(x, x.shape[0], 1) >= ends).sum(1, keepdims=True)
+    return gathering.take_along_axis(joining.pad(x @ weights, [(0, 1), (0, 0), (0, 0)]), experts[None], 0)[0]
 
 
 @op("layer_norm")

@@ -12,7 +12,7 @@ from cubepy.importers.torch.graph import Kind
 from cubepy.importers.torch.ops.shapes import iota
 from cubepy.importers.torch.registry import op
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import bounds, cumulative, gathering, reductions, sets, sorting, statistics
+from cubepy.tensors.ops import bounds, creation, cumulative, gathering, reductions, sets, sorting, statistics
 
 
 def _axes(x: Tensor, given: Any) -> Any:
@@ -212,3 +212,19 @@ def bucket(x: Any, boundaries: Tensor, *, right: bool, out_int32: bool) -> Tenso
 @op("isin", Kind.MOVES)
 def is_among(x: Any, others: Any, *, invert: bool, assume_unique: bool) -> Tensor:
     return sets.isin(x, others, invert=invert)
+
+
+@op("_is_all_true", Kind.MOVES)
+def is_all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
+@op("histc")
+def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    x = x.detach().flatten()
+    if low == high:
+        low, high = x.min(), x.max()
+        low, high = m.where(low == high, low - 1, low), m.where(low == high, high + 1, high)
+    places = m.minimum(((x - low) * bins / (high - low)).astype(I32), bins - 1)
+    places = m.where((x >= low) & (x <= high), places, -1).reshape(1, x.size, 1)
+    return gathering.summed_at(creation.ones_like(places), places, bins).flatten()

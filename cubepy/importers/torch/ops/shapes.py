@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,11 @@ from cubepy.dsl.mathematics import where
 from cubepy.errors import BoundsError, ShapeError
 from cubepy.importers.torch.graph import Kind
 from cubepy.importers.torch.registry import Unsupported, op
+from cubepy.kernels.layout import Layout
 from cubepy.nn.layers import padding, resampling
+from cubepy.runtime.sizes.symbols import always_equal, minimum, proving
 from cubepy.tensors import Tensor
+from cubepy.tensors.graph import FLAT_INDEX, Rearranging
 from cubepy.tensors.ops import arithmetic, axes, creation, gathering, grids, joining, views
 
 moves = functools.partial(op, kind=Kind.MOVES)
@@ -24,6 +28,20 @@ view = functools.partial(moves, is_view=True)
 def iota(like: Tensor, length: int, trailing: int = 0) -> Tensor:
     """0, 1, ... along an axis that is followed by so many of length 1."""
     return creation.flat_index(like._node.queue, (length, *[1] * trailing))
+
+
+def iota_axis(x: Any) -> int | None:
+    """The axis, counted from the end, along which it is surely 0, 1, ... All others have length 1. If all do, 0."""
+    if not isinstance(x, Tensor):
+        return None
+    node, axes = x._node, [k - x.ndim for k, size in enumerate(x.shape) if not always_equal(size, 1)]
+    with node.queue.lock, proving():
+        while isinstance(node.primitive, Rearranging) and math.prod(node.sources[0].shape) == x.size:
+            layout = node.primitive.layout(Layout.dense(node.sources[0].shape), *node.settings)
+            if layout is None or not layout.is_dense:
+                return None
+            node = node.sources[0]
+        return None if node.primitive is not FLAT_INDEX or len(axes) > 1 else axes[0] if axes else 0
 
 
 @view("view _unsafe_view view_copy _reshape_alias")
@@ -167,7 +185,7 @@ def windows(x: Tensor, axis: int, size: int, step: int) -> Tensor:
 def _square(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     """The part whose main diagonal is the one asked for, on the last two axes."""
     part = axes.moveaxis(x, (first, second), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    return part[..., : min(part.shape[-2:]), : min(part.shape[-2:])]
+    return part[..., : minimum(*part.shape[-2:]), : minimum(*part.shape[-2:])]
 
 
 @moves("diagonal diagonal_copy")

@@ -1,0 +1,87 @@
+"""PyTorch models as they are, in plans, bundles and servers."""
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import nn
+from cubepy.cli import main
+from cubepy.deploy import load_torch
+from cubepy.serve.loading import serve_file
+
+torch = pytest.importorskip("torch")
+
+from tests.importers.torch import architectures  # noqa: E402
+from tests.importers.torch.test_module import Of, assert_close, convnet  # noqa: E402
+
+BATCH, LENGTH = cb.Dim("batch", max=4), cb.Dim("length", max=20)
+TEXT_SHAPES = {name: {0: BATCH, 1: LENGTH} for name in ("input_ids", "attention_mask")}
+
+
+def sentences(batch, length):
+    ids = torch.randint(3, 99, (batch, length))
+    return {"input_ids": ids, "attention_mask": (torch.arange(length) <= torch.arange(batch)[:, None] + 2).long()}
+
+
+def test_export_quantize_and_serving_take_a_module(cpu, tmp_path):
+    model, x = convnet(), torch.randn(3, 3, 8, 8)
+    cb.deploy.export(model, (x,), tmp_path / "net.cube", batch_sizes=[2])
+    assert model.training and model[1].num_batches_tracked == 0
+    assert_close(cb.deploy.load(tmp_path / "net.cube")(x[:2].numpy()), model.eval()(x[:2]))
+    with nn.Serving(model, batch_size=4) as serving:
+        assert_close(serving.run(x.numpy()), model(x))
+    wide, x = torch.nn.Linear(256, 256), torch.randn(2, 256)
+    smaller, report = cb.deploy.quantize(wide, (x,), "int8")
+    assert report.widths == {"weight": "int8"}
+    assert_close(smaller(x), wide(x), 2e-2)
+
+
+def test_the_commands_take_a_pt2_file(cpu, tmp_path):
+    model, x, path = convnet().eval(), torch.randn(2, 3, 8, 8), tmp_path / "net.pt2"
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}]), path)
+    assert not main(["export", str(path), "-o", str(tmp_path / "net.cube"), "--batch-sizes", "2", "--device", "cpu"])
+    assert_close(cb.deploy.load(tmp_path / "net.cube")(x.numpy()), model(x))
+    serving, signature = serve_file(path, [cpu], 2)
+    with serving:
+        assert [spec.name for spec in (*signature.inputs, *signature.outputs)] == ["input", "output"]
+        assert_close(serving.run(x[:1].numpy()), model(x[:1]))
+
+
+def test_one_bundle_serves_every_size_of_a_transformer(cpu, tmp_path):
+    model, _ = architectures.build("DistilBertModel", architectures.text, {"n_layers": 1})
+    cb.deploy.export(model, sentences(1, 7), tmp_path / "net.cube", dynamic_shapes=TEXT_SHAPES)
+    bundle = cb.deploy.load(tmp_path / "net.cube")
+    for shape in ((1, 1), (3, 20), (2, 1), (1, 5)):
+        inputs = sentences(*shape)
+        found = bundle(**{name: x.numpy() for name, x in inputs.items()})
+        assert_close(found["last_hidden_state"], model(**inputs).last_hidden_state)
+
+
+def test_a_plan_has_fused_attention_and_a_mask_of_keys_only(vulkan):
+    model, _ = architectures.build("DistilBertModel")
+    fast = cb.jit(load_torch(model, inputs := sentences(2, 9)))
+    with cb.no_grad():
+        assert_close(fast(**inputs).last_hidden_state, model(**inputs).last_hidden_state)
+    kernels = fast.plan.kernels
+    assert sum(name.endswith(": attention") for name in kernels) == 2
+    assert [name for name in kernels if name.startswith(("elementwise", "copy"))] == ["elementwise: astype"]
+
+
+def test_a_cache_of_transformers_passes_from_call_to_call(cpu):
+    model, _ = architectures.build("LlamaForCausalLM", architectures.text, {"num_hidden_layers": 1})
+    net, ids = load_torch(model), torch.randint(3, 99, (1, 7))
+    cache = net(ids[:, :3]).past_key_values
+    steps = [net(ids[:, k : k + 1], past_key_values=cache).logits for k in range(3, 7)]
+    assert_close(cb.concat(steps, 1), model(ids).logits[:, 3:])
+    assert cache.layers[0].keys.shape[2] == 7
+
+
+def test_a_check_of_values_holds_in_a_plan(cpu):
+    def function(m, x):
+        torch._check_tensor_all(x > 0)
+        return x * x.max().item()
+
+    fast = cb.jit(load_torch(Of(function), (torch.ones(2),)))
+    assert fast(np.array([1.0, 2.0])).tolist() == [2, 4] and fast(np.array([3.0, 1.0])).tolist() == [9, 3]
+    with pytest.raises(cb.RangeError, match="the model cannot take these inputs"):
+        fast(np.array([1.0, -2.0])).tolist()
