@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import cubepy as cb
+from cubepy.kernels.attention import fragments, registers
+from cubepy.kernels.heuristics import attention as heuristics
 from cubepy.kernels.matmul.weight_formats import symmetric
 from cubepy.nn import functional as F
 from cubepy.tensors.ops import packing
 from tests import rigs
-from tests.kernels.forcing import fragment_tilings, multiplying_by
+from tests.kernels.forcing import fragment_tilings, multiplying_by, patched
 from tests.tensors.jit.variable import assert_same
 
 N, M = "n", "m"
@@ -110,17 +112,7 @@ def audited(request):
         device.sync()
 
 
-NOT_EMPTY = (
-    "elementwise",
-    "row sums",
-    "writes",
-    "pools",
-    "convolution",
-    "depthwise",
-    "gather",
-    "attention",
-    "attention's gradients",
-)
+NOT_EMPTY = ("elementwise", "row sums", "writes", "pools", "convolution", "depthwise", "gather")
 
 
 SLOW_TO_AUDIT = ("convolution", "attention's gradients", "variable depth", "pools", "packed weights", "all variable")
@@ -137,3 +129,46 @@ def test_no_unit_strays_or_races(audited, name):
 def test_halves_on_the_matrix_units(audited, patterns):
     with multiplying_by(fragment_tilings(audited)[-3], splits=2):
         check_family(lambda x, w: x @ w, patterns, 70, 2, dtype=cb.f16, tolerance=2e-3)
+
+
+def _attended(q, k):
+    return F.scaled_dot_product_attention(q, k, -k)
+
+
+@pytest.mark.parametrize("method", [registers.Tiling(4), "fragments"], ids=["registers", "fragments"])
+def test_attention_s_other_kernels(audited, method):
+    dtype = cb.f16 if method == "fragments" else cb.f32
+    if method == "fragments":
+        method = fragments.Tiling(fragment_tilings(audited)[0].fragment, audited.limits.plane_size, 4, 2)
+    with patched(heuristics, "choose", lambda *_: method):
+        check_family(_attended, [(1, 1, N, 16), (1, 1, M, 16)], 20, 40, dtype=dtype, tolerance=4e-3, least=int(dtype is cb.f16))
+
+
+def test_halves_may_have_no_keys(audited):
+    tiling = fragments.Tiling(fragment_tilings(audited)[0].fragment, audited.limits.plane_size, 4, 2)
+    fast = cb.jit(_attended, dynamic_shapes=[None, {0: cb.Dim(M, min=0, max=9)}])
+    with patched(heuristics, "choose", lambda *_: tiling):
+        for keys in (3, 0):
+            assert (fast(cb.ones((20, 16), cb.f16), cb.ones((keys, 16), cb.f16)).numpy() == -min(keys, 1)).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x @ y[8:].T,
+        lambda x, y: x[:, None] * (y[8:].T @ y[8:])[0],
+        lambda x, y: (x[:, None] * y[8:]).sum(0),
+        lambda x, y: _attended(x, y[8:]),
+        lambda x, y: _attended(x[None], y[8:, None]),
+        lambda x, y: _attended(x + y[8:, None], x[None]),
+        lambda x, y: (x + y[8:, None]) @ (x.T * y[8:, :, None]),
+    ],
+)
+def test_a_range_is_served_though_its_typical_problem_is_empty(audited, function):
+    """Kernels are chosen at sizes where all dims are alike, and there a few rows come with no columns."""
+    fast = cb.jit(function, dynamic_shapes=[{0: cb.Dim(name, max=12)} for name in (N, M)])
+    for sizes in ((1, 1), (1, 12), (2, 9), (12, 2), (7, 10)):
+        arrays = [np.cos(np.arange(4.0 * n)).reshape(n, 4) for n in sizes]
+        found = fast(*arrays)
+        with rigs.open_device("cpu"):
+            assert_same(found, function(*map(cb.tensor, arrays)))

@@ -39,7 +39,8 @@ def decode_tiling(problem: Problem, cube_size: int, limits: Limits) -> decode.Ti
     steps = -(-problem.key.length // (cube_size // group_size * QUAD))
     if problem.lasts and steps > _FEWEST_SPLITS // 2:
         steps = _MOST_SPLITS
-    splits = power_of_two_from(min(steps, 4 * rounded_cores(limits) // problem.cubes(1), _MOST_SPLITS))
+    queries = max(1, problem.cubes(1))  # a range of variable sizes may be judged by an empty problem
+    splits = power_of_two_from(min(steps, 4 * rounded_cores(limits) // queries, _MOST_SPLITS))
     sees_few = problem.is_causal and not problem.lasts
     return decode.Tiling(cube_size, group_size, 1 if sees_few or splits < _FEWEST_SPLITS else splits)
 
@@ -68,7 +69,7 @@ def fragment_tiling(problem: Problem, limits: Limits) -> fragments.Tiling | None
 
 def register_tiling(problem: Problem, limits: Limits) -> registers.Tiling:
     """The smallest group that fills half a cube, and the GPU. Its units have so many registers that few run at once."""
-    least = max(resident_units(limits) / 8 / problem.cubes(1), registers.UNITS / 2 / problem.query.length)
+    least = max(resident_units(limits) / 8 / max(1, problem.cubes(1)), registers.UNITS / 2 / problem.query.length)
     return registers.Tiling(next((size for size in (1, 4) if size >= least), 16))
 
 

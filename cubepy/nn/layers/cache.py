@@ -12,7 +12,7 @@ from cubepy.runtime.device import Device
 from cubepy.runtime.sizes.symbols import always_equal
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer, require_tensor
-from cubepy.tensors.ops.creation import constant, flat_index, tensor, zeros
+from cubepy.tensors.ops.creation import constant, flat_index, holds_symbols, tensor, zeros
 from cubepy.tensors.ops.filling import abandoned, filled, visible
 from cubepy.tensors.ops.gathering import as_integers, as_positions, placed_at, saturated
 from cubepy.tensors.schedule.execution import realise
@@ -94,6 +94,7 @@ class KeyValueCache:
 
     def truncate(self, lengths: Any) -> None:
         """Keep at most the first `lengths` tokens: one number, or if the cache is ragged one for each row."""
+        lengths = tensor(lengths, device=self.position.device) if holds_symbols(lengths) else lengths
         given = as_integers("a cache's lengths", lengths)
         if given.shape not in ((), self.position.shape):
             raise ShapeError(

@@ -230,7 +230,7 @@ class MultiheadAttention(Module):
         if pairs is not None:
             require_mask("attn_mask", pairs)
             shared, each = (queries, keys), (batch * heads, queries, keys)
-            if pairs.shape not in (shared, each):
+            if pairs.shape != (shared if pairs.ndim == 2 else each):
                 raise ShapeError(f"attn_mask must have shape {shared}, or {each} for each head, not {pairs.shape}")
             masks.append(pairs if pairs.ndim == 2 else pairs.reshape(scores))
         return [~mask if mask.dtype.is_bool else mask for mask in masks]

@@ -16,7 +16,7 @@ from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import always_equal, highest, proving
 from cubepy.tensors.graph import Launching
-from cubepy.tensors.ops import filling, views
+from cubepy.tensors.ops import filling, reductions, views
 from cubepy.tensors.ops.arithmetic import common_shape
 from cubepy.tensors.ops.creation import flat_index
 from cubepy.tensors.ops.joining import repeat
@@ -46,9 +46,9 @@ def causal_mask(queue: Queue, queries: int, keys: int) -> Tensor:
 
 def _softmax_or_zeros(scores: Tensor) -> Tensor:
     """A row that is all masked gives zeros. The NaN of a plain softmax would spread to every gradient."""
-    if not scores.shape[-1]:
+    if not highest(scores.shape[-1]):
         return scores
-    peak = scores.detach().max(-1, keepdims=True)
+    peak = reductions.extreme_or_neutral(reductions.MAX, scores.detach(), (scores.ndim - 1,), True)
     weights: Tensor = exp(scores - where(peak == -math.inf, 0, peak))
     total = weights.sum(-1, keepdims=True)
     return weights / (total + (total == 0).astype(total.dtype))
@@ -151,7 +151,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], s
     A key or a value may have fewer heads than the query, on axis -3, each of which serves a group.
     """
     leading = common_shape("attention", [leading_axes(x, query) for x in (query, key, value)])
-    queue, is_empty = query._node.queue, not (query.size and key.size and value.size)
+    queue, is_empty = query._node.queue, not all(highest(x.size) for x in (query, key, value))
+    is_empty = is_empty or (query.dtype is F16 and not key.shape[-2])  # the matrix units' kernel fetches keys ahead
     is_narrow = all(0 < x.shape[-1] <= kernels.MAX_FEATURES and x.shape[-1] % 4 == 0 for x in (key, value))
     is_fused = not queue.runs_numpy and is_narrow and not is_empty and query.dtype is not F64
     if (

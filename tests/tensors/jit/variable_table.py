@@ -265,7 +265,24 @@ def _attended(**options):
         given = {"attn_mask": options["attn_mask"](mask)} if "attn_mask" in options else {}
         return F.scaled_dot_product_attention(q, k, -k, **options | given)
 
-    return case(function, (B, 2, L, 4), (B, 1 if "enable_gqa" in options else 2, M, 4), (L, M), least=1)
+    return case(function, (B, 2, L, 4), (B, 1 if "enable_gqa" in options else 2, M, 4), (L, M))
+
+
+def _masked_heads():
+    heads = nn.MultiheadAttention(4, 2, add_bias_kv=True, add_zero_attn=True, batch_first=True)
+
+    def function(x, y):
+        pairs = cb.repeat(x @ y.mT, 2, 0) / 9
+        return heads(x, y, y, y[..., 0] > 2, attn_mask=pairs), heads(x, x, x, is_causal=True, need_weights=False)
+
+    return function
+
+
+def _cached(x):
+    cache, heads = nn.KeyValueCache(1, 2, 30, 4, ragged=True), cb.stack([x, -x])[None]
+    cache.append(heads, heads)
+    cache.truncate(x.shape[0] // 2)
+    return F.scaled_dot_product_attention(heads, *cache.append(heads, -heads)), cache.position
 
 
 def _folded(x):
@@ -312,6 +329,8 @@ CASES |= {
     "nll_loss": case(lambda x: F.nll_loss(x, whole(x[:, 0], 4), ignore_index=1, reduction="sum"), SIGNALS),
     "binary_cross_entropy": case(lambda x, y: F.binary_cross_entropy(F.sigmoid(x / 3), F.sigmoid(y), y), ROWS, ROWS),
     "cosine_embedding_loss": case(lambda x: F.cosine_embedding_loss(x, x * x, cb.sign(x.sum(1))), (B, L)),
+    "masked heads": case(layer(_masked_heads), ROWS, (B, M, 4)),
+    "cache": case(_cached, (L, 4), least=1),
     "attention": _attended(),
     "causal attention": _attended(is_causal=True),
     "grouped attention": _attended(enable_gqa=True, attn_mask=lambda mask: mask),
