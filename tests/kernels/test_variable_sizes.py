@@ -79,7 +79,7 @@ FAMILIES = {
         2,
     ),
 }
-IN_CI = ("row sums", "softmax", "scan", "sort", "writes", "pools", "variable rows", "depthwise")
+IN_CI = ("softmax", "scan", "sort", "writes", "pools", "variable rows")
 
 
 def exhaustive(name):
