@@ -141,7 +141,9 @@ def test_attention_s_other_kernels(audited, method):
     if method == "fragments":
         method = fragments.Tiling(fragment_tilings(audited)[0].fragment, audited.limits.plane_size, 4, 2)
     with patched(heuristics, "choose", lambda *_: method):
-        check_family(_attended, [(1, 1, N, 16), (1, 1, M, 16)], 20, 40, dtype=dtype, tolerance=4e-3, least=int(dtype is cb.f16))
+        check_family(
+            _attended, [(1, 1, N, 16), (1, 1, M, 16)], 20, 40, dtype=dtype, tolerance=4e-3, least=int(dtype is cb.f16)
+        )
 
 
 def test_halves_may_have_no_keys(audited):

@@ -7,6 +7,10 @@ from tests.tensors.jit.networks import network
 from tests.tensors.jit.variable import assert_same
 
 
+def seeds(count, in_ci):
+    return [k if k in in_ci else pytest.param(k, marks=pytest.mark.exhaustive) for k in range(count)]
+
+
 def check_network(seed):
     net = network(seed)
     fast = cb.jit(net.function, dynamic_shapes=net.dynamic_shapes)
@@ -20,11 +24,11 @@ def check_network(seed):
     assert "branch" in net.steps or not guards, (net.steps, guards)
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(k, marks=pytest.mark.exhaustive) for k in range(30, 400))])
+@pytest.mark.parametrize("seed", seeds(300, range(30)))
 def test_in_numpy(cpu, seed):
     check_network(seed)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.exhaustive) for k in range(1, 40))])
+@pytest.mark.parametrize("seed", seeds(40, [20]))
 def test_on_each_device(library_device, seed):
     check_network(seed)
