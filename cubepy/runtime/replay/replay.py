@@ -88,6 +88,9 @@ class Replay:
             direct = list(map(_ALLOCATION, (*buffers, *results.values())))
             key = self._state_ids, *map(id, direct)  # a recording holds its allocations, so their ids stay theirs
             if at is not None:
+                if self._sizing and not (self._recordings or direct):  # to record takes longer than many a run
+                    for likely in self._sizing.around(at.dims):
+                        self._recordings[*key, likely.cubes, None] = self._record(self._state, likely)
                 key += at.cubes, queue.timeline and at.dims  # a profile shows the work at these very sizes
                 sizes = self._copied_sizes | at.bytes
                 if at.words is not self._words and self._table in own:

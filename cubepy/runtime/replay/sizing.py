@@ -17,6 +17,7 @@ from cubepy.dsl.types import HostArray
 from cubepy.runtime.program import Program
 from cubepy.runtime.replay.plan import Dispatch, Plan
 from cubepy.runtime.sizes.expressions import compiled
+from cubepy.runtime.sizes.ranges import spread_over
 from cubepy.runtime.sizes.symbols import Symbols, highest, substituted, varies
 from cubepy.runtime.sizes.table import Table
 
@@ -75,6 +76,11 @@ class Sizing:
             return None
         by_port, counts = dict(zip(self.ports, sizes, strict=True)), self._spares.added(cubes) + exact
         return RunSizes(dims, np.array(words, np.int64).astype(np.uint32), counts, by_port, shapes)
+
+    def around(self, dims: tuple[int, ...]) -> list[RunSizes]:
+        """What later calls are likely to need: each dim over all its range, with the others as they are now."""
+        points = ((*dims[:k], n, *dims[k + 1 :]) for k, dim in enumerate(self._symbols.dims) for n in spread_over(dim))
+        return list({sizes.cubes: sizes for sizes in map(self.at, points) if sizes}.values())
 
     def dispatches(self, planned: Sequence[Dispatch[Program]], sizes: RunSizes) -> list[Dispatch[Program]]:
         """Those that run at these sizes, with plain numbers."""

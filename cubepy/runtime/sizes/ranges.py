@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from cubepy.runtime.sizes.algebra import Evaluator
+from cubepy.runtime.sizes.dims import Dim
 from cubepy.runtime.sizes.symbols import Symbols, highest, lowest, maximum, minimum, planning, substituted, terms_of
 
 C = TypeVar("C")
@@ -47,16 +48,16 @@ def _ranges(size: int, top: int, growth: int) -> Iterator[tuple[int, int]]:
         top *= 4 if top < 16 else growth
 
 
+def spread_over(dim: Dim) -> list[int]:
+    """Its sizes from the lowest to the highest, in equal ratios."""
+    step = dim.multiple_of
+    first, last = max(step, dim.sizes[0]), max(step, dim.sizes[-1])
+    return [min(dim.sizes[-1], round(first * (last / first) ** (k / _STEPS) / step) * step) for k in range(_STEPS + 1)]
+
+
 def _samples(symbols: Symbols) -> list[Evaluator]:
     """Sizes at which the plan holds, since tuning may run its kernels at them."""
     if not symbols.samples:
-        points = {symbols.traced: None}
-        for step in range(_STEPS + 1):
-            point = []
-            for dim in symbols.dims:
-                first, last = max(dim.multiple_of, dim.sizes[0]), max(dim.multiple_of, dim.sizes[-1])
-                wanted = first * (last / first) ** (step / _STEPS)
-                point.append(min(dim.sizes[-1], round(wanted / dim.multiple_of) * dim.multiple_of))
-            points[tuple(point)] = None
+        points = dict.fromkeys([symbols.traced, *zip(*map(spread_over, symbols.dims), strict=True)])
         symbols.samples = list(map(symbols.evaluator, points))
     return [evaluate for evaluate in symbols.samples if all(map(evaluate, symbols.guards))]

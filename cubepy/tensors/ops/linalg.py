@@ -14,6 +14,7 @@ from cubepy.dsl.types import F32, HostArray, ScalarType, as_dtype
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.kernels import matmul as kernels
 from cubepy.kernels.layout import Shape
+from cubepy.runtime.sizes.symbols import always_equal
 from cubepy.tensors.graph import WithEpilogue
 from cubepy.tensors.ops import arithmetic, integer_totals, views
 from cubepy.tensors.tensor import Tensor, apply
@@ -82,10 +83,8 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
     own = getattr(a, "shape", ()), getattr(b, "shape", ())
     left, right, whole_left, whole_right, shape = _shapes(*own)
-    a, b = (
-        a if len(left) == len(own[0]) else views.with_shape(a, left),
-        b if len(right) == len(own[1]) else views.with_shape(b, right),
-    )
+    a = a if always_equal(left, own[0]) else views.with_shape(a, left)
+    b = b if always_equal(right, own[1]) else views.with_shape(b, right)
     wraps = dtype is not None
     primitive = WIDE_MATMUL if wraps and is_unrounded((a, b), dtype) else MATMUL
     if wraps and primitive is MATMUL:
@@ -95,4 +94,4 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
         raise DTypeError("matmul takes numbers, not bool. Convert with .astype().")
     a, b = arithmetic.conformed(queue, a, whole_left, dtype), arithmetic.conformed(queue, b, whole_right, dtype)
     product = integer_totals.checked_matmul(a, b) if dtype.is_integer and not wraps else apply(primitive, (a, b))
-    return product if product.ndim == len(shape) else views.with_shape(product, shape)
+    return product if always_equal(product.shape, shape) else views.with_shape(product, shape)

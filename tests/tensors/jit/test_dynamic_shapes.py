@@ -115,7 +115,7 @@ def test_new_sizes_compile_nothing_and_seldom_record(vulkan, monkeypatch):
     expected = (np.ones(8) @ layer.weight.numpy().T + layer.bias.numpy()).astype(np.float32)
     for size in range(1, 513, 3):
         np.testing.assert_allclose(fast(np.ones((size, 8), np.float32)).numpy(), expected, atol=1e-5)
-    assert len(recordings) < 25
+    assert len(recordings) < 3
 
 
 def test_a_result_holds_only_the_memory_of_its_own_size(vulkan):
