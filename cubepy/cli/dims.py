@@ -16,7 +16,7 @@ _BOUNDS = re.compile(r"(?:([0-9]{1,18})\.\.)?([0-9]{1,18})(?:/([0-9]{1,18}))?")
 _TYPE = re.compile(r"(?:([^=]*)=)?(\w+)\[([\w,\s]*)\]")
 
 
-def _dim(name: str, text: str) -> Dim:
+def parse_dim(name: str, text: str) -> Dim:
     if not (match := _BOUNDS.fullmatch(text)):
         raise ArgumentError(f"--dim takes bounds such as {name}=512, {name}=8..512 or {name}=8..512/8, not {text!r}")
     return Dim(name, min=int(match[1] or 1), max=int(match[2]), multiple_of=int(match[3] or 1))
@@ -24,7 +24,7 @@ def _dim(name: str, text: str) -> Dim:
 
 class Bounds:
     def __init__(self, dims: Mapping[str, str], axes: Mapping[str, str]) -> None:
-        self._dims = {name: _dim(name, text) for name, text in dims.items()}
+        self._dims = {name: parse_dim(name, text) for name, text in dims.items()}
         # For made-up examples: small, but with the data of two rows or places, where that is allowed.
         self._sizes = {name: next((n for n in dim.sizes if n > 1), dim.sizes[-1]) for name, dim in self._dims.items()}
         self._axes: dict[tuple[str, int], Dim] = {}  # by an input's name or position, and its axis

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from cubepy.deploy.choosing import Shapes
 from cubepy.deploy.format import reader
 from cubepy.deploy.format.contents import MAGIC, Contents, Entry, Port, TensorSpec
 from cubepy.deploy.format.formulas import specs_of
@@ -103,6 +104,10 @@ class Bundle:
         moved = Bundle(self._playback.as_loaded(), device)
         moved._entries = self._entries
         return moved
+
+    def _output_shapes(self, shapes: Shapes) -> Shapes:
+        """For `nn.Serving`, which trims the answers of inputs that it has padded."""
+        return self._playback.output_shapes(next(iter(self._entries)), shapes)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         returns, ports = self._entry.returns, self._entry.variants[0]

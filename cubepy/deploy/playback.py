@@ -120,6 +120,10 @@ class Playback:
             self._is_spoilt = False
         return [from_storage(array, port.dtype) for port, array in zip(outputs, stored, strict=True)]
 
+    def output_shapes(self, entry: int, shapes: Shapes) -> Shapes:
+        variant, values = choose_plan(self._entries[entry], shapes, self._contents.buffers)
+        return tuple(tuple(values[axis] for axis in port.shape) for port in variant.outputs)
+
     def _size(self, entry: int, shapes: Shapes) -> _Sizing:
         variant, values = choose_plan(self._entries[entry], shapes, self._contents.buffers)
         words = np.array([values[word] for word in variant.size_words], np.int64).astype(np.uint32)

@@ -149,6 +149,8 @@ class Module(Watched):
     if not TYPE_CHECKING:  # or type checkers would allow a misspelt attribute
 
         def __setattr__(self, name, value):
+            if name == "training" and type(self).training is Module.training:
+                return object.__setattr__(self, name, value)  # a setting, which is no edit
             if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
                 raise DTypeError(
                     f"`{name}` is a parameter, and a {type(value).__name__} in its place would be neither trained nor "

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubepy.errors import TraceError
+from cubepy.kernels.layout import Shape
 from cubepy.tensors.jit.jitted import Jitted, NotRepeatable
 
 _LONGEST_PAUSE = 4096  # calls
@@ -18,15 +19,21 @@ _log = logging.getLogger("cubepy")
 class Replayed:
     """Calls `function`, under `cb.jit` for as long as that pays. `option` is where a user can pass `jit=False`."""
 
-    def __init__(self, function: Callable[..., Any], is_wanted: bool, option: str) -> None:
-        self._function, self._jitted, self._option = function, Jitted(function, is_exact=True), option
+    def __init__(self, function: Callable[..., Any], is_wanted: bool, option: str, dynamic_shapes: Any = None) -> None:
+        self._function, self._option = function, option
+        self._jitted, self._was_replayed = Jitted(function, is_exact=True, dynamic_shapes=dynamic_shapes), False
         self._pause = 0 if is_wanted else math.inf
 
     @property
     def replays(self) -> bool:
         return not self._pause
 
+    def result_shapes(self, shapes: tuple[Shape, ...]) -> list[Shape] | None:
+        """Those that the last call would have given for arguments of these shapes, if its plan tells."""
+        return self._jitted._result_shapes(shapes) if self._was_replayed else None
+
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        self._was_replayed = False
         if self._pause:
             self._pause -= 1
             return self._function(*args, **keywords)
@@ -42,6 +49,7 @@ class Replayed:
         else:
             if self._jitted._wasted > max(wasted, 1):
                 self._rest(min(4**self._jitted._wasted, _LONGEST_PAUSE), self._jitted._why_wasted)
+            self._was_replayed = True
             return result
         return self._function(*args, **keywords)
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cubepy.nn.serving.batches import powers_of_two
+from cubepy.nn.serving.axes import doubling
 from cubepy.nn.serving.serving import Serving
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -42,7 +42,7 @@ class Metrics(Collector):
         sizes = found.batch_sizes.items()
         buckets = [
             (str(float(bound)), float(sum(count for rows, count in sizes if rows <= bound)))
-            for bound in powers_of_two(self._serving.batch_size)
+            for bound in doubling(range(1, self._serving.batch_size + 1))
         ]
         batches = HistogramMetricFamily("cubepy_batch_rows", "Rows in a batch, before padding", labels=["model"])
         batches.add_metric([self._name], [*buckets, ("+Inf", buckets[-1][1])], sum(n * count for n, count in sizes))

@@ -80,16 +80,19 @@ def _device(name: str | None) -> Device:
 
 
 def _start(
-    model: Path | Callable[[], Any], device: str | None, batch_size: int | None, batch_timeout_ms: float
+    model: Path | Callable[[], Any], device: str | None, batch_size: int | None, options: Mapping[str, Any]
 ) -> tuple[Serving, Signature | None]:
     from cubepy.nn.serving.serving import Serving
     from cubepy.serve.loading import serve_file
 
     with _device(device) as chosen:
         if isinstance(model, Path):
-            return serve_file(model, [chosen], batch_size, batch_timeout_ms=batch_timeout_ms)
-        built = model()
-        return built if isinstance(built, Serving) else Serving(built, batch_size, batch_timeout_ms), None
+            return serve_file(model, [chosen], batch_size, **options)
+        if not isinstance(built := model(), Serving):
+            return Serving(built, batch_size, **options), None
+        if options.get("dynamic_shapes") or options.get("padding"):
+            raise ArgumentError("the function builds its own Serving, so pass `dynamic_shapes` and `padding` to that")
+        return built, None
 
 
 class _Replica:
@@ -123,6 +126,8 @@ def ray_deployment(
     device: str | None = None,
     batch_size: int | None = None,
     batch_timeout_ms: float = 2.0,
+    dynamic_shapes: Any = None,
+    padding: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
     """An application for `ray.serve.run`, whose replicas each hold an `nn.Serving`.
@@ -142,7 +147,8 @@ def ray_deployment(
     from ray import serve
 
     deployment: Any = serve.deployment(name=name, **options)(_Replica)
-    return deployment.bind(name, source, device, batch_size, batch_timeout_ms)
+    batching = {"batch_timeout_ms": batch_timeout_ms, "dynamic_shapes": dynamic_shapes, "padding": padding}
+    return deployment.bind(name, source, device, batch_size, batching)
 
 
 def _column_names(role: str, names: str | Sequence[str] | None) -> list[str] | None:
@@ -157,6 +163,7 @@ class RayPredictor:
 
     `model` is as for `ray_deployment`. `inputs` names the columns that it takes, in order, and `outputs` those that it
     adds. Both default to the names in the model's file. `batch_size` is the most rows that the device gets at once.
+    With `padding`, as for `nn.Serving`, the rows of a column may differ in length.
     """
 
     def __init__(
@@ -167,9 +174,12 @@ class RayPredictor:
         outputs: str | Sequence[str] | None = None,
         device: str | None = None,
         batch_size: int | None = None,
+        dynamic_shapes: Any = None,
+        padding: Mapping[str, Any] | None = None,
     ) -> None:
         self._inputs, self._outputs = _column_names("inputs", inputs), _column_names("outputs", outputs)
-        self._serving, signature = _start(_checked(model), device, batch_size, 0)
+        batching = {"batch_timeout_ms": 0, "dynamic_shapes": dynamic_shapes, "padding": padding}
+        self._serving, signature = _start(_checked(model), device, batch_size, batching)
         if signature is not None:
             self._inputs = self._inputs or [spec.name for spec in signature.inputs]
             self._outputs = self._outputs or [spec.name for spec in signature.outputs]
@@ -181,10 +191,30 @@ class RayPredictor:
         if not set(inputs) <= set(batch) or (self._inputs is None and len(inputs) != 1):
             wanted = f"the model takes {', '.join(inputs)}, but " * bool(self._inputs)
             raise ArgumentError(f"{wanted}the columns are {', '.join(batch)}. Choose among them with `inputs=`.")
-        added = self._named(self._serving.run(*(_stacked(name, batch[name]) for name in inputs)))
+        columns = {name: _stacked(batch[name]) for name in inputs}
+        if not (ragged := [name for name in inputs if _holds_rows(columns[name])]):
+            added = self._named(self._serving.run(*map(columns.get, inputs)))
+        elif self._serving._axes.has_padding:
+            added = self._row_by_row([columns[name] for name in inputs])
+        else:
+            raise ArgumentError(
+                f"the rows of column `{ragged[0]}` differ in shape. Pad them to one, or pass `padding=`."
+            )
         if taken := [name for name in added if name in batch]:
             raise ArgumentError(f"there is already a column `{taken[0]}`. Name the new ones with `outputs=`.")
         return {**batch, **added}
+
+    def _row_by_row(self, columns: Sequence[Any]) -> dict[str, Any]:
+        """Each row is a request, so that the `Serving` groups them by length."""
+        answers: list[dict[str, Any]] = []
+        rows, at_once = list(zip(*columns, strict=True)), self._serving._queue.limit
+        for start in range(0, len(rows), at_once):
+            futures = [
+                self._serving.submit(*(np.asarray(_stacked(x))[None] for x in row))
+                for row in rows[start : start + at_once]
+            ]
+            answers += [self._named(future.result()) for future in futures]
+        return {name: _stacked(np.fromiter((each[name][0] for each in answers), object)) for name in answers[0]}
 
     def _named(self, result: Any) -> dict[str, Any]:
         if isinstance(result, dict):
@@ -200,13 +230,16 @@ class RayPredictor:
         return dict(zip(self._outputs, columns.values(), strict=True))
 
 
-def _stacked(name: str, column: Any) -> Any:
+def _holds_rows(column: Any) -> bool:
     """A column of lists, as Parquet and JSON hold vectors, arrives as an array of arrays."""
-    if not (isinstance(column, np.ndarray) and column.dtype == object and len(column)):
-        return column
-    if not isinstance(column[0], np.ndarray | list):
-        return column
-    try:
-        return np.stack([_stacked(name, row) for row in column])
-    except ValueError:
-        raise ArgumentError(f"the rows of column `{name}` differ in shape. Pad them to one.") from None
+    is_objects = isinstance(column, np.ndarray) and column.dtype == object and column.ndim and len(column)
+    return bool(is_objects) and isinstance(column[0], np.ndarray | np.generic | list)
+
+
+def _stacked(column: Any) -> Any:
+    """As one array, unless its rows differ in shape."""
+    if _holds_rows(column):
+        with contextlib.suppress(ValueError):
+            if not any(map(_holds_rows, rows := list(map(_stacked, column)))):
+                return np.stack(rows)
+    return column

@@ -109,16 +109,18 @@ def _tensor(
     entry: Mapping[str, Any], spec: TensorSpec, binary: memoryview, limits: Limits
 ) -> tuple[HostArray, memoryview]:
     """With the binary data that is left."""
-    if (datatype := _required(entry, "datatype", str)) != spec.datatype:
-        raise HTTPError(f"datatype must be {spec.datatype}, not {quoted(datatype)}")
+    if (datatype := _required(entry, "datatype", str)) not in (spec.datatype, spec.wider):
+        allowed = " or ".join(filter(None, (spec.datatype, spec.wider)))
+        raise HTTPError(f"datatype must be {allowed}, not {quoted(datatype)}")
     shape, size = _shape(entry, spec, limits), _optional(_parameters(entry), "binary_data_size", int)
     if size is None:
-        return tensor_data.from_json(_required(entry, "data", list), datatype, shape), binary
+        return tensor_data.from_json(_required(entry, "data", list), spec.datatype, shape), binary
     if entry.get("data") is not None:
         raise HTTPError("it has both data and binary_data_size")
     if not 0 <= size <= len(binary):
         raise HTTPError(f"binary_data_size is {quoted(size)}, but {len(binary)} bytes are left after the JSON")
-    return tensor_data.from_bytes(binary[:size], datatype, shape), binary[size:]
+    array = tensor_data.from_bytes(binary[:size], datatype, shape)
+    return array if datatype == spec.datatype else tensor_data.narrowed(array, spec.datatype), binary[size:]
 
 
 def _inputs(entries: list[Any], specs: Sequence[TensorSpec], binary: memoryview, limits: Limits) -> list[HostArray]:

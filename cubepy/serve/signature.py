@@ -42,6 +42,7 @@ class TensorSpec(NamedTuple):
     name: str
     datatype: str
     shape: tuple[int, ...] | None  # None if even its rank may vary
+    wider: str | None = None  # another datatype that an input takes, if the values fit
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:

@@ -25,6 +25,18 @@ def from_bytes(data: memoryview, datatype: str, shape: Sequence[int]) -> HostArr
     return np.frombuffer(data, dtype).reshape(shape)
 
 
+def _require_fit(datatype: str, *extremes: float) -> None:
+    limits = np.iinfo(DATATYPES[datatype])
+    for extreme in extremes:
+        if not limits.min <= extreme <= limits.max:
+            raise HTTPError(f"data holds {quoted(extreme)}, which does not fit in {datatype}")
+
+
+def narrowed(integers: HostArray, datatype: str) -> HostArray:
+    _require_fit(datatype, int(integers.min()), int(integers.max()))
+    return integers.astype(DATATYPES[datatype])
+
+
 def _flattened(data: list[Any], shape: Sequence[int]) -> list[Any]:
     if not (data and isinstance(data[0], list)):
         if len(data) != math.prod(shape):
@@ -49,9 +61,7 @@ def from_json(data: list[Any], datatype: str, shape: Sequence[int]) -> HostArray
             for value in values:
                 if type(value) is float and not (value.is_integer() and abs(value) < 2**53):
                     raise HTTPError(f"data holds {quoted(value)}, which is not {datatype}")
-        for extreme in (min(values), max(values)):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                raise HTTPError(f"data holds {quoted(extreme)}, which does not fit in {datatype}")
+        _require_fit(datatype, min(values), max(values))
     try:
         with np.errstate(over="raise"):
             array = np.array(values, np.float64).astype(dtype) if dtype.kind == "f" else np.array(values, dtype)

@@ -72,6 +72,40 @@ def test_a_bundle_behind_a_token(bundle, tmp_path, vulkan):
             assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
 
 
+def test_mixed_lengths_and_int64(tmp_path, cpu):
+    def model(ids, mask):
+        return cb.where(mask, ids, 0).sum(axis=1), ids + 1
+
+    axes, example = (
+        {0: cb.Dim("batch", max=3), 1: cb.Dim("length", max=9)},
+        (np.ones((2, 2), np.int32), np.ones((2, 2), bool)),
+    )
+    cb.deploy.export(model, example, tmp_path / "m.cube", output_names=["sum", "next"], dynamic_shapes=[axes, axes])
+
+    def infer(ids, binary):
+        with triton.InferenceServerClient(address) as client:
+            result = client.infer("m", [as_input("ids", ids, binary), as_input("mask", ids > 0, binary)])
+        return result.as_numpy("sum").tolist(), result.as_numpy("next").tolist()
+
+    options = ["--device=cpu", "--pad=ids=7", "--pad=mask=false", f"--batch-timeout-ms={FOR_EVER}"]
+    with started(tmp_path / "m.cube", *options) as (_, address), ThreadPoolExecutor() as pool:
+        about = exchange(address, "/v2/models/m")[1]
+        assert [each["shape"] for each in about["inputs"] + about["outputs"]] == [[-1, -1], [-1, -1], [-1], [-1, -1]]
+        requests = [np.array([[1, 2]]), np.array([[3, 4, 2**31 - 9]]), np.array([[1, 1, 1, 1]], np.int32)]
+        waiting = [pool.submit(infer, ids, binary) for ids, binary in zip(requests[:2], (False, True), strict=True)]
+        for ids, message in [
+            (np.array([[2**31]]), "2147483648, which does not fit in INT32"),
+            (np.ones((1, 10), int), "`length` is 10"),
+            (np.ones((1, 2)), "datatype must be INT32 or INT64"),
+        ]:
+            for binary in (False, True):
+                with pytest.raises(triton.InferenceServerException, match=rf"\[400\].*{message}"):
+                    infer(ids, binary)
+        waiting.append(pool.submit(infer, requests[2], True))  # only a batch of all three ever leaves
+        for ids, future in zip(requests, waiting, strict=True):
+            assert future.result(PATIENCE) == ([ids.sum()], (ids + 1).tolist())
+
+
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = documented_model()
@@ -152,6 +186,8 @@ def test_mistakes_end_it_with_their_cause(bundle, tmp_path, capfd, monkeypatch):
     assert "absent.onnx" in complaint(tmp_path / "absent.onnx")
     assert "not a cubepy bundle" in complaint(notes)
     assert "not of 3" in complaint(bundle, "--batch-size=3")
+    assert "`x` cannot be padded" in complaint(bundle, "--pad=x=0")
+    assert "leave out --dim" in complaint(bundle, "--dim=length=8")
     assert "unlike 'a/b'" in complaint(bundle, "--name=a/b")
     assert "notes.txt must hold a token" in complaint(bundle, "--token-file", notes)
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -54,6 +54,38 @@ def test_onnx_with_a_fixed_batch_takes_any_number_of_rows(tmp_path, cpu, rows):
         same(serving.run(x), -x, strict=True)
 
 
+def test_onnx_with_bounds_and_padding(tmp_path, cpu, traces):
+    path, dims = onnx_file(tmp_path, LOOKUP), {"N": cb.Dim("N", max=3), "T": cb.Dim("T", max=9)}
+    serving, _ = serve_file(path, [cpu], None, dims=dims, padding={"ids": 0}, batch_timeout_ms=1e6)
+    planned, scale = len(traces), np.full(1, 2, np.float16)
+    with serving:
+        futures = {length: serving.submit(np.arange(length)[None] % 3, scale) for length in (5, 9, 7)}
+    for length, future in futures.items():
+        same(future.result(0)[0], (np.arange(length)[None] % 3 + 1) * 2)
+    assert serving.statistics().batch_sizes == {3: 1} and len(traces) == planned > 0
+    for options, message in [
+        ({"dims": dims, "padding": {"ids": 0.5}}, "`ids` holds int64, so it cannot be padded with 0.5"),
+        ({"padding": {"ids": 0}}, "`--dim`"),
+        ({"dynamic_shapes": {"idz": {1: dims["T"]}}}, "'idz'.* ids, scale"),
+        ({"dims": {"L": dims["T"]}}, "axis named `L`. It names N, T"),
+        ({"entry": "step"}, "only a bundle has entries"),
+    ]:
+        with pytest.raises(cb.CubeError, match=message):
+            serve_file(path, [cpu], None, **options)
+
+
+def test_entries_and_state(tmp_path, cpu):
+    total, x, path = cb.zeros(1), np.ones(1, np.float32), tmp_path / "m.cube"
+    cb.deploy.export({"up": lambda x: x + 1, "down": lambda x: x - 1}, {"up": x, "down": x}, path)
+    with serve_file(path, [cpu], None, entry="down")[0] as serving:
+        same(serving.run(x), [0])
+    with pytest.raises(ValueError, match=r"several entries: up, down\. Choose one with --entry"):
+        serve_file(path, [cpu], None)
+    cb.deploy.export({"add": total.__iadd__, "down": lambda x: x - total}, {"add": x, "down": x}, path)
+    with pytest.raises(ValueError, match="state cannot be served"):
+        serve_file(path, [cpu], None)
+
+
 def test_a_bundles_outputs_keep_their_names(tmp_path, cpu):
     def model(x):
         return {"z": x + 1, "a": x > 2}

@@ -84,6 +84,21 @@ def test_a_predictor_adds_columns_to_a_batch(cpu):
             np.testing.assert_array_equal(found[added[-1]], expected(rows(0, 2)))
 
 
+def test_a_predictor_takes_rows_of_mixed_lengths(cpu):
+    def model(x):
+        return {"doubled": 2 * x, "sum": x.sum(1)}
+
+    column = np.fromiter((np.arange(1, length + 1) for length in (3, 1, 4, 3, 2)), object)
+    options = {"dynamic_shapes": {"x": {1: cb.Dim("length", max=4)}}, "padding": {"x": 0}}
+    found = RayPredictor(lambda: model, batch_size=2, **options)({"x": column})
+    assert [row.tolist() for row in found["doubled"]] == [(2 * row).tolist() for row in column]
+    np.testing.assert_array_equal(found["sum"], [6, 1, 10, 6, 3], strict=True)
+    with pytest.raises(ValueError, match=r"differ in shape\. Pad them to one, or pass `padding=`"):
+        RayPredictor(lambda: model)({"x": column})
+    with nn.Serving(model) as serving, pytest.raises(ValueError, match="builds its own Serving"):
+        RayPredictor(lambda: serving, **options)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -100,7 +115,7 @@ def test_a_predictors_mistakes(cpu, options, message):
 
 
 def test_a_replica_that_lost_its_device_asks_to_be_replaced(cpu, monkeypatch):
-    replica = on_ray._Replica("model", lambda: expected, "cpu", None, 0)
+    replica = on_ray._Replica("model", lambda: expected, "cpu", None, {})
     replica.check_health()
     with monkeypatch.context() as patch, pytest.raises(cb.DeviceError, match="the driver was reset"):
         patch.setattr(cpu._queue, "_failure", "the driver was reset")

@@ -16,6 +16,7 @@ from cubepy.tensors import trees
 # The names of the inputs given by keyword, which come last, and each input's trailing shape and dtype.
 # Requests with one key can share a batch.
 BatchKey = tuple[tuple[str, ...], tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]]
+Shapes = tuple[tuple[int, ...], ...]  # of one row of each input, or of each output
 
 
 def _as_input(name: str, value: Any) -> HostArray:
@@ -66,9 +67,16 @@ class Outputs(NamedTuple):
     tree: trees.Tree
     arrays: list[HostArray]
 
-    def rows(self, start: int, stop: int) -> Outputs:
-        """A copy, so that no caller holds or sees another's rows."""
-        return Outputs(self.tree, [array[start:stop].copy() for array in self.arrays])
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(array.shape[1:] for array in self.arrays)
+
+    def rows(self, start: int, stop: int, shapes: Shapes | None = None) -> Outputs:
+        """A copy, so that no caller holds or sees another's rows. Each is cut to `shapes`."""
+        if shapes is None:
+            return Outputs(self.tree, [array[start:stop].copy() for array in self.arrays])
+        pairs = zip(self.arrays, shapes, strict=True)
+        return Outputs(self.tree, [array[start:stop, *map(slice, shape)].copy() for array, shape in pairs])
 
     def value(self) -> Any:
         return self.arrays[0] if self.tree is None else trees.unflatten(self.tree, iter(self.arrays))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -13,23 +14,25 @@ from typing import Any
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ClosedError, OverloadError
 from cubepy.nn.serving.arrays import BatchKey, Outputs
-from cubepy.nn.serving.batches import Batch
+from cubepy.nn.serving.batches import Batch, PaddedBatch, UniformBatch
+from cubepy.nn.serving.grouping import grouped
 from cubepy.nn.serving.requests import Request, wake_callers
 from cubepy.nn.serving.statistics import LATENCY_WINDOW, Statistics, percentiles
 
 _MAX_TIMER_SLACK = 2e-3  # seconds by which a wait is cut short to make up for a coarse timer
+_BATCHES_REGROUPED = 8  # at once. A request is overtaken by no more than these hold.
 
 Outcome = tuple[Request, Any, BaseException | None]  # with its value, or else its error
 
 
 class BatchQueue:
     def __init__(self, batch_size: int, batch_timeout: float, limit: int) -> None:
-        self._batch_size, self._batch_timeout, self._limit = batch_size, batch_timeout, limit
+        self._batch_size, self._batch_timeout, self.limit = batch_size, batch_timeout, limit
         self._lock = threading.RLock()  # the garbage collector may call `close` in a thread that holds it
         self._changed = threading.Condition(self._lock)
         self._batches: OrderedDict[Batch, None] = OrderedDict()  # oldest first
         self._open: dict[BatchKey, Batch] = {}  # those that take more rows
-        self._waiting: dict[Request, list[Batch]] = {}  # all of its batches, until a worker has taken the last
+        self._waiting: dict[Request, list[Batch]] = {}  # those of its batches that no worker has taken
         self._timer_slack = 0.0
         self._counts = dict.fromkeys(("accepted", "answered", "failed", "expired", "cancelled", "refused"), 0)
         self._batch_sizes, self._latencies = Counter[int](), deque[float](maxlen=LATENCY_WINDOW)
@@ -41,9 +44,9 @@ class BatchQueue:
 
     def _require_room(self) -> None:
         self._require_open()
-        if len(self._waiting) >= self._limit:
+        if len(self._waiting) >= self.limit:
             self._counts["refused"] += 1
-            raise OverloadError(f"the queue is full, with {self._limit:,} requests waiting. Try again later.")
+            raise OverloadError(f"the queue is full, with {self.limit:,} requests waiting. Try again later.")
 
     def put(self, request: Request, key: BatchKey, inputs: list[HostArray], timeout: float | None) -> None:
         rows = request.rows = len(inputs[0])
@@ -51,6 +54,8 @@ class BatchQueue:
         due = request.arrived + (self._batch_timeout if timeout is None else min(self._batch_timeout, timeout / 2))
         whole: list[Batch] = []
         first = 0
+        if request.extent is not None:
+            inputs = [array.copy() for array in inputs]
         if rows > self._batch_size:
             whole = self._split(request, key, inputs)
             first = len(whole) * self._batch_size
@@ -59,7 +64,7 @@ class BatchQueue:
             self._require_room()
             batch = earlier = self._open.get(key)
             if batch is None or batch.rows + rows > self._batch_size:
-                batch = Batch(key, self._batch_size, due)
+                batch = self._new_batch(request, key, due)
             batch.add(request, inputs, first)
             batches = self._waiting[request] = [*whole, batch]
             self._counts["accepted"] += 1
@@ -77,13 +82,16 @@ class BatchQueue:
                 batch.due = min(due, batch.due)
                 self._changed.notify_all()
 
+    def _new_batch(self, request: Request, key: BatchKey, due: float = 0.0) -> Batch:
+        return UniformBatch(key, self._batch_size, due) if request.extent is None else PaddedBatch(key, (), due)
+
     def _split(self, request: Request, key: BatchKey, inputs: list[HostArray]) -> list[Batch]:
         """Full batches of all but the last rows. They are copied outside the lock."""
         with self._lock:
             self._require_room()
         request.parts, batches = {}, []
         for first in range(0, request.rows - self._batch_size, self._batch_size):
-            batches.append(Batch(key, self._batch_size))
+            batches.append(self._new_batch(request, key))
             batches[-1].add(request, [array[first : first + self._batch_size] for array in inputs], first)
         return batches
 
@@ -95,7 +103,8 @@ class BatchQueue:
                 early = min(self._timer_slack, self._batch_timeout / 2)
                 for batch in self._batches:
                     if batch.due - early <= now or self._closed is not None:
-                        return self._start(batch)
+                        is_ready = not isinstance(batch, PaddedBatch) or batch.is_grouped
+                        return self._start(batch if is_ready else self._regroup(batch, now))
                     soonest = min(soonest, batch.due - early)
                 if not wait or self._closed is not None:
                     break
@@ -104,6 +113,25 @@ class BatchQueue:
                     self._timer_slack += (late - self._timer_slack) / 4
             return None
 
+    def _regroup(self, oldest: Batch, now: float) -> Batch:
+        """Replaces it and the next batches that are due by groups of similar lengths. Returns the first of those."""
+        following = itertools.islice(itertools.dropwhile(lambda b: b is not oldest, self._batches), _BATCHES_REGROUPED)
+        pieces = []
+        for batch in [b for b in following if b is oldest or (b.key == oldest.key and b.due <= now)]:
+            assert isinstance(batch, PaddedBatch)
+            self._remove(batch)
+            for piece in batch.pieces:
+                if not piece.request.is_settled:
+                    self._waiting[piece.request].remove(batch)
+                    pieces.append(piece)
+        for group in reversed(grouped(pieces, self._batch_size)):
+            batch = PaddedBatch(oldest.key, group)
+            batch.is_grouped, self._batches[batch] = True, None
+            self._batches.move_to_end(batch, last=False)
+            for piece in group:
+                self._waiting[piece.request].append(batch)
+        return batch
+
     def _start(self, batch: Batch) -> Batch:
         self._remove(batch)
         rows = 0
@@ -111,7 +139,8 @@ class BatchQueue:
             if not request.is_settled:
                 rows += stop - start
                 request.has_started = True
-                if request in self._waiting and self._waiting[request][-1] is batch:
+                (left := self._waiting[request]).remove(batch)
+                if not left:
                     del self._waiting[request]
         self._batch_sizes[rows] += 1
         return batch

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # it is slow to import
     import asyncio
 
+    from cubepy.nn.serving.axes import Extent
+
 
 class Request:
     """Whoever settles it, under the queue's lock, is the only one to wake its caller."""
@@ -22,6 +24,7 @@ class Request:
     is_settled = has_started = False
     parts: dict[int, Any] | None = None  # if it was split: the outputs so far, by first row
     rows = 0
+    extent: Extent | None = None  # if it may be padded
     value: Any = None
     error: BaseException | None = None
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from cubepy.dsl.types import HostArray
-from cubepy.errors import DTypeError
-from cubepy.nn.foreign import imported
 from cubepy.nn.module import Module, local_modes
 from cubepy.nn.replaying import Replayed
-from cubepy.nn.serving.arrays import BatchKey, call
+from cubepy.nn.serving.arrays import BatchKey, Shapes, call
+from cubepy.nn.serving.axes import Axes
+from cubepy.nn.serving.declarations import is_bundle
+from cubepy.nn.serving.stateless import without_state
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults.taints import current_scope
@@ -29,7 +29,8 @@ MAX_KEYS = 16  # of batches, for which a module keeps its plans
 class Runner:
     """For any callable on NumPy arrays."""
 
-    sizes: tuple[int, ...] | None = None  # the only numbers of rows that the model takes
+    compiles_late = True  # whether a size that it has not seen may make it compile
+    edited_at: object = None  # replaced when the model may have changed
 
     def __init__(self, model: Any, device: Device) -> None:
         self.model, self.device = model, device
@@ -43,17 +44,39 @@ class Runner:
         """Whether `start` will only hand work to a GPU."""
         return False
 
+    def output_shapes(self, key: BatchKey, shapes: Shapes) -> Shapes | None:
+        """Those that the last batch would have given with rows of these shapes, if that is known without a run."""
+        return None
+
+
+class BundleRunner(Runner):
+    compiles_late = False
+
+    def __init__(self, bundle: Any, device: Device, axes: Axes) -> None:
+        super().__init__(bundle._on_device(device), device)
+        self._axes, self._rows = axes, next(filter(None, bundle.batch_sizes))
+
+    def start(self, key: BatchKey, inputs: list[HostArray]) -> Any:
+        return call(self.model, key[0], inputs)
+
+    def output_shapes(self, key: BatchKey, shapes: Shapes) -> Shapes | None:
+        by_name = dict(zip(self._axes.names_in(key), shapes, strict=True))
+        found = self.model._output_shapes(tuple((self._rows, *by_name[name]) for name in self._axes.names))
+        return tuple(shape[1:] for shape in found)
+
 
 class ModuleRunner(Runner):
     """In eval mode and without gradients, which other users of the module do not notice."""
 
-    def __init__(self, module: Module, device: Device, replays: bool) -> None:
+    def __init__(self, module: Module, device: Device, replays: bool, axes: Axes) -> None:
         super().__init__(_on(device, module), device)
-        self._context, self._edited_at = contextvars.Context(), object()
+        self._context, self._axes, self._rows = contextvars.Context(), axes, 0
         # A `jit` for each key, since the sizes of a few keys would push each other's plans out of one.
-        self._plans: Callable[[BatchKey], tuple[Replayed, set[int]]] = functools.lru_cache(MAX_KEYS)(
-            lambda key, module=self.model: (Replayed(module, replays, "nn.Serving"), set())
-        )
+        self._by_form = functools.lru_cache(MAX_KEYS)(functools.partial(_plans, self.model, replays, axes))
+
+    def _plans(self, key: BatchKey) -> tuple[Replayed, set[int]]:
+        """With the numbers of rows that have run."""
+        return self._by_form(self._axes.form(key))
 
     def _for_inference(self) -> contextvars.Context:
         with self.device, local_modes(), no_grad():
@@ -61,8 +84,8 @@ class ModuleRunner(Runner):
             return contextvars.copy_context()
 
     def start(self, key: BatchKey, inputs: list[HostArray]) -> Any:
-        if self._edited_at is not edits.mark:  # a new layer would be in train mode
-            self._edited_at, self._context = edits.mark, untraced(self._for_inference)
+        if self.edited_at is not edits.mark:  # a new layer would be in train mode
+            self.edited_at, self._context = edits.mark, untraced(self._for_inference)
             self._uploaded = self._context.run(self.model._input_converter)
         self._context.run(current_scope.set, current_scope.get())
         return self._context.run(self._start, key, inputs)
@@ -72,12 +95,24 @@ class ModuleRunner(Runner):
         tensors = list(map(self._uploaded, labels, inputs))
         replayed, planned = self._plans(key)
         result = call(replayed, key[0], tensors)
-        planned.add(len(inputs[0]))
+        self._rows = len(inputs[0])
+        planned.add(self._rows)
         return result
 
     def starts_at_once(self, key: BatchKey, size: int) -> bool:
         replayed, planned = self._plans(key)
         return replayed.replays and not self.device._queue.driver.is_host and size in planned
+
+    def output_shapes(self, key: BatchKey, shapes: Shapes) -> Shapes | None:
+        found = self._plans(key)[0].result_shapes(tuple((self._rows, *shape) for shape in shapes))
+        return None if found is None else tuple(shape[1:] for shape in found)
+
+
+def _plans(module: Module, replays: bool, axes: Axes, key: BatchKey) -> tuple[Replayed, set[int]]:
+    rows = {0: axes.rows} if axes.rows else {}
+    shapes = {name: rows | dims for name, dims in zip(axes.names_in(key), axes.dims_in(key), strict=True)}
+    function = without_state(module, list(shapes))
+    return Replayed(function, replays, "nn.Serving", shapes if any(shapes.values()) else None), set()
 
 
 def _on(device: Device, module: Module) -> Module:
@@ -92,17 +127,9 @@ def _on(device: Device, module: Module) -> Module:
     return duplicate
 
 
-def runner_for(model: Any, device: Device, replays: bool) -> Runner:
-    model = imported(model, device)
+def runner_for(model: Any, device: Device, replays: bool, axes: Axes) -> Runner:
     if isinstance(model, Model):
-        return ModuleRunner(model.module, device, replays and model._jit)
+        return ModuleRunner(model.module, device, replays and model._jit, axes)
     if isinstance(model, Module):
-        return ModuleRunner(model, device, replays)
-    if hasattr(model, "_on_device"):  # a bundle, which belongs to a later layer
-        runner = Runner(model._on_device(device), device)
-        runner.sizes = model.batch_sizes
-        return runner
-    if isinstance(model, type) or not callable(model):
-        found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise DTypeError(f"Serving takes a compiled model, a module, a loaded bundle or a function, not {found}")
-    return Runner(model, device)
+        return ModuleRunner(model, device, replays, axes)
+    return BundleRunner(model, device, axes) if is_bundle(model) else Runner(model, device)

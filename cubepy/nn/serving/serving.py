@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import sys
 import threading
@@ -13,8 +14,10 @@ from typing import Any, Self
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError, ServingError
 from cubepy.nn.arguments import as_count, as_seconds
+from cubepy.nn.foreign import imported
 from cubepy.nn.serving.arrays import BatchKey, as_arguments, as_inputs
-from cubepy.nn.serving.batches import powers_of_two
+from cubepy.nn.serving.axes import doubling
+from cubepy.nn.serving.declarations import axes_of, is_bundle
 from cubepy.nn.serving.queue import BatchQueue
 from cubepy.nn.serving.requests import AsyncRequest, BlockingRequest, FutureRequest, Request
 from cubepy.nn.serving.runners import runner_for
@@ -27,7 +30,7 @@ DEFAULT_BATCH_SIZE = 32
 _LONGEST_WAIT = 0.1 if sys.platform == "win32" else -1  # there, Ctrl-C does not end a wait for a lock
 
 
-def _sizes(batch_size: int | None, pad_to: Iterable[int] | None, possible: tuple[int, ...] | None) -> tuple[int, ...]:
+def _sizes(batch_size: int | None, pad_to: Iterable[int] | None, possible: Sequence[int] | None) -> Sequence[int]:
     """The numbers of rows with which the model is called, rising."""
     largest = None if batch_size is None else as_count("batch_size", batch_size)
     if pad_to is not None:
@@ -36,12 +39,15 @@ def _sizes(batch_size: int | None, pad_to: Iterable[int] | None, possible: tuple
         if largest not in (None, sizes[-1]):
             raise ArgumentError(f"the largest of pad_to must be batch_size, which is {largest}, not {sizes[-1]}")
     elif possible is None:
-        return powers_of_two(largest or DEFAULT_BATCH_SIZE)
+        return doubling(range(1, (largest or DEFAULT_BATCH_SIZE) + 1))
+    elif within := possible[bisect.bisect(possible, 0) : bisect.bisect(possible, largest or possible[-1])]:
+        return within
     else:
-        sizes = [size for size in sorted(possible) if largest is None or size <= largest] or [largest or 0]
+        sizes = [largest or 0]
     if possible is not None and (missing := [size for size in sizes if size not in possible]):
-        raise ArgumentError(f"the model takes batches of {', '.join(map(str, possible))} rows, not of {missing[0]}")
-    return tuple(sizes)
+        listed = [*possible[:2], "…", possible[-1]] if isinstance(possible, range) and possible[3:] else possible
+        raise ArgumentError(f"the model takes batches of {', '.join(map(str, listed))} rows, not of {missing[0]}")
+    return sizes
 
 
 class Serving:
@@ -51,6 +57,9 @@ class Serving:
     `batch_timeout_ms` for more rows, and is refused if `max_queue` are waiting. Batches have up to `batch_size` rows,
     by default 32, and are padded to a power of two or to one of `pad_to`. Each of `devices` gets a worker. `before`
     turns a request's arguments into the model's, and `after` turns its rows of the result into its answer.
+
+    `dynamic_shapes` names the axes that vary, as for `cb.jit`; a bundle has its own. Given the `padding` value of each
+    input, by name, requests that differ along those axes share a batch, and each answer is trimmed to its own shape.
     """
 
     def __init__(
@@ -61,6 +70,8 @@ class Serving:
         *,
         max_queue: int = 4096,
         pad_to: Iterable[int] | None = None,
+        dynamic_shapes: Any = None,
+        padding: Mapping[str, Any] | None = None,
         devices: Sequence[Device | str] | None = None,
         before: Callable[..., Any] | None = None,
         after: Callable[[Any], Any] | None = None,
@@ -75,11 +86,14 @@ class Serving:
         if devices is not None and not (isinstance(devices, list | tuple) and devices):
             raise ArgumentError(f'devices takes a list such as ["vulkan:0", "vulkan:1"], not {devices!r}')
         self._devices = tuple(map(device, devices or [None]))
-        runners = [runner_for(model, each, bool(jit)) for each in self._devices]
-        self._sizes = _sizes(batch_size, pad_to, runners[0].sizes)
+        models = [imported(model, each) for each in self._devices]
+        self._axes = axes = axes_of(models[0], dynamic_shapes, padding)
+        possible = axes.rows.sizes if axes.rows else model.batch_sizes if is_bundle(model) else None
+        self._sizes = _sizes(batch_size, pad_to, possible)
+        runners = [runner_for(*pair, bool(jit), axes) for pair in zip(models, self._devices, strict=True)]
         self._before = before
         self._queue = BatchQueue(self._sizes[-1], batch_timeout, limit)
-        self._pool = WorkerPool(self._queue, [Worker(self._queue, runner, self._sizes, after) for runner in runners])
+        self._pool = WorkerPool(self._queue, [Worker(self._queue, each, self._sizes, axes, after) for each in runners])
         weakref.finalize(self, self._queue.close)
 
     @property
@@ -95,6 +109,7 @@ class Serving:
     def _put(self, request: Request, inputs: Sequence[Any], named: Mapping[str, Any], timeout_ms: float | None) -> None:
         timeout = None if timeout_ms is None else as_seconds("timeout_ms", timeout_ms)
         key, arrays = self._inputs(inputs, named)
+        key, request.extent = self._axes.place(key)
         self._queue.put(request, key, arrays, timeout)
         if timeout is not None:
             self._pool.deadlines.watch(request, timeout)
@@ -136,9 +151,11 @@ class Serving:
         return request.outcome()
 
     def warm_up(self, /, *inputs: Any, **named: Any) -> None:
-        """Run an example request at every batch size on every device, so that callers do not wait for compilers."""
+        """Run an example request at every batch size and across all dims, so that callers wait for no compiler."""
         self._require_other_thread()
-        self._pool.warm_up(*self._inputs(inputs, named))
+        key, arrays = self._inputs(inputs, named)
+        self._axes.place(key)
+        self._pool.warm_up(key, arrays)
 
     def statistics(self) -> Statistics:
         """The counts of requests and batches so far, and the latest latencies."""

@@ -65,7 +65,7 @@ class Sizing:
         raw = [each for each in plan.dispatches if type(each.cubes) is RawLaunch]
         exact = [n for each in raw for n in (*each.cubes.grid, *each.cubes.sizes, *each.scalars) if varies(n)]
         wanted = [list(map(table.number, sizes)) for sizes in (plan.words, counts, exact, ports.values(), *shapes)]
-        self._evaluate = compiled(table.expressions, table.guards, *wanted)
+        self._evaluate, self._shape_count = compiled(table.expressions, table.guards, *wanted), len(shapes)
         for dispatch in plan.dispatches:  # so that no later size waits for the driver's compiler
             dispatch.program.awaited_pipeline()
 
@@ -81,6 +81,11 @@ class Sizing:
         """What later calls are likely to need: each dim over all its range, with the others as they are now."""
         points = ((*dims[:k], n, *dims[k + 1 :]) for k, dim in enumerate(self._symbols.dims) for n in spread_over(dim))
         return list({sizes.cubes: sizes for sizes in map(self.at, points) if sizes}.values())
+
+    def shapes_at(self, dims: tuple[int, ...]) -> list[tuple[int, ...]] | None:
+        """Only those, with no recording set aside for these sizes."""
+        guards, *values = self._evaluate(dims)
+        return values[len(values) - self._shape_count :] if all(guards) else None
 
     def dispatches(self, planned: Sequence[Dispatch[Program]], sizes: RunSizes) -> list[Dispatch[Program]]:
         """Those that run at these sizes, with plain numbers."""

@@ -114,6 +114,10 @@ class Executable:
             sizes, sizes.shapes, substituted(tree, self._symbols.evaluator(dims)) if self._gives_sizes else tree
         )
 
+    def result_shapes(self, dims: tuple[int, ...]) -> list[Shape] | None:
+        shapes = None if self._symbols is None else self._sizing.shapes_at(dims)
+        return shapes and shapes[: len(self._identities)]
+
     def _place_outputs(self, trace: Trace) -> tuple[int, ...]:
         """Works out where each output is found. Returns the buffers that the replay must give."""
         values = [*trace.results, *(trace.after[k] for k in self._written), *trace.kept_values]

@@ -100,6 +100,14 @@ class Jitted:
                 pass
             return self(*args, **keywords)
 
+    def _result_shapes(self, shapes: tuple[Shape, ...]) -> list[Shape] | None:
+        """Those that the last call would have given with other sizes of its dims, if its plan holds for them."""
+        with self._lock:
+            if self._shapes is None or not self._executables or self._executables[0][1].plan is not self._last:
+                return None
+            (call, *_), executable = self._executables[0]
+            return executable.result_shapes(self._shapes.bind(call, shapes).sizes)
+
     def _bound(self, shapes: DynamicShapes, call: trees.Tree, arguments: Sequence[Any]) -> Bound:
         _require_hashable(call)
         return shapes.bind(call, tuple([x.shape for x in arguments]))

@@ -56,6 +56,16 @@ def test_new_weights_are_served_at_once(device):
         close(serving.run(x), reference(other, x))
 
 
+def test_the_mode_is_set_again_only_after_an_edit(cpu, monkeypatch):
+    net, x, switched, train = network(), np.ones((1, 5)), [], nn.Module.train
+    monkeypatch.setattr(nn.Sequential, "train", lambda self, mode: switched.append(mode) or train(self, mode))
+    with nn.Serving(net, batch_timeout_ms=0) as serving:
+        serving.run(x), serving.run(x)
+        assert switched == [False]
+        net[1] = nn.Dropout(0.9)
+        close(serving.run(x), reference(net, x))
+
+
 class Shifted(nn.Module):
     def forward(self, x, *, shift):
         return {"sum": x + shift}
@@ -157,3 +167,47 @@ def test_a_bundle_is_padded_to_the_sizes_that_it_was_exported_for(cpu, rng, tmp_
     for options in ({"batch_size": 2}, {"pad_to": [2, 6]}):
         with pytest.raises(ValueError, match="takes batches of 3, 6 rows, not of 2"):
             nn.Serving(bundle, devices=["vulkan"], **options)
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        self.register_buffer("total", cb.zeros(1))
+
+    def forward(self, x):
+        self.total[...] = self.total + x.sum()
+        return x + self.total
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        self.cache = nn.KeyValueCache(1, 1, 8, 1)
+
+    def forward(self, x):
+        return self.cache.append(*[x.reshape(1, 1, 1, 1)] * 2)[0]
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_module_with_state_is_refused_and_keeps_it(cpu, jit):
+    for net, evidence in [(summing := Summing(), "`total`"), (caching := Caching(), "a tensor that it keeps")]:
+        with nn.Serving(net, batch_timeout_ms=0, jit=jit) as serving:
+            for _ in range(4):
+                with pytest.raises(ValueError, match=f"state cannot be served.* writes {evidence}"):
+                    serving.run(np.ones((1, 1), np.float32))
+    assert summing.total.item() == caching.cache.position.item() == 0
+
+
+def test_a_bundle_with_state_is_refused(cpu, tmp_path):
+    cb.deploy.export(Summing(), np.ones((1, 1), np.float32), tmp_path / "m.cube")
+    with pytest.raises(ValueError, match="state cannot be served"):
+        nn.Serving(cb.deploy.load(tmp_path / "m.cube"))
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_module_may_write_its_input(cpu, jit):
+    class Doubling(nn.Module):
+        def forward(self, x):
+            x *= 2
+            return x
+
+    with nn.Serving(Doubling(), batch_timeout_ms=0, jit=jit) as serving:
+        assert [serving.run([value]).item() for value in range(4)] == [0, 2, 4, 6]
