@@ -6,9 +6,12 @@ import pytest
 import cubepy as cb
 from cubepy import nn
 from cubepy.deploy import bundle as bundles
+from cubepy.tensors import trees
 from tests.deploy import players
 from tests.deploy.players import RESET, Call
-from tests.tensors.jit.variable import BATCH, LENGTH, SIZES
+from tests.tensors.jit.networks import network
+from tests.tensors.jit.test_random_networks import seeds
+from tests.tensors.jit.variable import BATCH, LENGTH, SIZES, assert_same
 
 SHAPES = {"x": {0: BATCH, 1: LENGTH}}
 
@@ -48,6 +51,21 @@ def test_both_sides_of_a_branch_in_every_player(name, branching):
             np.testing.assert_allclose(array, reference, atol=1e-5, strict=True)
     assert "length" in too_long.message
     assert plans_in(path) == [2]
+
+
+@pytest.mark.parametrize("seed", seeds(40, [20]))
+def test_random_networks(library_device, seed, tmp_path):
+    net = network(seed)
+    sizes = list(net.sizes())
+    cb.deploy.export(net.function, tuple(net.inputs(sizes[-1])), tmp_path / "n.cube", dynamic_shapes=net.dynamic_shapes)
+    bundle = cb.deploy.load(tmp_path / "n.cube")
+    for inputs in map(net.inputs, sizes):
+        assert_same(tensors_in(bundle(*inputs)), tensors_in(net.function(*map(cb.tensor, inputs))))
+
+
+def tensors_in(result):
+    trees.flatten(result, found := [], also=np.ndarray)
+    return list(map(cb.asarray, found))
 
 
 def test_a_bundle_says_what_it_takes(branching):

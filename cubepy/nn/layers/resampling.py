@@ -153,7 +153,7 @@ def interpolate(
         raise ArgumentError("interpolate takes exactly one of size and scale_factor")
     factors = _factors(scale_factor, rank) if size is None else ()
     if size is None:
-        size = [axes.scaled_length(length, factor, F64) for length, factor in zip(lengths, factors, strict=True)]
+        size = [axes.scaled_length(length, factor) for length, factor in zip(lengths, factors, strict=True)]
     grid = per_axis("the result's size", size, rank)
     if not mode.startswith("nearest"):
         require_floats(f"mode {mode!r}", input)

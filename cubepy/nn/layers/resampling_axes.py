@@ -9,7 +9,7 @@ import numpy as np
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.location import user_line
-from cubepy.dsl.types import F32, I32, U32, ScalarType
+from cubepy.dsl.types import F32, F64, I32, U32, ScalarType
 from cubepy.errors import VariableSizeError
 from cubepy.runtime.sizes.symbols import highest, maximum, varies
 from cubepy.tensors import Tensor
@@ -38,11 +38,11 @@ def as_ratio(factor: float, real: ScalarType, most: int) -> Fraction | None:
     return ratio if is_near and highest(most) * ratio.numerator < int(1 / eps) else None
 
 
-def scaled_length(length: int, factor: float, real: ScalarType) -> int:
-    """The whole part of their product, rounded to `real`."""
+def scaled_length(length: int, factor: float) -> int:
+    """The whole part of their product."""
     if not varies(length):
-        return int(real.dtype.type(length) * real.dtype.type(factor))
-    if (ratio := as_ratio(factor, real, length)) is None:
+        return int(length * factor)
+    if (ratio := as_ratio(factor, F64, length)) is None:
         raise VariableSizeError(
             f"{user_line()}: a variable size times {factor:g} depends on how floats round, which a plan cannot follow. "
             "Give the result's size, as in `length * 7 // 10`."
