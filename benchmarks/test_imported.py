@@ -64,7 +64,7 @@ def test_beside_onnx_runtime(name, gpu, peers, any_torch, published, timed, repo
             worker.load(name, published.layers(model), arrays[0], np.float16)
             modes = worker.measure()
             for _, output in modes:
-                require_close(ORT, output, wanted, PEER_TOLERANCES["f16"])
+                require_close(ORT, output, wanted.reshape(1, -1), PEER_TOLERANCES["f16"])
             costs[ORT] = min(seconds for seconds, _ in modes)
     finally:
         worker.close()

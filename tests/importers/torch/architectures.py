@@ -125,6 +125,15 @@ ARCHITECTURES = {
     "T5ForConditionalGeneration": (translation, {}),
     "ViTForImageClassification": (image, {}),
     "Wav2Vec2ForCTC": (waveform, _WAVES),
+    "XLNetModel": (text, {"d_inner": 48, "d_head": 8}),
+    "LongformerModel": (text, {"attention_window": 4}),
+    "MambaModel": (text, {"state_size": 4, "intermediate_size": None}),
+    "GPTNeoModel": (text, {"attention_types": [[["global", "local"], 1]], "window_size": 4}),
+    "EfficientNetModel": (image, {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128}),
+    "WavLMModel": (waveform, _WAVES),
+    "YolosModel": (image, {"image_size": [48, 48], "num_detection_tokens": 3}),
+    "Llama4ForCausalLM": (text, {"num_local_experts": 2, "intermediate_size_mlp": 48}),
+    "FunnelModel": (text, {"block_sizes": [1, 1], "d_head": 8, "d_inner": 48, "num_hidden_layers": None}),
     "WhisperModel": (spectrogram, {"num_mel_bins": 8, "max_source_positions": 10}),
 }
 

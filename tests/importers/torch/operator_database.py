@@ -21,7 +21,7 @@ def entries():
 
     found = {each.full_name: each for each in op_db if torch.float32 in each.supported_dtypes("cpu")}
     del found["as_strided.partial_views"]  # which reads memory outside its input, and so has no meaning for a copy
-    return found
+    return {name: each for name, each in found.items() if not name.startswith("jiterator")}  # those need CUDA
 
 
 def _plain(tensor):
