@@ -44,6 +44,11 @@ def as_constant(tensor: Any) -> Constant:
     return Constant(values, dtype)
 
 
+def memory_key(tensor: Any) -> tuple[Any, ...]:
+    """Equal for tensors that are the same elements of the same memory."""
+    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Place(NamedTuple):
     """A device, and what has become of the model's floats there.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import TorchError, UnsupportedTorchError
-from cubepy.importers.torch import guards
-from cubepy.importers.torch.dtypes import DTYPES, as_constant
-from cubepy.importers.torch.graph import Constant, Program
+from cubepy.importers.torch import guards, halves
+from cubepy.importers.torch.dtypes import DTYPES, as_constant, memory_key
+from cubepy.importers.torch.graph import Constant, Program, slots_in
 from cubepy.importers.torch.translation import NO_GRAD, WRAPPED, UserOps, decompositions, translate
 from cubepy.tensors import trees
 
@@ -130,12 +130,21 @@ def _arguments(exported: Any, specs: Sequence[Any]) -> dict[str, Any]:
     return {names[k] if k < len(names) else f"args_{k}": value for k, value in enumerate(args)} | dict(kwargs)
 
 
-def _source(exported: Any, spec: Any) -> Any:
+def _weights_by_memory(exported: Any, others: Iterable[tuple[str, Any]]) -> dict[Any, Weight]:
+    """PyTorch takes a weight for a constant where the model reaches it through a list or a closure."""
+    values, specs = {**exported.constants, **exported.state_dict}, exported.graph_signature.input_specs
+    own = [(each.target, values[each.target]) for each in specs if each.kind in (InputKind.PARAMETER, InputKind.BUFFER)]
+    return {memory_key(value): Weight(name.removeprefix(f"{WRAPPED}.")) for name, value in (*own, *others)}
+
+
+def _source(exported: Any, spec: Any, weights: dict[Any, Weight]) -> Any:
     if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
         return Weight(spec.target.removeprefix(f"{WRAPPED}."))
     if spec.kind is InputKind.CONSTANT_TENSOR:
         held = exported.constants[spec.target]
-        return as_constant(held.clone()) if held.dtype in DTYPES else None  # else nothing reads it
+        if held.dtype not in DTYPES or held.layout is not torch.strided:  # then nothing reads it
+            return None
+        return weights.get(memory_key(held)) or as_constant(held.clone())
     if isinstance(spec.arg, ConstantArgument):
         return spec.arg.value
     if spec.kind is InputKind.TOKEN:
@@ -143,8 +152,11 @@ def _source(exported: Any, spec: Any) -> Any:
     raise UnsupportedTorchError(f"the model's input `{spec.arg.name}` is neither a tensor nor a constant")
 
 
-def read(exported: Any, ops: UserOps, tries_ones: bool = False) -> Trace:
-    """`tries_ones` says that it was traced with no assumption that sizes are 2 or more."""
+def read(exported: Any, ops: UserOps, tries_ones: bool = False, originals: Iterable[tuple[str, Any]] = ()) -> Trace:
+    """`tries_ones` says that it was traced with no assumption that sizes are 2 or more.
+
+    `originals` are the weights, by name, of the module that was copied to be traced.
+    """
     conditions = list(getattr(exported, "_guards_code", ()))
     functional = _functional(exported, ops)
     program, signature = translate(functional.graph_module, ops), functional.graph_signature
@@ -154,7 +166,8 @@ def read(exported: Any, ops: UserOps, tries_ones: bool = False) -> Trace:
     nested = {name: _nested(value) for name, value in arguments.items()}
     order = [specs[k].arg for _, numbers in nested.values() for k in numbers]
     given = {each.name: Given(k) for k, each in enumerate(order) if isinstance(each, TensorArgument)}
-    sources = [given.get(each.arg.name) or _source(functional, each) for each in signature.input_specs]
+    weights = _weights_by_memory(exported, originals)
+    sources = [given.get(each.arg.name) or _source(functional, each, weights) for each in signature.input_specs]
     inputs = [examples[name] for name in given]
     for name, example in zip(given, inputs, strict=True):
         if example.dtype not in DTYPES:
@@ -171,6 +184,9 @@ def read(exported: Any, ops: UserOps, tries_ones: bool = False) -> Trace:
     )
     program.outputs = [slot for _, slot in writes] + [returned[k][1] for k in numbers]
     made = [examples.get(returned[k][0].arg.name) for k in numbers]
+    # State and losses may not fit a half.
+    losses = [returned[k][1] for k, each in zip(numbers, made, strict=True) if getattr(each, "ndim", None) == 0]
+    halves.mark_rounded(program, slots_in([*program.outputs[: len(writes)], *losses]))
 
     paths = {
         leaf.number: f"L[{name!r}]{pytree.keystr(path)}"

@@ -6,6 +6,8 @@ convolutions read halves, and all else computes in f32, up to the next of them o
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from cubepy.importers.torch.graph import Kind, Program, Step, slots_in
 
 
@@ -13,9 +15,9 @@ def _multiplied_by(step: Step) -> set[int]:
     return {slot for k in step.op.operands for slot in slots_in(step.args[k])}
 
 
-def mark_rounded(program: Program) -> None:
+def mark_rounded(program: Program, wide_outputs: Iterable[int] = ()) -> None:
     """Marks the values to round where they are made, so that few are stored in f32."""
-    multiplied, wide = set[int](), set[int]()
+    multiplied, wide = set[int](), set(wide_outputs)
     for step in reversed(program.steps):
         step.is_rounded = step.slot in multiplied or step.slot not in wide
         if step.op.kind is Kind.MOVES:

@@ -8,6 +8,7 @@ import inspect
 import itertools
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,6 +66,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 class Tracer:
     def __init__(self, module: Any, ops: UserOps) -> None:
         self._module, self._ops = _hollow_copy(module), ops
+        self._originals = weakref.WeakValueDictionary([*module.named_parameters(), *module.named_buffers()])
         self.modes: Modes = tuple(each.training for each in module.modules())
         try:
             parameters = list(inspect.signature(module.forward).parameters.values())
@@ -121,7 +123,7 @@ class Tracer:
             program = self._exported(modes, call, examples(), (hints,) if any(dims) else None)
             _guard_squeezes(program.graph)
             trace = dataclasses.replace(
-                exported.read(program, self._ops, tries_ones=True), arguments=arguments, **found
+                exported.read(program, self._ops, True, self._originals.items()), arguments=arguments, **found
             )
             if assigned := hidden_state.changed(*seen[-2:]):  # most often a cache, or a value to look at
                 twice = self._exported(modes, lambda both: list(map(call, both))[1], [examples(), examples()], None)

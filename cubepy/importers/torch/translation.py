@@ -18,6 +18,7 @@ from cubepy.importers.torch import custom_gradients, halves
 from cubepy.importers.torch.dtypes import DTYPES, as_constant
 from cubepy.importers.torch.graph import Kind, Op, Program, Slot, Step, slots_in
 from cubepy.importers.torch.ops import OPS
+from cubepy.importers.torch.ops.complex_numbers import COMPLEX_OPS
 from cubepy.importers.torch.registry import Unsupported
 from cubepy.tensors import Tensor
 
@@ -101,6 +102,10 @@ def _example(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
+def _is_complex(node: Any) -> bool:
+    return getattr(_example(node), "dtype", None) is torch.complex64
+
+
 def _by_schema(node: Any) -> tuple[list[Any], dict[str, Any]]:
     """All its arguments: by position, unless they are keyword-only."""
     if not isinstance(node.target, torch._ops.OpOverload):
@@ -137,6 +142,8 @@ class _Translator:
                 else:
                     self.unsupported[f"a constant of {getattr(held, 'dtype', type(held))}"][_user_of(node)] = None
             elif node.op == "output":
+                for each in filter(_is_complex, node.all_input_nodes):
+                    self.unsupported["a complex result"][_user_of(each)] = None
                 (given,) = node.args
                 program.outputs = self._argument(given if isinstance(given, list | tuple) else [given], found)
             elif step := self._step(node, slot, found):
@@ -172,9 +179,12 @@ class _Translator:
         shown, user = name.removesuffix(".default"), _user_of(node)
         args, keywords = _by_schema(node)
         try:
-            if (op := _find(name, self._ops)) is None:
+            op = _find(name, self._ops)
+            if is_complex := any(map(_is_complex, (node, *node.all_input_nodes))):
+                op = COMPLEX_OPS.get(name)
+            if op is None:
                 origin = str(node.meta.get("original_aten") or name).removesuffix(".default")
-                raise Unsupported(f" (a part of {origin})" * (origin != shown))
+                raise Unsupported(" with complex numbers" * is_complex + f" (a part of {origin})" * (origin != shown))
             keywords = _keywords(op, node, keywords)
             if any(isinstance(each, complex) for each in args):
                 raise Unsupported(" of a complex number")
@@ -183,7 +193,7 @@ class _Translator:
             return None
         keywords = {key: self._argument(value, found) for key, value in keywords.items()}
         step = Step(op, self._argument(args, found), keywords, slot, shown, user)
-        step.first_dtype = next(iter(self._dtypes(node, shown)), None)
+        step.first_dtype = None if _is_complex(node) else next(iter(self._dtypes(node, shown)), None)
         step.dtype = step.first_dtype if isinstance(_example(node), torch.Tensor) else None
         step.is_detached = NO_GRAD in node.meta.get("custom", ())
         step.has_no_gradient = step.is_detached and node.meta["custom"][NO_GRAD]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import DTypeError, TorchError, UnsupportedTorchError
-from cubepy.importers.torch.dtypes import DTYPES, Place, as_constant
+from cubepy.importers.torch.dtypes import DTYPES, Place, as_constant, memory_key
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.creation import tensor
@@ -85,7 +85,7 @@ def attach(root: Module, stored: Iterable[Stored], place: Place) -> dict[str, Sc
             raise UnsupportedTorchError(f"the weight `{name}` is {value.dtype} in {value.layout}, which cubepy lacks")
         if value.is_meta:
             raise TorchError(f"the weight `{name}` is on the meta device, and has no values. Load them first.")
-        key = value.data_ptr() or id(value), value.shape, value.stride(), value.dtype, is_parameter
+        key = memory_key(value), is_parameter
         if key not in made:
             values, dtype = as_constant(value)
             own = tensor(values, place.held(dtype), device=place.device)

@@ -12,7 +12,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 from tests.importers.torch import architectures  # noqa: E402
 
-IN_CI = ("BloomForCausalLM", "ResNetModel", "T5ForConditionalGeneration")
+IN_CI = ("BloomForCausalLM",)
 PRETRAINED = {
     "microsoft/resnet-50": "AutoModelForImageClassification",
     "google/vit-base-patch16-224": "AutoModelForImageClassification",

@@ -283,3 +283,34 @@ def test_random_ops_draw_from_the_right_distributions(cpu):
     for shares in (np.bincount(repeated) / 4000, np.bincount(distinct[:, 0]) / 4000, coins.mean(0), dropped.mean(0)):
         np.testing.assert_allclose(shares, [0.25, 0, 0.75], atol=0.03)
     assert (distinct.sum(1) == 2).all() and abs(np.mean(dropped[:, 0] == 0) - 0.2) < 0.03
+
+
+def test_a_rotary_embedding_in_complex_numbers(cpu):
+    def function(m, x):
+        angles = torch.arange(x.shape[1])[:, None] * m.layer.bias[:2]
+        pairs = torch.view_as_complex(m.layer(x).unflatten(-1, (2, 2)))
+        return torch.view_as_real(pairs * (torch.polar(torch.ones_like(angles), angles) * 2)[None]).flatten(2)
+
+    model, x = Of(function, layer=torch.nn.Linear(4, 4)), torch.randn(2, 3, 4)
+    assert_close((net := load_torch(model, (x,)))(x), model(x))
+    assert_same_gradients(net, model, x)
+    with pytest.raises(UnsupportedTorchError, match="a complex result"):
+        load_torch(Of(lambda m, x: torch.complex(x, x)), (x,))
+
+
+def test_state_and_losses_are_not_rounded_to_halves(cpu):
+    torch.manual_seed(0)
+    model = Of(lambda m, x: (m.norm(m.layer(x)) * 300).square().sum(), layer=torch.nn.Linear(2, 2))
+    model.norm, x = torch.nn.BatchNorm1d(2), torch.randn(8, 2) * 5000
+    net = load_torch(model, (x,)).to(cb.f16)
+    assert_close(net(x), model(x), 1e-2)
+    assert model.norm.running_var.max() > 65504
+    assert_close(net.norm.running_var, model.norm.running_var, 1e-2)
+
+
+def test_weights_that_are_reached_by_other_ways_are_still_the_weights(cpu):
+    layer, recurrent = torch.nn.Linear(3, 3), torch.nn.LSTM(3, 2, bidirectional=True)
+    model = Of(lambda m, x: m.recurrent(x @ m.listed[0] + layer.bias)[0], layer=layer, recurrent=recurrent)
+    model.listed, x = [layer.weight], torch.randn(4, 2, 3)
+    assert_close((net := load_torch(model, (x,)))(x), model(x))
+    assert_same_gradients(net, model, x)
