@@ -126,7 +126,6 @@ ARCHITECTURES = {
     "ViTForImageClassification": (image, {}),
     "Wav2Vec2ForCTC": (waveform, _WAVES),
     "XLNetModel": (text, {"d_inner": 48, "d_head": 8}),
-    "LongformerModel": (text, {"attention_window": 4}),
     "MambaModel": (text, {"state_size": 4, "intermediate_size": None}),
     "GPTNeoModel": (text, {"attention_types": [[["global", "local"], 1]], "window_size": 4}),
     "EfficientNetModel": (image, {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128}),

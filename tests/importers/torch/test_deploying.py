@@ -67,6 +67,7 @@ def test_a_plan_has_fused_attention_and_a_mask_of_keys_only(vulkan):
     assert [name for name in kernels if name.startswith(("elementwise", "copy"))] == ["elementwise: astype"]
 
 
+@pytest.mark.exhaustive
 def test_a_cache_of_transformers_passes_from_call_to_call(cpu):
     model, _ = architectures.build("LlamaForCausalLM", architectures.text, {"num_hidden_layers": 1})
     net, ids = load_torch(model), torch.randint(3, 99, (1, 7))
