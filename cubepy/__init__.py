@@ -145,6 +145,7 @@ from cubepy.errors import OutOfMemoryError as OutOfMemoryError
 from cubepy.errors import RaceError as RaceError
 from cubepy.errors import RangeError as RangeError
 from cubepy.exports import reexported_names as _reexported_names
+from cubepy.importers.torch import to_torch as to_torch
 from cubepy.runtime.device import Device as Device
 from cubepy.runtime.device import device as device
 from cubepy.runtime.device import device_async as device_async

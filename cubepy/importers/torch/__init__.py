@@ -2,6 +2,7 @@
 
 `tracing` has `torch.export` trace a module, and `exported` reads what it gives. `translation` makes an ATen graph a
 `graph.Program` of the functions in `ops`, and `running` interprets that over lazy tensors. `module` holds the weights.
+`embedded` runs such programs, and cubepy's own functions, from within PyTorch.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from cubepy.errors import DTypeError
 from cubepy.extras import require_extra
 from cubepy.runtime.device import Device
+from cubepy.runtime.device import device as find_device
 
 if TYPE_CHECKING:
     from cubepy.importers.torch.module import TorchModule
@@ -35,3 +38,16 @@ def load_torch(
     from cubepy.importers.torch.loading import load
 
     return load(model, example_inputs, kwargs, dynamic_shapes, {} if ops is None else ops, device)
+
+
+def to_torch(function: Callable[..., Any], *, device: Device | str | None = None) -> Any:
+    """A function of cubepy's tensors, or a module, as a `torch.nn.Module` that takes PyTorch's and has gradients.
+
+    It works under `torch.compile` and `torch.export`, and `load_torch` takes its kernels along.
+    """
+    if not callable(function):
+        raise DTypeError(f"to_torch takes a function or a module, not a {type(function).__name__}")
+    require_extra("torch", "to_torch", "torch")
+    from cubepy.importers.torch.embedded.layer import Layer
+
+    return Layer(function, None if device is None else find_device(device))

@@ -1,0 +1,43 @@
+"""PyTorch's tensors to the device and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from cubepy.dsl.types import I32
+from cubepy.errors import DTypeError, UnsupportedTorchError
+from cubepy.importers.torch import inputs
+from cubepy.importers.torch.dtypes import DTYPES, Place
+from cubepy.tensors import Tensor
+
+_AS_THEY_ARE = frozenset((torch.float32, torch.float16, torch.bool, torch.int32, torch.uint8, torch.int8))
+
+
+def require_plain(x: Any) -> None:
+    if x.device.type != "cpu":
+        raise DTypeError(f"cubepy takes PyTorch's CPU tensors, and one is on {x.device}. Move it with .cpu().")
+    if x.dtype not in DTYPES or x.layout is not torch.strided:
+        raise UnsupportedTorchError(f"a tensor holds {x.dtype} in {x.layout}, which cubepy lacks")
+
+
+def uploaded(x: Any, place: Place) -> Tensor:
+    return inputs.accepted(x, DTYPES[x.dtype], "tensor", place)
+
+
+def argument(x: Any, place: Place) -> Any:
+    """For `cb.jit`, which takes an array sooner than a tensor. `.numpy()` would keep the caller from resizing it."""
+    if (x.dtype in _AS_THEY_ARE or x.dtype is torch.int64) and not x.is_neg():
+        array = np.from_dlpack(x.detach() if x.requires_grad else x)
+        if x.dtype is not torch.int64:
+            return array
+        if not array.size or I32.holds(int(array.min()), int(array.max())):
+            return array.astype(np.int32)
+    return uploaded(x.detach().clone(), place)
+
+
+def downloaded(x: Tensor, dtype: Any) -> Any:
+    result = torch.from_numpy(np.asarray(x.numpy()))
+    return result if result.dtype is dtype else result.to(dtype)
