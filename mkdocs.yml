@@ -58,6 +58,7 @@ nav:
       - training/records.md
   - Deployment:
       - deployment/torch.md
+      - deployment/in-pytorch.md
       - deployment/onnx.md
       - deployment/export.md
       - deployment/players.md

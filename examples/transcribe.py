@@ -43,7 +43,9 @@ class Transcriber(torch.nn.Module):
         return (levels.maximum(levels.max() - 8) + 4) / 4
 
     def attend(self, layer: Any, x: torch.Tensor, keys: Any, values: Any, mask: Any = None) -> Any:
-        q, k, v = (each.unflatten(1, (self.heads, -1)).transpose(0, 1)[None] for each in (layer.q_proj(x), keys, values))
+        q, k, v = (
+            each.unflatten(1, (self.heads, -1)).transpose(0, 1)[None] for each in (layer.q_proj(x), keys, values)
+        )
         return layer.out_proj(F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).flatten(1))
 
     def forward(self, audio: torch.Tensor | None = None) -> torch.Tensor:
@@ -103,7 +105,10 @@ def main() -> None:
     options = parser.parse_args()
     processor: Any = WhisperProcessor.from_pretrained(NAME)
     extractor, tokenizer = processor.feature_extractor, processor.tokenizer
-    audio, whisper = read_audio(options.speech, extractor.n_samples), WhisperForConditionalGeneration.from_pretrained(NAME)
+    audio, whisper = (
+        read_audio(options.speech, extractor.n_samples),
+        WhisperForConditionalGeneration.from_pretrained(NAME),
+    )
     prompt = tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"])
     export(whisper, extractor, prompt, options.bundle)
     limit = whisper.config.max_target_positions - len(prompt)

@@ -132,6 +132,16 @@ def test_only_changed_weights_are_sent_again(device, uploads):
             assert len(uploads) == 2 + count
 
 
+def test_statistics_that_eager_pytorch_updates_are_noticed(cpu):
+    model, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    fast = compiled(model)
+    with torch.no_grad():
+        for _ in range(3):
+            model.train()(x)  # which leaves their versions as they were
+            model.eval()
+            assert_close(fast(x), model(x))
+
+
 @pytest.mark.parametrize("kind", ["numpy", "dlpack", "from_numpy", "later"])
 def test_a_write_through_an_earlier_view_is_noticed(cpu, uploads, kind):
     model, x = nn.Linear(3, 2, bias=False).requires_grad_(False), torch.randn(4, 3)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -57,9 +58,12 @@ def gradients(model, y):
     return torch.autograd.grad(y.square().sum(), list(model.parameters()))
 
 
+WAYS = [("vulkan", "eager"), ("cpu", "aot_eager"), ("cpu", "cubepy")]
+
+
 @pytest.mark.parametrize(
-    ("device", "how"), [("cpu", "eager"), ("vulkan", "eager"), ("cpu", "aot_eager"), ("vulkan", "cubepy")], indirect=["device"]
-)  # fmt: skip
+    ("device", "how"), [*WAYS, pytest.param("vulkan", "cubepy", marks=pytest.mark.exhaustive)], indirect=["device"]
+)
 def test_a_kernel_has_its_gradient_at_any_size(device, how):
     model, twin = nets()
     call = called(model, how, dynamic=True)
@@ -133,6 +137,12 @@ def test_compiled_code_follows_what_the_function_reads(cpu):
     settings["scale"] = 5.0
     offset[...] = 2
     assert call(torch.ones(3))[0].item() == 7
+
+
+def test_a_layer_can_be_pickled(cpu):
+    layer = pickle.loads(pickle.dumps(cb.to_torch(cb.square)))
+    gc.collect()
+    assert layer(torch.tensor(3.0)).item() == 9
 
 
 def test_refusals(cpu):

@@ -57,7 +57,7 @@ def test_a_small_one_with_random_weights(cpu, rng, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_whisper_tiny_transcribes_a_spoken_sentence(vulkan, tmp_path, monkeypatch, capsys):
+def test_whisper_tiny_transcribes_a_spoken_sentence(vulkan, tmp_path, monkeypatch, capfd):
     transformers = pytest.importorskip("transformers")
     from examples import transcribe
 
@@ -73,6 +73,6 @@ def test_whisper_tiny_transcribes_a_spoken_sentence(vulkan, tmp_path, monkeypatc
 
     monkeypatch.setattr(sys, "argv", ["transcribe.py", str(SPEECH), "--bundle", str(path := tmp_path / "tiny.cube")])
     transcribe.main()
-    assert capsys.readouterr().out == f"{text}\n"
+    assert capfd.readouterr().out == f"{text}\n"
     assert played(path, [audio], len(expected) + 1) == [[*expected, processor.tokenizer.eos_token_id]]
     print(f"{path.stat().st_size:,} bytes:{text}")

@@ -34,6 +34,7 @@ class _Compiler:
         self._ops, self._chosen, self._latest = ops, device, device
         self._result_count: int | None = None
         self._saved_names: Sequence[str] = ()
+        self.pure: CompiledGraph | None = None  # one for inference that leaves AOTAutograd nothing to do in a call
 
     def partition(self, joint: Any, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> Any:
         # Attention's gradients need neither its result nor its logsumexp, and the second would cost every score.
@@ -43,9 +44,11 @@ class _Compiler:
         return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
 
     def forward(self, module: Any, examples: Sequence[Any]) -> CompiledGraph:
-        weights = set(TracingContext.get().fw_metadata.static_input_indices)
+        facts = TracingContext.get().fw_metadata
+        weights = set(facts.static_input_indices)
         graph = CompiledGraph(module, self._program(module), self._device, weights, self._result_count)
         self._saved_names = list(graph.saves.values())
+        self.pure = graph if self._result_count is None and _is_pure(facts) else None
         return graph
 
     def backward(self, module: Any, examples: Sequence[Any]) -> CompiledGraph:
@@ -69,6 +72,14 @@ class _Compiler:
             raise UnsupportedTorchError(f"{listed}\n{advice}") from None
 
 
+def _is_pure(facts: Any) -> bool:
+    writes = any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
+    aliases = any(each.output_type.name not in ("non_alias", "unsafe_view_alias") for each in facts.output_info)
+    metas = (*facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta)
+    has_subclasses = any(type(each).__name__ != "PlainTensorMeta" for each in metas)
+    return not (writes or aliases or has_subclasses or facts.tokens) and facts.grad_enabled_mutation is None
+
+
 @functools.cache
 def _warn_of_cpu() -> None:
     warnings.warn(
@@ -89,12 +100,15 @@ def backend(module: Any, examples: Sequence[Any], mode: Any = None, options: Map
         _warn_of_cpu()
     _graph_breaks.watch()
     compiler = _Compiler(ops, None if device is None else find_device(device))
-    return aot_autograd(
+    wrapped = aot_autograd(
         fw_compiler=compiler.forward,
         bw_compiler=compiler.backward,
         partition_fn=compiler.partition,
         decompositions=decompositions(ops) | DECOMPOSITIONS,
     )(module, examples)
+    if (graph := compiler.pure) is None or len(graph.program.inputs) != len(examples):
+        return wrapped
+    return lambda *inputs: graph(list(inputs))  # without the cost of AOTAutograd's wrappers
 
 
 _graph_breaks = GraphBreaks(backend)

@@ -24,12 +24,13 @@ from cubepy.importers.torch.embedded.seeding import Seeded, new_seed
 from cubepy.importers.torch.embedded.transfers import argument
 from cubepy.importers.torch.graph import Program
 from cubepy.importers.torch.running import run
-from cubepy.runtime.device import Device
+from cubepy.runtime.device import Device, chosen_device
 from cubepy.tensors import Tensor
 from cubepy.tensors.jit.executable import Incoming, as_tensors
 from cubepy.tensors.jit.jitted import MAX_PLANS, Jitted
 
 _log = logging.getLogger("cubepy")
+_NOTHING = contextlib.nullcontext()
 
 # What a forward pass saves stays on the device, by name. Autograd holds a ticket for it, whose storage is the key.
 _saved = weakref.WeakKeyDictionary[Any, tuple[Device, dict[str, Tensor]]]()
@@ -137,8 +138,8 @@ class _Runner:
             arguments += [np.empty((n, 0), bool) for n, own in zip(values, bucket, strict=True) if type(own) is Range]
         if graph.is_random:
             arguments.append(new_seed().numpy())
-        with self._lock, place.device:
-            key = repr(bucket) if values else "", keeps  # 0.0 is not -0.0
+        with self._lock, _NOTHING if chosen_device() is place.device else place.device:
+            key = repr(bucket) if values else "", keeps  # as text, since 0.0 is not -0.0
             function = self._functions.pop(key, None) or _Function(graph, place, self._weights, inputs, bucket, keeps)
             self._functions[key] = function
             if len(self._functions) > MAX_PLANS:
@@ -211,7 +212,7 @@ class _Function:
             # The whole of it, with each derived size as its formula, which reshapes need.
             whole = tuple(slice(derived.get(name)) for name in names)
             inputs[k] = x if derived.keys().isdisjoint(names) else x[whole]
-        with Seeded(lambda: arguments[-1]).active() if graph.is_random else contextlib.nullcontext():
+        with Seeded(lambda: arguments[-1]).active() if graph.is_random else _NOTHING:
             outputs = run(graph.program, inputs, self._place)
         for k, layout in graph.layouts.items():
             outputs[k] = (outputs[k] if self._keeps and k in graph.saves else layout.arranged(outputs[k])).detach()

@@ -32,8 +32,8 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any], device: Device | None) -> None:
         super().__init__()
-        self._wrapped, self._key = Wrapped(function, device), uuid.uuid4().hex
-        _wrapped[self._key] = self._wrapped
+        self._wrapped = Wrapped(function, device)
+        self._enrol()
         self._paths = tuple(tuple(name.split(".")) for name in self._wrapped.weights)
         saved = function.state_dict() if isinstance(function, Module) else {}
         for name, weight in self._wrapped.weights.items():
@@ -48,6 +48,15 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
             else:
                 owner.register_buffer(last, value, persistent=name in saved)
         self.train(getattr(function, "training", True))
+
+    def _enrol(self) -> None:
+        self._key, self._wrapped.calls = uuid.uuid4().hex, {}
+        _wrapped[self._key] = self._wrapped
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if _wrapped.get(self._key) is not self._wrapped:  # it was pickled, and not copied
+            self._enrol()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weights = []
@@ -76,6 +85,11 @@ def _plain(value: Any) -> Any:
 
 @torch._dynamo.nonstrict_trace  # type: ignore[untyped-decorator]
 def _apply(key: str, training: bool, weights: Sequence[Any], args: Any, kwargs: Any) -> Any:
+    return _applied(key, training, weights, args, kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _applied(key: str, training: bool, weights: Sequence[Any], args: Any, kwargs: Any) -> Any:
     wrapped, inputs = _wrapped[key], list(weights)
     call = trees.flatten(_plain((args, kwargs)), inputs, also=torch.Tensor)
     for x in inputs:

@@ -121,7 +121,9 @@ def traced(wrapped: Wrapped, tree: trees.Tree, training: bool, inputs: Sequence[
     key = tree, training, tuple(x.dtype for x in inputs)
     own = wrapped.calls[key] = wrapped.calls.get(key) or Call(wrapped, *key)
     outcome = own.infer(inputs).outcome
-    given = [x.clone() if k in outcome.written else x for k, x in enumerate(inputs)]  # the gradients need the old values
+    given = [
+        x.clone() if k in outcome.written else x for k, x in enumerate(inputs)
+    ]  # the gradients need the old values
     return outcome, _CALL(given, new_seed() if outcome.is_random else None, own.name)
 
 

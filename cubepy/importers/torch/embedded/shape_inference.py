@@ -1,4 +1,4 @@
-"""The shapes of what a cubepy function gives, for PyTorch's symbolic sizes. It is traced with `Size`s in their place."""
+"""The shapes of what a cubepy function gives, for PyTorch's symbolic sizes. It is traced with `Size`s for them."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from cubepy.dsl.types import I32
 from cubepy.errors import DTypeError, UnsupportedTorchError
 from cubepy.importers.torch import inputs
 from cubepy.importers.torch.dtypes import DTYPES, Place
@@ -33,8 +32,8 @@ def argument(x: Any, place: Place) -> Any:
         array = np.from_dlpack(x.detach() if x.requires_grad else x)
         if x.dtype is not torch.int64:
             return array
-        if not array.size or I32.holds(int(array.min()), int(array.max())):
-            return array.astype(np.int32)
+        if (narrow := array.astype(np.int32)).astype(np.int64).tobytes() == array.tobytes():  # quicker than min and max
+            return narrow
     return uploaded(x.detach().clone(), place)
 
 
