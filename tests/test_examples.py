@@ -17,6 +17,8 @@ from examples import blur, histogram, mandelbrot, prefix_sum, reduction
 from tests import rigs
 
 EXAMPLES = rigs.ROOT / "examples"
+# That one is mostly PyTorch, which may be absent, and whose types would take the checkers minutes.
+TYPED = sorted(set(EXAMPLES.glob("*.py")) - {EXAMPLES / "transcribe.py"})
 
 
 @pytest.fixture(params=rigs.LIBRARY_DEVICES)
@@ -142,13 +144,13 @@ def run_checker(name, *arguments):
 
 
 def test_mypy_finds_only_the_planted_mistakes(mistakes):
-    report = run_checker("mypy", "--strict", "--explicit-package-bases", "--no-error-summary", EXAMPLES, mistakes)
+    report = run_checker("mypy", "--strict", "--explicit-package-bases", "--no-error-summary", *TYPED, mistakes)
     # By file name alone: from its cache, mypy repeats the folder of an earlier run.
     errors = re.findall(r"(\w+\.py):(\d+): error:", report)
     assert errors == [(mistakes.name, line) for line in "789"], report
 
 
 def test_pyright_finds_only_the_planted_mistakes(mistakes):
-    report = run_checker("pyright", "--outputjson", "--pythonpath", sys.executable, EXAMPLES, mistakes)
+    report = run_checker("pyright", "--outputjson", "--pythonpath", sys.executable, *TYPED, mistakes)
     found = {(each["file"], each["range"]["start"]["line"] + 1) for each in json.loads(report)["generalDiagnostics"]}
     assert found == {(str(mistakes), line) for line in (7, 8, 9)}, report

@@ -140,9 +140,22 @@ def test_compiled_code_follows_what_the_function_reads(cpu):
 
 
 def test_a_layer_can_be_pickled(cpu):
-    layer = pickle.loads(pickle.dumps(cb.to_torch(cb.square)))
+    layer = pickle.loads(pickle.dumps(cb.to_torch(nn.ReLU())))
     gc.collect()
-    assert layer(torch.tensor(3.0)).item() == 9
+    assert layer(torch.tensor([3.0, -1.0])).tolist() == [3, 0]
+
+
+def test_a_kernel_that_is_first_compiled_during_an_export(cpu):
+    @cb.kernel
+    def clamp(x: Array[f32]) -> None:
+        x[cb.index()] = max(min(x[cb.index()], 1.0), -1.0)
+
+    def clamped(x):
+        clamp.forall(x.size)(y := x.copy())
+        return y
+
+    layer, x = cb.to_torch(clamped), torch.tensor([-3, 0.5, 2])
+    assert torch.export.export(layer, (x,)).module()(x).tolist() == [-1, 0.5, 1]
 
 
 def test_refusals(cpu):

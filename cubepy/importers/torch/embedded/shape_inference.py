@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ from cubepy.tensors.ops import creation
 
 # A `Dim` needs a bound, at which every array must still fit. Where PyTorch has none, the first that does is taken.
 _BOUNDS = (1 << 24, 1 << 20, 1 << 16, 1 << 13, 1 << 10, 1 << 7)
+_PYTHONS_OWN = {(builtins, "max"): max, (builtins, "min"): min, (math, "pow"): math.pow}
 
 
 class Inferred(NamedTuple):
@@ -29,6 +32,20 @@ class Inferred(NamedTuple):
     outputs: list[tuple[list[Any], Any]]  # the shape and the dtype of each
 
 
+@contextlib.contextmanager
+def _unpatched() -> Iterator[None]:
+    """`torch.export` replaces some of Python's functions while it traces, and kernels that call them compile here."""
+    found = {place: getattr(*place) for place in _PYTHONS_OWN}
+    try:
+        for (module, name), function in _PYTHONS_OWN.items():
+            setattr(module, name, function)
+        yield
+    finally:
+        for (module, name), function in found.items():
+            setattr(module, name, function)
+
+
+@_unpatched()
 def inferred(function: Callable[[list[Tensor]], Outcome], examples: Sequence[Any]) -> Inferred:
     """PyTorch gets guards for what was assumed of the sizes."""
     sizes = {expression(n): n for x in examples for n in x.shape if expression(n).free_symbols}
