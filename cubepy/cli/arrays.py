@@ -15,7 +15,7 @@ from cubepy.dsl.types import SCALAR_TYPES, HostArray, ScalarType, convert
 from cubepy.errors import ArgumentError
 
 HELP = "[NAME=]FILE.npy, FILE.npz for several by name, or a type to make one up, as in [NAME=]f32[1,3,224,224]"
-_TYPE = re.compile(r"(\w+)\[([0-9,\s]*)\]")
+_TYPE = re.compile(r"(\w+)\[([\w,\s]*)\]")
 _MAX_ELEMENTS = 1 << 29
 
 
@@ -45,7 +45,10 @@ def _value(text: str) -> HostArray | dict[str, HostArray]:
         return _read(text)
     if match[1] not in SCALAR_TYPES:
         raise ArgumentError(f"there is no dtype {match[1]!r}. Use one of {', '.join(SCALAR_TYPES)}.")
-    return dummy(SCALAR_TYPES[match[1]], tuple(map(int, match[2].replace(",", " ").split())))
+    sizes = match[2].replace(",", " ").split()
+    if not all(size.isdecimal() for size in sizes):
+        raise ArgumentError(f"{text} must have a number for each axis")
+    return dummy(SCALAR_TYPES[match[1]], tuple(map(int, sizes)))
 
 
 def parse(words: Iterable[str]) -> tuple[list[HostArray], dict[str, HostArray]]:

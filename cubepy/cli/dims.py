@@ -65,13 +65,16 @@ class Bounds:
                         sizes[size] = given[name].shape[axis]
         return sizes
 
-    def dynamic_shapes(self, example: Any) -> Any:
-        """For a list of arrays, or a dict of them."""
+    def require_used(self) -> None:
         if unused := [name for name, dim in self._dims.items() if dim not in self._axes.values()]:
             known = f" The model names {', '.join(dict.fromkeys(self._declared))}." if self._declared else ""
             raise ArgumentError(
                 f"no axis is named `{unused[0]}`.{known} To name one, add --axis INPUT:AXIS={unused[0]}."
             )
+
+    def dynamic_shapes(self, example: Any) -> Any:
+        """For a list of arrays, or a dict of them."""
+        self.require_used()
         positions = list(map(str, range(len(example))))
         names = list(example) if isinstance(example, dict) else positions
         found: dict[str, dict[int, Dim]] = {name: {} for name in names}

@@ -99,6 +99,7 @@ def _example(model: Any, words: Iterable[str], bounds: dims.Bounds) -> Any:
     named |= zip(names, unnamed, strict=False)
     batch_size = next((len(array) for array in given if array.ndim), 1)
     sizes = bounds.declare(dict(zip(names, model.input_shapes, strict=True)), named)
+    bounds.require_used()
     for name, shape, dtype in zip(names, model.input_shapes, model.input_dtypes, strict=True):
         if name not in named:
             named[name] = _declared(name, shape, dtype, batch_size, sizes)

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -96,6 +96,10 @@ class Bundle:
         """From here on, draw the random numbers that follow `cb.seed(value)`. A bundle starts with a seed of 0."""
         require_seed(value)
         self._playback.seed(operator.index(value))
+
+    def _share_a_plan(self, each_call: Iterable[Shapes]) -> bool:
+        """For `nn.Serving`, which pads no input across a branch on its size."""
+        return self._playback.share_a_plan(next(iter(self._entries)), each_call)
 
     def _on_device(self, device: Device) -> Bundle:
         """For `nn.Serving`, which has a worker on each of its devices."""

@@ -134,7 +134,11 @@ class Planner:
         traced = functools.partial(self._traced, function, patterns, output_names)
         variants = for_all_sizes(function.dims, function.sizes, traced) if function.dims else [traced(None)]
         if len({tuple((len(x.shape), x.dtype) for x in each.outputs) for each in variants}) > 1:
-            raise ExportError("the dtypes of the model's outputs, or their numbers of axes, depend on the sizes")
+            line = next(line for each in variants if each.symbols for line in each.symbols.guards.values())
+            raise ExportError(
+                f"{line}: the dtypes of the model's outputs, or their numbers of axes, depend on the sizes. "
+                "Give both sides of that branch the same. If it is a squeeze(), name its axis."
+            )
         for each in variants:
             if each.changes_python:
                 self._require_repeatable(function, patterns, each.symbols.traced if each.symbols else ())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -123,6 +123,11 @@ class Playback:
     def output_shapes(self, entry: int, shapes: Shapes) -> Shapes:
         variant, values = choose_plan(self._entries[entry], shapes, self._contents.buffers)
         return tuple(tuple(values[axis] for axis in port.shape) for port in variant.outputs)
+
+    def share_a_plan(self, entry: int, each_call: Iterable[Shapes]) -> bool:
+        if not any(variant.guards for variant in self._entries[entry].variants):
+            return True
+        return len({id(choose_plan(self._entries[entry], each, self._contents.buffers)[0]) for each in each_call}) == 1
 
     def _size(self, entry: int, shapes: Shapes) -> _Sizing:
         variant, values = choose_plan(self._entries[entry], shapes, self._contents.buffers)

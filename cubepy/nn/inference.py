@@ -13,7 +13,7 @@ import numpy as np
 from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.foreign import HOST_ARRAYS, as_numpy
 from cubepy.dsl.types import U32, HostArray
-from cubepy.errors import DTypeError, ExportError
+from cubepy.errors import DTypeError, ExportError, GradientError
 from cubepy.nn.foreign import imported
 from cubepy.nn.module import Module
 from cubepy.nn.training.model import Model
@@ -130,7 +130,13 @@ class Inference:
     def call(self, inputs: Sequence[Tensor], mode: Evaluating) -> tuple[Result, list[Any]]:
         """The result, and the tensors from outside that the model read."""
         with no_grad(), mode.active():
-            result = self._result(returned := self._returned(inputs))
+            try:
+                result = self._result(returned := self._returned(inputs))
+            except GradientError as error:
+                raise ExportError(
+                    f"the model is run for inference, within no_grad(), where backward() fails: {error}. "
+                    "A bundle cannot train, but it can return what cb.grad gives."
+                ) from error
             mode.finish()
         written = [each for each in mode.reached.values() if each.is_written]
         if not (result.tensors or written):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cubepy.errors import TraceError
@@ -31,6 +31,10 @@ class Replayed:
     def result_shapes(self, shapes: tuple[Shape, ...]) -> list[Shape] | None:
         """Those that the last call would have given for arguments of these shapes, if its plan tells."""
         return self._jitted._result_shapes(shapes) if self._was_replayed else None
+
+    def holds_for(self, others: Iterable[tuple[Shape, ...]]) -> bool:
+        """False if its plan tells that the last call would have branched otherwise for any of these shapes."""
+        return not self._was_replayed or self._jitted._holds_for(others)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         self._was_replayed = False

@@ -55,7 +55,6 @@ class Queue(Destination):
         self._tasks, self._seconds = 0, 0.0  # of the work that has not been submitted
         self.was_read = False  # since the last replay
         self.pool = Pool(driver, memory_limit, lambda: self._guarded(self.driver.wait))
-        # Whether any kernel of the library may report, and not only those of ops that check something.
         self.faults_anywhere = audits or driver.target.has_loop_faults
         self.reports = Reports(driver, self._guarded, self.pool.allocate)
         self.timeline: Timeline | None = None  # while a profile runs

@@ -39,6 +39,7 @@ class Destination(Stream):
 
     runs_numpy = False  # whether tensor ops take their NumPy form
     fuses = True
+    faults_anywhere = False  # whether any kernel of the library may report, and not only those that check something
     audits = False  # whether unchecked kernels report their strays too
 
     def __init__(self, label: str, identity: str, target: Target, limits: Limits) -> None:

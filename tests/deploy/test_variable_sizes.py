@@ -105,6 +105,14 @@ def test_a_table_that_the_model_caches_is_right_for_every_length(cpu, tmp_path):
     np.testing.assert_allclose(found, rows(2, 9) * np.sin(np.arange(9))[:, None], atol=1e-5)
 
 
+def test_a_gradient_is_exported_and_a_training_step_refused(cpu, tmp_path):
+    cb.deploy.export(cb.grad(lambda x: (x**2).mean()), rows(1, 4), tmp_path / "g.cube", dynamic_shapes=[SHAPES["x"]])
+    np.testing.assert_allclose(cb.deploy.load(tmp_path / "g.cube")(rows(2, 5)), rows(2, 5) / 40, rtol=1e-6)
+    layer = nn.Linear(8, 1)
+    with pytest.raises(cb.deploy.ExportError, match="cannot train"):
+        cb.deploy.export(lambda x: layer(x).sum().backward()[layer.bias], rows(1, 4), tmp_path / "g.cube")
+
+
 def test_branches_on_dims_too_large_to_enumerate(cpu, tmp_path):
     height, width = cb.Dim("height", max=3000), cb.Dim("width", max=3000)
 

@@ -232,6 +232,10 @@ LAYER = lambda: nn.TransformerDecoderLayer(8, 2, 7, batch_first=True)  # noqa: E
         (lambda: nn.KeyValueCache(2, 2, 3, 4).truncate(1.5), "must be integers"),
         (lambda: nn.KeyValueCache(2, 2, 3, 4, ragged=True).reset([2]), "index 2 is out of range"),
         (lambda: LAYER()(cb.ones((1, 1, 8)), None, cache=LAYER().make_cache(1, 2)), "call remember"),
+        (
+            lambda: LAYER()(cb.ones((1, 1, 8)), None, cache=LAYER().make_cache(1, 2, memory_capacity=2)).numpy(),
+            "no memory",
+        ),
         (lambda: LAYER().remember(cb.ones((1, 3, 8)), LAYER().make_cache(1, 2)), "memory_capacity"),
         (lambda: LAYER().remember(cb.ones((1, 3, 8)), LAYER().make_cache(1, 2, memory_capacity=2)), "do not fit"),
     ],

@@ -74,7 +74,9 @@ class KeyValueCache:
 
     def _held(self) -> tuple[Tensor, Tensor, Tensor]:
         """As `append` gives them, for queries that see every token."""
-        realise([(lasts := self.position - 1)._node])
+        problem = "the cache holds no memory, so call remember() first. Its last position"
+        lasts = as_positions(self.position._node.queue, self.position - 1, self.capacity, problem, lowest=0)
+        realise([lasts._node])
         return filled(self.keys, lasts), filled(self.values, lasts), visible(lasts, 1, self.capacity)
 
     def _count(self, key: Tensor, value: Tensor) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from cubepy.dsl.types import HostArray
@@ -13,7 +14,7 @@ from cubepy.nn.replaying import Replayed
 from cubepy.nn.serving.arrays import BatchKey, Shapes, call
 from cubepy.nn.serving.axes import Axes
 from cubepy.nn.serving.declarations import is_bundle
-from cubepy.nn.serving.stateless import without_state
+from cubepy.nn.serving.stateless import refuse_writing_plan, without_state
 from cubepy.nn.training.model import Model
 from cubepy.runtime.device import Device
 from cubepy.runtime.faults.taints import current_scope
@@ -21,6 +22,7 @@ from cubepy.runtime.replay.capture import untraced
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.jit.guards import edits
+from cubepy.tensors.jit.jitted import Jitted
 from cubepy.tensors.ops.creation import tensor
 
 MAX_KEYS = 16  # of batches, for which a module keeps its plans
@@ -48,6 +50,27 @@ class Runner:
         """Those that the last batch would have given with rows of these shapes, if that is known without a run."""
         return None
 
+    def branches_alike(self, key: BatchKey, padded: Shapes, others: Iterable[Shapes]) -> bool:
+        """False if the last batch is known to have branched on a size otherwise than rows of those shapes would."""
+        return True
+
+
+class JitRunner(Runner):
+    def __init__(self, jitted: Jitted, device: Device) -> None:
+        super().__init__(copy.copy(jitted), device)  # with the same plans
+        self.model._on_state, self._rows = refuse_writing_plan, 0
+
+    def start(self, key: BatchKey, inputs: list[HostArray]) -> Any:
+        self._rows = len(inputs[0])
+        return super().start(key, inputs)
+
+    def branches_alike(self, key: BatchKey, padded: Shapes, others: Iterable[Shapes]) -> bool:
+        return bool(self.model._holds_for(_with_rows(self._rows, shapes) for shapes in others))
+
+
+def _with_rows(rows: int, shapes: Shapes) -> Shapes:
+    return tuple((rows, *shape) for shape in shapes)
+
 
 class BundleRunner(Runner):
     compiles_late = False
@@ -60,9 +83,14 @@ class BundleRunner(Runner):
         return call(self.model, key[0], inputs)
 
     def output_shapes(self, key: BatchKey, shapes: Shapes) -> Shapes | None:
-        by_name = dict(zip(self._axes.names_in(key), shapes, strict=True))
-        found = self.model._output_shapes(tuple((self._rows, *by_name[name]) for name in self._axes.names))
-        return tuple(shape[1:] for shape in found)
+        return tuple(shape[1:] for shape in self.model._output_shapes(self._in_order(key, shapes)))
+
+    def branches_alike(self, key: BatchKey, padded: Shapes, others: Iterable[Shapes]) -> bool:
+        return bool(self.model._share_a_plan(self._in_order(key, shapes) for shapes in (padded, *others)))
+
+    def _in_order(self, key: BatchKey, shapes: Shapes) -> Shapes:
+        by_name = dict(zip(self._axes.names_in(key), _with_rows(self._rows, shapes), strict=True))
+        return tuple(by_name[name] for name in self._axes.names)
 
 
 class ModuleRunner(Runner):
@@ -104,8 +132,11 @@ class ModuleRunner(Runner):
         return replayed.replays and not self.device._queue.driver.is_host and size in planned
 
     def output_shapes(self, key: BatchKey, shapes: Shapes) -> Shapes | None:
-        found = self._plans(key)[0].result_shapes(tuple((self._rows, *shape) for shape in shapes))
+        found = self._plans(key)[0].result_shapes(_with_rows(self._rows, shapes))
         return None if found is None else tuple(shape[1:] for shape in found)
+
+    def branches_alike(self, key: BatchKey, padded: Shapes, others: Iterable[Shapes]) -> bool:
+        return self._plans(key)[0].holds_for(_with_rows(self._rows, shapes) for shapes in others)
 
 
 def _plans(module: Module, replays: bool, axes: Axes, key: BatchKey) -> tuple[Replayed, set[int]]:
@@ -132,4 +163,6 @@ def runner_for(model: Any, device: Device, replays: bool, axes: Axes) -> Runner:
         return ModuleRunner(model.module, device, replays and model._jit, axes)
     if isinstance(model, Module):
         return ModuleRunner(model, device, replays, axes)
+    if isinstance(model, Jitted):
+        return JitRunner(model, device)
     return BundleRunner(model, device, axes) if is_bundle(model) else Runner(model, device)

@@ -25,6 +25,10 @@ def require_stateless(bundle: Any) -> None:
         raise _state_error("is a bundle that keeps tensors between calls")
 
 
+def refuse_writing_plan() -> None:
+    raise _state_error("writes a tensor that it keeps")
+
+
 def _require_no_writes(module: Module, mode: FunctionalMode) -> None:
     for handle, before, now in mode.reached.values():
         if now._own_node is not before.node:

@@ -7,6 +7,7 @@ from the model's plan, or else from running a request of that length alone.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import warnings
 
@@ -36,7 +37,8 @@ class Trimmer:
         self._edited_at = self._runner.edited_at
         self._shapes: dict[tuple[BatchKey, Shapes], Shapes] = {}  # of answers, by those of requests
         self._varying: set[tuple[BatchKey, int, int]] = set()  # outputs' axes that padding was seen to lengthen
-        self._checked: set[tuple[BatchKey, int, int]] = set()  # with the bit lengths of a request's and a batch's sizes
+        # By the bit lengths of a request's and a batch's sizes, the least share of its row that a checked one filled.
+        self._checked: dict[tuple[BatchKey, int, int], float] = {}
 
     def answer_shapes(self, batch: PaddedBatch, outputs: Outputs) -> tuple[Outputs, dict[Shapes, Shapes]]:
         """The outputs, and for the shapes of each request whose answer must be trimmed, those of that answer."""
@@ -45,15 +47,18 @@ class Trimmer:
         key, found, is_copied = batch.key, {}, False
         firsts = {piece.extent.shapes: (piece, batch.segments[k][1]) for k, piece in enumerate(batch.pieces)}
         firsts.pop(batch.shapes, None)
+        if not self._runner.branches_alike(key, batch.shapes, firsts):
+            raise PaddingError
         whole, largest = outputs.shapes, batch.pieces[0].extent.elements
         for own, (piece, row) in sorted(firsts.items()):  # the most padded first, where a check sees the most
             octave = key, piece.extent.elements.bit_length(), largest.bit_length()
-            shapes = self._known(key, own, whole) if octave in self._checked else None
+            share, least = piece.extent.elements / largest, self._checked.get(octave, math.inf)
+            shapes = self._known(key, own, whole) if share > least - _TOLERANCE else None
             if shapes is None:
                 if not is_copied:  # a function may use its arrays again
                     outputs, is_copied = outputs.rows(0, batch.rows), True
                 shapes = self._measure(key, piece, outputs, row)
-                self._checked.add(octave)
+                self._checked[octave] = min(share, least)
             if shapes != whole:
                 found[own] = shapes
         return outputs, found

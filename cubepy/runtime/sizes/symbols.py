@@ -192,6 +192,10 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Any:
     return compare
 
 
+def _only_when_plain(function: Callable[..., Any], need: str, advice: str) -> Any:
+    return lambda self, *others: function(self._plain(need, advice), *others)
+
+
 class _Number:
     __slots__ = ()
     __array_priority__ = 1  # so that `np.int64(2) * size` is ours to work out
@@ -200,6 +204,10 @@ class _Number:
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    __and__ = __rand__ = _only_when_plain(operator.and_, "masked", "Use `%`")
+    __floordiv__ = _only_when_plain(operator.floordiv, "divided as a float with `//`", "Use `math.floor`")
+    __round__ = _only_when_plain(round, "rounded to the nearest", "Use `math.floor`, `math.ceil` or `//`")
 
     def __bool__(self) -> bool:
         return bool(self != 0)

@@ -98,8 +98,9 @@ class Executable:
         self._written = [k for k, before in enumerate(trace.before) if trace.after[k] != before]
         self._written_arguments = [trace.positions[k] for k in self._written if k < count]
         written_state = [self._state[k - count] for k in self._written if k >= count]
-        self._writes_state, self._written_views = bool(written_state), [x for x in written_state if x._is_view]
+        self.writes_state, self._written_views = bool(written_state), [x for x in written_state if x._is_view]
         self._kept, self._kept_results, self._refusals = trace.kept, trace.kept_results, trace.refusals
+        self.branches = bool(symbols and symbols.guards)  # on a variable size
         self._symbols, self._fixed = symbols, _Form(None, [], trace.tree)
         self.at = functools.lru_cache(maxsize=_MAX_SIZES)(functools.partial(Executable._at, weakref.proxy(self)))
         self._prepare_replay(trace, made=self._place_outputs(trace))
@@ -220,7 +221,7 @@ class Executable:
                 result = self._deliver(inputs, made, joint, form)
                 for view in views_written:
                     writes.update_bases(view)
-            if is_awaited and self._writes_state and self.guards.state_fits():
+            if is_awaited and self.writes_state and self.guards.state_fits():
                 self._use_state(replay)  # now, while the GPU works, and not when it waits for the next call
                 replay.reserve_results()
             return result

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,7 @@ class Jitted:
         self._last: Plan[Any] | None = None
         self._is_exact = is_exact  # whether even its counts and logs must come out as they would without a plan
         self._wasted, self._why_wasted = 0, ""  # plans in a row
+        self._on_state: Callable[[], None] | None = None  # called before a plan that writes what it reaches
         self._epoch = epoch()
         self._lock = threading.RLock()
 
@@ -90,6 +91,8 @@ class Jitted:
             else:
                 arguments = as_tensors(arguments)
                 executable = self._trace(call, arguments, bound)
+            if self._on_state is not None and executable.writes_state:
+                self._on_state()
             self._last = executable.plan
             executable.runs += 1
             if executable.runs == (_RUNS_THAT_PAY if self._is_exact else 2):
@@ -107,6 +110,12 @@ class Jitted:
                 return None
             (call, *_), executable = self._executables[0]
             return executable.result_shapes(self._shapes.bind(call, shapes).sizes)
+
+    def _holds_for(self, others: Iterable[tuple[Shape, ...]]) -> bool:
+        """Whether the last call would have taken the same branches with each of these sizes of its dims."""
+        with self._lock:
+            branches = any(each.plan is self._last and each.branches for _, each in self._executables[:1])
+            return not branches or all(self._result_shapes(shapes) is not None for shapes in others)
 
     def _bound(self, shapes: DynamicShapes, call: trees.Tree, arguments: Sequence[Any]) -> Bound:
         _require_hashable(call)

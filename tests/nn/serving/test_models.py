@@ -196,6 +196,14 @@ def test_a_module_with_state_is_refused_and_keeps_it(cpu, jit):
     assert summing.total.item() == caching.cache.position.item() == 0
 
 
+def test_a_jitted_model_with_state_is_refused_and_still_works_by_itself(cpu):
+    jitted, x = cb.jit(summing := Summing()), np.ones((1, 1), np.float32)
+    with nn.Serving(jitted, batch_timeout_ms=0) as serving, pytest.raises(ValueError, match="state cannot be served"):
+        serving.run(x)
+    jitted(x)
+    assert summing.total.item() == 1
+
+
 def test_a_bundle_with_state_is_refused(cpu, tmp_path):
     cb.deploy.export(Summing(), np.ones((1, 1), np.float32), tmp_path / "m.cube")
     with pytest.raises(ValueError, match="state cannot be served"):

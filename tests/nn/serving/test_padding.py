@@ -33,6 +33,34 @@ def mixed_shapes(model):
     return [batch.shape for batch in model.batches if not batch.all()]
 
 
+class Branching(nn.Module):
+    def forward(self, x):
+        return x * 1.01 if x.shape[1] > 40 else x + 0  # too little for a spot check to see
+
+
+@pytest.mark.parametrize("form", ["module", "jit", "bundle"])
+def test_no_request_is_padded_across_a_branch(cpu, tmp_path, form):
+    model, shapes = Branching(), {"x": {0: BATCH, 1: LENGTH}}
+    if form == "bundle":
+        cb.deploy.export(model, np.ones((1, 4)), tmp_path / "m.cube", dynamic_shapes=shapes)
+        model = cb.deploy.load(tmp_path / "m.cube")
+    model = cb.jit(model, dynamic_shapes=shapes) if form == "jit" else model
+    serving = padding_serving(model, batch_size=2, dynamic_shapes=shapes if form == "module" else None)
+    lengths = (39, 40, 39, 41)
+    for length, found in zip(lengths, answers(serving, [np.ones((1, n), np.float32) for n in lengths]), strict=True):
+        same(found, np.full((1, length), 1.01 if length > 40 else 1, np.float32))
+
+
+def test_more_padding_than_before_is_checked_again(cpu):
+    serving, lengths = padding_serving(lambda x: x.mean(axis=1), batch_size=2), (62, 63, 33, 63)
+    with serving:
+        first = [serving.submit(np.ones((1, n), np.float32)) for n in lengths[:2]]
+        assert first[0].result(PATIENCE) > 0.95
+        with pytest.warns(UserWarning, match="padding changes"):
+            later = [serving.submit(np.ones((1, n), np.float32)) for n in lengths[2:]]
+            assert later[0].result(PATIENCE) == 1
+
+
 def test_nothing_is_padded_unasked():
     model, requests = Watched(), [rows(1, 1, length) for length in (3, 4, 3, 5)]
     for x, found in zip(requests, answers(padding_serving(model, padding=None), requests), strict=True):
