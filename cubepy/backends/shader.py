@@ -105,7 +105,7 @@ def build_shader(module: Module, target: Target) -> Shader:
     used = instructions(module.body)
     written = {i.place for i in used if i.op in WRITES}
     shared = [p for p in places(module.body) if isinstance(p, Memory) and p.space is Space.SHARED]
-    fragments = {i.type for i in used if i.op in FRAGMENT_OPS and i.type is not None}
+    fragments = {i.type for i in used if isinstance(i.type, FragmentType)}
     products = {
         (i.type.rows, i.type.columns, cast(FragmentType, i.args[0].type).columns, i.type.element.name)
         for i in used

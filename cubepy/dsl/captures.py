@@ -138,6 +138,8 @@ class Captures:
             return f"{self.describe(type(value))}({','.join(fields)})"
         if isinstance(value, tuple):
             return f"({','.join(map(self.describe, value))},)"
+        if isinstance(value, slice):
+            return f"slice{self.describe((value.start, value.stop, value.step))}"
         if isinstance(value, MethodType):
             return f"{self.describe(value.__self__)}.{self.describe(value.__func__)}"
         if isinstance(value, staticmethod | classmethod):

@@ -1,4 +1,4 @@
-"""The types that a run-time value can have: scalars, vectors and matrix fragments."""
+"""The types that a run-time value can have: scalars, vectors, matrix fragments and tiles."""
 
 from __future__ import annotations
 
@@ -108,7 +108,18 @@ class FragmentType:
         return f"fragment<{self.role},{self.element},{self.rows},{self.columns}>"
 
 
-Type: TypeAlias = ScalarType | VectorType | FragmentType
+@dataclass(frozen=True)
+class TileType:
+    """A matrix that a whole cube holds. Its shape is the greatest that it may have."""
+
+    element: ScalarType
+    shape: tuple[int, int]
+
+    def __repr__(self) -> str:
+        return f"tile<{self.element},{self.shape[0]},{self.shape[1]}>"
+
+
+Type: TypeAlias = ScalarType | VectorType | FragmentType | TileType
 
 
 def element_of(type_: Type) -> ScalarType:

@@ -19,6 +19,7 @@ from cubepy.dsl.ir import Module
 from cubepy.dsl.ir.nodes import Geometry
 from cubepy.dsl.signature import Argument, Checks, ConstArgument, StructArgument
 from cubepy.dsl.target import FEATURES, Target
+from cubepy.dsl.tiles import Machine, lower_tiles
 from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime import cache
 from cubepy.runtime.program import Program
@@ -62,16 +63,21 @@ def _describe(argument: Argument, captures: Captures) -> str:
 class Specialisation:
     """A function with its arguments' types. If its shader is in the disk cache, nothing is parsed or lowered."""
 
-    def __init__(self, function: Function, arguments: Sequence[Argument], geometry: Geometry, checks: Checks) -> None:
+    def __init__(
+        self, function: Function, arguments: Sequence[Argument], geometry: Geometry, checks: Checks, machine: Machine | None = None
+    ) -> None:
+        """A `tiles` launch has a `machine`."""
         self.name, self.is_direct, captures = function._name, not function._is_library, Captures()
         described = [captures.describe(function), *(_describe(argument, captures) for argument in arguments)]
-        self._described = described, geometry, checks
+        self._described = described, geometry, checks, machine
+        self._machine = machine
         self._parts = function, arguments, geometry, checks, captures
 
     @functools.cached_property
     def module(self) -> Module:
         _log.debug("compiling %s", self.name)
-        return compile_kernel(*self._parts)
+        module = compile_kernel(*self._parts)
+        return module if self._machine is None else lower_tiles(module, self._machine)
 
     def cache_path(self, target: Target, identity: str) -> Path:
         return cache.path_for(cache.key_for(repr((*self._described, target, identity))))

@@ -90,6 +90,15 @@ def step(instruction: Instruction) -> Callable[..., Any]:
         left, right = (np.moveaxis(operand, -1, 0).astype(np.float32, order="C") for operand in (a, b))
         return (np.moveaxis(left @ right, 0, -1) + total).astype(total.dtype)
 
+    def extract(batch: Batch, mask: Mask, value: HostArray) -> HostArray:
+        return _by_unit(batch, value[_held(len(value), instruction.detail)].T)
+
+    def construct(batch: Batch, mask: Mask, *elements: Any) -> HostArray:
+        value = np.empty((type_.rows, type_.columns, batch.size // PLANE_SIZE), type_.element.dtype)
+        for k, element in enumerate(elements):
+            value[_held(type_.rows, k)] = np.broadcast_to(element, batch.size).reshape(-1, PLANE_SIZE).T
+        return value
+
     steps: dict[Op, Callable[..., Any]] = {
         Op.PLANE_REDUCE: reduce,
         Op.PLANE_SCAN: scan,
@@ -99,9 +108,17 @@ def step(instruction: Instruction) -> Callable[..., Any]:
         Op.FRAGMENT_CONVERT: lambda batch, mask, value: value.astype(type_.element.dtype),
         Op.FRAGMENT_LOAD: load,
         Op.FRAGMENT_STORE: store,
+        Op.FRAGMENT_EXTRACT: extract,
+        Op.FRAGMENT_CONSTRUCT: construct,
         Op.FRAGMENT_MMA: multiply,
     }
     return steps[op]
+
+
+def _held(rows: int, element: int) -> tuple[HostArray, HostArray]:
+    """The row and column of that element of each lane. As on NVIDIA's GPUs, a lane has a pair from each 8 by 8."""
+    lanes, (across, down) = np.arange(PLANE_SIZE), divmod(element // 2, rows // 8)
+    return 8 * down + lanes // 4, 8 * across + lanes % 4 * 2 + element % 2
 
 
 def _per_plane(batch: Batch, value: Any) -> HostArray:

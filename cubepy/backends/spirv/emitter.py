@@ -151,8 +151,13 @@ class _Emitter:
         if op is Op.GET:
             return out.compute(Opcode.Load, result, self.interface.ids[instruction.place])
         source = element_of(instruction.args[0].type)
-        if op is Op.EXTRACT:
+        if op in (Op.EXTRACT, Op.FRAGMENT_EXTRACT):
             return out.compute(Opcode.CompositeExtract, result, args[0], instruction.detail)
+        if op is Op.FRAGMENT_CONSTRUCT:
+            fragment = out.compute(Opcode.CompositeConstruct, result, args[0])  # which fills it
+            for k, element in enumerate(args[1:], 1):
+                fragment = out.compute(Opcode.CompositeInsert, result, element, fragment, k)
+            return fragment
         if op is Op.CAST:
             return self.cast(args[0], source, instruction.type)
         if op in PLANE_OPS:

@@ -46,6 +46,7 @@ class Opcode(IntEnum):
     MemberDecorate = 72
     CompositeConstruct = 80
     CompositeExtract = 81
+    CompositeInsert = 82
     ConvertFToU = 109
     ConvertFToS = 110
     ConvertSToF = 111

@@ -14,6 +14,7 @@ from typing import Any
 from cubepy.dsl.classes import field_defaults, field_names, is_generated, is_named_tuple, is_struct_class
 from cubepy.dsl.deferred import signature_of
 from cubepy.dsl.frontend import atomics, fragments, names, numerics, planes, standard_math, vectors  # noqa: F401
+from cubepy.dsl.frontend import tile_functions
 from cubepy.dsl.frontend.context import LOWERINGS, MAX_CALL_DEPTH, Context, Frame, lowers
 from cubepy.dsl.frontend.declared import conform, make_struct, with_vectors
 from cubepy.dsl.frontend.flow import fetch, region
@@ -44,7 +45,10 @@ def call(context: Context, callee: Any, args: list[Any], keywords: dict[str, Any
         return splice(context, callee, args)
     if is_struct_class(callee):
         return _construct_struct(context, callee, args, keywords)
-    lowering, leading = _find_lowering(callee)
+    if context.has_tiles and (on_tiles := tile_functions.find(callee, args)) is not None:
+        lowering, leading = on_tiles
+    else:
+        lowering, leading = _find_lowering(callee)
     try:
         _check_arguments(lowering, 1 + len(leading) + len(args), *keywords)
     except TypeError as error:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from cubepy.dsl.classes import compares_fields
+from cubepy.dsl.frontend import tiles
 from cubepy.dsl.frontend.context import Context
 from cubepy.dsl.frontend.operators import binary, combine, lanewise, negate, unfit
 from cubepy.dsl.frontend.promotion import (
@@ -63,6 +65,8 @@ def compare(context: Context, kind: type, left: Any, right: Any) -> Any:
         return on_host(left, right)
     if is_numeric(left) and is_numeric(right):
         return lanewise(context, lambda a, b: _scalar_compare(context, op, on_host, a, b), left, right)
+    if tiles.are_operands(left, right):
+        return tiles.elementwise(context, functools.partial(compare, context, kind), left, right)
     if op not in (Op.EQ, Op.NE):
         raise unfit(symbol, left, right)
     equal = _equal(context, symbol, left, right)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.frontend.values import Diagnostic, Strength, Unusable
 from cubepy.dsl.function import Function
-from cubepy.dsl.ir import Builder
-from cubepy.dsl.ir.nodes import Geometry
+from cubepy.dsl.ir import Builder, Value
+from cubepy.dsl.ir.nodes import Geometry, TileGeometry
 from cubepy.dsl.location import Location, is_library_file
 from cubepy.dsl.signature import Checks
 from cubepy.dsl.types import F32, ScalarType, Type
@@ -104,6 +104,12 @@ class Context(abc.ABC):
         self.path: tuple[Any, ...] = ()
         self.loop_shapes: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._statements = self._expressions = 0
+        self.has_tiles = isinstance(geometry, TileGeometry)
+        # What is known of integers, for the lengths and the alignment of slices.
+        self.bindings_read: dict[Value, Any] = {}  # two reads of one binding are equal
+        self.greatest: dict[Value, int] = {}  # of each length in a tile's shape
+        self.multiples: dict[int, int] = {}  # what divides each of the launch's scalars
+        self.copied_slices: dict[Any, Location] = {}  # where a variable was read that holds a copy of each array
 
     @property
     def frame(self) -> Frame:

@@ -17,6 +17,7 @@ from cubepy.dsl.frontend.values import (
     Dynamic,
     Strength,
     Struct,
+    Tile,
     Unusable,
     as_array,
     describe,
@@ -37,7 +38,8 @@ def conform(context: Context, value: Any, annotation: Any, what: str) -> Any:
     if annotation is None or annotation is Any:
         return value
     if isinstance(annotation, ScalarType):
-        return _as_scalar(context, value, annotation, what)
+        is_tile = type(value) is Tile and value.type.element is annotation
+        return value if is_tile else _as_scalar(context, value, annotation, what)
     if annotation is Array or typing.get_origin(annotation) is Array:
         value, wanted = as_array(value), next(map(find_dtype, typing.get_args(annotation)), None)
         if not isinstance(value, ArrayView) or (wanted is not None and value.element is not wanted):

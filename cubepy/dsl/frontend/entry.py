@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.classes import field_names, is_struct_class
-from cubepy.dsl.frontend import arrays, calls, expressions, names, statements
+from cubepy.dsl.frontend import arrays, calls, expressions, names, statements, tile_variables
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.context import Context, Frame
 from cubepy.dsl.frontend.declared import make_struct, with_vectors
@@ -20,7 +20,7 @@ from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, U
 from cubepy.dsl.function import Function
 from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
-from cubepy.dsl.ir.nodes import ONE_UNIT, Geometry
+from cubepy.dsl.ir.nodes import ONE_UNIT, Geometry, TileGeometry
 from cubepy.dsl.location import Location
 from cubepy.dsl.signature import Argument, ArrayArgument, Checks, ConstArgument, LoadedArgument, ScalarArgument
 from cubepy.dsl.types import BOOL, F16, F32, F64, ScalarType, Type, VectorType, element_of, promote, widened
@@ -102,6 +102,8 @@ class _Inputs:
             suffixes = ["length"] if argument.rank == 1 else [f"shape{k}" for k in range(argument.rank)]
             extents = tuple(Extent(self.scalars + k, f"{name}_{suffix}") for k, suffix in enumerate(suffixes))
             self.scalars += argument.rank
+            if extents and isinstance(geometry := self.context.geometry, TileGeometry):
+                self.context.multiples[self.scalars - 1] = geometry.alignments[self.arrays]
             return self._array(name, argument.dtype, extents)
         if isinstance(argument, LoadedArgument):
             return self._loaded(name, argument)
@@ -176,6 +178,7 @@ def compile_kernel(
                 names.assign(context, name, with_vectors(context, value, function._annotations.get(name), f"`{name}`"))
             names.bind_generics(context, context.frame.bindings)
             context.execute(function._tree.body)
+        tile_variables.require_unchanged(context)
         return Module(function._name, geometry, context.build.block)
 
     return with_fitting_floats(attempt)

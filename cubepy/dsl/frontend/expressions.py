@@ -15,7 +15,7 @@ from typing import Any
 from cubepy.dsl import intrinsics
 from cubepy.dsl.captures import MISSING, dotted_name
 from cubepy.dsl.classes import field_names, intercepts_fields, is_struct_class
-from cubepy.dsl.frontend import arrays, names, operators
+from cubepy.dsl.frontend import arrays, names, operators, slices, tile_functions, tile_indexing
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.conditions import branch_on, condition, fold_lazily, has_skippable_walrus, short_circuit
 from cubepy.dsl.frontend.context import MAX_UNROLL, Context
@@ -33,7 +33,9 @@ from cubepy.dsl.frontend.values import (
     Dynamic,
     IteratorValue,
     Method,
+    Slice,
     Struct,
+    Tile,
     as_array,
     checked_tuple,
     constant_int,
@@ -56,7 +58,6 @@ _OUTSIDE_THE_LANGUAGE: dict[type, tuple[str, str]] = {
     ast.Set: ("a set", "Use a tuple."),
     ast.SetComp: ("a set", "Use a tuple."),
     ast.Lambda: ("a lambda", "Define a @cb.func helper outside the kernel."),
-    ast.Slice: ("a slice", "Index one element at a time, in a loop."),
 }
 _CHOSEN = "chosen#"
 _CONSUMERS = (tuple, sum, min, max, any, all, math.prod)
@@ -112,6 +113,11 @@ def _tuple(node: ast.Tuple, context: Context) -> Any:
     items = checked_tuple(tuple(_spread(context, node.elts)))
     context.charge_budget(len(items) // 16)
     return items
+
+
+@evaluate.register
+def _slice(node: ast.Slice, context: Context) -> Any:
+    return slices.make_slice(context, *(b and context.evaluate(b) for b in (node.lower, node.upper, node.step)))
 
 
 @evaluate.register
@@ -257,6 +263,10 @@ def _attribute(node: ast.Attribute, context: Context) -> Any:
     owner = as_array(context.evaluate(node.value))
     if isinstance(owner, ArrayView):
         return arrays.attribute(context, owner, node.attr)
+    if type(owner) is Tile or (context.has_tiles and is_scalar(owner) and node.attr == "astype"):
+        return tile_functions.attribute(context, owner, node.attr)
+    if type(owner) is Slice and node.attr in ("start", "stop", "step"):
+        return getattr(owner, node.attr)
     if isinstance(owner, Struct):
         return _member(context, owner, node.attr)
     if type(owner) is Dynamic and node.attr == "dtype":
@@ -317,6 +327,10 @@ def _subscript(node: ast.Subscript, context: Context) -> Any:
 
 
 def subscript(context: Context, owner: Any, index: Any) -> Any:
+    if type(owner) is Tile:
+        return tile_indexing.of_tile(context, owner, index)
+    if isinstance(owner, ArrayView) and tile_indexing.selects_tile(index):
+        return tile_indexing.load(context, owner, index)
     if isinstance(owner, ArrayView):
         return arrays.load(context, owner, index)
     items = fixed_items(context, owner) if is_vector(owner) or isinstance(owner, range) else items_of(owner)

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cubepy.dsl.frontend import tile_variables
 from cubepy.dsl.frontend.context import MAX_NESTING, UNSET, Context
 from cubepy.dsl.frontend.promotion import any_of, choices_of, coerce, common_typing
+from cubepy.dsl.frontend.tile_variables import StoredTile
 from cubepy.dsl.frontend.values import (
     ArrayView,
     Choices,
@@ -18,8 +20,10 @@ from cubepy.dsl.frontend.values import (
     FormatString,
     IteratorValue,
     Method,
+    Slice,
     Strength,
     Struct,
+    Tile,
     Unusable,
     describe,
     is_number,
@@ -28,7 +32,7 @@ from cubepy.dsl.frontend.values import (
 )
 from cubepy.dsl.ir import Block, Break, Instruction, Jump, Label, Op, Scope, Value, Variable
 from cubepy.dsl.ir.opcodes import PURE
-from cubepy.dsl.types import I32, Type
+from cubepy.dsl.types import I32, ScalarType, Type
 
 MAYBE_UNSET = Unusable("may be unset here", "Give it a value on every path, or before the `if` or loop.")
 
@@ -47,7 +51,7 @@ class Stored:
     variable: Variable | None = field(default=None, compare=False)
 
 
-_MAY_BE_STORED = frozenset({Stored, Struct, tuple})
+_MAY_BE_STORED = frozenset({Stored, StoredTile, Struct, tuple})
 
 
 @dataclass
@@ -73,7 +77,10 @@ def fetch(context: Context, value: Any) -> Any:
         return value
     if type(value) is Stored:
         assert value.variable is not None
-        return Dynamic(context.build.get(value.variable), value.strength, value.choices)
+        context.bindings_read[read := context.build.get(value.variable)] = value
+        return Dynamic(read, value.strength, value.choices)
+    if type(value) is StoredTile:
+        return tile_variables.fetch(context, value)
     parts = parts_of(value) or ()
     if _MAY_BE_STORED.isdisjoint(map(type, parts)):
         return value
@@ -95,17 +102,23 @@ def unify(values: list[Any], keep_constants: bool = True) -> Any:
             return Unusable(f"has a different type on each path: {diagnostic.problem}", diagnostic.advice)
         choices = any_of(values) if keep_constants else _settled(values)
         return Stored(*typing, choices if typing == (I32, Strength.LITERAL) else None)
+    if all(is_scalar(v) or type(v) in (Tile, StoredTile) or _is_stored_scalar(v) for v in values):
+        return tile_variables.unify(values)
     layouts = {(getattr(v, "cls", tuple), len(parts)) if (parts := parts_of(v)) is not None else None for v in values}
     if len(layouts) == 1 and None not in layouts:
         columns = zip(*(parts_of(value) or () for value in values), strict=True)
         parts = tuple(unify(list(column), keep_constants) for column in columns)
         return next((part for part in parts if type(part) is Unusable), rebuild(first, list(parts)))
     # These hold IR values that would be out of view after the join.
-    transient = isinstance(first, CountedItems | IteratorValue | FormatString | Method)
+    transient = isinstance(first, CountedItems | IteratorValue | FormatString | Method | Slice)
     other = next((v for v in values if transient or type(v) is not type(first) or v != first), first)
     if other is first and not transient:
         return first
     return Unusable(f"is {_describe(first)} on one path and {_describe(other)} on another", _advice(first, other))
+
+
+def _is_stored_scalar(value: Any) -> bool:
+    return type(value) is Stored and isinstance(value.type, ScalarType)
 
 
 def _settled(values: list[Any]) -> Choices:
@@ -136,6 +149,8 @@ def _same_number(left: Any, right: Any) -> bool:
 
 
 def _describe(value: Any) -> str:
+    if type(value) is StoredTile:
+        return "a tile"
     return f"a run-time {value.type}" if type(value) is Stored else describe(value)
 
 
@@ -144,6 +159,8 @@ def allocate(name: str, shape: Any, values: list[Any]) -> Any:
     if type(shape) is Stored:
         reusable = (v.variable for v in values if type(v) is Stored and v.type == shape.type)
         return replace(shape, variable=next(reusable, None) or Variable(name.partition("#")[0], shape.type))
+    if type(shape) is StoredTile:
+        return tile_variables.allocate(name.partition("#")[0], shape)
     parts = parts_of(shape)
     if parts is None:
         return shape
@@ -157,6 +174,9 @@ def store_into(context: Context, storage: Any, value: Any) -> None:
         assert storage.variable is not None
         if type(value) is not Stored or value.variable is not storage.variable:
             context.build.set(storage.variable, coerce(context, fetch(context, value), storage.type))
+    elif type(storage) is StoredTile:
+        if value is not storage:
+            tile_variables.store(context, storage, fetch(context, value))
     elif (parts := parts_of(storage)) is not None:
         for part, item in zip(parts, parts_of(value) or (), strict=True):
             store_into(context, part, item)

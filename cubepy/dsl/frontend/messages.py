@@ -9,7 +9,6 @@ from typing import Any
 from cubepy.dsl import intrinsics
 from cubepy.dsl.classes import field_names
 from cubepy.dsl.frontend.context import Context, lowers
-from cubepy.dsl.frontend.operators import lane_of
 from cubepy.dsl.frontend.promotion import coerce, materialise
 from cubepy.dsl.frontend.values import Diagnostic, Dynamic, FormatString, Struct, describe, is_number, is_scalar
 from cubepy.dsl.ir import Op, Value
@@ -33,7 +32,7 @@ def pieces_of(context: Context, value: Any, quoted: bool = False) -> Pieces:
     if is_scalar(value):
         return [(value, None)]
     if type(value) is Dynamic and isinstance(value.type, VectorType):
-        value = tuple(lane_of(context, value, k) for k in range(value.type.lanes))
+        value = tuple(map(Dynamic, context.build.lanes(value.value)))
     if isinstance(value, Struct):
         opening, labels, items, closing = (
             f"{value.cls.__name__}(",

@@ -25,7 +25,9 @@ from cubepy.dsl.frontend.values import (
     Dynamic,
     IteratorValue,
     Method,
+    Slice,
     Strength,
+    Tile,
     Unusable,
     describe,
     is_numeric,
@@ -74,6 +76,8 @@ def capture(context: Context, value: Any, name: str) -> Any:
         return make_struct(context, type(value), tuple(fields))
     if isinstance(value, tuple):
         return tuple(capture(context, item, f"{name}[{k}]") for k, item in enumerate(value))
+    if isinstance(value, slice) and context.has_tiles:
+        return Slice(*(capture(context, bound, name) for bound in (value.start, value.stop, value.step)))
     if isinstance(value, MethodType) and isinstance(value.__func__, Function):
         return Method(value.__func__, capture_lazily(context, value.__self__, "self"))
     if isinstance(value, _IMMUTABLE + _CODE + (MethodType,)) or (
@@ -152,7 +156,7 @@ def assign(context: Context, name: str, value: Any, afresh: bool = False) -> Non
             value = _with_local_type(context, name, earlier, value)
         if type(value) is Dynamic and isinstance(value.value, Instruction) and not value.value.name:
             value.value.name = name
-    elif earlier is None or earlier.strength is Strength.LITERAL:
+    elif earlier is None or earlier.strength is Strength.LITERAL or type(value) is Tile:
         frame.local_types.pop(name, None)
     elif name != "_":
         raise _changed_type(name, earlier, describe(value))

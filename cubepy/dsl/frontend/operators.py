@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.dsl.frontend import tile_products, tiles
 from cubepy.dsl.frontend.context import MAX_UNROLL, Context
 from cubepy.dsl.frontend.promotion import (
     as_float,
@@ -27,6 +28,7 @@ from cubepy.dsl.frontend.values import (
     Dynamic,
     Strength,
     Struct,
+    Tile,
     checked_tuple,
     describe,
     is_number,
@@ -113,6 +115,8 @@ def _overload(context: Context, value: Any, method: str) -> Any:
 
 
 def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool = False) -> Any:
+    if kind is ast.MatMult and context.has_tiles:
+        return tile_products.matmul(context, left, right)
     if kind is ast.MatMult:
         raise Diagnostic("`@` is not available inside a kernel", "Write the loop, or use `cb.mma` on fragments.")
     symbol, method, op, on_host = _BINARY[kind]
@@ -123,6 +127,8 @@ def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool =
         if result.strength is Strength.LITERAL and result.type is I32:
             result.choices = outcomes(functools.partial(_on_i32, op, on_host), left, right)
         return result
+    if tiles.are_operands(left, right):
+        return tiles.elementwise(context, functools.partial(_on_elements, context, kind), left, right)
     choices = [(left, method, right), (right, "r" + method, left)]
     is_subclass = type(left) is type(right) is Struct and issubclass(right.cls, left.cls)
     if is_subclass and _overload(context, right, "r" + method) is not _overload(context, left, "r" + method):
@@ -141,6 +147,15 @@ def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool =
             result = on_host(first, second if joined else min(max(second, 0), MAX_UNROLL))
             return checked_tuple(result) if type(result) is tuple else result
     raise unfit(symbol, left, right)
+
+
+def _on_elements(context: Context, kind: type, left: Any, right: Any) -> Any:
+    """NumPy's bools stay bools, where Python's count as numbers."""
+    if typing_of(left).type is typing_of(right).type is BOOL:
+        if kind is ast.Sub:
+            raise Diagnostic("tiles of bool cannot be subtracted", "Use `^`, or convert one with `.astype(i32)`.")
+        kind = {ast.Add: ast.BitOr, ast.Mult: ast.BitAnd}.get(kind, kind)
+    return binary(context, kind, left, right)
 
 
 def _on_i32(op: Op, on_host: Callable[[Any, Any], Any], left: int, right: int) -> Any:
@@ -228,6 +243,12 @@ def unary(context: Context, kind: type[ast.unaryop], operand: Any) -> Any:
     symbol, method = {ast.USub: ("-", "neg"), ast.UAdd: ("+", "pos"), ast.Invert: ("~", "invert")}[kind]
     if (overload := _overload(context, operand, method)) is not None:
         return context.call(overload, [operand], {})
+    if type(operand) is Tile and operand.type.element is BOOL:
+        if kind is not ast.Invert:
+            raise Diagnostic(f"`{symbol}` cannot take a tile of bool", "Use `~`, or convert it with `.astype(i32)`.")
+        return tiles.elementwise(context, functools.partial(negate, context), operand)
+    if type(operand) is Tile:
+        return tiles.elementwise(context, functools.partial(unary, context, kind), operand)
     if not is_numeric(operand):
         raise unfit(symbol, operand)
 
@@ -259,6 +280,8 @@ def truth(context: Context, value: Any) -> bool | Value:
         return bool(known(value))
     if isinstance(value, Dynamic) and isinstance(value.type, VectorType):
         raise Diagnostic("a vector is neither true nor false", "Use `any(...)`, `all(...)` or `cb.where`.")
+    if type(value) is Tile:
+        raise Diagnostic("a tile is neither true nor false", "Use `.any()`, `.all()` or `cb.where`; and `&` or `|`.")
     advice = "Test one of its elements, or its `len`." if isinstance(value, ArrayView) else "Compare it with something."
     raise Diagnostic(f"{describe(value)} is neither true nor false", advice)
 

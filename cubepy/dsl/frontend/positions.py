@@ -21,6 +21,11 @@ def _require_position(context: Context, what: str) -> None:
 
 def require_cubes(context: Context, what: str) -> None:
     _require_position(context, what)
+    if context.has_tiles:
+        raise Diagnostic(
+            f"{what} has no meaning in a `tiles` launch",
+            "The compiler shares out the work. Use `cb.index()` and slices, or launch `kernel[cube_count, cube_dim]`.",
+        )
     if context.geometry.rank:
         raise Diagnostic(
             f"{what} has no meaning in a `forall` launch",

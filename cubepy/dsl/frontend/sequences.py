@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.dsl import intrinsics
-from cubepy.dsl.frontend import arrays
+from cubepy.dsl.frontend import arrays, tiles
 from cubepy.dsl.frontend.context import MAX_UNROLL, Context, lowers
 from cubepy.dsl.frontend.messages import fail_unless
 from cubepy.dsl.frontend.operators import binary, lane_of
@@ -20,6 +20,7 @@ from cubepy.dsl.frontend.values import (
     Dynamic,
     IteratorValue,
     Strength,
+    Tile,
     checked_tuple,
     describe,
     is_number,
@@ -203,6 +204,8 @@ def _tuple(context: Context, items: Any = (), /) -> tuple[Any, ...]:
 def _len(context: Context, value: Any, /) -> Any:
     if isinstance(value, ArrayView) and value.rank:
         return arrays.shape_of(context, value)[0]
+    if type(value) is Tile:
+        return tiles.shape_of(context, value)[0]
     if isinstance(value, str):
         return len(value)
     if isinstance(value, IteratorValue | ArrayView):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from cubepy.dsl.captures import MISSING, dotted_name
 from cubepy.dsl.fields import Unresolved
-from cubepy.dsl.frontend import arrays, flow, loops, names, operators
+from cubepy.dsl.frontend import arrays, flow, loops, names, operators, tile_indexing, tile_variables
 from cubepy.dsl.frontend.calls import RESULT
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.conditions import branch_on, condition
@@ -22,6 +22,7 @@ from cubepy.dsl.frontend.values import (
     Diagnostic,
     Dynamic,
     Struct,
+    Tile,
     as_array,
     describe,
     is_scalar,
@@ -77,7 +78,11 @@ def _store(context: Context, target: ast.expr, value: Any, afresh: bool = False)
     if isinstance(target, ast.Name):
         names.assign(context, target.id, value, afresh)
     else:
-        arrays.store(context, *_element(context, target), value)
+        _write(context, *_element(context, target), value)
+
+
+def _write(context: Context, array: ArrayView, index: Any, value: Any) -> None:
+    (tile_indexing.store if tile_indexing.selects_tile(index) else arrays.store)(context, array, index, value)
 
 
 def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
@@ -90,6 +95,8 @@ def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
         )
     if isinstance(owner, tuple):
         raise Diagnostic(f"{describe(owner)} cannot be changed", "Build a new one, or use a `cb.local` array.")
+    if type(owner) is Tile:
+        raise Diagnostic("part of a tile cannot be assigned", "Use `cb.where`, or assign to a slice of the array itself.")
     if is_vector(owner):
         raise Diagnostic("a lane of a vector cannot be assigned", "Build a new one with `cb.vector(...)`.")
     raise Diagnostic(
@@ -172,10 +179,13 @@ def _augmented(node: ast.AugAssign, context: Context) -> None:
                 f"`{name}` is given an array with no axes, which this may or may not be meant to write",
                 f"To write it, assign to `{name}[()]`. To use it as a number, annotate the parameter with a dtype.",
             )
-        names.assign(context, name, updated(current))
+        result = updated(current)
+        if type(current) is Tile:
+            result = tile_variables.updated_in_place(context, name, current, result)
+        names.assign(context, name, result)
     else:
         array, index = _element(context, node.target)
-        arrays.store(context, array, index, updated(subscript(context, array, index)))
+        _write(context, array, index, updated(subscript(context, array, index)))
 
 
 def _run_and_leave(context: Context, body: list[ast.stmt], end: flow.Exit) -> None:

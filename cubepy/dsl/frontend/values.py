@@ -17,6 +17,7 @@ import numpy as np
 from cubepy.dsl.classes import is_named_tuple
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Constant, Memory, Value
+from cubepy.dsl.ir.tiles import Access
 from cubepy.dsl.types import FragmentType, ScalarType, Type, VectorType
 
 MAX_TUPLE_VALUES = 16_384
@@ -85,6 +86,48 @@ class ArrayView:
     def element(self) -> Type:
         element: Any = self.memory.element
         return element if self.lanes == 1 else VectorType(element, self.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """Python's `slice`, whose bounds may be run-time values."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The elements of an array that slices select, as a matrix. It is empty if an index was out of range."""
+
+    memory: Memory
+    offset: Value
+    strides: tuple[Value, Value]
+    lengths: tuple[Value, Value]
+    access: Access
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.offset, *self.strides, *self.lengths
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A NumPy array of one or two axes. In the IR it always has two, and one axis is a row.
+
+    A slice is a view, so it keeps its `window`, and each use reads it again.
+    """
+
+    value: Value
+    lengths: tuple[Value, Value]
+    rank: int
+    owners: frozenset[Any]  # the expressions and the arrays whose elements it may share
+    window: Window | None = None
+
+    @property
+    def type(self) -> Any:
+        return self.value.type
 
 
 @dataclass(frozen=True)
@@ -204,6 +247,8 @@ def describe(value: Any) -> str:
             return f"a run-time {value.type}"
         case ArrayView():
             return f"the array `{value.memory.name}`"
+        case Tile():
+            return describe_tile(value.type, value.rank)
         case Struct():
             return _with_article(value.cls.__name__)
         case tuple():
@@ -229,6 +274,10 @@ def describe(value: Any) -> str:
         case np.ndarray():
             return "a NumPy array"
     return _with_article(type(value).__name__)
+
+
+def describe_tile(type_: Any, rank: int) -> str:
+    return f"a tile of {' by '.join(map(str, type_.shape[-rank:]))} {type_.element}"
 
 
 def _with_article(name: str) -> str:

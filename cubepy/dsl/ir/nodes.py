@@ -148,6 +148,13 @@ class Geometry:
         return SHAPE_PARAMETER + (self.rank or 3) + self.is_part
 
 
+@dataclass(frozen=True)
+class TileGeometry(Geometry):
+    """Of a `tiles` launch, whose cube is chosen when its tiles are lowered. Each index of its grid gets one."""
+
+    alignments: tuple[int, ...] = ()  # for each array, a power of two that divides the length of its last axis
+
+
 ONE_UNIT = Geometry((1, 1, 1))  # of a piece of IR that is no kernel yet
 
 

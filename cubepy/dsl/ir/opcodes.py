@@ -73,7 +73,24 @@ class Op(enum.Enum):
     FRAGMENT_CONVERT = "fragment_convert"
     FRAGMENT_LOAD = "fragment_load"  # offset, stride; detail: whether it is column-major
     FRAGMENT_STORE = "fragment_store"  # offset, stride, value; the same detail
+    FRAGMENT_EXTRACT = "fragment_extract"  # detail: which of the unit's own elements
+    FRAGMENT_CONSTRUCT = "fragment_construct"  # the unit's own elements
     FRAGMENT_MMA = "fragment_mma"  # a, b, sum
+
+    # Tiles, which `ir.tiles` describes. They are lowered before any other pass runs.
+    TILE_MAP = "tile_map"  # tiles that broadcast, and scalars; detail: a `Formula`
+    TILE_RANGE = "tile_range"  # a row of 0, 1, 2, ...
+    TILE_TRANSPOSE = "tile_transpose"
+    TILE_REDUCE = "tile_reduce"  # tile, length; detail: sum, product, min or max, and the axis
+    TILE_SCAN = "tile_scan"  # the same
+    TILE_MATMUL = "tile_matmul"  # a, b, depth[, sum]
+    TILE_ITEM = "tile_item"  # the scalar in a tile of one element
+    TILE_IS_LAST = "tile_is_last"  # tile, rows, columns: whether no later element is equal
+    TILE_LOAD = "tile_load"  # offset, two strides, rows, columns; detail: an `Access`
+    TILE_STORE = "tile_store"  # the same, and the tile
+    TILE_GATHER = "tile_gather"  # positions, rows, columns
+    TILE_SCATTER = "tile_scatter"  # the same, and the tile; detail: an atomic or None. Skips negative positions.
+    TILE_CHECK = "tile_check"  # indices, rows, columns, the length that they index; detail: a `Site`
 
     # A message for the host; detail: its `Site`.
     REPORT = "report"
@@ -91,8 +108,9 @@ COMPARISONS = _span(Op.EQ, Op.GE)
 ARITHMETIC = _span(Op.ADD, Op.TO_BITS)
 PLANE_OPS = _span(Op.PLANE_REDUCE, Op.PLANE_BALLOT)
 FRAGMENT_OPS = _span(Op.FRAGMENT_FILL, Op.FRAGMENT_MMA)
+TILE_OPS = _span(Op.TILE_MAP, Op.TILE_CHECK)
 
 # These depend on their operands alone, so they can be shared and moved.
 PURE = ARITHMETIC | {Op.PARAMETER, Op.POSITION}
-WRITES = frozenset({Op.STORE, Op.ATOMIC, Op.FRAGMENT_STORE})
-EFFECTS = WRITES | {Op.SET, Op.BARRIER, Op.REPORT}
+WRITES = frozenset({Op.STORE, Op.ATOMIC, Op.FRAGMENT_STORE, Op.TILE_STORE, Op.TILE_SCATTER})
+EFFECTS = WRITES | {Op.SET, Op.BARRIER, Op.REPORT, Op.TILE_CHECK}

@@ -186,6 +186,10 @@ def _is_valid_fragment_op(instruction: Instruction, types: list[Any]) -> bool:
             return isinstance(result, FragmentType) and source is result.element
         case Op.FRAGMENT_CONVERT, [FragmentType() as source]:
             return bool(result == FragmentType(source.role, result.element, source.rows, source.columns))
+        case Op.FRAGMENT_EXTRACT, [FragmentType() as source]:
+            return result is source.element
+        case Op.FRAGMENT_CONSTRUCT, _:
+            return isinstance(result, FragmentType) and set(types) == {result.element}
         case Op.FRAGMENT_LOAD, _:
             return isinstance(result, FragmentType) and types == [I32, I32]
         case Op.FRAGMENT_STORE, [offset, stride, FragmentType()]:

@@ -175,10 +175,12 @@ class Analysis:
             _refuse(
                 instruction, "this fragment operation is not reached by every unit of the plane", control, "operation"
             )
-        if op in FRAGMENT_OPS and divergence.level > PLANE:
+        if op in FRAGMENT_OPS and op is not Op.FRAGMENT_CONSTRUCT and divergence.level > PLANE:
             _refuse(instruction, "a fragment needs the same operands in every unit of the plane", divergence, "")
         if op is Op.POSITION and instruction.detail.startswith(("UNIT_POS", "ABSOLUTE_POS", "PLANE_POS")):
             divergence = Divergence(PLANE if instruction.detail == "PLANE_POS" else UNIT, instruction.detail)
+        elif op in (Op.FRAGMENT_EXTRACT, Op.FRAGMENT_CONSTRUCT):
+            divergence = Divergence(UNIT if op is Op.FRAGMENT_EXTRACT else PLANE, "a fragment")
         elif op in (Op.ATOMIC, Op.PLANE_SCAN):
             divergence = Divergence(UNIT, "the result of an atomic" if op is Op.ATOMIC else "a scan")
         elif op in (Op.PLANE_REDUCE, Op.PLANE_BALLOT, Op.PLANE_SHUFFLE):

@@ -13,10 +13,9 @@ from typing import Any, Literal, TypeVar, overload
 
 from cubepy.backends.shader import build_shader
 from cubepy.dsl.captures import Captures
-from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
 from cubepy.dsl.gc_pause import gc_paused
-from cubepy.dsl.ir.nodes import TOTAL_PARAMETER, Geometry
+from cubepy.dsl.ir.nodes import TOTAL_PARAMETER, Geometry, TileGeometry
 from cubepy.dsl.location import is_library_file
 from cubepy.dsl.signature import Argument, Checks
 from cubepy.dsl.target import FEATURES, Target
@@ -25,7 +24,7 @@ from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime.arrays import MAX_ELEMENTS
 from cubepy.runtime.compiling import Specialisation, require_support
 from cubepy.runtime.device import chosen_device, queue_of
-from cubepy.runtime.launch import arguments, transfers
+from cubepy.runtime.launch import arguments, tiles, transfers
 from cubepy.runtime.launch.arguments import NO_ANNOTATION, Binder, HostArgument
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.profiling import metadata
@@ -61,7 +60,7 @@ Cube = tuple[int, int, int]
 
 
 class Kernel:
-    """Launch it as `kernel.forall(*shape)(...)` or `kernel[cube_count, cube_dim](...)`."""
+    """Launch it as `kernel.forall(*shape)(...)`, `kernel.tiles(*grid)(...)` or `kernel[cube_count, cube_dim](...)`."""
 
     def __init__(self, function: Function, checked: bool) -> None:
         functools.update_wrapper(self, function._python, updated=())
@@ -74,6 +73,11 @@ class Kernel:
             return Launcher(self, 1, [0, total, total])
         sizes = self._sizes("forall's shape", shape[0] if len(shape) == 1 else shape, lowest=0)
         return Launcher(self, len(sizes), [0, self._total(sizes, 1, "indices"), *sizes])
+
+    def tiles(self, *grid: Dimensions) -> Launcher:
+        """A launcher that runs the body once for each index of `grid`, with a whole cube to work on its slices."""
+        sizes = self._sizes("the grid", grid[0] if len(grid) == 1 else grid, lowest=0)
+        return Launcher(self, TileGeometry((1, 1, 1), len(sizes)), [0, self._total(sizes, 1, "tiles"), *sizes])
 
     def __getitem__(self, launch: tuple[Dimensions, Dimensions]) -> Launcher:
         if not isinstance(launch, tuple) or len(launch) != 2:
@@ -201,8 +205,9 @@ class _Definition:
                 f"and {queue.label} allows {queue.limits.max_units}"
             )
         checks = Checks.PYTHON if self.checked else Checks.AUDIT if queue.audits else Checks.NONE
+        machine = tiles.machine_of(queue) if isinstance(geometry, TileGeometry) else None
         with gc_paused():  # until the IR has been dropped
-            program = queue.program(Specialisation(self.function, signature, geometry, checks))
+            program = queue.program(Specialisation(self.function, signature, geometry, checks, machine))
         for stale in list(self.programs)[: -_MAX_PROGRAMS + 1] if len(self.programs) >= _MAX_PROGRAMS else ():
             self.programs.pop(stale, None)
         return self.programs.setdefault(key, program)
@@ -227,7 +232,7 @@ class Launcher:
 
     def __init__(self, kernel: Kernel, layout: int | Cube | Geometry, scalars: list[Any]) -> None:
         self._kernel = kernel
-        self._layout = layout  # the rank of a `forall`, the cube's size, or the geometry of a part
+        self._layout = layout  # the rank of a `forall`, the cube's size, or the geometry of tiles or a part
         self._scalars = scalars
         self._metadata: metadata.LaunchMetadata | None = None
 
@@ -283,6 +288,8 @@ class Launcher:
         if outside is None or not outside[0].is_current():
             outside = definition.look_outside()
         layout = self._layout
+        if type(layout) is TileGeometry:
+            layout = tiles.aligned(layout, arrays)
         if (symbols := planning.get()) is not None:
             layout = _with_variable_sizes(_geometry(layout, stream.queue.target), scalars, symbols)
         key = (stream.queue, layout, outside[1], *signature)
@@ -324,9 +331,11 @@ def emit_shader(
         guaranteed = find_profile(profile)
         target, limits = guaranteed.restricted(target), guaranteed.limits
     checks = Checks.PYTHON if definition.checked else Checks.NONE
-    signature = launcher._bind(args, keywords, [], [])
-    module = compile_kernel(definition.function, signature, _geometry(launcher._layout, target), checks, Captures())
-    shader = build_shader(module, target)
+    arrays: list[Any] = []
+    signature, geometry, machine = launcher._bind(args, keywords, [], arrays), _geometry(launcher._layout, target), None
+    if isinstance(geometry, TileGeometry):
+        geometry, machine = tiles.aligned(geometry, arrays), tiles.machine_of_profile(profile or "portable")
+    shader = build_shader(Specialisation(definition.function, signature, geometry, checks, machine).module, target)
     if limits is not None:
         require_support(shader, f"the {profile} profile", target.features, limits)
     if missing := [FEATURES[feature] for feature in shader.features if feature not in target.features]:

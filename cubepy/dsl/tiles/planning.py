@@ -1,0 +1,162 @@
+"""Chooses a kernel's cube, how each product is made, and which operands get shared memory of their own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cubepy.dsl.ir import Instruction, Memory, Module, Op, Space, instructions
+from cubepy.dsl.ir.flows import flows_in, reached
+from cubepy.dsl.ir.opcodes import WRITES
+from cubepy.dsl.tiles import layouts
+from cubepy.dsl.tiles.layouts import Layout, Shape, power_of_two
+from cubepy.dsl.tiles.machine import Machine, MatrixUnits
+from cubepy.dsl.types import F16, F32, U32, ScalarType, TileType
+from cubepy.errors import CompileError
+
+MAX_ELEMENTS_PER_UNIT = 256
+VECTOR_BYTES = 16
+REGISTER_STEP = 4  # the depth that a product without matrix units takes at once
+_MAX_SCRATCH_BYTES = 16 << 10  # more would leave room for fewer cubes on a core
+
+
+class Staged(NamedTuple):
+    """A matrix in shared memory, whose lines run along `axis`."""
+
+    memory: Memory
+    start: int
+    shape: Shape
+    axis: int
+    pitch: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.shape[1 - self.axis] * self.pitch
+
+
+def cell_of(dtype: ScalarType) -> ScalarType:
+    """Values of up to 32 bits pass through shared memory as words, so that they can all use one array."""
+    return dtype if dtype.size == 8 else U32
+
+
+def pitch_of(width: int, cell: ScalarType) -> int:
+    """A vector more than it needs, which staggers the lines over the banks."""
+    lanes = VECTOR_BYTES // cell.size
+    return -(-width // lanes) * lanes + lanes
+
+
+@dataclass
+class Product:
+    layout: Layout  # of the sums
+    matrix_units: MatrixUnits | None
+    cell: ScalarType  # of the operands in shared memory
+    step: int  # of depth
+    shapes: tuple[Shape, Shape]  # of the operands, padded
+    left_layout: Layout | None = None  # if the left operand stays in registers
+    residents: dict[int, Staged] = field(default_factory=dict)  # by operand. The others go through scratch, in chunks.
+
+    @property
+    def transients(self) -> list[int]:
+        return [k for k in (0, 1) if k not in self.residents and (k or self.left_layout is None)]
+
+
+class Plan:
+    def __init__(self, module: Module, machine: Machine) -> None:
+        self.machine = machine
+        used = instructions(module.body)
+        self.written = {i.place for i in used if i.op in WRITES}
+        tiles = [i for i in used if isinstance(i.type, TileType)]
+        products = [i for i in tiles if i.op is Op.TILE_MATMUL]
+        moved = [i.place.element.size for i in used if i.op in (Op.TILE_LOAD, Op.TILE_STORE)]
+        self.lanes = min(8, VECTOR_BYTES // min(moved, default=4))
+        of_halves = [i for i in products if _suits_matrix_units(i, machine)]
+        self.matrix_units = machine.find_matrix_units() if of_halves else None
+        on_units = of_halves if self.matrix_units else []
+        # Whole rows in each plane make row-wise work need no barrier, and let sums be the next product's operand.
+        results = reached(flows_in(used, lambda i: i.args if isinstance(i.type, TileType) else ()), set(on_units))
+        self.by_rows = any(i.op in (Op.TILE_REDUCE, Op.TILE_MATMUL) and i.args[0] in results for i in tiles)
+        self.units = self._choose_units(tiles, products, on_units)
+        for tile in tiles:
+            self._require_fit(tile)
+        self.products = {i: self._on_matrix_units(i) if i in on_units else self._in_registers(i) for i in products}
+        free = self._place_residents()
+        cells = {U32, *(cell_of(i.type.element) for i in tiles), *(p.cell for p in self.products.values() if p.transients)}
+        self.scratch_bytes = min(_MAX_SCRATCH_BYTES, free // len(cells) // VECTOR_BYTES * VECTOR_BYTES)
+
+    def coalesced(self, shape: Shape, axis: int = 1) -> Layout:
+        return layouts.coalesced(shape, self.units, self.lanes, axis)
+
+    def refusal(self, instruction: Instruction, problem: str, advice: str) -> CompileError:
+        assert instruction.location is not None
+        return instruction.location.error(f"{problem} on {self.machine.label}", advice)
+
+    def _choose_units(self, tiles: list[Instruction], products: list[Instruction], on_units: list[Instruction]) -> int:
+        machine = self.machine
+        largest = max((math.prod(i.type.shape) for i in tiles), default=1)
+        sums = max((math.prod(i.type.shape) for i in products), default=0)
+        roomy = min(128, machine.registers // 2)  # elements of one tile that a unit can hold beside the rest
+        if on_units and self.by_rows and self.matrix_units and machine.plane_size:
+            fragments = -(-max(i.type.shape[0] for i in on_units) // self.matrix_units.sums.type.rows)
+            wanted = min(256, fragments * machine.plane_size)
+        elif on_units:
+            wanted = max(min(128, sums // 8), sums // power_of_two(roomy))
+        elif products:
+            wanted = max(min(128, sums // 4), sums // power_of_two(roomy // 2))
+        else:
+            wanted = max(min(256, largest // 8), largest // 32)
+        wanted = max(wanted, largest // power_of_two(roomy), 32, machine.plane_size or 1)
+        return min(power_of_two(wanted), 1 << machine.max_units.bit_length() - 1)
+
+    def _require_fit(self, tile: Instruction) -> None:
+        (rows, columns), most = tile.type.shape, self.units * MAX_ELEMENTS_PER_UNIT
+        if rows * columns > most:
+            side = 1 << math.isqrt(most).bit_length() - 1
+            raise self.refusal(
+                tile,
+                f"a tile of {rows:,} by {columns:,} is too large for a cube",
+                f"One may have {most:,} elements there, such as {side} by {most // side}. Loop over smaller slices.",
+            )
+
+    def _in_registers(self, product: Instruction) -> Product:
+        layout = layouts.blocked(product.type.shape, self.units)
+        return Product(layout, None, cell_of(product.type.element), REGISTER_STEP, _padded(product, layout, REGISTER_STEP))
+
+    def _on_matrix_units(self, product: Instruction) -> Product:
+        units, plane_size, shape = self.matrix_units, self.machine.plane_size, product.type.shape
+        assert units is not None and plane_size is not None
+        cells = -(-shape[0] // units.sums.type.rows), -(-shape[1] // units.sums.type.columns)
+        planes, first_bit = self.units // plane_size, plane_size.bit_length() - 1
+        down = min(planes, power_of_two(cells[0]))
+        groups = (down, min(planes // down, power_of_two(cells[1]))) if self.by_rows else layouts.balanced(cells, planes)
+        layout = layouts.grid(shape, units.sums.layout, first_bit, groups)
+        plan = Product(layout, units, F16, units.depth, _padded(product, layout, units.depth))
+        if self.by_rows and groups[1] == 1 and units.left is not None:
+            plan.left_layout = layouts.grid(plan.shapes[0], units.left.layout, first_bit, groups)
+        return plan
+
+    def _place_residents(self) -> int:
+        """An operand that is a slice can be staged where it is taken, or a turn ahead. Returns the bytes left."""
+        free = self.machine.shared_bytes
+        for instruction, product in self.products.items():
+            for k in product.transients:
+                load: Any = instruction.args[k]
+                if load.op is not Op.TILE_LOAD or load.place in self.written:
+                    continue
+                shape, axis = product.shapes[k], load.detail.axis
+                memory = Memory(f"{load.place.name}_tile", Space.SHARED, product.cell)
+                staged = Staged(memory, 0, shape, axis, pitch_of(shape[axis], product.cell))
+                if free - staged.end * product.cell.size >= self.machine.shared_bytes // 4:
+                    memory.length, product.residents[k] = staged.end, staged
+                    free -= staged.end * product.cell.size
+        return free
+
+
+def _suits_matrix_units(product: Instruction, machine: Machine) -> bool:
+    return machine.fragment is not None and (product.args[0].type.element, product.type.element) == (F16, F32)  # type: ignore[union-attr]
+
+
+def _padded(product: Instruction, layout: Layout, step: int) -> tuple[Shape, Shape]:
+    left: Any = product.args[0].type
+    depth = -(-left.shape[1] // step) * step
+    return (layout.rows.extent, depth), (depth, layout.columns.extent)

@@ -1,0 +1,77 @@
+"""Reductions and scans along an axis of a tile: within each unit, then within planes, then through shared memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from cubepy.dsl.ir import Builder, Op, Value
+from cubepy.dsl.tiles.cube import Cube, Elements
+from cubepy.dsl.tiles.layouts import Layout
+from cubepy.dsl.tiles.shared_memory import masked, transposed
+from cubepy.dsl.types import BOOL, U32, ScalarType
+
+_BITS_AT_ONCE = 4  # through shared memory, where a unit then reads 16 values
+
+
+def _neutral(build: Builder, name: str, dtype: ScalarType) -> Value:
+    lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
+    return build.constant(dtype, {"sum": 0, "product": 1, "min": highest, "max": lowest}[name])
+
+
+def _combined(build: Builder, name: str, left: Value, right: Value) -> Value:
+    if name in ("sum", "product"):
+        return build.apply(Op.ADD if name == "sum" else Op.MUL, left, right)
+    if not left.type.is_float:
+        return build.apply(Op.MIN if name == "min" else Op.MAX, left, right)
+    wins = build.apply(Op.LT if name == "min" else Op.GT, right, left)
+    return build.select(build.apply(Op.OR, wins, build.emit(Op.MATH, BOOL, [right], "isnan")), right, left)
+
+
+def _tree(build: Builder, name: str, values: Sequence[Value]) -> Value:
+    """Pairwise, which is more accurate than a chain, and lets the steps overlap."""
+    half = len(values) // 2
+    return _combined(build, name, _tree(build, name, values[:half]), _tree(build, name, values[half:])) if half else values[0]
+
+
+def reduce(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements, length: Value) -> Elements:
+    if axis == 0:
+        return transposed(reduce(cube, name, 1, layout.transposed, transposed(elements), length))
+    build, dtype = cube.build, elements[0, 0].type
+    elements = masked(cube, layout, elements, 1, length, _neutral(build, name, dtype))
+    totals = [_tree(build, name, [elements[row, c] for c in layout.columns.offsets]) for row in layout.rows.offsets]
+    far = []
+    for bit, _ in layout.columns.bits:
+        if bit >= cube.plane_bits or dtype.size == 8:
+            far.append(bit)
+            continue
+        partner = build.apply(Op.XOR, build.convert(cube.position("UNIT_POS_PLANE"), U32), 1 << bit)
+        totals = [_combined(build, name, own, build.emit(Op.PLANE_SHUFFLE, dtype, (own, partner))) for own in totals]
+    for first in range(0, len(far), _BITS_AT_ONCE):
+        totals = [_tree(build, name, parts) for parts in cube.among(totals, far[first : first + _BITS_AT_ONCE])]
+    return {(row, 0): total for row, total in zip(layout.rows.offsets, totals, strict=True)}
+
+
+def scan(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements, length: Value) -> Elements:
+    """The layout is a coalesced one: runs within a unit, then across units, and then all that again."""
+    if axis == 0:
+        return transposed(scan(cube, name, 1, layout.transposed, transposed(elements), length))
+    build, neutral = cube.build, _neutral(cube.build, name, elements[0, 0].type)
+    combine, running = functools.partial(_combined, build, name), masked(cube, layout, elements, 1, length, neutral)
+    runs = layout.runs(1, layout.columns.run)
+    for run in runs:
+        for before, place in zip(run, run[1:], strict=False):
+            running[place] = combine(running[before], running[place])
+    totals, earlier = [running[run[-1]] for run in runs], [neutral] * len(runs)
+    for bit, _ in layout.columns.bits:
+        is_upper, pairs = build.apply(Op.NE, build.apply(Op.AND, cube.unit, 1 << bit), 0), cube.among(totals, [bit])
+        earlier = [build.select(is_upper, combine(pair[0], own), own) for pair, own in zip(pairs, earlier, strict=True)]
+        totals = [combine(*pair) for pair in pairs]
+    carried: dict[int, Value] = {}
+    for run, total, start in zip(runs, totals, earlier, strict=True):
+        row = run[0][0]
+        start = combine(carried[row], start) if row in carried else start
+        carried[row] = combine(carried[row], total) if row in carried else total
+        running.update({place: combine(start, running[place]) for place in run})
+    return running

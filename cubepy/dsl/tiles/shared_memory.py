@@ -1,0 +1,131 @@
+"""Moves tiles through shared memory: to change their layout, and to stage the operands of products."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from cubepy.dsl.ir import Instruction, Op, Value, Variable
+from cubepy.dsl.tiles.cube import Cube, Elements, Place
+from cubepy.dsl.tiles.layouts import Layout, Shape, power_of_two
+from cubepy.dsl.tiles.planning import VECTOR_BYTES, Staged, cell_of, pitch_of
+from cubepy.dsl.types import BOOL, I32, ScalarType, with_lanes
+
+
+def lanes_along(staged: Staged, layout: Layout) -> int:
+    return min(layout[staged.axis].run, VECTOR_BYTES // staged.memory.element.size, staged.shape[staged.axis] & -staged.shape[staged.axis])  # type: ignore[union-attr]
+
+
+def address(cube: Cube, staged: Staged, origin: Sequence[Value], place: Place, lanes: int) -> Value:
+    """Of the vector at `origin + place`. Places differ by a constant, which costs a load nothing."""
+    build, axis, pitch = cube.build, staged.axis, staged.pitch // lanes
+    first = build.add(build.mul(origin[1 - axis], pitch), build.apply(Op.SHR, origin[axis], lanes.bit_length() - 1))
+    return build.add(first, staged.start // lanes + place[1 - axis] * pitch + place[axis] // lanes)
+
+
+def _is_within(cube: Cube, layout: Layout, place: Place, corner: Place, shape: Shape) -> Value | None:
+    """Whether that element is in a rectangle. None if it is in no unit."""
+    build = cube.build
+    if any(not first - spread.reach <= at < first + size for spread, at, first, size in zip(layout, place, corner, shape, strict=True)):
+        return None
+    is_past = [build.invert(cube.is_before(*each)) for each in zip(layout, place, corner, strict=True)]
+    return build.all_of([*is_past, cube.is_inside(layout, place, (corner[0] + shape[0], corner[1] + shape[1]))])
+
+
+def write(cube: Cube, staged: Staged, layout: Layout, elements: Elements, corner: Place = (0, 0)) -> None:
+    """The part of a tile that starts at `corner`."""
+    build, lanes, origin = cube.build, lanes_along(staged, layout), [cube.origin(spread) for spread in layout]
+    cell: ScalarType = staged.memory.element  # type: ignore[assignment]
+    with build.when(cube.is_owner(layout)):
+        for run in layout.runs(staged.axis, lanes):
+            if (is_within := _is_within(cube, layout, run[0], corner, staged.shape)) is not None:
+                position = address(cube, staged, origin, (run[0][0] - corner[0], run[0][1] - corner[1]), lanes)
+                with build.when(is_within):
+                    build.store(staged.memory, position, build.construct([cube.to_cell(elements[p], cell) for p in run]))
+
+
+def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
+    """With `filler` beyond `length` along an axis."""
+    is_real = {offset: cube.is_before(layout[axis], offset, length) for offset in layout[axis].offsets}
+    return {place: cube.build.select(is_real[place[axis]], value, filler) for place, value in elements.items()}
+
+
+def stage(cube: Cube, staged: Staged, layout: Layout, elements: Elements, axis: int, depth: Value, first: int = 0) -> None:
+    """An operand of a product from `first` along `axis`, with zeros beyond its depth. Only edge tiles pay for those."""
+    build, corner = cube.build, (0, first) if axis else (first, 0)
+    with build.inside([]) as whole:
+        write(cube, staged, layout, elements, corner)
+    with build.inside([]) as ragged:
+        zero = build.zero(next(iter(elements.values())).type)
+        write(cube, staged, layout, masked(cube, layout, elements, axis, depth, zero), corner)
+    build.branch(build.apply(Op.GE, depth, first + staged.shape[axis]), whole, ragged)
+
+
+def _chunk(shape: Shape, cell: ScalarType, room: int) -> Shape:
+    rows, columns = shape
+    while rows * pitch_of(columns, cell) * cell.size > room:
+        rows, columns = (power_of_two(rows) // 2, columns) if rows > 1 else (rows, power_of_two(columns) // 2)
+    return rows, columns
+
+
+def exchange(cube: Cube, shape: Shape, source: Layout, elements: Elements, target: Layout) -> Elements:
+    """The same tile in another layout. It goes in chunks if the scratch memory is small."""
+    if shape[1] == 1 < shape[0]:
+        return transposed(exchange(cube, shape[::-1], source.transposed, transposed(elements), target.transposed))
+    build, dtype = cube.build, next(iter(elements.values())).type
+    cell, origin = cell_of(dtype), [cube.origin(spread) for spread in target]
+    whole = min(source.rows.extent, target.rows.extent), min(source.columns.extent, target.columns.extent)
+    rows, columns = _chunk(whole, cell, cube.plan.scratch_bytes)
+    moved: Elements = dict.fromkeys(target.places, build.zero(dtype))
+    for corner in itertools.product(range(0, shape[0], rows), range(0, shape[1], columns)):
+        part, pitch = (min(rows, whole[0] - corner[0]), min(columns, whole[1] - corner[1])), pitch_of(columns, cell)
+        staged = Staged(cube.scratch(cell, rows * pitch), 0, part, 1, pitch)
+        cube.touch(staged.memory, writes=True)
+        write(cube, staged, source, elements, corner)
+        cube.touch(staged.memory)
+        for run in target.runs(1, lanes := lanes_along(staged, target)):
+            if (is_within := _is_within(cube, target, run[0], corner, part)) is not None:
+                position = address(cube, staged, origin, (run[0][0] - corner[0], run[0][1] - corner[1]), lanes)
+                vector = build.load(staged.memory, build.select(is_within, position, 0), with_lanes(cell, lanes))
+                for place, lane in zip(run, build.lanes(vector), strict=True):
+                    moved[place] = build.select(is_within, cube.from_cell(lane, dtype), moved[place])
+    return moved
+
+
+def transposed(elements: Elements) -> Elements:
+    return {(column, row): value for (row, column), value in elements.items()}
+
+
+def are_last(cube: Cube, test: Instruction, source: Layout, elements: Elements, lengths: Sequence[Value], target: Layout) -> Elements:
+    """Whether no later element is equal. Each unit goes through all of them."""
+    build, (rows, columns), cell = cube.build, test.type.shape, cell_of(I32)
+    if rows * columns > (most := cube.plan.scratch_bytes // cell.size):
+        raise cube.plan.refusal(
+            test, f"a store can tell apart {most:,} indices, and not {rows * columns:,},", "Loop over smaller slices."
+        )
+    memory = cube.scratch(cell, rows * columns)
+
+    def number(layout: Layout, place: Place) -> Value:
+        row, column = (cube.coordinate(*each) for each in zip(layout, place, strict=True))
+        return build.add(build.mul(row, lengths[1]), column)
+
+    cube.touch(memory, writes=True)
+    for place, value in elements.items():
+        with build.when(build.all_of([cube.is_owner(source), cube.is_inside(source, place, lengths)])):
+            build.store(memory, number(source, place), cube.to_cell(value, cell))
+    cube.touch(memory)
+    count, cursor = build.mul(*lengths), Variable("later", I32)
+    results = {place: Variable("is_last", BOOL) for place in target.places}
+    for result in results.values():
+        build.set(result, True)
+    with build.when(build.apply(Op.GT, count, 0)):
+        own = {place: build.load(memory, build.apply(Op.MIN, number(target, place), build.sub(count, 1))) for place in results}
+        build.set(cursor, 1)
+        with build.loop() as label:
+            build.break_if(build.apply(Op.GE, at := build.get(cursor), count), label)
+            other = build.load(memory, at)
+            for place, result in results.items():
+                repeats = build.all_of([build.apply(Op.GT, at, number(target, place)), build.apply(Op.EQ, other, own[place])])
+                build.set(result, build.all_of([build.get(result), build.invert(repeats)]))
+            build.set(cursor, build.add(at, 1))
+    return {place: build.get(result) for place, result in results.items()}

@@ -1,0 +1,84 @@
+"""What a `tiles` launch tells the compiler: how its arrays are aligned, and what its device is like."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.backends.driver import GRANULE, Driver, Limits
+from cubepy.dsl.ir import Builder, Memory, Module, Op, Space
+from cubepy.dsl.ir.nodes import Geometry, TileGeometry
+from cubepy.dsl.tiles.machine import FragmentLayout, Machine, MatrixUnits
+from cubepy.dsl.types import F16, F32, I32, FragmentType
+from cubepy.runtime.launch.arguments import HostArgument
+from cubepy.runtime.profiles import find_profile
+from cubepy.runtime.queue import Queue
+from cubepy.runtime.sizes.symbols import always_equal
+from cubepy.runtime.stream import Destination
+
+_ALIGNMENTS = (8, 4)  # each is another compilation, so only those of whole vectors of halves and of floats
+_ROW_MULTIPLE = 8  # of a fragment's sizes, so that its rows are aligned in shared memory
+
+
+def aligned(geometry: TileGeometry, arrays: Sequence[Any]) -> TileGeometry:
+    shapes = (array.array.shape if type(array) is HostArgument else array.shape for array in arrays)
+    alignments = tuple(next((n for n in _ALIGNMENTS if shape and always_equal(shape[-1] % n, 0)), 1) for shape in shapes)
+    return TileGeometry(geometry.cube, geometry.rank, alignments=alignments)
+
+
+def _machine(label: str, limits: Limits, features: Sequence[str], **matrix_units: Any) -> Machine:
+    plane_size = limits.plane_size if "planes" in features else None
+    return Machine(label, limits.max_units, limits.max_shared_bytes, limits.hardware.registers, plane_size, **matrix_units)
+
+
+def machine_of_profile(name: str) -> Machine:
+    return _machine(f"the {name} profile", find_profile(name).limits, find_profile(name).features)
+
+
+def machine_of(queue: Destination) -> Machine:
+    limits, target = queue.limits, queue.target
+    shapes = [shape[:3] for shape in limits.fragments if shape.total == "f32" and not math.gcd(*shape[:3]) % _ROW_MULTIPLE]
+    # Metal's language has no documented way to reach a fragment's elements.
+    is_usable = {"planes", "fragments"} <= set(target.features) and target.language != "msl"
+    if not (is_usable and shapes and limits.plane_size and limits.hardware.has_matrix_units and isinstance(queue, Queue)):
+        return _machine(queue.label, limits, target.features)
+    fragment = max(shapes, key=math.prod)
+    find = functools.partial(_matrix_units, queue, *fragment)
+    return _machine(queue.label, limits, target.features, fragment=fragment, find_matrix_units=find)
+
+
+@functools.cache
+def _matrix_units(queue: Queue, rows: int, columns: int, depth: int) -> MatrixUnits | None:
+    with queue.lock:
+        kinds = FragmentType("sum", F32, rows, columns), FragmentType("a", F16, rows, depth)
+        sums, left = (_probe(queue.driver, kind) for kind in kinds)
+    return sums and MatrixUnits(depth, sums, left)
+
+
+def _probe(driver: Driver, kind: FragmentType) -> FragmentLayout | None:
+    """No API says which lane holds which element, so a plane loads a fragment of positions and writes what it got.
+
+    It goes straight to the driver, since the launch that needs the answer may be captured or profiled.
+    """
+    build, lanes, size = Builder(), driver.limits.plane_size or 1, kind.rows * kind.columns
+    numbers, held = Memory("numbers", Space.BUFFER, kind.element), Memory("held", Space.BUFFER, F32, argument=1)
+    fragment = build.emit(Op.FRAGMENT_LOAD, kind, [build.constant(I32, n) for n in (0, kind.columns)], False, numbers)
+    first = build.mul(build.emit(Op.POSITION, I32, detail="UNIT_POS_PLANE"), size // lanes)
+    for k in range(size // lanes):
+        element = build.emit(Op.FRAGMENT_EXTRACT, kind.element, [fragment], k)
+        build.store(held, build.add(first, k), build.convert(element, F32))
+    shader = driver.build(Module("find_fragment_layout", Geometry((lanes, 1, 1)), build.block))
+    pipeline, found = driver.compile(shader, b"")[0], np.empty(size, np.float32)
+    allocations = [driver.allocate(-(-found.nbytes // GRANULE) * GRANULE) for _ in range(2)]
+    try:
+        driver.write(allocations[0], np.arange(size, dtype=kind.element.dtype).view(np.uint8))
+        driver.record(pipeline, allocations, np.ones(len(shader.scalars), np.uint32).tobytes(), 1)
+        driver.read([(allocations[1], found.view(np.uint8))])
+    finally:
+        for allocation in allocations:
+            driver.free(allocation)
+    return FragmentLayout.inferred(kind, found.astype(int).reshape(lanes, -1).tolist())
