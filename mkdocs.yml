@@ -38,6 +38,7 @@ nav:
       - start/faults.md
   - Kernels:
       - kernels/language.md
+      - kernels/tiles.md
       - kernels/math.md
       - kernels/departures.md
       - Glossary: kernels/glossary.md

@@ -91,6 +91,7 @@ def run(name, folder, monkeypatch):
 
 
 PRINTS = {
+    "tiles": "agree with NumPy",
     "reduction": "sum 500377, and NumPy says 500377\nmax 0.9999999, and NumPy says 0.9999999\n",
     "prefix_sum": "[ 1  3  6 10 15 21 28 36]\n9,592 primes below 100,000, the last being 99,991\n",
     "histogram": f"192 to 207  47059 {'#' * 50}\n",

@@ -64,7 +64,12 @@ class Specialisation:
     """A function with its arguments' types. If its shader is in the disk cache, nothing is parsed or lowered."""
 
     def __init__(
-        self, function: Function, arguments: Sequence[Argument], geometry: Geometry, checks: Checks, machine: Machine | None = None
+        self,
+        function: Function,
+        arguments: Sequence[Argument],
+        geometry: Geometry,
+        checks: Checks,
+        machine: Machine | None = None,
     ) -> None:
         """A `tiles` launch has a `machine`."""
         self.name, self.is_direct, captures = function._name, not function._is_library, Captures()

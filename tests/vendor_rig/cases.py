@@ -8,6 +8,7 @@ import numpy as np
 
 import cubepy as cb
 from cubepy.nn import functional as F
+from examples import tiles
 from tests.backends.samples import SAMPLES
 from tests.deploy import models
 from tests.golden.kernels import LAUNCHES
@@ -81,7 +82,19 @@ _BUNDLES = {
     "attention": (_attention, np.zeros((1, 4, 256, 64), np.float32)),
 }
 
+_ROWS, _ROW, _HEADS = np.zeros((64, 1024), np.float32), np.zeros(1024, np.float32), np.zeros((2, 256, 64), np.float16)
+_TILES = {
+    "softmax": (tiles.softmax.tiles(64), _ROWS, _ROWS, 1024),
+    "layer-norm": (tiles.layer_norm.tiles(64), _ROWS, _ROW, _ROW, _ROWS, 1024),
+    **{
+        f"matmul-{name}": (tiles.matmul.tiles(4, 4), *[np.zeros((256, 256), dtype)] * 3, 64, 64, 16)
+        for name, dtype in _DTYPES.items()
+    },
+    "attention": (tiles.attend.tiles(2, 4), *[_HEADS] * 4, 64),
+}
+
 CASES = {
+    **{f"tiles/{name}": (None, functools.partial(_launch, *launch)) for name, launch in _TILES.items()},
     **{
         f"{name}/{dtype}/{profile or 'native'}": (profile, functools.partial(_run_op, _DTYPES[dtype], *op))
         for profile in (None, "portable", "mobile")

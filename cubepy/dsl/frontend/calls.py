@@ -13,8 +13,7 @@ from typing import Any
 
 from cubepy.dsl.classes import field_defaults, field_names, is_generated, is_named_tuple, is_struct_class
 from cubepy.dsl.deferred import signature_of
-from cubepy.dsl.frontend import atomics, fragments, names, numerics, planes, standard_math, vectors  # noqa: F401
-from cubepy.dsl.frontend import tile_functions
+from cubepy.dsl.frontend import atomics, fragments, names, numerics, planes, standard_math, tile_functions, vectors  # noqa: F401
 from cubepy.dsl.frontend.context import LOWERINGS, MAX_CALL_DEPTH, Context, Frame, lowers
 from cubepy.dsl.frontend.declared import conform, make_struct, with_vectors
 from cubepy.dsl.frontend.flow import fetch, region

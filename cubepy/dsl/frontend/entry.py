@@ -16,7 +16,7 @@ from cubepy.dsl.frontend.context import Context, Frame
 from cubepy.dsl.frontend.declared import make_struct, with_vectors
 from cubepy.dsl.frontend.messages import Pieces, fail_unless
 from cubepy.dsl.frontend.promotion import coerce, plain_floats
-from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, Unusable
+from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, Tile, Unusable
 from cubepy.dsl.function import Function
 from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
@@ -47,7 +47,7 @@ def with_fitting_floats(attempt: Callable[[ScalarType], T]) -> T:
 
 
 def _is_double(value: Any) -> bool:
-    if type(value) is Dynamic:
+    if type(value) in (Dynamic, Tile):
         return element_of(value.type) is F64
     return type(value) is ArrayView and element_of(value.element) is F64
 

@@ -118,7 +118,7 @@ def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool =
     if kind is ast.MatMult and context.has_tiles:
         return tile_products.matmul(context, left, right)
     if kind is ast.MatMult:
-        raise Diagnostic("`@` is not available inside a kernel", "Write the loop, or use `cb.mma` on fragments.")
+        raise Diagnostic("only a `tiles` launch can use `@`", "Write the loop, or launch `kernel.tiles(...)`.")
     symbol, method, op, on_host = _BINARY[kind]
     if is_numeric(left) and is_numeric(right):
         if is_number(left) and is_number(right):

@@ -111,7 +111,7 @@ def clip(context: Context, given: Slice, length: Value) -> Clipped:
     if found is None or (found[0] < 0 and not all(map(is_nonnegative, (start, stop)))):
         raise Diagnostic(
             "the greatest length of this slice is not known at compile time",
-            "Write it as `start : start + size` or `:size`, where `size` is a literal, a global or a `Const` parameter.",
+            "Write it as `start : start + size` or `:size`, with a literal or a `Const` parameter for `size`.",
         )
     first = _position(context, start, length)
     count = build.apply(Op.MAX, build.sub(_position(context, stop, length), first), 0)

@@ -96,7 +96,9 @@ def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
     if isinstance(owner, tuple):
         raise Diagnostic(f"{describe(owner)} cannot be changed", "Build a new one, or use a `cb.local` array.")
     if type(owner) is Tile:
-        raise Diagnostic("part of a tile cannot be assigned", "Use `cb.where`, or assign to a slice of the array itself.")
+        raise Diagnostic(
+            "part of a tile cannot be assigned", "Use `cb.where`, or assign to a slice of the array itself."
+        )
     if is_vector(owner):
         raise Diagnostic("a lane of a vector cannot be assigned", "Build a new one with `cb.vector(...)`.")
     raise Diagnostic(

@@ -96,7 +96,9 @@ def _first_extreme(name: str, context: Context, x: Any, axis: Any = None, *, kee
 
 def _truth(is_all: bool, context: Context, x: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     deciding = compare(context, ast.Eq if is_all else ast.NotEq, tiles.require_tile(x, "`any` or `all`"), 0)
-    return compare(context, ast.Eq if is_all else ast.NotEq, _total("sum", context, deciding, axis, keepdims=keepdims), 0)
+    return compare(
+        context, ast.Eq if is_all else ast.NotEq, _total("sum", context, deciding, axis, keepdims=keepdims), 0
+    )
 
 
 def _running(name: str, context: Context, x: Any, axis: Any = None, *, dtype: Any = None) -> Tile:

@@ -10,7 +10,17 @@ from cubepy.dsl.frontend import arrays, slices, tiles
 from cubepy.dsl.frontend.context import Context
 from cubepy.dsl.frontend.messages import fail_unless, located
 from cubepy.dsl.frontend.promotion import coerce, require_integer, typing_of
-from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Slice, Tile, Window, describe, is_scalar, items_of
+from cubepy.dsl.frontend.values import (
+    ArrayView,
+    Diagnostic,
+    Dynamic,
+    Slice,
+    Tile,
+    Window,
+    describe,
+    is_scalar,
+    items_of,
+)
 from cubepy.dsl.ir import Op, Space, Value
 from cubepy.dsl.ir.nodes import Field, Site
 from cubepy.dsl.ir.tiles import Access
@@ -66,11 +76,15 @@ def _offsets(context: Context, indices: Tile, length: Value, stride: Value, what
     indices = tiles.elementwise(context, lambda k: Dynamic(slices.saturated(context, k)), indices)
     if context.checked:
         pieces = located(context, ["index ", Field("i32"), f" is out of range for {what} of length ", Field("i32")])
-        context.build.emit(Op.TILE_CHECK, None, (indices.value, *indices.lengths, length), Site("bounds", tuple(pieces)))
+        context.build.emit(
+            Op.TILE_CHECK, None, (indices.value, *indices.lengths, length), Site("bounds", tuple(pieces))
+        )
 
     def offset(index: Dynamic, length: Dynamic, stride: Dynamic) -> Dynamic:
         build, position = context.build, _wrapped(context, index.value, length.value)
-        return Dynamic(build.select(build.is_below(position, length.value), build.mul(position, stride.value), I32.lowest))
+        return Dynamic(
+            build.select(build.is_below(position, length.value), build.mul(position, stride.value), I32.lowest)
+        )
 
     return tiles.elementwise(context, offset, indices, Dynamic(length), Dynamic(stride))
 
@@ -169,7 +183,9 @@ def _write(context: Context, memory: Any, selected: Tile | _Positions, value: An
     if type(value) is Tile:
         if tiles.common_shape([target.type.shape, value.type.shape]) != target.type.shape:
             wanted = " by ".join(map(str, target.type.shape[-target.rank :]))
-            raise Diagnostic(f"{describe(value)} does not fit a slice of {wanted}", "Give both the same greatest shape.")
+            raise Diagnostic(
+                f"{describe(value)} does not fit a slice of {wanted}", "Give both the same greatest shape."
+            )
         for given, room in zip(value.lengths, target.lengths, strict=True):
             fits = build.apply(Op.OR, tiles.are_equal(context, given, room), build.apply(Op.EQ, given, 1))
             tiles.require_at_run_time(context, fits, "an axis of length {} does not fit a slice of {}", given, room)
@@ -194,7 +210,9 @@ def update(context: Context, name: str, array: Any, *rest: Any) -> None:
     elif isinstance(array, ArrayView) and len(rest) == 2:
         memory, selected = array.memory, _select(context, array, rest[0])  # type: ignore[assignment]
     else:
-        raise Diagnostic(f"wrong arguments for `atomic_{name}`", "Give a slice and a value, or an array, an index and a value.")
+        raise Diagnostic(
+            f"wrong arguments for `atomic_{name}`", "Give a slice and a value, or an array, an index and a value."
+        )
     value, allowed = rest[-1], (I32, U32) if name in ("and", "or", "xor") else (I32, U32, F32)
     if memory.element not in allowed:
         raise Diagnostic(

@@ -49,7 +49,9 @@ def _product(context: Context, left: Tile, right: Tile, dtype: ScalarType) -> Ti
     lengths = left.lengths[0], right.lengths[1]
     if 1 not in (rows, depth, columns):
         operands = tiles.current(context, left), tiles.current(context, right), left.lengths[1]
-        return tiles.made(context, context.build.emit(Op.TILE_MATMUL, TileType(dtype, (rows, columns)), operands), lengths, 2)
+        return tiles.made(
+            context, context.build.emit(Op.TILE_MATMUL, TileType(dtype, (rows, columns)), operands), lengths, 2
+        )
 
     # With a vector, no element is used twice, so there is nothing to gain from blocks.
     def times(x: Dynamic, y: Dynamic, length: Dynamic) -> Dynamic:

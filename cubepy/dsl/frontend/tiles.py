@@ -29,7 +29,9 @@ def are_operands(*values: Any) -> bool:
 
 def require_tile(value: Any, what: str) -> Tile:
     if type(value) is not Tile:
-        raise Diagnostic(f"{what} takes a tile, not {describe(value)}", "Slice an array, as in `x[start : start + 64]`.")
+        raise Diagnostic(
+            f"{what} takes a tile, not {describe(value)}", "Slice an array, as in `x[start : start + 64]`."
+        )
     return value
 
 
@@ -146,7 +148,9 @@ def counting(context: Context, length: Value, greatest: int) -> Tile:
     """0, 1, 2 and so on."""
     numbers = made(context, context.build.emit(Op.TILE_RANGE, TileType(I32, (1, greatest))), (one(context), length), 1)
     last = Dynamic(context.build.apply(Op.MAX, context.build.sub(length, 1), 0))
-    return elementwise(context, lambda k, most: Dynamic(context.build.apply(Op.MIN, k.value, most.value)), numbers, last)
+    return elementwise(
+        context, lambda k, most: Dynamic(context.build.apply(Op.MIN, k.value, most.value)), numbers, last
+    )
 
 
 def reduced(context: Context, name: str, tile: Tile, axis: int) -> Tile:

@@ -40,7 +40,9 @@ class Assignment:
             if not (writes := [write for write in writes if write.place not in self.anchors]):
                 return
             found = {write.place: self.anchors[write.args[0]] for write in writes if write.args[0] in self.anchors}
-            largest: Variable = max((write.place for write in writes), key=lambda v: self.plan.coalesced(v.type.shape).size)  # type: ignore[union-attr]
+            largest: Variable = max(
+                (write.place for write in writes), key=lambda v: self.plan.coalesced(v.type.shape).size
+            )  # type: ignore[union-attr]
             self.anchors |= found or {largest: self.plan.coalesced(largest.type.shape)}  # type: ignore[union-attr]
 
     def _own(self, tile: Any) -> Layout:
@@ -97,8 +99,10 @@ class Assignment:
 
     def _factor(self, user: Instruction, k: int) -> Layout | None:
         product, operand = self.plan.products[user], user.args[k]
+        if k in product.residents or k in product.streamed:
+            return None
         if k not in product.transients:
-            return None if k in product.residents else product.left_layout
+            return product.left_layout
         if operand in self.anchors and self.anchors[operand].covers(product.shapes[k]):
             return self.anchors[operand]
         is_load = isinstance(operand, Instruction) and operand.op is Op.TILE_LOAD

@@ -23,7 +23,7 @@ class Cube:
         self.build, self.plan = build, plan
         self.plane_bits = (plan.machine.plane_size or 1).bit_length() - 1
         self.pending: Pending = frozenset()
-        self._scratch: dict[ScalarType, Memory] = {}
+        self._scratch: dict[tuple[ScalarType, str], Memory] = {}
 
     def number(self, value: int) -> Value:
         return self.build.constant(I32, value)
@@ -72,8 +72,9 @@ class Cube:
         spare = self.plan.units - 1 - sum(1 << bit for spread in layout for bit, _ in spread.bits)
         return self.build.apply(Op.EQ, self.build.apply(Op.AND, self.unit, spare), 0)
 
-    def scratch(self, cell: ScalarType, length: int) -> Memory:
-        memory = self._scratch.setdefault(cell, Memory("scratch", Space.SHARED, cell))
+    def scratch(self, cell: ScalarType, length: int, name: str = "scratch") -> Memory:
+        """Partial results have their own, since in WGSL one write of a scalar would split every vector."""
+        memory = self._scratch.setdefault((cell, name), Memory(name, Space.SHARED, cell))
         memory.length = max(memory.length, length)
         return memory
 
@@ -87,7 +88,9 @@ class Cube:
 
     def touch(self, *memories: Memory, writes: bool = False) -> None:
         """Call it where every unit is, before they access the memories. It adds a barrier if that could race."""
-        shared = [m for m in memories if m.space is Space.SHARED or (m.space is Space.BUFFER and m in self.plan.written)]
+        shared = [
+            m for m in memories if m.space is Space.SHARED or (m.space is Space.BUFFER and m in self.plan.written)
+        ]
         if not shared:
             return
         if self.pending is None or any(memory in shared and (wrote or writes) for memory, wrote in self.pending):
@@ -97,7 +100,7 @@ class Cube:
 
     def broadcast(self, value: Value) -> Value:
         """The first unit's value, in a form that later passes can see to be the same in all."""
-        build, memory = self.build, self.scratch(cell_of(value.type), 1)
+        build, memory = self.build, self.scratch(cell_of(value.type), 1, "partials")
         self.touch(memory, writes=True)
         with build.when(build.apply(Op.EQ, self.unit, 0)):
             build.store(memory, self.number(0), self.to_cell(value, cell_of(value.type)))
@@ -113,10 +116,10 @@ class Cube:
             return [[build.emit(Op.PLANE_SHUFFLE, value.type, (value, each)) for each in lanes] for value in values]
         first = build.apply(Op.AND, self.unit, ~sum(1 << bit for bit in bits))
         distances = functools.reduce(lambda found, bit: found + [d + (1 << bit) for d in found], bits, [0])
-        at_once, gathered = max(1, self.plan.scratch_bytes // (units * cell.size)), []
+        at_once, gathered = self.plan.partials // units, []
         for start in range(0, len(values), at_once):
             batch = values[start : start + at_once]
-            memory = self.scratch(cell, len(batch) * units)
+            memory = self.scratch(cell, len(batch) * units, "partials")
             self.touch(memory, writes=True)
             for k, value in enumerate(batch):
                 build.store(memory, build.add(self.unit, k * units), self.to_cell(value, cell))

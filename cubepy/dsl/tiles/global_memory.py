@@ -46,7 +46,10 @@ def load(cube: Cube, access: Instruction, window: Sequence[Value], layout: Layou
     shifts = [(lanes.bit_length() - 1) * (each == axis) for each in (0, 1)]
     has_some = build.all_of([build.apply(Op.GT, length, 0) for length in window[3:5]])
     offset = build.select(has_some, offset, 0)
-    lasts = [build.select(has_some, build.sub(build.apply(Op.SHR, n, s), 1), 0) for n, s in zip(window[3:5], shifts, strict=True)]
+    lasts = [
+        build.select(has_some, build.sub(build.apply(Op.SHR, n, s), 1), 0)
+        for n, s in zip(window[3:5], shifts, strict=True)
+    ]
 
     @functools.cache
     def distance(along: int, at: int) -> Value:
@@ -78,7 +81,9 @@ def store(cube: Cube, access: Instruction, window: Sequence[Value], layout: Layo
         offset = build.add(offset, build.mul(build.apply(Op.SHR, cube.origin(spread), shift), stride))
     with build.when(cube.is_owner(layout)):
         for run in layout.runs(axis, lanes):
-            down, across = (build.mul(*each) for each in zip(strides, (run[0][k] >> shifts[k] for k in (0, 1)), strict=True))
+            down, across = (
+                build.mul(*each) for each in zip(strides, (run[0][k] >> shifts[k] for k in (0, 1)), strict=True)
+            )
             position, vector = build.add(build.add(offset, down), across), build.construct([elements[p] for p in run])
             with build.when(cube.is_inside(layout, run[0], window[3:5])):
                 _write(cube, access, access.detail.atomic, position, vector)
@@ -111,7 +116,9 @@ def check(cube: Cube, site: Any, indices: Elements, lengths: Sequence[Value], la
     """Reports an index that is out of range, counted from either end."""
     build, stray, has_stray = cube.build, cube.number(0), cube.build.constant(BOOL, False)
     for place, index in reversed(indices.items()):
-        is_outside = build.apply(Op.OR, build.apply(Op.GE, index, bound), build.apply(Op.LT, index, build.apply(Op.NEG, bound)))
+        is_outside = build.apply(
+            Op.OR, build.apply(Op.GE, index, bound), build.apply(Op.LT, index, build.apply(Op.NEG, bound))
+        )
         is_stray = build.all_of([cube.is_inside(layout, place, lengths), is_outside])
         stray, has_stray = build.select(is_stray, index, stray), build.apply(Op.OR, has_stray, is_stray)  # type: ignore[assignment]
     with build.when(has_stray):

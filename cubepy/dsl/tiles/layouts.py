@@ -33,7 +33,9 @@ class Spread(NamedTuple):
     def run(self) -> int:
         """A unit's coordinates come in aligned runs of this many."""
         run = 1
-        while all(weight % (2 * run) == 0 for _, weight in self.bits) and all(o ^ run in self.offsets for o in self.offsets):
+        while all(weight % (2 * run) == 0 for _, weight in self.bits) and all(
+            o ^ run in self.offsets for o in self.offsets
+        ):
             run *= 2
         return run
 

@@ -1,4 +1,4 @@
-"""Rewrites a kernel of tiles as what each unit of its cube does. Every unit runs its scalar code, with equal results."""
+"""Rewrites a kernel of tiles as what each unit of its cube does. Every unit runs the scalar code alike."""
 
 from __future__ import annotations
 
@@ -6,15 +6,30 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from cubepy.dsl.ir import Constant, If, Instruction, Loop, Memory, Module, Op, Rewriter, Scope, Space, Statement, Value, Variable, instructions
+from cubepy.dsl.ir import (
+    Constant,
+    If,
+    Instruction,
+    Loop,
+    Memory,
+    Module,
+    Op,
+    Rewriter,
+    Scope,
+    Space,
+    Statement,
+    Value,
+    Variable,
+    instructions,
+)
 from cubepy.dsl.ir.nodes import SHAPE_PARAMETER, Geometry, ends_in_jump
 from cubepy.dsl.ir.opcodes import TILE_OPS, WRITES
 from cubepy.dsl.tiles import global_memory, products, reductions, shared_memory
 from cubepy.dsl.tiles.assignment import Assignment
 from cubepy.dsl.tiles.cube import Cube, Elements
-from cubepy.dsl.tiles.layouts import Layout, coalesced
+from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.machine import Machine
-from cubepy.dsl.tiles.planning import VECTOR_BYTES, Plan, Staged
+from cubepy.dsl.tiles.planning import Plan, Staged
 from cubepy.dsl.tiles.prefetching import Lookahead
 from cubepy.dsl.tiles.simplifying import simplify
 from cubepy.dsl.types import I32, U32, TileType
@@ -48,13 +63,15 @@ class _Lowering(Rewriter):
         self.build.location = old.location
         if old in self.prefetched:
             lookahead, fetched = self.prefetched[old]
-            fetched += self.fetch(old, lookahead.operands(self.build, old, self.value, is_next=True))
+            fetched += self.fetch(old, lookahead.operands(self, old, is_next=True))
         elif old in self.residents:
             self.stage(self.fetch(old, [self.value(arg) for arg in old.args]))
         made = {layout: self.compute(old, layout) for layout in self.assignment.made_in(old)}
         if (own := self.assignment.anchors.get(old)) is not None:
             for layout in self.assignment.wanted[old]:
-                made[layout] = made.get(layout) or shared_memory.exchange(self.cube, old.type.shape, own, made[own], layout)
+                made[layout] = made.get(layout) or shared_memory.exchange(
+                    self.cube, old.type.shape, own, made[own], layout
+                )
         self.values[old] = made if isinstance(old.type, TileType) else made[None]
 
     def compute(self, old: Instruction, layout: Any) -> Any:
@@ -81,7 +98,8 @@ class _Lowering(Rewriter):
                 return method(cube, old.detail[0], old.detail[1], first, args[0], args[1])
             case Op.TILE_MATMUL:
                 sums = args[3] if len(args) > 3 else dict.fromkeys(layout.places, build.zero(old.type.element))
-                return products.multiply(cube, old, list(zip(needed[:2], args, strict=False)), args[2], sums)
+                factors = [self.factor(old, k, needed[k], args[k]) for k in (0, 1)]
+                return products.multiply(cube, old, factors, args[2], sums)
             case Op.TILE_ITEM:
                 return cube.broadcast(args[0][0, 0])
             case Op.TILE_IS_LAST:
@@ -97,6 +115,12 @@ class _Lowering(Rewriter):
             case Op.TILE_CHECK:
                 global_memory.check(cube, old.detail, args[0], args[1:3], first, args[3])
         return None
+
+    def factor(self, product: Instruction, k: int, layout: Any, elements: Elements) -> Any:
+        operand: Any = product.args[k]
+        if k in self.plan.products[product].streamed:
+            return products.Streamed(operand, [self.value(arg) for arg in operand.args])
+        return products.Held(layout, elements)
 
     def held(self, tile: Any) -> dict[Any, Variable]:
         if tile not in self.variables:
@@ -115,12 +139,10 @@ class _Lowering(Rewriter):
 
     def fetch(self, load: Instruction, window: list[Value]) -> list[Any]:
         """Reads a slice that products will use. Returns the arguments with which to stage it."""
-        fetched = []
-        for staged, axis in self.residents[load]:
-            lanes = VECTOR_BYTES // load.type.element.size
-            layout = coalesced(staged.shape, self.plan.units, lanes, staged.axis)
-            fetched.append((staged, layout, global_memory.load(self.cube, load, window, layout), axis, window[3 + axis]))
-        return fetched
+        uses = self.residents[load]
+        return [
+            (staged, *products.fetch(self.cube, staged, load, window), axis, window[3 + axis]) for staged, axis in uses
+        ]
 
     def stage(self, fetched: list[Any]) -> None:
         self.cube.touch(*(staged.memory for staged, *_ in fetched), writes=True)
@@ -180,7 +202,7 @@ class _Lowering(Rewriter):
         NVIDIA's compiler would put the loads off until then."""
         lookahead, fetched = Lookahead(loop), list[Any]()
         loads = [load for load in self.residents if load in lookahead.known]
-        self.stage([each for load in loads for each in self.fetch(load, lookahead.operands(self.build, load, self.value, False))])
+        self.stage([each for load in loads for each in self.fetch(load, lookahead.operands(self, load, is_next=False))])
         self.prefetched.update(dict.fromkeys(loads, (lookahead, fetched)))
         self.cube.pending = None
         with self.build.inside([]) as body:

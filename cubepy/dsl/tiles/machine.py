@@ -25,7 +25,10 @@ class FragmentLayout(NamedTuple):
         places = [[divmod(position, type_.columns) for position in lane] for lane in held]
         steps = [(bit, places[1 << bit][0]) for bit in range(len(held).bit_length() - 1)]
         rows, columns = (
-            Spread(tuple((bit, step[axis]) for bit, step in steps if step[axis]), tuple(sorted({p[axis] for p in places[0]})))
+            Spread(
+                tuple((bit, step[axis]) for bit, step in steps if step[axis]),
+                tuple(sorted({p[axis] for p in places[0]})),
+            )
             for axis in (0, 1)
         )
         for lane, own in enumerate(places):

@@ -18,6 +18,7 @@ from cubepy.errors import CompileError
 MAX_ELEMENTS_PER_UNIT = 256
 VECTOR_BYTES = 16
 REGISTER_STEP = 4  # the depth that a product without matrix units takes at once
+_MIN_SCRATCH_BYTES = 4 << 10
 _MAX_SCRATCH_BYTES = 16 << 10  # more would leave room for fewer cubes on a core
 
 
@@ -56,9 +57,16 @@ class Product:
     left_layout: Layout | None = None  # if the left operand stays in registers
     residents: dict[int, Staged] = field(default_factory=dict)  # by operand. The others go through scratch, in chunks.
 
+    streamed: set[int] = field(default_factory=set)  # those of the others that come straight from their arrays
+
     @property
     def transients(self) -> list[int]:
         return [k for k in (0, 1) if k not in self.residents and (k or self.left_layout is None)]
+
+    @property
+    def least_scratch(self) -> int:
+        """The bytes for one step of the transient operands, whichever way they lie."""
+        return sum(self.shapes[k][k] for k in self.transients) * pitch_of(self.step, self.cell) * self.cell.size
 
 
 class Plan:
@@ -77,12 +85,15 @@ class Plan:
         results = reached(flows_in(used, lambda i: i.args if isinstance(i.type, TileType) else ()), set(on_units))
         self.by_rows = any(i.op in (Op.TILE_REDUCE, Op.TILE_MATMUL) and i.args[0] in results for i in tiles)
         self.units = self._choose_units(tiles, products, on_units)
+        self.max_elements = self.units * MAX_ELEMENTS_PER_UNIT
         for tile in tiles:
             self._require_fit(tile)
         self.products = {i: self._on_matrix_units(i) if i in on_units else self._in_registers(i) for i in products}
-        free = self._place_residents()
-        cells = {U32, *(cell_of(i.type.element) for i in tiles), *(p.cell for p in self.products.values() if p.transients)}
-        self.scratch_bytes = min(_MAX_SCRATCH_BYTES, free // len(cells) // VECTOR_BYTES * VECTOR_BYTES)
+        self.cells = {U32, *(cell_of(i.type.element) for i in tiles)}
+        has_partials = any(i.op in (Op.TILE_REDUCE, Op.TILE_SCAN, Op.TILE_ITEM, Op.ATOMIC) for i in used)
+        self.partials = max(self.units, machine.shared_bytes // 64) * has_partials  # elements, for each kind of cell
+        free = self._place_residents(machine.shared_bytes - sum(self.partials * cell.size for cell in self.cells))
+        self.scratch_bytes = min(_MAX_SCRATCH_BYTES, self._each_scratch(free))
 
     def coalesced(self, shape: Shape, axis: int = 1) -> Layout:
         return layouts.coalesced(shape, self.units, self.lanes, axis)
@@ -109,7 +120,7 @@ class Plan:
         return min(power_of_two(wanted), 1 << machine.max_units.bit_length() - 1)
 
     def _require_fit(self, tile: Instruction) -> None:
-        (rows, columns), most = tile.type.shape, self.units * MAX_ELEMENTS_PER_UNIT
+        (rows, columns), most = tile.type.shape, self.max_elements
         if rows * columns > most:
             side = 1 << math.isqrt(most).bit_length() - 1
             raise self.refusal(
@@ -120,7 +131,9 @@ class Plan:
 
     def _in_registers(self, product: Instruction) -> Product:
         layout = layouts.blocked(product.type.shape, self.units)
-        return Product(layout, None, cell_of(product.type.element), REGISTER_STEP, _padded(product, layout, REGISTER_STEP))
+        return Product(
+            layout, None, cell_of(product.type.element), REGISTER_STEP, _padded(product, layout, REGISTER_STEP)
+        )
 
     def _on_matrix_units(self, product: Instruction) -> Product:
         units, plane_size, shape = self.matrix_units, self.machine.plane_size, product.type.shape
@@ -128,16 +141,21 @@ class Plan:
         cells = -(-shape[0] // units.sums.type.rows), -(-shape[1] // units.sums.type.columns)
         planes, first_bit = self.units // plane_size, plane_size.bit_length() - 1
         down = min(planes, power_of_two(cells[0]))
-        groups = (down, min(planes // down, power_of_two(cells[1]))) if self.by_rows else layouts.balanced(cells, planes)
+        groups = (
+            (down, min(planes // down, power_of_two(cells[1]))) if self.by_rows else layouts.balanced(cells, planes)
+        )
         layout = layouts.grid(shape, units.sums.layout, first_bit, groups)
         plan = Product(layout, units, F16, units.depth, _padded(product, layout, units.depth))
         if self.by_rows and groups[1] == 1 and units.left is not None:
             plan.left_layout = layouts.grid(plan.shapes[0], units.left.layout, first_bit, groups)
         return plan
 
-    def _place_residents(self) -> int:
+    def _each_scratch(self, free: int) -> int:
+        cells = self.cells | {product.cell for product in self.products.values() if product.transients}
+        return free // len(cells) // VECTOR_BYTES * VECTOR_BYTES
+
+    def _place_residents(self, free: int) -> int:
         """An operand that is a slice can be staged where it is taken, or a turn ahead. Returns the bytes left."""
-        free = self.machine.shared_bytes
         for instruction, product in self.products.items():
             for k in product.transients:
                 load: Any = instruction.args[k]
@@ -145,10 +163,16 @@ class Plan:
                     continue
                 shape, axis = product.shapes[k], load.detail.axis
                 memory = Memory(f"{load.place.name}_tile", Space.SHARED, product.cell)
-                staged = Staged(memory, 0, shape, axis, pitch_of(shape[axis], product.cell))
-                if free - staged.end * product.cell.size >= self.machine.shared_bytes // 4:
-                    memory.length, product.residents[k] = staged.end, staged
-                    free -= staged.end * product.cell.size
+                product.residents[k] = Staged(memory, 0, shape, axis, pitch_of(shape[axis], product.cell))
+                memory.length = product.residents[k].end
+                left = free - memory.length * product.cell.size
+                if self._each_scratch(left) >= max(
+                    _MIN_SCRATCH_BYTES, *(p.least_scratch for p in self.products.values())
+                ):
+                    free = left
+                else:
+                    del product.residents[k]
+                    product.streamed.add(k)
         return free
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
-from cubepy.dsl.ir import Builder, Constant, Continue, Instruction, Loop, Op, Value, instructions, walk
+from cubepy.dsl.ir import Constant, Continue, Instruction, Loop, Op, Rewriter, Value, instructions, walk
 from cubepy.dsl.ir.opcodes import PURE
 
 
@@ -30,7 +29,11 @@ class Lookahead:
                 self.steps.update({} if writes[variable] else {instruction: None})
             elif instruction.op is Op.SET and writes[variable] == 1:
                 new: Any = instruction.args[0]
-                if getattr(new, "op", None) is Op.ADD and new.args[0] in reads.get(variable, ()) and type(new.args[1]) is Constant:
+                if (
+                    getattr(new, "op", None) is Op.ADD
+                    and new.args[0] in reads.get(variable, ())
+                    and type(new.args[1]) is Constant
+                ):
                     self.steps.update(dict.fromkeys(reads[variable], new.args[1]))
         for instruction in top:
             is_arithmetic = instruction.op in PURE or instruction.op is Op.TILE_LOAD
@@ -40,18 +43,18 @@ class Lookahead:
     def is_known(self, value: Value) -> bool:
         return value in self.known or value not in self.inner
 
-    def operands(self, build: Builder, load: Instruction, lowered: Callable[[Value], Value], is_next: bool) -> list[Value]:
+    def operands(self, lowering: Rewriter, load: Instruction, is_next: bool) -> list[Value]:
         """Those that `load` will have in the first turn, asked before the loop, or in the next, asked within it."""
-        made: dict[Value, Value] = {}
+        build, lowered, made = lowering.build, lowering.value, dict[Value, Any]()
 
-        def ahead(value: Any) -> Value:
+        def ahead(value: Any) -> Any:
             if value not in self.inner:
                 return lowered(value)
             if value not in made and value in self.steps:
                 now, step = lowered(value) if is_next else build.get(value.place), self.steps[value]
                 made[value] = build.add(now, lowered(step)) if is_next and step is not None else now
             elif value not in made:
-                made[value] = build.emit(value.op, value.type, [ahead(arg) for arg in value.args], value.detail)
+                made[value] = lowering.instruction(value, [ahead(arg) for arg in value.args])
             return made[value]
 
         return [ahead(arg) for arg in load.args]

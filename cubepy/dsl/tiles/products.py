@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from cubepy.dsl.ir import Instruction, Op, Value, Variable
-from cubepy.dsl.tiles import shared_memory
+from cubepy.dsl.ir import Constant, Instruction, Op, Value, Variable
+from cubepy.dsl.tiles import global_memory, shared_memory
 from cubepy.dsl.tiles.cube import Cube, Elements, Place
-from cubepy.dsl.tiles.layouts import Layout, Spread
+from cubepy.dsl.tiles.layouts import Layout, Spread, coalesced
 from cubepy.dsl.tiles.machine import FragmentLayout
-from cubepy.dsl.tiles.planning import Product, Staged, pitch_of
+from cubepy.dsl.tiles.planning import VECTOR_BYTES, Product, Staged, pitch_of
 from cubepy.dsl.types import F16, I32, FragmentType, with_lanes
 
-Operand = tuple[Layout, Elements]
-Source = tuple[Staged, int]  # and the depth at which this chunk starts in it
+Source = tuple[Staged, Value]  # and the depth at which a chunk starts in it
+
+
+class Held(NamedTuple):
+    """An operand in registers."""
+
+    layout: Layout
+    elements: Elements
+
+
+class Streamed(NamedTuple):
+    """An operand that is read from its array a chunk at a time."""
+
+    load: Instruction
+    window: list[Value]
 
 
 def _chunks(cube: Cube, product: Product, operands: Sequence[Any], depth: int) -> dict[int, Staged]:
     """Where that much depth of each transient operand goes, in the orientation in which its units hold vectors."""
     placed, start = {}, 0
     for k in product.transients:
-        shape = (depth, product.shapes[1][1]) if k else (product.shapes[0][0], depth)
-        axis = int(operands[k][0].columns.run >= operands[k][0].rows.run)
+        shape, operand = (depth, product.shapes[1][1]) if k else (product.shapes[0][0], depth), operands[k]
+        axis = (
+            operand.load.detail.axis if k in product.streamed else int(operand.layout[1].run >= operand.layout[0].run)
+        )
         placed[k] = Staged(cube.scratch(product.cell, 0), start, shape, axis, pitch_of(shape[axis], product.cell))
         start = placed[k].end
     return placed
@@ -38,31 +55,74 @@ def _chunk_depth(cube: Cube, instruction: Instruction, operands: Sequence[Any]) 
             cube.scratch(product.cell, needed)
             return count * product.step
     lines = cube.plan.scratch_bytes // (pitch_of(product.step, product.cell) * product.cell.size)
-    raise cube.plan.refusal(
-        instruction,
-        "a product of {:,} by {:,} needs more shared memory than is left".format(*instruction.type.shape),
-        f"One of {(side := 1 << (lines // 2).bit_length() - 1)} by {side} fits.",
+    side = 1 << min(lines // 2, math.isqrt(cube.plan.max_elements)).bit_length() - 1
+    problem = "a product of {:,} by {:,} needs more shared memory than is left".format(*instruction.type.shape)
+    raise cube.plan.refusal(instruction, problem, f"One of {side} by {side} fits.")
+
+
+def fetch(cube: Cube, staged: Staged, load: Instruction, window: Sequence[Value]) -> Held:
+    """A slice, in the layout that suits its staging."""
+    width = staged.shape[staged.axis]
+    layout = coalesced(
+        staged.shape, cube.plan.units, min(VECTOR_BYTES // load.type.element.size, width & -width), staged.axis
     )
+    return Held(layout, global_memory.load(cube, load, window, layout))
+
+
+def _stage(cube: Cube, staged: Staged, operand: Held | Streamed, axis: int, depth: Value, first: Value) -> None:
+    build = cube.build
+    if isinstance(operand, Held):
+        shared_memory.stage(cube, staged, *operand, axis, depth, getattr(first, "value", first))
+        return
+    window = list(operand.window)
+    window[0] = build.add(window[0], build.mul(first, window[1 + axis]))
+    window[3 + axis] = build.sub(window[3 + axis], first)
+    shared_memory.stage(cube, staged, *fetch(cube, staged, operand.load, window), axis, window[3 + axis])
+
+
+def _repeat(cube: Cube, end: int, step: int, sums: Elements, turn: Callable[[Value, Elements], Elements]) -> Elements:
+    """A loop over depth that carries the sums."""
+    build = cube.build
+    if end == step:
+        return turn(cube.number(0), sums)
+    variables, cursor = {place: Variable("sum", value.type) for place, value in sums.items()}, Variable("depth", I32)
+    for place, variable in variables.items():
+        build.set(variable, sums[place])
+    build.set(cursor, 0)
+    with build.loop() as label:
+        build.break_if(build.apply(Op.EQ, at := build.get(cursor), end), label)
+        totals = turn(at, {place: build.get(variable) for place, variable in variables.items()})
+        for place, variable in variables.items():
+            build.set(variable, totals[place])
+        build.set(cursor, build.add(at, step))
+    return {place: build.get(variable) for place, variable in variables.items()}
 
 
 def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], depth: Value, sums: Elements) -> Elements:
-    """`sums` plus the product. An operand is its layout and elements, unless it is resident in shared memory."""
-    build, product = cube.build, cube.plan.products[instruction]
-    chunk, left = _chunk_depth(cube, instruction, operands), None
-    if product.left_layout is not None:
-        left = shared_memory.masked(cube, *operands[0], 1, depth, build.zero(F16))  # type: ignore[call-arg]
-    for first in range(0, product.shapes[0][1], chunk):
-        transients = _chunks(cube, product, operands, chunk)
+    """`sums` plus the product. An operand is `Held` or `Streamed`, unless it is resident in shared memory."""
+    product = cube.plan.products[instruction]
+    chunk, end, left = _chunk_depth(cube, instruction, operands), product.shapes[0][1], None
+    transients = _chunks(cube, product, operands, chunk)
+
+    def turn(first: Any, sums: Elements) -> Elements:
+        if not isinstance(first, Constant):
+            cube.pending = None  # the turn before may still be reading
         cube.touch(*(staged.memory for staged in transients.values()), writes=True)
         for k, staged in transients.items():
-            shared_memory.stage(cube, staged, operands[k][0], operands[k][1], 1 - k, depth, first)
+            _stage(cube, staged, operands[k], 1 - k, depth, first)
         sources = {k: (staged, first) for k, staged in product.residents.items()}
-        sources |= {k: (staged, 0) for k, staged in transients.items()}
+        sources |= {k: (staged, cube.number(0)) for k, staged in transients.items()}
         cube.touch(*(staged.memory for staged, _ in sources.values()))
         if product.matrix_units is None:
-            sums = _in_registers(cube, product, sources, chunk, sums)
-        else:
-            sums = _on_matrix_units(cube, product, sources, range(first, first + chunk, product.step), left, sums)
+            return _repeat(cube, chunk, product.step, sums, functools.partial(_in_registers, cube, product, sources))
+        own = left and {(row, column - first.value): value for (row, column), value in left.items()}
+        return _on_matrix_units(cube, product, sources, chunk, own, sums)
+
+    if product.left_layout is None:
+        return _repeat(cube, end, chunk, sums, turn)
+    left = shared_memory.masked(cube, product.left_layout, operands[0].elements, 1, depth, cube.build.zero(F16))
+    for first in range(0, end, chunk):  # unrolled, since registers cannot be indexed
+        sums = turn(cube.number(first), sums)
     return sums
 
 
@@ -75,27 +135,20 @@ def _read(cube: Cube, source: Source, k: int, outer: Spread, step: int, at: Valu
     for run in layout.runs(staged.axis, lanes):
         position = shared_memory.address(cube, staged, origin, run[0], lanes)
         vector = build.load(staged.memory, position, with_lanes(staged.memory.element, lanes))  # type: ignore[arg-type]
-        elements.update({place: cube.from_cell(lane, dtype) for place, lane in zip(run, build.lanes(vector), strict=True)})
+        elements.update(
+            {place: cube.from_cell(lane, dtype) for place, lane in zip(run, build.lanes(vector), strict=True)}
+        )
     return elements
 
 
-def _in_registers(cube: Cube, product: Product, sources: dict[int, Source], depth: int, sums: Elements) -> Elements:
-    build, dtype = cube.build, sums[0, 0].type
-    variables, cursor = {place: Variable("sum", dtype) for place in sums}, Variable("depth", I32)
-    for place, variable in variables.items():
-        build.set(variable, sums[place])
-    build.set(cursor, 0)
-    with build.loop() as label:
-        build.break_if(build.apply(Op.EQ, at := build.get(cursor), depth), label)
-        left, right = (_read(cube, sources[k], k, product.layout[k], product.step, at, dtype) for k in (0, 1))
-        totals = {place: build.get(variable) for place, variable in variables.items()}
-        for k, (row, column) in itertools.product(range(product.step), variables):
-            a, b, total = left[row, k], right[k, column], totals[row, column]
-            totals[row, column] = build.apply(Op.FMA, a, b, total) if dtype.is_float else build.add(build.mul(a, b), total)
-        for place, variable in variables.items():
-            build.set(variable, totals[place])
-        build.set(cursor, build.add(at, product.step))
-    return {place: build.get(variable) for place, variable in variables.items()}
+def _in_registers(cube: Cube, product: Product, sources: dict[int, Source], at: Value, sums: Elements) -> Elements:
+    """Adds one step of depth."""
+    build, dtype, totals = cube.build, sums[0, 0].type, dict(sums)
+    left, right = (_read(cube, sources[k], k, product.layout[k], product.step, at, dtype) for k in (0, 1))
+    for k, (row, column) in itertools.product(range(product.step), sums):
+        a, b, total = left[row, k], right[k, column], totals[row, column]
+        totals[row, column] = build.apply(Op.FMA, a, b, total) if dtype.is_float else build.add(build.mul(a, b), total)
+    return totals
 
 
 def _packed(cube: Cube, kind: FragmentLayout, elements: Elements, corner: Place) -> Value:
@@ -104,29 +157,35 @@ def _packed(cube: Cube, kind: FragmentLayout, elements: Elements, corner: Place)
 
 
 def _on_matrix_units(
-    cube: Cube, product: Product, sources: dict[int, Source], depths: range, left: Elements | None, sums: Elements
+    cube: Cube, product: Product, sources: dict[int, Source], chunk: int, left: Elements | None, sums: Elements
 ) -> Elements:
     build, layout, units = cube.build, product.layout, product.matrix_units
     assert units is not None
     rows, columns = units.sums.type.rows, units.sums.type.columns
     types = FragmentType("a", F16, rows, units.depth), FragmentType("b", F16, units.depth, columns)
-    tops, lefts = ([at for at in spread.offsets if at % size == 0] for spread, size in zip(layout, (rows, columns), strict=True))
+    tops, lefts = (
+        [at for at in spread.offsets if at % size == 0] for spread, size in zip(layout, (rows, columns), strict=True)
+    )
 
     def operand(k: int, outer: int, depth: int) -> Value:
         if k not in sources:
             return _packed(cube, units.left, left, (outer, depth))  # type: ignore[arg-type]
         (staged, first), order = sources[k], slice(None, None, -1 if k else 1)
-        origin = (cube.origin(layout[k], of_plane=True), cube.number(0))[order]
-        offset = shared_memory.address(cube, staged, origin, (outer, first + depth - depths.start)[order], 1)  # type: ignore[arg-type]
-        return build.emit(Op.FRAGMENT_LOAD, types[k], (offset, cube.number(staged.pitch)), staged.axis == 0, staged.memory)
+        origin = (cube.origin(layout[k], of_plane=True), first)[order]
+        offset = shared_memory.address(cube, staged, origin, (outer, depth)[order], 1)  # type: ignore[arg-type]
+        return build.emit(
+            Op.FRAGMENT_LOAD, types[k], (offset, cube.number(staged.pitch)), staged.axis == 0, staged.memory
+        )
 
     totals = {corner: _packed(cube, units.sums, sums, corner) for corner in itertools.product(tops, lefts)}
-    for depth in depths:
+    for depth in range(0, chunk, units.depth):
         held = {top: operand(0, top, depth) for top in tops}
         for column in lefts:
             right = operand(1, column, depth)
             for top in tops:
-                totals[top, column] = build.emit(Op.FRAGMENT_MMA, units.sums.type, (held[top], right, totals[top, column]))
+                totals[top, column] = build.emit(
+                    Op.FRAGMENT_MMA, units.sums.type, (held[top], right, totals[top, column])
+                )
     return {
         (top + row, column + across): build.emit(Op.FRAGMENT_EXTRACT, units.sums.type.element, [total], k)
         for (top, column), total in totals.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -32,7 +33,11 @@ def _combined(build: Builder, name: str, left: Value, right: Value) -> Value:
 def _tree(build: Builder, name: str, values: Sequence[Value]) -> Value:
     """Pairwise, which is more accurate than a chain, and lets the steps overlap."""
     half = len(values) // 2
-    return _combined(build, name, _tree(build, name, values[:half]), _tree(build, name, values[half:])) if half else values[0]
+    return (
+        _combined(build, name, _tree(build, name, values[:half]), _tree(build, name, values[half:]))
+        if half
+        else values[0]
+    )
 
 
 def reduce(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements, length: Value) -> Elements:
@@ -61,7 +66,7 @@ def scan(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements, l
     combine, running = functools.partial(_combined, build, name), masked(cube, layout, elements, 1, length, neutral)
     runs = layout.runs(1, layout.columns.run)
     for run in runs:
-        for before, place in zip(run, run[1:], strict=False):
+        for before, place in itertools.pairwise(run):
             running[place] = combine(running[before], running[place])
     totals, earlier = [running[run[-1]] for run in runs], [neutral] * len(runs)
     for bit, _ in layout.columns.bits:

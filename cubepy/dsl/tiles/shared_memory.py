@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from cubepy.dsl.ir import Instruction, Op, Value, Variable
 from cubepy.dsl.tiles.cube import Cube, Elements, Place
@@ -11,9 +12,13 @@ from cubepy.dsl.tiles.layouts import Layout, Shape, power_of_two
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Staged, cell_of, pitch_of
 from cubepy.dsl.types import BOOL, I32, ScalarType, with_lanes
 
+Corner = tuple[Value | int, Value | int]
+
 
 def lanes_along(staged: Staged, layout: Layout) -> int:
-    return min(layout[staged.axis].run, VECTOR_BYTES // staged.memory.element.size, staged.shape[staged.axis] & -staged.shape[staged.axis])  # type: ignore[union-attr]
+    cell: Any = staged.memory.element
+    width = staged.shape[staged.axis]
+    return min(layout[staged.axis].run, VECTOR_BYTES // cell.size, width & -width)  # type: ignore[no-any-return]
 
 
 def address(cube: Cube, staged: Staged, origin: Sequence[Value], place: Place, lanes: int) -> Value:
@@ -23,25 +28,39 @@ def address(cube: Cube, staged: Staged, origin: Sequence[Value], place: Place, l
     return build.add(first, staged.start // lanes + place[1 - axis] * pitch + place[axis] // lanes)
 
 
-def _is_within(cube: Cube, layout: Layout, place: Place, corner: Place, shape: Shape) -> Value | None:
+def _is_within(cube: Cube, layout: Layout, place: Place, corner: Corner, shape: Shape) -> Value | None:
     """Whether that element is in a rectangle. None if it is in no unit."""
-    build = cube.build
-    if any(not first - spread.reach <= at < first + size for spread, at, first, size in zip(layout, place, corner, shape, strict=True)):
-        return None
-    is_past = [build.invert(cube.is_before(*each)) for each in zip(layout, place, corner, strict=True)]
-    return build.all_of([*is_past, cube.is_inside(layout, place, (corner[0] + shape[0], corner[1] + shape[1]))])
+    build, tests = cube.build, []
+    for spread, at, first, size in zip(layout, place, corner, shape, strict=True):
+        if not isinstance(first, int):
+            tests.append(build.is_below(build.sub(cube.coordinate(spread, at), first), cube.number(size)))
+        elif first - spread.reach <= at < first + size:
+            tests += [build.invert(cube.is_before(spread, at, first)), cube.is_before(spread, at, first + size)]
+        else:
+            return None
+    return build.all_of(tests)
 
 
-def write(cube: Cube, staged: Staged, layout: Layout, elements: Elements, corner: Place = (0, 0)) -> None:
-    """The part of a tile that starts at `corner`."""
-    build, lanes, origin = cube.build, lanes_along(staged, layout), [cube.origin(spread) for spread in layout]
-    cell: ScalarType = staged.memory.element  # type: ignore[assignment]
+def _origin(cube: Cube, layout: Layout, corner: Corner) -> list[Value]:
+    return [cube.build.sub(cube.origin(spread), first) for spread, first in zip(layout, corner, strict=True)]
+
+
+def _vectors(cube: Cube, staged: Staged, layout: Layout, elements: Elements, corner: Corner) -> dict[Place, Value]:
+    """Those that some unit has in the part of a tile that starts at `corner`, by their first places."""
+    cell: Any = staged.memory.element
+    return {
+        run[0]: cube.build.construct([cube.to_cell(elements[place], cell) for place in run])
+        for run in layout.runs(staged.axis, lanes_along(staged, layout))
+        if _is_within(cube, layout, run[0], corner, staged.shape) is not None
+    }
+
+
+def _write(cube: Cube, staged: Staged, layout: Layout, vectors: dict[Place, Value], corner: Corner) -> None:
+    build, lanes, origin = cube.build, lanes_along(staged, layout), _origin(cube, layout, corner)
     with build.when(cube.is_owner(layout)):
-        for run in layout.runs(staged.axis, lanes):
-            if (is_within := _is_within(cube, layout, run[0], corner, staged.shape)) is not None:
-                position = address(cube, staged, origin, (run[0][0] - corner[0], run[0][1] - corner[1]), lanes)
-                with build.when(is_within):
-                    build.store(staged.memory, position, build.construct([cube.to_cell(elements[p], cell) for p in run]))
+        for place, vector in vectors.items():
+            with build.when(_is_within(cube, layout, place, corner, staged.shape) or build.all_of([])):
+                build.store(staged.memory, address(cube, staged, origin, place, lanes), vector)
 
 
 def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
@@ -50,15 +69,19 @@ def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Va
     return {place: cube.build.select(is_real[place[axis]], value, filler) for place, value in elements.items()}
 
 
-def stage(cube: Cube, staged: Staged, layout: Layout, elements: Elements, axis: int, depth: Value, first: int = 0) -> None:
+def stage(
+    cube: Cube, staged: Staged, layout: Layout, elements: Elements, axis: int, depth: Value, first: Value | int = 0
+) -> None:
     """An operand of a product from `first` along `axis`, with zeros beyond its depth. Only edge tiles pay for those."""
     build, corner = cube.build, (0, first) if axis else (first, 0)
-    with build.inside([]) as whole:
-        write(cube, staged, layout, elements, corner)
-    with build.inside([]) as ragged:
-        zero = build.zero(next(iter(elements.values())).type)
-        write(cube, staged, layout, masked(cube, layout, elements, axis, depth, zero), corner)
-    build.branch(build.apply(Op.GE, depth, first + staged.shape[axis]), whole, ragged)
+    variables = {}
+    for place, vector in _vectors(cube, staged, layout, elements, corner).items():
+        build.set(variables.setdefault(place, Variable("staged", vector.type)), vector)
+    with build.when(build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), first))):
+        ragged = masked(cube, layout, elements, axis, depth, build.zero(elements[0, 0].type))
+        for place, vector in _vectors(cube, staged, layout, ragged, corner).items():
+            build.set(variables[place], vector)
+    _write(cube, staged, layout, {place: build.get(variable) for place, variable in variables.items()}, corner)
 
 
 def _chunk(shape: Shape, cell: ScalarType, room: int) -> Shape:
@@ -73,7 +96,7 @@ def exchange(cube: Cube, shape: Shape, source: Layout, elements: Elements, targe
     if shape[1] == 1 < shape[0]:
         return transposed(exchange(cube, shape[::-1], source.transposed, transposed(elements), target.transposed))
     build, dtype = cube.build, next(iter(elements.values())).type
-    cell, origin = cell_of(dtype), [cube.origin(spread) for spread in target]
+    cell = cell_of(dtype)
     whole = min(source.rows.extent, target.rows.extent), min(source.columns.extent, target.columns.extent)
     rows, columns = _chunk(whole, cell, cube.plan.scratch_bytes)
     moved: Elements = dict.fromkeys(target.places, build.zero(dtype))
@@ -81,11 +104,11 @@ def exchange(cube: Cube, shape: Shape, source: Layout, elements: Elements, targe
         part, pitch = (min(rows, whole[0] - corner[0]), min(columns, whole[1] - corner[1])), pitch_of(columns, cell)
         staged = Staged(cube.scratch(cell, rows * pitch), 0, part, 1, pitch)
         cube.touch(staged.memory, writes=True)
-        write(cube, staged, source, elements, corner)
+        _write(cube, staged, source, _vectors(cube, staged, source, elements, corner), corner)
         cube.touch(staged.memory)
         for run in target.runs(1, lanes := lanes_along(staged, target)):
             if (is_within := _is_within(cube, target, run[0], corner, part)) is not None:
-                position = address(cube, staged, origin, (run[0][0] - corner[0], run[0][1] - corner[1]), lanes)
+                position = address(cube, staged, _origin(cube, target, corner), run[0], lanes)
                 vector = build.load(staged.memory, build.select(is_within, position, 0), with_lanes(cell, lanes))
                 for place, lane in zip(run, build.lanes(vector), strict=True):
                     moved[place] = build.select(is_within, cube.from_cell(lane, dtype), moved[place])
@@ -96,7 +119,9 @@ def transposed(elements: Elements) -> Elements:
     return {(column, row): value for (row, column), value in elements.items()}
 
 
-def are_last(cube: Cube, test: Instruction, source: Layout, elements: Elements, lengths: Sequence[Value], target: Layout) -> Elements:
+def are_last(
+    cube: Cube, test: Instruction, source: Layout, elements: Elements, lengths: Sequence[Value], target: Layout
+) -> Elements:
     """Whether no later element is equal. Each unit goes through all of them."""
     build, (rows, columns), cell = cube.build, test.type.shape, cell_of(I32)
     if rows * columns > (most := cube.plan.scratch_bytes // cell.size):
@@ -119,13 +144,18 @@ def are_last(cube: Cube, test: Instruction, source: Layout, elements: Elements, 
     for result in results.values():
         build.set(result, True)
     with build.when(build.apply(Op.GT, count, 0)):
-        own = {place: build.load(memory, build.apply(Op.MIN, number(target, place), build.sub(count, 1))) for place in results}
+        own = {
+            place: build.load(memory, build.apply(Op.MIN, number(target, place), build.sub(count, 1)))
+            for place in results
+        }
         build.set(cursor, 1)
         with build.loop() as label:
             build.break_if(build.apply(Op.GE, at := build.get(cursor), count), label)
             other = build.load(memory, at)
             for place, result in results.items():
-                repeats = build.all_of([build.apply(Op.GT, at, number(target, place)), build.apply(Op.EQ, other, own[place])])
+                repeats = build.all_of(
+                    [build.apply(Op.GT, at, number(target, place)), build.apply(Op.EQ, other, own[place])]
+                )
                 build.set(result, build.all_of([build.get(result), build.invert(repeats)]))
             build.set(cursor, build.add(at, 1))
     return {place: build.get(result) for place, result in results.items()}

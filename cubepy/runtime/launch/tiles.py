@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,17 +23,20 @@ from cubepy.runtime.stream import Destination
 
 _ALIGNMENTS = (8, 4)  # each is another compilation, so only those of whole vectors of halves and of floats
 _ROW_MULTIPLE = 8  # of a fragment's sizes, so that its rows are aligned in shared memory
+_SOFTWARE_REGISTERS = 16  # which asks for large cubes. LLVM takes minutes to compile a unit that holds many elements.
 
 
 def aligned(geometry: TileGeometry, arrays: Sequence[Any]) -> TileGeometry:
     shapes = (array.array.shape if type(array) is HostArgument else array.shape for array in arrays)
-    alignments = tuple(next((n for n in _ALIGNMENTS if shape and always_equal(shape[-1] % n, 0)), 1) for shape in shapes)
+    alignments = tuple(
+        next((n for n in _ALIGNMENTS if shape and always_equal(shape[-1] % n, 0)), 1) for shape in shapes
+    )
     return TileGeometry(geometry.cube, geometry.rank, alignments=alignments)
 
 
-def _machine(label: str, limits: Limits, features: Sequence[str], **matrix_units: Any) -> Machine:
+def _machine(label: str, limits: Limits, features: Sequence[str]) -> Machine:
     plane_size = limits.plane_size if "planes" in features else None
-    return Machine(label, limits.max_units, limits.max_shared_bytes, limits.hardware.registers, plane_size, **matrix_units)
+    return Machine(label, limits.max_units, limits.max_shared_bytes, limits.hardware.registers, plane_size)
 
 
 def machine_of_profile(name: str) -> Machine:
@@ -41,14 +45,20 @@ def machine_of_profile(name: str) -> Machine:
 
 def machine_of(queue: Destination) -> Machine:
     limits, target = queue.limits, queue.target
-    shapes = [shape[:3] for shape in limits.fragments if shape.total == "f32" and not math.gcd(*shape[:3]) % _ROW_MULTIPLE]
+    machine = _machine(queue.label, limits, target.features)
+    if not isinstance(queue, Queue):
+        return machine
+    if queue.driver.is_software:
+        machine = replace(machine, registers=_SOFTWARE_REGISTERS)
+    shapes = [
+        shape[:3] for shape in limits.fragments if shape.total == "f32" and not math.gcd(*shape[:3]) % _ROW_MULTIPLE
+    ]
     # Metal's language has no documented way to reach a fragment's elements.
-    is_usable = {"planes", "fragments"} <= set(target.features) and target.language != "msl"
-    if not (is_usable and shapes and limits.plane_size and limits.hardware.has_matrix_units and isinstance(queue, Queue)):
-        return _machine(queue.label, limits, target.features)
+    has_fragments = "fragments" in target.features and target.language != "msl" and limits.hardware.has_matrix_units
+    if not (has_fragments and shapes and machine.plane_size):
+        return machine
     fragment = max(shapes, key=math.prod)
-    find = functools.partial(_matrix_units, queue, *fragment)
-    return _machine(queue.label, limits, target.features, fragment=fragment, find_matrix_units=find)
+    return replace(machine, fragment=fragment, find_matrix_units=functools.partial(_matrix_units, queue, *fragment))
 
 
 @functools.cache
