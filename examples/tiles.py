@@ -1,6 +1,7 @@
 """Softmax, layer norm, matmul and attention as tile kernels, each checked against NumPy."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,10 @@ def layer_norm(x: Array[f32], weight: Array[f32], bias: Array[f32], out: Array[f
 
 
 @cb.kernel
-def matmul(a: Array, b: Array, out: Array, m: Const[int], n: Const[int], depth: Const[int]) -> None:
+def matmul(a: Array[Any], b: Array[Any], out: Array[Any], m: Const[int], n: Const[int], depth: Const[int]) -> None:
     i, j = cb.index()
     rows, columns = slice(i * m, i * m + m), slice(j * n, j * n + n)
-    total = 0.0
+    total: Any = 0.0
     for k in range(0, a.shape[1], depth):
         total += cb.matmul(a[rows, k : k + depth], b[k : k + depth, columns], dtype=f32)
     out[rows, columns] = total
@@ -51,12 +52,12 @@ def attend(q: Array[f16], k: Array[f16], v: Array[f16], out: Array[f16], size: C
     out[head, rows, :size] = total / weight
 
 
-def numpy_softmax(x):
+def numpy_softmax(x: Any) -> Any:
     shares = np.exp(x - x.max(axis=-1, keepdims=True))
     return shares / shares.sum(axis=-1, keepdims=True)
 
 
-def main():
+def main() -> None:
     rng = np.random.default_rng(0)
     x, (weight, bias) = rng.standard_normal((100, 1000), np.float32), rng.standard_normal((2, 1000), np.float32)
     out = np.empty_like(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar, overload
 
 from cubepy.dsl import types
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     u64: TypeAlias = int
     boolean: TypeAlias = bool
     Const: TypeAlias = Annotated[T, "const"]
+    TileIndex: TypeAlias = slice | tuple[int | slice | None, ...]
 else:
     f16, bf16, f32, f64 = types.F16, types.BF16, types.F32, types.F64
     i8, u8, i32, u32, i64, u64 = types.I8, types.U8, types.I32, types.U32, types.I64, types.U64
@@ -66,7 +67,15 @@ class Array(Generic[T]):
         def vectors(self, lanes: int) -> Array[Any]:
             """The flat elements in groups of `lanes`, each read or written in one access."""
 
+        @overload
         def __getitem__(self, index: int | tuple[int, ...]) -> T: ...
+        @overload
+        def __getitem__(self, index: TileIndex) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
+        @overload
         def __setitem__(self, index: int | tuple[int, ...], value: T) -> None: ...
+        @overload
+        def __setitem__(self, index: TileIndex, value: Any) -> None: ...
+        def __setitem__(self, index: Any, value: Any) -> None: ...
         def __len__(self) -> int: ...
         def __iter__(self) -> Iterator[T]: ...

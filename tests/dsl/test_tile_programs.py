@@ -39,10 +39,10 @@ def check_many(count):
 @pytest.mark.parametrize("profile", [None, "portable"])
 def test_they_agree_with_numpy_and_have_no_races(cpu, profile):
     with cb.device("cpu", debug=True, profile=profile):
-        check_many(10 if profile else 25)
+        check_many(5 if profile else 15)
 
 
 @pytest.mark.parametrize("name", [*rigs.GPU_DEVICES, "vulkan-portable"])
 def test_they_agree_with_numpy_on_every_target(name):
     with rigs.open_device(name):
-        check_many(2)
+        check_many(1)

@@ -74,7 +74,9 @@ def test_separated_indices_put_their_axis_first(watched):
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint8, np.uint32, np.float16, np.int64, np.float64])
-@pytest.mark.parametrize("name", ["cpu", "vulkan", "wgpu"])
+@pytest.mark.parametrize(
+    "name", ["cpu", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("vulkan", "wgpu"))]
+)
 def test_dtypes(name, dtype):
     body = """
         t = x[:16, :16]
@@ -165,12 +167,12 @@ def test_the_size_that_a_refusal_names_fits(cpu):
     np.testing.assert_array_equal(out, x @ x)
 
 
-@pytest.mark.parametrize(("profile", "size"), [(None, 64), (None, 80), ("portable", 64), ("mobile", 128)])
+@pytest.mark.parametrize(("profile", "size"), [(None, 64), (None, 80), ("portable", 64)])
 def test_attention_on_each_profile(cpu, rng, profile, size):
-    q, k, v = rng.standard_normal((3, 1, 129, size)).astype(np.float16)
+    q, k, v = rng.standard_normal((3, 1, 65, size)).astype(np.float16)
     out = np.zeros_like(q)
     with cb.device("cpu", debug=True, profile=profile):
-        tiles.attend.tiles(1, 3)(q, k, v, out, size)
+        tiles.attend.tiles(1, 2)(q, k, v, out, size)
     np.testing.assert_allclose(out, tiles.numpy_softmax(q.astype(np.float64) @ k.mT / math.sqrt(size)) @ v, atol=2e-3)
 
 

@@ -104,6 +104,7 @@ class Assembler:
             self.require(Capability.CooperativeMatrixKHR)
             shape = map(self.word, (Scope.Subgroup, type_.rows, type_.columns, _USES[type_.role]))
             return self.fresh_type(Opcode.TypeCooperativeMatrixKHR, self.type(type_.element), *shape)
+        assert isinstance(type_, ScalarType)
         if type_.is_bool:
             return self.fresh_type(Opcode.TypeBool)
         if type_.size != 4:

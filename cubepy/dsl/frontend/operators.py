@@ -154,7 +154,7 @@ def _on_elements(context: Context, kind: type, left: Any, right: Any) -> Any:
     if typing_of(left).type is typing_of(right).type is BOOL:
         if kind is ast.Sub:
             raise Diagnostic("tiles of bool cannot be subtracted", "Use `^`, or convert one with `.astype(i32)`.")
-        kind = {ast.Add: ast.BitOr, ast.Mult: ast.BitAnd}.get(kind, kind)
+        kind = ast.BitOr if kind is ast.Add else ast.BitAnd if kind is ast.Mult else kind
     return binary(context, kind, left, right)
 
 

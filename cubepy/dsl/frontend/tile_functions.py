@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -201,7 +201,7 @@ def _elementwise(context: Context, callee: Any, *operands: Any) -> Tile:
 
 def find(callee: Any, args: list[Any]) -> tuple[Callable[..., Any], list[Any]] | None:
     """The lowering of a call in a `tiles` launch, and what it takes before the call's own arguments."""
-    if not isinstance(callee, Hashable):
+    if not callable(callee) or type(callee).__hash__ is None:
         return None
     if callee in _METHODS.values():
         return callee, []

@@ -136,7 +136,7 @@ def _select(context: Context, array: ArrayView, index: Any, keeps_last: bool = F
     is_valid = build.all_of(fitting)
     if not chosen:
         return _view(context, array, offset, axes, is_valid)
-    flat = functools.reduce(functools.partial(_sum, context), chosen, Dynamic(offset))
+    flat = functools.reduce(functools.partial(_sum, context), chosen[1:], _sum(context, chosen[0], Dynamic(offset)))
     if keeps_last:
         is_last = build.emit(Op.TILE_IS_LAST, TileType(BOOL, flat.type.shape), (flat.value, *flat.lengths))
         marks = replace(flat, value=is_last)

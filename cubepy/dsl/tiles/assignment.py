@@ -7,10 +7,11 @@ that is asked for in another layout passes through shared memory.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import Any
 
-from cubepy.dsl.ir import Instruction, Module, Op, Variable, instructions
+from cubepy.dsl.ir import Instruction, Module, Op, instructions
 from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.planning import Plan
 from cubepy.dsl.types import TileType
@@ -40,10 +41,8 @@ class Assignment:
             if not (writes := [write for write in writes if write.place not in self.anchors]):
                 return
             found = {write.place: self.anchors[write.args[0]] for write in writes if write.args[0] in self.anchors}
-            largest: Variable = max(
-                (write.place for write in writes), key=lambda v: self.plan.coalesced(v.type.shape).size
-            )  # type: ignore[union-attr]
-            self.anchors |= found or {largest: self.plan.coalesced(largest.type.shape)}  # type: ignore[union-attr]
+            largest = max((write.place for write in writes), key=lambda variable: math.prod(variable.type.shape))
+            self.anchors |= found or {largest: self.plan.coalesced(largest.type.shape)}
 
     def _own(self, tile: Any) -> Layout:
         return self.anchors.get(tile) or self.plan.coalesced(tile.type.shape)

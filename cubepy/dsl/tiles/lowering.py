@@ -165,7 +165,7 @@ class _Lowering(Rewriter):
             value = super().instruction(old, args)
             if result and value:
                 build.set(result, value)
-        return result and self.cube.broadcast(build.get(result))
+        return self.cube.broadcast(build.get(result)) if result else None
 
     def index(self, axis: int) -> Value:
         """The last axis of the grid varies fastest."""

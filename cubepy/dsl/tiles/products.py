@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cubepy.dsl.ir import Constant, Instruction, Op, Value, Variable
 from cubepy.dsl.tiles import global_memory, shared_memory
@@ -16,6 +16,7 @@ from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Product, Staged, pitch_of
 from cubepy.dsl.types import F16, I32, FragmentType, with_lanes
 
+T = TypeVar("T")
 Source = tuple[Staged, Value]  # and the depth at which a chunk starts in it
 
 
@@ -37,7 +38,7 @@ def _chunks(cube: Cube, product: Product, operands: Sequence[Any], depth: int) -
     """Where that much depth of each transient operand goes, in the orientation in which its units hold vectors."""
     placed, start = {}, 0
     for k in product.transients:
-        shape, operand = (depth, product.shapes[1][1]) if k else (product.shapes[0][0], depth), operands[k]
+        shape, operand = _oriented(k, product.shapes[k][k], depth), operands[k]
         axis = (
             operand.load.detail.axis if k in product.streamed else int(operand.layout[1].run >= operand.layout[0].run)
         )
@@ -126,11 +127,15 @@ def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], dept
     return sums
 
 
+def _oriented(k: int, outer: T, deep: T) -> tuple[T, T]:
+    """As the rows and the columns of operand `k`."""
+    return (deep, outer) if k else (outer, deep)
+
+
 def _read(cube: Cube, source: Source, k: int, outer: Spread, step: int, at: Value, dtype: Any) -> Elements:
     """One step of operand `k`, for this unit's rows or columns."""
     build, (staged, first), deep = cube.build, source, Spread((), tuple(range(step)))
-    order = slice(None, None, -1 if k else 1)
-    layout, origin = Layout(*(outer, deep)[order]), (cube.origin(outer), build.add(at, first))[order]
+    layout, origin = Layout(*_oriented(k, outer, deep)), _oriented(k, cube.origin(outer), build.add(at, first))
     lanes, elements = shared_memory.lanes_along(staged, layout), {}
     for run in layout.runs(staged.axis, lanes):
         position = shared_memory.address(cube, staged, origin, run[0], lanes)
@@ -170,9 +175,9 @@ def _on_matrix_units(
     def operand(k: int, outer: int, depth: int) -> Value:
         if k not in sources:
             return _packed(cube, units.left, left, (outer, depth))  # type: ignore[arg-type]
-        (staged, first), order = sources[k], slice(None, None, -1 if k else 1)
-        origin = (cube.origin(layout[k], of_plane=True), first)[order]
-        offset = shared_memory.address(cube, staged, origin, (outer, depth)[order], 1)  # type: ignore[arg-type]
+        staged, first = sources[k]
+        origin = _oriented(k, cube.origin(layout[k], of_plane=True), first)
+        offset = shared_memory.address(cube, staged, origin, _oriented(k, outer, depth), 1)
         return build.emit(
             Op.FRAGMENT_LOAD, types[k], (offset, cube.number(staged.pitch)), staged.axis == 0, staged.memory
         )

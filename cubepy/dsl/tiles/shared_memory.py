@@ -18,7 +18,7 @@ Corner = tuple[Value | int, Value | int]
 def lanes_along(staged: Staged, layout: Layout) -> int:
     cell: Any = staged.memory.element
     width = staged.shape[staged.axis]
-    return min(layout[staged.axis].run, VECTOR_BYTES // cell.size, width & -width)  # type: ignore[no-any-return]
+    return min(layout[staged.axis].run, VECTOR_BYTES // cell.size, width & -width)
 
 
 def address(cube: Cube, staged: Staged, origin: Sequence[Value], place: Place, lanes: int) -> Value:
@@ -74,7 +74,7 @@ def stage(
 ) -> None:
     """An operand of a product from `first` along `axis`, with zeros beyond its depth. Only edge tiles pay for those."""
     build, corner = cube.build, (0, first) if axis else (first, 0)
-    variables = {}
+    variables: dict[Place, Variable] = {}
     for place, vector in _vectors(cube, staged, layout, elements, corner).items():
         build.set(variables.setdefault(place, Variable("staged", vector.type)), vector)
     with build.when(build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), first))):
