@@ -7,6 +7,7 @@ its number give, and goes on by offsets that all units share. Units that differ 
 from __future__ import annotations
 
 import itertools
+import math
 from typing import NamedTuple
 
 Shape = tuple[int, int]
@@ -102,6 +103,15 @@ def coalesced(shape: Shape, units: int, lanes: int, axis: int = 1) -> Layout:
     while across > 4 and rows * across > units and shape[1] % (across * run):  # or a part of the units would idle
         across //= 2
     return grid(shape, _block(1, run), 0, (min(rows, units // across), across))
+
+
+def transposing(shape: Shape, units: int, lanes: int, axis: int) -> Layout:
+    """Coalesced along `axis`, with a unit's vectors side by side, so that it holds vectors along the other axis too."""
+    if axis == 0:
+        return transposing(shape[::-1], units, lanes, 1).transposed
+    plain = coalesced(shape, units, lanes)
+    cell = _block(math.gcd(4, len(plain.rows.offsets)), min(lanes, plain.columns.run))
+    return grid(shape, cell, 0, (1 << len(plain.rows.bits), 1 << len(plain.columns.bits)))
 
 
 def balanced(cells: Shape, count: int) -> Shape:

@@ -63,6 +63,10 @@ class Product:
     def transients(self) -> list[int]:
         return [k for k in (0, 1) if k not in self.residents and (k or self.left_layout is None)]
 
+    def staged_axis(self, k: int, natural: int) -> int:
+        """Fragments load either way. Without them, a unit reads a few rows or columns at one depth as a vector."""
+        return natural if self.matrix_units else k
+
     @property
     def least_scratch(self) -> int:
         """The bytes for one step of the transient operands, whichever way they lie."""
@@ -71,7 +75,7 @@ class Product:
 
 class Plan:
     def __init__(self, module: Module, machine: Machine) -> None:
-        self.machine = machine
+        self.machine, self.is_roomy = machine, machine.registers > 128
         used = instructions(module.body)
         self.written = {i.place for i in used if i.op in WRITES}
         tiles = [i for i in used if isinstance(i.type, TileType)]
@@ -113,7 +117,7 @@ class Plan:
         elif on_units:
             wanted = max(min(128, sums // 8), sums // power_of_two(roomy))
         elif products:
-            wanted = max(min(128, sums // 4), sums // power_of_two(roomy // 2))
+            wanted = max(min(128, sums // 4), min(256, sums // 16), sums // power_of_two(roomy // 2))
         else:
             wanted = max(min(256, largest // 8), largest // 32)
         wanted = max(wanted, largest // power_of_two(roomy), 32, machine.plane_size or 1)
@@ -161,7 +165,7 @@ class Plan:
                 load: Any = instruction.args[k]
                 if load.op is not Op.TILE_LOAD or load.place in self.written:
                     continue
-                shape, axis = product.shapes[k], load.detail.axis
+                shape, axis = product.shapes[k], product.staged_axis(k, load.detail.axis)
                 memory = Memory(f"{load.place.name}_tile", Space.SHARED, product.cell)
                 product.residents[k] = Staged(memory, 0, shape, axis, pitch_of(shape[axis], product.cell))
                 memory.length = product.residents[k].end

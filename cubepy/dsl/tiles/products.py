@@ -6,15 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from cubepy.dsl.ir import Constant, Instruction, Op, Value, Variable
 from cubepy.dsl.tiles import global_memory, shared_memory
 from cubepy.dsl.tiles.cube import Cube, Elements, Place
-from cubepy.dsl.tiles.layouts import Layout, Spread, coalesced
+from cubepy.dsl.tiles.layouts import Layout, Spread, coalesced, transposing
 from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Product, Staged, pitch_of
-from cubepy.dsl.types import F16, I32, FragmentType, with_lanes
+from cubepy.dsl.types import F16, I32, FragmentType, ScalarType, with_lanes
 
 T = TypeVar("T")
 Source = tuple[Staged, Value]  # and the depth at which a chunk starts in it
@@ -39,9 +39,8 @@ def _chunks(cube: Cube, product: Product, operands: Sequence[Any], depth: int) -
     placed, start = {}, 0
     for k in product.transients:
         shape, operand = _oriented(k, product.shapes[k][k], depth), operands[k]
-        axis = (
-            operand.load.detail.axis if k in product.streamed else int(operand.layout[1].run >= operand.layout[0].run)
-        )
+        natural = operand.load.detail.axis if k in product.streamed else operand.layout[1].run >= operand.layout[0].run
+        axis = product.staged_axis(k, int(natural))
         placed[k] = Staged(cube.scratch(product.cell, 0), start, shape, axis, pitch_of(shape[axis], product.cell))
         start = placed[k].end
     return placed
@@ -63,10 +62,9 @@ def _chunk_depth(cube: Cube, instruction: Instruction, operands: Sequence[Any]) 
 
 def fetch(cube: Cube, staged: Staged, load: Instruction, window: Sequence[Value]) -> Held:
     """A slice, in the layout that suits its staging."""
-    width = staged.shape[staged.axis]
-    layout = coalesced(
-        staged.shape, cube.plan.units, min(VECTOR_BYTES // load.type.element.size, width & -width), staged.axis
-    )
+    axis, width = load.detail.axis, staged.shape[load.detail.axis]
+    lanes = min(VECTOR_BYTES // load.type.element.size, width & -width)
+    layout = (coalesced if axis == staged.axis else transposing)(staged.shape, cube.plan.units, lanes, axis)
     return Held(layout, global_memory.load(cube, load, window, layout))
 
 
@@ -81,7 +79,9 @@ def _stage(cube: Cube, staged: Staged, operand: Held | Streamed, axis: int, dept
     shared_memory.stage(cube, staged, *fetch(cube, staged, operand.load, window), axis, window[3 + axis])
 
 
-def _repeat(cube: Cube, end: int, step: int, sums: Elements, turn: Callable[[Value, Elements], Elements]) -> Elements:
+def _repeat(
+    cube: Cube, end: Value | int, step: int, sums: Elements, turn: Callable[[Value, Elements], Elements]
+) -> Elements:
     """A loop over depth that carries the sums."""
     build = cube.build
     if end == step:
@@ -91,7 +91,7 @@ def _repeat(cube: Cube, end: int, step: int, sums: Elements, turn: Callable[[Val
         build.set(variable, sums[place])
     build.set(cursor, 0)
     with build.loop() as label:
-        build.break_if(build.apply(Op.EQ, at := build.get(cursor), end), label)
+        build.break_if(build.apply(Op.GE, at := build.get(cursor), end), label)
         totals = turn(at, {place: build.get(variable) for place, variable in variables.items()})
         for place, variable in variables.items():
             build.set(variable, totals[place])
@@ -101,7 +101,7 @@ def _repeat(cube: Cube, end: int, step: int, sums: Elements, turn: Callable[[Val
 
 def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], depth: Value, sums: Elements) -> Elements:
     """`sums` plus the product. An operand is `Held` or `Streamed`, unless it is resident in shared memory."""
-    product = cube.plan.products[instruction]
+    build, product = cube.build, cube.plan.products[instruction]
     chunk, end, left = _chunk_depth(cube, instruction, operands), product.shapes[0][1], None
     transients = _chunks(cube, product, operands, chunk)
 
@@ -115,13 +115,16 @@ def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], dept
         sources |= {k: (staged, cube.number(0)) for k, staged in transients.items()}
         cube.touch(*(staged.memory for staged, _ in sources.values()))
         if product.matrix_units is None:
-            return _repeat(cube, chunk, product.step, sums, functools.partial(_in_registers, cube, product, sources))
+            # Given a constant end, compilers unroll the loop and move its loads forward, which takes many registers.
+            rest = depth if chunk == end else build.sub(build.apply(Op.MIN, depth, build.add(first, chunk)), first)
+            last = chunk if cube.plan.is_roomy else rest
+            return _repeat(cube, last, product.step, sums, functools.partial(_in_registers, cube, product, sources))
         own = left and {(row, column - first.value): value for (row, column), value in left.items()}
         return _on_matrix_units(cube, product, sources, chunk, own, sums)
 
     if product.left_layout is None:
         return _repeat(cube, end, chunk, sums, turn)
-    left = shared_memory.masked(cube, product.left_layout, operands[0].elements, 1, depth, cube.build.zero(F16))
+    left = shared_memory.masked(cube, product.left_layout, operands[0].elements, 1, depth, build.zero(F16))
     for first in range(0, end, chunk):  # unrolled, since registers cannot be indexed
         sums = turn(cube.number(first), sums)
     return sums
@@ -132,27 +135,28 @@ def _oriented(k: int, outer: T, deep: T) -> tuple[T, T]:
     return (deep, outer) if k else (outer, deep)
 
 
-def _read(cube: Cube, source: Source, k: int, outer: Spread, step: int, at: Value, dtype: Any) -> Elements:
-    """One step of operand `k`, for this unit's rows or columns."""
-    build, (staged, first), deep = cube.build, source, Spread((), tuple(range(step)))
-    layout, origin = Layout(*_oriented(k, outer, deep)), _oriented(k, cube.origin(outer), build.add(at, first))
+def _read(cube: Cube, source: Source, k: int, outer: Spread, at: Value, depth: int, dtype: Any) -> dict[int, Value]:
+    """This unit's rows or columns of operand `k`, at a depth of `at + depth`."""
+    build, (staged, first), cell = cube.build, source, cast(ScalarType, source[0].memory.element)
+    layout, origin = Layout(*_oriented(k, outer, Spread())), _oriented(k, cube.origin(outer), build.add(at, first))
     lanes, elements = shared_memory.lanes_along(staged, layout), {}
-    for run in layout.runs(staged.axis, lanes):
-        position = shared_memory.address(cube, staged, origin, run[0], lanes)
-        vector = build.load(staged.memory, position, with_lanes(staged.memory.element, lanes))  # type: ignore[arg-type]
-        elements.update(
-            {place: cube.from_cell(lane, dtype) for place, lane in zip(run, build.lanes(vector), strict=True)}
-        )
+    for offset in outer.offsets[::lanes]:
+        position = shared_memory.address(cube, staged, origin, _oriented(k, offset, depth), lanes)
+        vector = build.load(staged.memory, position, with_lanes(cell, lanes))
+        elements.update({offset + n: cube.from_cell(lane, dtype) for n, lane in enumerate(build.lanes(vector))})
     return elements
 
 
 def _in_registers(cube: Cube, product: Product, sources: dict[int, Source], at: Value, sums: Elements) -> Elements:
     """Adds one step of depth."""
     build, dtype, totals = cube.build, sums[0, 0].type, dict(sums)
-    left, right = (_read(cube, sources[k], k, product.layout[k], product.step, at, dtype) for k in (0, 1))
-    for k, (row, column) in itertools.product(range(product.step), sums):
-        a, b, total = left[row, k], right[k, column], totals[row, column]
-        totals[row, column] = build.apply(Op.FMA, a, b, total) if dtype.is_float else build.add(build.mul(a, b), total)
+    for depth in range(product.step):
+        left, right = (_read(cube, sources[k], k, product.layout[k], at, depth, dtype) for k in (0, 1))
+        for (row, column), total in totals.items():
+            a, b = left[row], right[column]
+            totals[row, column] = (
+                build.apply(Op.FMA, a, b, total) if dtype.is_float else build.add(build.mul(a, b), total)
+            )
     return totals
 
 
