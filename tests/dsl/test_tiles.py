@@ -9,6 +9,7 @@ import pytest
 
 import cubepy as cb
 from cubepy import Array, Const, f32
+from cubepy.dsl.ir import Op, instructions
 from examples import tiles
 from tests import rigs
 from tests.dsl import tile_programs
@@ -184,6 +185,13 @@ def test_halves_use_the_matrix_units(name):
     np.testing.assert_array_equal(out, x.astype(np.float32) @ x.T)
     program = list(tiles.matmul._definition.programs.values())[-1]
     assert bool(program.shader.products) == (bool(device.limits.fragments) and device.limits.hardware.has_matrix_units)
+
+
+def test_a_loop_adds_products_straight_to_their_total(cpu):
+    x = numbers(8, 8)
+    tiles.matmul.tiles(1, 1)(x, x, x.copy(), 12, 12, 8)
+    module = list(tiles.matmul._definition.programs.values())[-1].awaited_pipeline().module
+    assert {Op.FMA, Op.ADD} & {i.op for i in instructions(module.body) if i.type is f32} == {Op.FMA}
 
 
 def test_aligned_rows_move_as_vectors():

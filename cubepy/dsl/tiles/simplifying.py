@@ -25,9 +25,9 @@ class _Simplifier(Rewriter):
         self.products: set[Value] = set()  # of the current block
 
     def nested(self, statements: Block) -> Block:
-        loads, self.products = dict(self.loads), set()
+        loads, products, self.products = dict(self.loads), self.products, set()
         block = super().nested(statements)
-        self.loads, self.products = loads, set()
+        self.loads, self.products = loads, products
         return block
 
     def instruction(self, old: Instruction, args: list[Value]) -> Value | None:
