@@ -1,6 +1,6 @@
 """Random tile kernels mean what they mean in CPython over NumPy. On `cpu` the race checker watches them.
 
-For a long run: CUBEPY_TILE_PROGRAMS=2000 pytest tests/dsl/test_tile_programs.py --devices cpu
+For a long run: CUBEPY_TILE_PROGRAMS=2000 CUBEPY_FUZZ_SEED=1 pytest tests/dsl/test_tile_programs.py --devices cpu
 """
 
 import os
@@ -14,6 +14,7 @@ from tests import rigs
 from tests.dsl import tile_programs
 
 COUNT = int(os.environ.get("CUBEPY_TILE_PROGRAMS", "0"))
+SEED = int(os.environ.get("CUBEPY_FUZZ_SEED", "0"))
 
 
 def check(program):
@@ -33,7 +34,7 @@ def check(program):
 
 def check_many(count):
     settings = hypothesis.settings(max_examples=COUNT or count, phases=[hypothesis.Phase.generate])
-    settings(hypothesis.given(tile_programs.programs())(check))()
+    hypothesis.seed(SEED)(settings(hypothesis.given(tile_programs.programs())(check)))()
 
 
 @pytest.mark.parametrize("profile", [None, "portable"])
