@@ -222,6 +222,8 @@ def is_all_true(x: Tensor) -> Tensor:
 @op("histc")
 def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     x = x.detach().flatten()
+    if not x.size:
+        return creation.zeros(bins, I32)
     if low == high:
         low, high = x.min(), x.max()
         low, high = m.where(low == high, low - 1, low), m.where(low == high, high + 1, high)
