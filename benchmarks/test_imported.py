@@ -9,7 +9,7 @@ from benchmarks.peers import workers
 from benchmarks.peers.workers import ORT
 from benchmarks.results import OURS, Row, Target
 from benchmarks.test_inference import PEER_TOLERANCES, TOLERANCES, inputs, replayed, require_close
-from benchmarks.timing import median_seconds
+from benchmarks.timing import alternating
 
 BY_HAND = "hand-written"
 TITLES = {**models.TITLES, "resnet50": "ResNet-50", "vit": "ViT-B/16", "bert": "BERT-base"}
@@ -48,7 +48,8 @@ def test_beside_the_hand_written(name, source, gpu, any_torch, published, timed,
     run, wanted = imported(any_torch, (twins if source == "torch.nn" else published).build(name), arrays)
     by_hand = replayed(models.build(name, np.float16), arrays)
     require_close(BY_HAND, by_hand(), wanted, TOLERANCES["f16"])
-    costs = {OURS: timed(run), BY_HAND: median_seconds(by_hand)}
+    timed(run)
+    costs = dict(zip((OURS, BY_HAND), alternating([run, by_hand], 1 if small else 1000), strict=True))
     report(Row(f"{TITLES[name]} from {source}, batch 1, f16", costs, [Target((BY_HAND,), 1 / 1.1)]))
 
 

@@ -6,7 +6,7 @@ import cubepy as cb
 from benchmarks import models
 from benchmarks.results import OURS, Row, Target
 from benchmarks.test_inference import TOLERANCES, expected, inputs, replayed, require_close
-from benchmarks.timing import median_seconds
+from benchmarks.timing import alternating, median_seconds
 
 JIT, ALLOWED, GUARDS = "cb.jit", "cb.jit + 0.2 ms", "dynamo alone"
 
@@ -28,7 +28,8 @@ def test_the_cost_of_a_compiled_call(name, gpu, any_torch, timed, report, small)
         result, wanted = compiled(*example), expected(name, 1, small, torch)
         require_close(OURS, result.numpy(), wanted, TOLERANCES["f16"])
         require_close(JIT, plain(), wanted, TOLERANCES["f16"])
-        costs = {OURS: timed(lambda: compiled(*example)), JIT: median_seconds(plain)}
+        timed(call := lambda: compiled(*example))
+        costs = dict(zip((OURS, JIT), alternating([call, plain], 1 if small else 1000), strict=True))
         idle = torch.compile(model, backend=lambda graph, examples: lambda *given: (result,), fullgraph=True)
         costs |= {ALLOWED: costs[JIT] + 2e-4, GUARDS: median_seconds(lambda: idle(*example))}
     report(Row(f"{models.TITLES[name]} under torch.compile, batch 1, f16", costs, [Target((ALLOWED,), 1)], "µs"))

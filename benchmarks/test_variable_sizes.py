@@ -54,8 +54,7 @@ def test_minilm_at_new_lengths(gpu, dtype, benchmark, report, small, monkeypatch
     own_later, later = {}, {}
     for length in lengths:
         calls = [functools.partial(call, each, length) for each in (fixed, variable)]
-        pairs = [list(map(timing.seconds, calls)) for _ in range(1 if small else 200)]
-        own_later[length], later[length] = map(statistics.median, zip(*pairs, strict=True))
+        own_later[length], later[length] = timing.alternating(calls, 1 if small else 200)
     targets = [Target((FIXED,), 1 / 1.25 if gpu.kind == "vulkan" else None)]
     report(Row(f"MiniLM, {dtype}, warm-up", {OURS: warm_up, "the limit": 10}, [Target(("the limit",), 1)], "s"))
     for name, times, own in (("first call", first, own_first), ("later calls", later, own_later)):

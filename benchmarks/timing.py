@@ -4,7 +4,7 @@ import statistics
 import time
 
 WARM_UP, BUDGET = 0.4, 0.4  # seconds. An idle H200 takes a quarter of one to raise its clock.
-FEWEST, MOST = 5, 2000
+FEWEST, MOST, RUN = 5, 2000, 25
 
 
 def seconds(call):
@@ -23,3 +23,12 @@ def warm_up(call):
 
 def median_seconds(call):
     return statistics.median(seconds(call) for _ in range(warm_up(call)))
+
+
+def alternating(calls, count):
+    """The median seconds of each. They take turns in short runs, since the host's speed changes as time goes by."""
+    times = [[] for _ in calls]
+    for _ in range(-(-count // RUN)):
+        for own, call in zip(times, calls, strict=True):
+            own += [seconds(call) for _ in range(min(count, RUN))]
+    return list(map(statistics.median, times))
