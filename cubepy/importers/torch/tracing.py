@@ -147,7 +147,8 @@ class Tracer:
         trees.register_holders(result, _TRACED)
         tree = trees.flatten(result, outputs, also=_TRACED)
         for each in trees.others(tree):
-            if isinstance(each, dict | list | tuple | set | deque):
+            is_fixed_shape = isinstance(each, torch.Size) and all(type(size) is int for size in each)
+            if isinstance(each, dict | list | tuple | set | deque) and not is_fixed_shape:
                 raise UnsupportedTorchError(f"the model returns a {type(each).__name__}. Return a dict or a list.")
         return outputs, tree, tuple(changed)
 
