@@ -3,10 +3,12 @@
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import cubepy as cb
+from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.nn import functional as F
 from examples import tiles
 from tests.backends.samples import SAMPLES
@@ -49,6 +51,17 @@ def _run_op(dtype, op, *shapes):
 
 def _launch(launcher, *arguments):
     launcher(*(cb.tensor(x) if isinstance(x, np.ndarray) else x for x in arguments))
+
+
+def _assumed_layout(driver, kinds, k):
+    """Nothing executes, so no probe can. On AMD's and Intel's GPUs the lanes hold neighbouring sums."""
+    lanes, size = driver.limits.plane_size, kinds[k].rows * kinds[k].columns
+    return FragmentLayout.inferred(kinds[k], [range(lane, size, lanes) for lane in range(lanes)]) if k else None
+
+
+def _launch_tiles(launcher, *arguments):
+    with mock.patch("cubepy.runtime.launch.tiles._probe", _assumed_layout):
+        _launch(launcher, *arguments)
 
 
 def _load_exported(profile, model, *example):
@@ -94,7 +107,7 @@ _TILES = {
 }
 
 CASES = {
-    **{f"tiles/{name}": (None, functools.partial(_launch, *launch)) for name, launch in _TILES.items()},
+    **{f"tiles/{name}": (None, functools.partial(_launch_tiles, *launch)) for name, launch in _TILES.items()},
     **{
         f"{name}/{dtype}/{profile or 'native'}": (profile, functools.partial(_run_op, _DTYPES[dtype], *op))
         for profile in (None, "portable", "mobile")

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from cubepy.dsl.ir import Builder, Memory, Op, Space, Value
+from cubepy.dsl.ir import Builder, Constant, Memory, Op, Space, Value
+from cubepy.dsl.ir.opcodes import ARITHMETIC
 from cubepy.dsl.tiles.layouts import Layout, Spread
 from cubepy.dsl.tiles.planning import Plan, cell_of
 from cubepy.dsl.types import BOOL, I32, U32, ScalarType, widened
@@ -23,6 +24,7 @@ class Cube:
         self.build, self.plan = build, plan
         self.plane_bits = (plan.machine.plane_size or 1).bit_length() - 1
         self.pending: Pending = frozenset()
+        self.uniform: set[Value] = set()  # values that later passes can see to be the same in all units
         self._scratch: dict[tuple[ScalarType, str], Memory] = {}
 
     def number(self, value: int) -> Value:
@@ -98,8 +100,15 @@ class Cube:
             self.pending = frozenset()
         self.pending |= {(memory, writes) for memory in shared}
 
+    def _is_uniform(self, value: Value, depth: int = 8) -> bool:
+        if isinstance(value, Constant) or value in self.uniform:
+            return True
+        return depth > 0 and value.op in ARITHMETIC and all(self._is_uniform(arg, depth - 1) for arg in value.args)
+
     def broadcast(self, value: Value) -> Value:
         """The first unit's value, in a form that later passes can see to be the same in all."""
+        if self._is_uniform(value):
+            return value
         build, memory = self.build, self.scratch(cell_of(value.type), 1, "partials")
         self.touch(memory, writes=True)
         with build.when(build.apply(Op.EQ, self.unit, 0)):
@@ -107,14 +116,17 @@ class Cube:
         self.touch(memory)
         return self.from_cell(build.load(memory, self.number(0)), value.type)
 
-    def among(self, values: Sequence[Value], bits: Sequence[int]) -> list[list[Value]]:
-        """For each value, those of all the units that differ from this one only in `bits`, in order."""
+    def among(self, values: Sequence[Value], bits: Sequence[int], of_first: bool = False) -> list[list[Value]]:
+        """For each value, those of all the units that differ from this one only in `bits`, in order.
+
+        With `of_first`, the other bits make no difference, so every unit reads what the first does.
+        """
         build, units, cell = self.build, self.plan.units, cell_of(values[0].type)
         if len(bits) == 1 and bits[0] < self.plane_bits and cell is U32:
             lane = build.convert(self.position("UNIT_POS_PLANE"), U32)
             lanes = build.apply(Op.AND, lane, ~(1 << bits[0])), build.apply(Op.OR, lane, 1 << bits[0])
             return [[build.emit(Op.PLANE_SHUFFLE, value.type, (value, each)) for each in lanes] for value in values]
-        first = build.apply(Op.AND, self.unit, ~sum(1 << bit for bit in bits))
+        first = self.number(0) if of_first else build.apply(Op.AND, self.unit, ~sum(1 << bit for bit in bits))
         distances = functools.reduce(lambda found, bit: found + [d + (1 << bit) for d in found], bits, [0])
         at_once, gathered = self.plan.partials // units, []
         for start in range(0, len(values), at_once):

@@ -130,6 +130,7 @@ class _Lowering(Rewriter):
 
     def map(self, old: Instruction, args: list[Any], layout: Layout) -> Elements:
         shapes = [arg.type.shape if isinstance(arg.type, TileType) else None for arg in old.args]
+        self.cube.uniform.update(arg for arg, shape in zip(args, shapes, strict=True) if not shape)
 
         def operands(row: int, column: int) -> list[Value]:
             pairs = zip(args, shapes, strict=True)

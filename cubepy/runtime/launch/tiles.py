@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.backends.driver import GRANULE, Driver, Limits
-from cubepy.dsl.ir import Builder, Memory, Module, Op, Space
+from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import Geometry, TileGeometry
 from cubepy.dsl.tiles.machine import FragmentLayout, Machine, MatrixUnits
 from cubepy.dsl.types import F16, F32, I32, FragmentType
@@ -63,25 +63,52 @@ def machine_of(queue: Destination) -> Machine:
 
 @functools.cache
 def _matrix_units(queue: Queue, rows: int, columns: int, depth: int) -> MatrixUnits | None:
+    kinds = (
+        FragmentType("a", F16, rows, depth),
+        FragmentType("b", F16, depth, columns),
+        FragmentType("sum", F32, rows, columns),
+    )
     with queue.lock:
-        kinds = FragmentType("sum", F32, rows, columns), FragmentType("a", F16, rows, depth)
-        sums, left = (_probe(queue.driver, kind) for kind in kinds)
+        left, sums = (_probe(queue.driver, kinds, k) for k in (0, 2))
     return sums and MatrixUnits(depth, sums, left)
 
 
-def _probe(driver: Driver, kind: FragmentType) -> FragmentLayout | None:
-    """No API says which lane holds which element, so a plane loads a fragment of positions and writes what it got.
+def _probing(kinds: Sequence[FragmentType], k: int, lanes: int) -> Module:
+    """A plane loads a fragment of positions as operand `k` of a product, and each lane writes the elements that it got.
 
-    It goes straight to the driver, since the launch that needs the answer may be captured or profiled.
+    It writes -1 if a fragment made of those gives another product, as it would if a lane held more of them.
     """
-    build, lanes, size = Builder(), driver.limits.plane_size or 1, kind.rows * kind.columns
+    build, kind = Builder(), kinds[k]
     numbers, held = Memory("numbers", Space.BUFFER, kind.element), Memory("held", Space.BUFFER, F32, argument=1)
-    fragment = build.emit(Op.FRAGMENT_LOAD, kind, [build.constant(I32, n) for n in (0, kind.columns)], False, numbers)
-    first = build.mul(build.emit(Op.POSITION, I32, detail="UNIT_POS_PLANE"), size // lanes)
-    for k in range(size // lanes):
-        element = build.emit(Op.FRAGMENT_EXTRACT, kind.element, [fragment], k)
-        build.store(held, build.add(first, k), build.convert(element, F32))
-    shader = driver.build(Module("find_fragment_layout", Geometry((lanes, 1, 1)), build.block))
+
+    def elements(fragment: Any) -> list[Value]:
+        count = fragment.type.rows * fragment.type.columns // lanes
+        return [build.emit(Op.FRAGMENT_EXTRACT, fragment.type.element, [fragment], n) for n in range(count)]
+
+    def product(fragment: Value) -> list[Value]:
+        ones = (build.emit(Op.FRAGMENT_FILL, each, [build.constant(each.element, 1)]) for each in kinds)
+        return elements(
+            build.emit(Op.FRAGMENT_MMA, kinds[2], [fragment if n == k else one for n, one in enumerate(ones)])
+        )
+
+    loaded = build.emit(Op.FRAGMENT_LOAD, kind, [build.constant(I32, n) for n in (0, kind.columns)], False, numbers)
+    own = elements(loaded)
+    pairs = zip(product(loaded), product(build.emit(Op.FRAGMENT_CONSTRUCT, kind, own)), strict=True)
+    agrees = build.all_of([build.apply(Op.EQ, *pair) for pair in pairs])
+    first = build.mul(build.emit(Op.POSITION, I32, detail="UNIT_POS_PLANE"), len(own))
+    for n, element in enumerate(own):
+        build.store(held, build.add(first, n), build.select(agrees, build.convert(element, F32), -1))
+    return Module("find_fragment_layout", Geometry((lanes, 1, 1)), build.block)
+
+
+def _probe(driver: Driver, kinds: Sequence[FragmentType], k: int) -> FragmentLayout | None:
+    """No API says which lane holds which element of a fragment.
+
+    This goes straight to the driver, since the launch that needs the answer may be captured or profiled.
+    """
+    kind, lanes = kinds[k], driver.limits.plane_size or 1
+    size = kind.rows * kind.columns
+    shader = driver.build(_probing(kinds, k, lanes))
     pipeline, found = driver.compile(shader, b"")[0], np.empty(size, np.float32)
     allocations = [driver.allocate(-(-found.nbytes // GRANULE) * GRANULE) for _ in range(2)]
     try:
