@@ -37,6 +37,7 @@ def add_to(commands: Any) -> None:
     emit.add_argument("--target", required=True, choices=EMIT_TARGETS)
     launch = emit.add_mutually_exclusive_group()
     launch.add_argument("--forall", type=int, metavar="AXES", help="for a forall over this many axes (default: 1)")
+    launch.add_argument("--tiles", type=int, metavar="AXES", help="for a tiles launch over this many axes")
     launch.add_argument("--cube", type=_cube, metavar="X[,Y[,Z]]", help="for a [count, dim] launch with this cube size")
     emit.add_argument(
         "--arg",
@@ -109,12 +110,13 @@ def _arguments(kernel: Kernel, given: Sequence[str], names: dict[str, Any]) -> t
 def _emit(options: argparse.Namespace) -> None:
     if options.target == "spirv" and options.output is None and sys.stdout.isatty():
         raise ArgumentError("SPIR-V is binary. Give --output FILE, or pipe it to spirv-dis.")
-    if options.forall is not None and not 1 <= options.forall <= 32:
-        raise ArgumentError(f"--forall is the number of axes, from 1 to 32, not {options.forall}")
+    style, axes = ("forall", options.forall) if options.tiles is None else ("tiles", options.tiles)
+    if axes is not None and not 1 <= axes <= 32:
+        raise ArgumentError(f"--{style} is the number of axes, from 1 to 32, not {axes}")
     if options.output and options.output.suffix.lower() == ".py":
         raise ArgumentError(f"a shader would replace {options.output}. Give it a name that does not end in .py.")
     kernel, names = _load(options.kernel)
-    launcher = kernel[1, options.cube] if options.cube else kernel.forall(*[1] * (options.forall or 1))
+    launcher = kernel[1, options.cube] if options.cube else getattr(kernel, style)(*[1] * (axes or 1))
     code = emit_shader(launcher, options.target, *_arguments(kernel, options.arg, names), options.profile)
     if options.output is None:
         sys.stdout.buffer.write(code)

@@ -9,6 +9,7 @@ import pytest
 
 import cubepy as cb
 from cubepy import Array, Const, f32
+from cubepy.cli import main
 from cubepy.dsl.ir import Op, instructions
 from examples import tiles
 from tests import rigs
@@ -113,6 +114,25 @@ def test_an_effect_happens_once_for_each_index(device, capfd):
     assert capfd.readouterr().out.count("once") == 3
 
 
+@cb.func
+def running_scores(x, out):
+    out[:16, :16] = cb.cumulative_sum(cb.maximum(cb.matmul(x[:16, :16], x[:16, :16].T, dtype=f32), 150), axis=1)
+
+
+@cb.kernel
+def calls_running_scores(x, out):
+    running_scores(x, out)
+
+
+def test_a_helper_also_runs_on_the_host(cpu):
+    x, (on_host, in_kernel) = numbers(9, 12, dtype=np.float16), np.zeros((2, 9, 9), np.float32)
+    running_scores(x, on_host)
+    calls_running_scores.tiles(1)(x, in_kernel)
+    np.testing.assert_array_equal(
+        [on_host, in_kernel], [np.maximum(x.astype(int) @ x.astype(int).T, 150).cumsum(1)] * 2
+    )
+
+
 FAULTS = {
     "out[:4, :8] = x[:4, :8] + x[7:11, :8]": "axes of length 4 and 2 do not broadcast",
     "out[:4, 8:16] = x[:4, :8]": "an axis of length 8 does not fit a slice of 4",
@@ -177,6 +197,19 @@ def test_attention_on_each_profile(cpu, rng, profile, size):
     np.testing.assert_allclose(out, tiles.numpy_softmax(q.astype(np.float64) @ k.mT / math.sqrt(size)) @ v, atol=2e-3)
 
 
+def test_a_causal_mask_from_the_clipped_shape(watched):
+    body = """
+        rows, total = slice(i * 16, i * 16 + 16), 0.0
+        for start in range(0, rows.stop, 16):
+            keys = x[start : start + 16, :32]
+            scores = cb.matmul(x[rows, :32], keys.T, dtype=f32)
+            down, across = rows.start + cb.arange(scores.shape[0]), start + cb.arange(scores.shape[1])
+            total += cb.matmul(cb.where(across <= down[:, None], scores, 0).astype(f16), keys, dtype=f32)
+        out[rows, :32] = total
+    """
+    agree(body, 3, x=numbers(33, 24, dtype=np.float16), out=numbers(33, 24))
+
+
 @pytest.mark.parametrize("name", ["cpu", "vulkan"])
 def test_halves_use_the_matrix_units(name):
     x, out = numbers(20, 24, dtype=np.float16), numbers(20, 20)
@@ -207,6 +240,12 @@ def test_emit(language):
     x = numbers(8, 8)
     code = tiles.matmul.tiles(1, 1).emit(language, x, x, x, 16, 16, 8)
     assert (b"a_tile" if language == "spirv" else "a_tile") in code
+
+
+def test_the_emit_command(capfd):
+    options = ["--target", "wgsl", "--tiles", "1", "--arg", "x=f32[:,:]", "--arg", "out=f32[:,:]", "--arg", "width=256"]
+    assert not main(["emit", f"{tiles.__file__}:softmax", *options])
+    assert "workgroupBarrier" in capfd.readouterr().out
 
 
 def softmax(x, width=64):

@@ -32,6 +32,13 @@ def test_first_choices_spill_nothing_and_are_not_tiny(name):
     require_good_choices(name, table.compile_on(name, TIGHTEST if GPUS[name].is_emulated else EVERY_CASE))
 
 
+@pytest.mark.parametrize("name", [name for name in GPUS if not GPUS[name].is_emulated])
+def test_the_tutorials_tile_kernels_spill_nothing(name):
+    rows = table.compile_on(name, ["tiles/*"])
+    spilled = {row["case"] for row in rows if row["loop_scratch"]}
+    assert spilled == ({"tiles/attention"} if name in ("xe-lp", "arc", "xe2") else set()), table.render(rows)
+
+
 @pytest.mark.parametrize(("name", "posed"), [("rdna3", "rdna3"), ("rdna4", "rdna3"), ("arc", "arc"), ("xe2", "xe2")])
 def test_the_cpu_device_poses_with_what_the_driver_reports(name, posed, tmp_path):
     facts = "x.plane_size, x.fragments, x.max_shared_bytes, x.hardware.registers, x.hardware.has_matrix_units"

@@ -247,6 +247,8 @@ def describe(value: Any) -> str:
             return f"a run-time {value.type}"
         case ArrayView():
             return f"the array `{value.memory.name}`"
+        case Slice():
+            return "a slice"
         case Tile():
             return describe_tile(value.type, value.rank)
         case Struct():

@@ -202,7 +202,8 @@ class _Lowering(Rewriter):
         """A turn fetches the next one's operands, and stages them as it ends. Were the staging in the next turn,
         NVIDIA's compiler would put the loads off until then."""
         lookahead, fetched = Lookahead(loop), list[Any]()
-        loads = [load for load in self.residents if load in lookahead.known]
+        # With few registers, those that hold the next operands would make others spill.
+        loads = [load for load in self.residents if load in lookahead.known and self.plan.is_roomy]
         self.stage([each for load in loads for each in self.fetch(load, lookahead.operands(self, load, is_next=False))])
         self.prefetched.update(dict.fromkeys(loads, (lookahead, fetched)))
         self.cube.pending = None

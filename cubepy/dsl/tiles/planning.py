@@ -120,7 +120,13 @@ class Plan:
             wanted = max(min(128, sums // 4), min(256, sums // 16), sums // power_of_two(roomy // 2))
         else:
             wanted = max(min(256, largest // 8), largest // 32)
-        wanted = max(wanted, largest // power_of_two(roomy), 32, machine.plane_size or 1)
+        wanted = max(
+            wanted,
+            0 if self.is_roomy else min(256, sums // 16),
+            largest // power_of_two(roomy),
+            32,
+            machine.plane_size or 1,
+        )
         return min(power_of_two(wanted), 1 << machine.max_units.bit_length() - 1)
 
     def _require_fit(self, tile: Instruction) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cubepy.dsl import mathematics
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.types import BOOL, ScalarType, widened
+from cubepy.dsl.types import BOOL, ScalarType, as_dtype, widened
 from cubepy.errors import ShapeError
 from cubepy.kernels.layout import View
 from cubepy.kernels.scan import scan
@@ -125,6 +125,8 @@ def _accumulated(name: str, x: Tensor, dtype: DType) -> Tensor:
 
 def cumulative_sum(x: Tensor, axis: int | None = None, *, dtype: DType = None, include_initial: bool = False) -> Tensor:
     """Running sums, with the dtypes of `sum`. `include_initial` puts a 0 before them."""
+    if isinstance(x, np.ndarray):  # as the helper of a tile kernel has it, when it runs on the host
+        return np.cumulative_sum(x, axis=axis, dtype=dtype and as_dtype(dtype).dtype, include_initial=include_initial)
     checked = integer_totals.checked_running_sum if dtype is None else None
     return _run(RUNNING_SUM, _accumulated("cumulative_sum", x, dtype), axis, 0 if include_initial else None, checked)
 
