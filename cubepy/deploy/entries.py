@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.errors import ArgumentError, DTypeError
+from cubepy.nn.foreign import imported_together
 from cubepy.nn.inference import Inference
 from cubepy.nn.module import Module
 from cubepy.runtime.sizes.dims import Dim
@@ -45,7 +46,7 @@ def functions_of(model: Any, example_inputs: Any, **options: Any) -> list[Functi
         raise ArgumentError(f"example_inputs lacks {missing[0]!r}. Give () for an entry that has no inputs.")
     return [
         _function(name, each, example_inputs[name], **{option: given.get(name) for option, given in by_entry.items()})
-        for name, each in model.items()
+        for name, each in imported_together(model).items()
     ]
 
 

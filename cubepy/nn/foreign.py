@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from cubepy.runtime.device import Device
@@ -20,3 +21,13 @@ def imported(model: Any, device: Device | None = None) -> Any:
     from cubepy.importers.torch import load_torch
 
     return load_torch(model, device=device)
+
+
+def imported_together(models: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same for several, which keep the weights and the buffers that they share."""
+    if not any(map(is_pytorch_model, models.values())):
+        return models
+    from cubepy.importers.torch.weights import sharing_weights
+
+    with sharing_weights():
+        return {name: imported(model) for name, model in models.items()}

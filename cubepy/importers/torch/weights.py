@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +14,18 @@ from cubepy.importers.torch.dtypes import DTYPES, Place, as_constant, memory_key
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.creation import tensor
+
+_shared: contextvars.ContextVar[dict[Any, tuple[Any, Tensor]]] = contextvars.ContextVar("cubepy_shared_weights")
+
+
+@contextlib.contextmanager
+def sharing_weights() -> Iterator[None]:
+    """Models that are imported in this block have in common what they have in common in PyTorch."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 class Stored(NamedTuple):
@@ -78,7 +92,7 @@ def mirror(root: Module, module: Any) -> None:
 
 def attach(root: Module, stored: Iterable[Stored], place: Place) -> dict[str, ScalarType]:
     """Puts each at its dotted name, and gives PyTorch's dtypes by name. Tied weights stay tied."""
-    made: dict[Any, Tensor] = {}
+    made = _shared.get({})
     dtypes = {}
     for name, value, is_parameter, is_saved in stored:
         if value.dtype not in DTYPES or value.is_sparse:
@@ -89,10 +103,11 @@ def attach(root: Module, stored: Iterable[Stored], place: Place) -> dict[str, Sc
         if key not in made:
             values, dtype = as_constant(value)
             own = tensor(values, place.held(dtype), device=place.device)
-            made[key] = Parameter(own, value.requires_grad) if is_parameter else own
+            # With PyTorch's tensor, so that no other gets its address.
+            made[key] = value, Parameter(own, value.requires_grad) if is_parameter else own
         owner, last = _owner(root, name)
         if not is_parameter:  # `register_buffer` would refuse a name that is one of a module's methods
             owner._buffers = {**owner._buffers, last: is_saved}
-        setattr(owner, last, made[key])
+        setattr(owner, last, made[key][1])
         dtypes[name] = DTYPES[value.dtype]
     return dtypes

@@ -175,10 +175,11 @@ def test_costly_comparing_is_reported_with_advice_that_works(cpu, monkeypatch, t
     comparisons = calls_of(monkeypatch, torch, "equal")
     model.weight.data = model.weight.data.clone()
     fast(x), fast(x)
+    assert not comparisons
     save_file({"weight": kept["weight"].numpy() * 2}, tmp_path / "mapped.safetensors")
     model.load_state_dict(load_file(tmp_path / "mapped.safetensors"), assign=True)  # as `from_pretrained` leaves them
     fast(x), fast(x)
-    assert not comparisons
+    assert bool(comparisons) != hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # which PyTorch 2.11 lacks
     model.weight.data.add_(1)
     assert_close(fast(x), F.linear(x, kept["weight"] * 2 + 1), 1e-4)
 

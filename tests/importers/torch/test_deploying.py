@@ -86,3 +86,19 @@ def test_a_check_of_values_holds_in_a_plan(cpu):
     assert fast(np.array([1.0, 2.0])).tolist() == [2, 4] and fast(np.array([3.0, 1.0])).tolist() == [9, 3]
     with pytest.raises(cb.RangeError, match="the model cannot take these inputs"):
         fast(np.array([1.0, -2.0])).tolist()
+
+
+def test_entries_share_a_buffer_that_their_modules_share(cpu, tmp_path):
+    class Adding(torch.nn.Module):
+        def __init__(self, total, factor):
+            super().__init__()
+            self.factor = factor
+            self.register_buffer("total", total)
+
+        def forward(self, x):
+            return self.total.add_(self.factor * x).clone()
+
+    total, x = torch.zeros(2), np.ones(2, np.float32)
+    cb.deploy.export({"up": Adding(total, 5), "down": Adding(total, -1)}, {"up": x, "down": x}, tmp_path / "m.cube")
+    bundle = cb.deploy.load(tmp_path / "m.cube")
+    assert [bundle[name](x)[0] for name in ("up", "down", "up")] == [5, 4, 9]
