@@ -95,6 +95,9 @@ class VectorType:
     __ror__ = __or__
 
 
+FRAGMENT_ALIGNMENT = 16  # bytes, for a fragment's first element and its stride
+
+
 @dataclass(frozen=True)
 class FragmentType:
     """A small matrix spread over the units of a plane: an operand, "a" or "b", or a "sum"."""

@@ -9,8 +9,11 @@ import pytest
 
 import cubepy as cb
 from cubepy import Array, Const, f32
+from cubepy.backends.cpu.encoding import decode
 from cubepy.cli import main
-from cubepy.dsl.ir import Op, instructions
+from cubepy.dsl.ir import Op, Space, instructions, places
+from cubepy.dsl.passes.pipeline import lower_for_shaders
+from cubepy.runtime.launch.kernel import EMIT_TARGETS
 from examples import tiles
 from tests import rigs
 from tests.dsl import tile_programs
@@ -46,7 +49,7 @@ def watched(cpu):
 BODIES = {
     "an axis clipped to one broadcasts": "out[:4, :8] = x[:4, :8] + x[8:12, :8] * x[:4, 11:19]",
     "negative bounds": "out[-3:, i - 2 : i + 2] = 7\nout[0, :4] = x[1, -6:-2]",
-    "steps": "out[1:9:2, :12:3] = x[:4, 2:10:2]",
+    "steps": "out[1:9:2, :12:3] = x[:4, 2:10:2] + x[:4 : 2**31 - 1, :1]",
     "a bound from min": "out[0, 4 : min(4 + 16, x.shape[0])] = x[1, 4 : min(20, len(x))]",
     "a view sees a later write": "old = out[:9, :9]\nout[:9, :9] = x[:9, :9]\nout[:9, :9] = old.T + 1",
     "a copy does not": "old = out[:9, :9].copy()\nout[:9, :9] = x[:9, :9]\nout[:9, :9] += old.T",
@@ -92,6 +95,12 @@ def test_dtypes(name, dtype):
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
 def test_products_of_other_dtypes(watched, dtype):
     agree("out[:16, :16] = x[:16, :16] @ x[:16, :16].T", x=numbers(9, 12, dtype=dtype), out=numbers(9, 9, dtype=dtype))
+
+
+def test_bf16(watched):
+    x, out = cb.tensor(values := numbers(9, 16) % 4).astype(cb.bf16), cb.zeros((9, 9), cb.bf16)
+    tiles.matmul.tiles(1, 1)(x, x.T, out, 16, 16, 8)
+    np.testing.assert_array_equal(out.numpy(), values @ values.T)
 
 
 def test_tiles_larger_than_shared_memory_pass_through_it_in_parts(cpu):
@@ -218,6 +227,18 @@ def test_halves_use_the_matrix_units(name):
     np.testing.assert_array_equal(out, x.astype(np.float32) @ x.T)
     program = list(tiles.matmul._definition.programs.values())[-1]
     assert bool(program.shader.products) == (bool(device.limits.fragments) and device.limits.hardware.has_matrix_units)
+
+
+def test_a_word_of_shared_memory_does_not_misalign_the_fragments_after_it(cpu):
+    """NVIDIA's driver then multiplies other elements, with no error. Software drivers do not mind."""
+    body = "out[:16, :16] = cb.matmul((x[:16, :16] + x[0, :4].sum()).astype(f16), x[:16, :16].astype(f16), dtype=f32)"
+    kernel, x = tile_programs.compiled(source_of(body)), numbers(16, 16)
+    kernel.tiles(1)(x, x.copy())
+    (program,) = kernel._definition.programs.values()
+    lowered = lower_for_shaders(decode(program.shader.code), EMIT_TARGETS["spirv"])
+    shared = [place for place in places(lowered.body) if getattr(place, "space", None) is Space.SHARED]
+    assert len(shared) == 2
+    assert all(memory.length * memory.element.size % 16 == 0 for memory in shared)
 
 
 def test_a_loop_adds_products_straight_to_their_total(cpu):

@@ -264,10 +264,7 @@ def compiled(source):
 def run_in_numpy(source, grid, *arguments):
     """With NumPy's own functions in the place of cubepy's."""
     own = types.SimpleNamespace(
-        **{
-            name: getattr(np, name)
-            for name in ("floor", "where", "isnan", "maximum", "minimum", "arange", "inf", "exp")
-        },
+        **{name: getattr(np, name) for name in ("floor", "where", "isnan", "maximum", "minimum", "arange", "inf")},
         func=lambda function: function,
         kernel=lambda function: function,
         matmul=np.matmul,

@@ -12,10 +12,8 @@ from cubepy.dsl.frontend.positions import require_cubes
 from cubepy.dsl.frontend.promotion import coerce, require_integer
 from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, constant_int, describe, known
 from cubepy.dsl.ir import Op, Space, Value, Variable
-from cubepy.dsl.types import I32, FragmentType, find_dtype
+from cubepy.dsl.types import FRAGMENT_ALIGNMENT, I32, FragmentType, find_dtype
 from cubepy.errors import ArgumentError
-
-ALIGNMENT = 16  # bytes, for a fragment's first element and its stride
 
 
 @lowers(intrinsics.fragment_type)
@@ -56,9 +54,9 @@ def _placement(
         )
     for number in (offset, stride):
         require_integer(number, "a fragment's offset and stride")
-        if type(known(number)) is int and known(number) * kind.element.size % ALIGNMENT:
+        if type(known(number)) is int and known(number) * kind.element.size % FRAGMENT_ALIGNMENT:
             raise Diagnostic(
-                f"a fragment's offset and stride must be multiples of {ALIGNMENT // kind.element.size} elements",
+                f"a fragment's offset and stride must be multiples of {FRAGMENT_ALIGNMENT // kind.element.size} elements",
                 "Pad the rows, or copy the tile to shared memory first.",
             )
     numbers = [coerce(context, number, I32) for number in (offset, stride)]
@@ -71,7 +69,7 @@ def _fits(context: Context, kind: FragmentType, view: ArrayView, numbers: list[V
     lines, width = (kind.columns, kind.rows) if transposed else (kind.rows, kind.columns)
     size = coerce(context, arrays.element_count(context, view), I32)
     room = build.sub(build.sub(size, offset), width)  # divided below, where multiplying could overflow
-    misaligned = build.apply(Op.AND, build.apply(Op.OR, offset, stride), ALIGNMENT // kind.element.size - 1)
+    misaligned = build.apply(Op.AND, build.apply(Op.OR, offset, stride), FRAGMENT_ALIGNMENT // kind.element.size - 1)
     fits = build.all_of(
         [
             build.apply(Op.EQ, misaligned, 0),

@@ -120,7 +120,9 @@ def clip(context: Context, given: Slice, length: Value) -> Clipped:
         problem = f"this slice has {{}} elements, and its tile has room for {most}"
         tiles.require_at_run_time(context, build.apply(Op.LE, count, most), problem, count)
     count = count if is_exact else build.apply(Op.MIN, count, most)
-    return Clipped(first, build.apply(Op.FLOOR_DIV, build.add(count, step - 1), step), step, -(-most // step))
+    if step > 1:  # rounded up, in a form that cannot overflow
+        count = build.add(build.apply(Op.FLOOR_DIV, build.sub(count, 1), step), 1)
+    return Clipped(first, count, step, -(-most // step))
 
 
 def alignment(context: Context, value: Value, seen: dict[Value, int]) -> int:

@@ -12,8 +12,19 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.dsl.ir import Instruction, Memory, Module, Op, Rewriter, Space, Value, Variable, instructions
+from cubepy.dsl.ir.opcodes import FRAGMENT_OPS
 from cubepy.dsl.target import Target
-from cubepy.dsl.types import F16, U32, ScalarType, Type, VectorType, element_of, lanes_of, with_lanes
+from cubepy.dsl.types import (
+    F16,
+    FRAGMENT_ALIGNMENT,
+    U32,
+    ScalarType,
+    Type,
+    VectorType,
+    element_of,
+    lanes_of,
+    with_lanes,
+)
 
 
 def lay_out_storage(module: Module, target: Target) -> Module:
@@ -44,6 +55,9 @@ class _Storage(Rewriter):
         accesses: dict[Any, list[Instruction]] = defaultdict(list)
         for instruction in instructions(module.body):
             accesses[instruction.place].append(instruction)
+        # Arrays lie end to end in shared memory, each aligned only to its cell, and a fragment needs 16 bytes.
+        has_fragments = any(use.op in FRAGMENT_OPS for uses in accesses.values() for use in uses)
+        self.granule = FRAGMENT_ALIGNMENT if has_fragments else 1
         self.places = {place: self.laid_out(place, uses) for place, uses in accesses.items() if place is not None}
 
     def laid_out(self, place: Any, uses: list[Instruction]) -> Any:
@@ -53,7 +67,7 @@ class _Storage(Rewriter):
             return replace(place, element=_in_words(place.element))
         cell = self.cell(place, uses)
         # The last vector may reach past the last element, and must not land in another array.
-        reach = max(cell.size, _widest(uses, place.element))
+        reach = max(cell.size, _widest(uses, place.element), self.granule)
         return replace(place, element=cell, length=-(-place.length * place.element.size // reach) * reach // cell.size)
 
     def cell(self, memory: Any, uses: list[Instruction]) -> ScalarType | VectorType:
