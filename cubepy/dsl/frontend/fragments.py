@@ -55,8 +55,9 @@ def _placement(
     for number in (offset, stride):
         require_integer(number, "a fragment's offset and stride")
         if type(known(number)) is int and known(number) * kind.element.size % FRAGMENT_ALIGNMENT:
+            multiple = FRAGMENT_ALIGNMENT // kind.element.size
             raise Diagnostic(
-                f"a fragment's offset and stride must be multiples of {FRAGMENT_ALIGNMENT // kind.element.size} elements",
+                f"a fragment's offset and stride must be multiples of {multiple} elements",
                 "Pad the rows, or copy the tile to shared memory first.",
             )
     numbers = [coerce(context, number, I32) for number in (offset, stride)]

@@ -56,6 +56,8 @@ def _terms(context: Context, value: Value, factor: int, into: Counter[Any]) -> N
     """Adds `factor` times an integer to a sum of multiples."""
     if isinstance(value, Constant):
         into[_ONE] += factor * int(value.value)
+    elif value in context.greatest:
+        into[value] += factor
     elif value.op in (Op.ADD, Op.SUB):
         _terms(context, value.args[0], factor, into)
         _terms(context, value.args[1], factor if value.op is Op.ADD else -factor, into)
@@ -66,8 +68,7 @@ def _terms(context: Context, value: Value, factor: int, into: Counter[Any]) -> N
         for (first, times), (second, more) in itertools.product(left.items(), right.items()):
             into[first if second is _ONE else second if first is _ONE else frozenset([first, second])] += times * more
     else:
-        is_read = value in context.bindings_read and value not in context.greatest
-        into[id(context.bindings_read[value]) if is_read else value] += factor
+        into[id(context.bindings_read[value]) if value in context.bindings_read else value] += factor
 
 
 def greatest_difference(context: Context, stop: Value, start: Value) -> tuple[int, bool] | None:

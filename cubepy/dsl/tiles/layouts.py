@@ -13,6 +13,7 @@ from typing import NamedTuple
 Shape = tuple[int, int]
 
 _COALESCED = 32  # units that read one row together
+_PATCH_WIDTH = 8
 
 
 class Spread(NamedTuple):
@@ -129,4 +130,7 @@ def blocked(shape: Shape, units: int) -> Layout:
     """Each unit holds blocks of up to 4 by 4 sums, so that it uses each operand that it reads several times."""
     down, across = balanced(shape, units)
     rows, columns = (min(4, power_of_two(-(-size // count))) for size, count in zip(shape, (down, across), strict=True))
-    return grid(shape, _block(rows, columns), 0, (down, across))
+    # A plane gets a compact patch, and so reads fewer operands.
+    patch = min(down, _COALESCED // min(across, _PATCH_WIDTH)), min(across, _PATCH_WIDTH)
+    cell = grid((1, 1), _block(rows, columns), 0, patch)
+    return grid(shape, cell, math.prod(patch).bit_length() - 1, (down // patch[0], across // patch[1]))

@@ -27,6 +27,7 @@ from cubepy.dsl.ir.opcodes import TILE_OPS, WRITES
 from cubepy.dsl.tiles import global_memory, products, reductions, shared_memory
 from cubepy.dsl.tiles.assignment import Assignment
 from cubepy.dsl.tiles.cube import Cube, Elements
+from cubepy.dsl.tiles.exponentials import use_hardware_exp
 from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.machine import Machine
 from cubepy.dsl.tiles.planning import Plan, Staged
@@ -39,6 +40,7 @@ def lower_tiles(module: Module, machine: Machine) -> Module:
     module = simplify(module)
     plan = Plan(module, machine)
     lowered = _Lowering(module, plan, Assignment(module, plan)).run()
+    lowered = use_hardware_exp(lowered) if machine.has_accurate_exp2 else lowered
     return replace(lowered, geometry=Geometry((plan.units, 1, 1), variable=module.geometry.variable))
 
 

@@ -119,7 +119,7 @@ class Plan:
         elif products:
             wanted = max(min(128, sums // 4), min(256, sums // 16), sums // power_of_two(roomy // 2))
         else:
-            wanted = max(min(256, largest // 8), largest // 32)
+            wanted = max(min(256, largest // 8), min(512, largest // 16), largest // 32)
         wanted = max(
             wanted,
             0 if self.is_roomy else min(256, sums // 16),

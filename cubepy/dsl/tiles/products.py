@@ -16,6 +16,8 @@ from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Product, Staged, pitch_of
 from cubepy.dsl.types import F16, I32, FragmentType, ScalarType, with_lanes
 
+_MAX_UNROLLED = 2048  # multiply-adds
+
 T = TypeVar("T")
 Source = tuple[Staged, Value]  # and the depth at which a chunk starts in it
 
@@ -115,16 +117,20 @@ def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], dept
         sources |= {k: (staged, cube.number(0)) for k, staged in transients.items()}
         cube.touch(*(staged.memory for staged, _ in sources.values()))
         if product.matrix_units is None:
-            # Given a constant end, compilers unroll the loop and move its loads forward, which takes many registers.
-            rest = depth if chunk == end else build.sub(build.apply(Op.MIN, depth, build.add(first, chunk)), first)
-            last = chunk if cube.plan.is_roomy else rest
-            return _repeat(cube, last, product.step, sums, functools.partial(_in_registers, cube, product, sources))
+            last: Value | int
+            if cube.plan.is_roomy:
+                last, step = chunk, chunk if chunk * len(sums) <= _MAX_UNROLLED else product.step
+            else:  # given a constant end, compilers unroll the loop and move its loads forward, which spills
+                stop = build.apply(Op.MIN, depth, build.add(first, chunk))
+                last, step = depth if chunk == end else build.sub(stop, first), product.step
+            return _repeat(cube, last, step, sums, functools.partial(_in_registers, cube, product, sources, step))
         own = left and {(row, column - first.value): value for (row, column), value in left.items()}
         return _on_matrix_units(cube, product, sources, chunk, own, sums)
 
     if product.left_layout is None:
         return _repeat(cube, end, chunk, sums, turn)
-    left = shared_memory.masked(cube, product.left_layout, operands[0].elements, 1, depth, build.zero(F16))
+    halves = {place: cube.to_cell(value, F16) for place, value in operands[0].elements.items()}
+    left = shared_memory.masked(cube, product.left_layout, halves, 1, depth, build.zero(F16))
     for first in range(0, end, chunk):  # unrolled, since registers cannot be indexed
         sums = turn(cube.number(first), sums)
     return sums
@@ -147,16 +153,20 @@ def _read(cube: Cube, source: Source, k: int, outer: Spread, at: Value, depth: i
     return elements
 
 
-def _in_registers(cube: Cube, product: Product, sources: dict[int, Source], at: Value, sums: Elements) -> Elements:
-    """Adds one step of depth."""
+def _in_registers(
+    cube: Cube, product: Product, sources: dict[int, Source], step: int, at: Value, sums: Elements
+) -> Elements:
+    """Adds `step` of depth."""
     build, dtype, totals = cube.build, sums[0, 0].type, dict(sums)
-    for depth in range(product.step):
+    for depth in range(step):
         left, right = (_read(cube, sources[k], k, product.layout[k], at, depth, dtype) for k in (0, 1))
-        for (row, column), total in totals.items():
-            a, b = left[row], right[column]
-            totals[row, column] = (
-                build.apply(Op.FMA, a, b, total) if dtype.is_float else build.add(build.mul(a, b), total)
-            )
+        for turn, (row, a) in enumerate(left.items()):
+            # Back and forth, so that each multiply-add shares an operand with the last.
+            for column, b in list(right.items())[:: -1 if turn % 2 else 1]:
+                total = totals[row, column]
+                totals[row, column] = (
+                    build.apply(Op.FMA, a, b, total) if dtype.is_float else build.add(build.mul(a, b), total)
+                )
     return totals
 
 

@@ -11,7 +11,7 @@ from cubepy.dsl.ir import Builder, Op, Value
 from cubepy.dsl.tiles.cube import Cube, Elements
 from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.shared_memory import masked, transposed
-from cubepy.dsl.types import BOOL, U32, ScalarType
+from cubepy.dsl.types import U32, ScalarType
 
 _BITS_AT_ONCE = 4  # through shared memory, where a unit then reads 16 values
 
@@ -27,17 +27,17 @@ def _combined(build: Builder, name: str, left: Value, right: Value) -> Value:
     if not left.type.is_float:
         return build.apply(Op.MIN if name == "min" else Op.MAX, left, right)
     wins = build.apply(Op.LT if name == "min" else Op.GT, right, left)
-    return build.select(build.apply(Op.OR, wins, build.emit(Op.MATH, BOOL, [right], "isnan")), right, left)
+    return build.select(build.apply(Op.OR, wins, build.apply(Op.NE, right, right)), right, left)
 
 
-def _tree(build: Builder, name: str, values: Sequence[Value]) -> Value:
+def _tree(build: Builder, name: str, values: Sequence[Value], is_root: bool = True) -> Value:
     """Pairwise, which is more accurate than a chain, and lets the steps overlap."""
-    half = len(values) // 2
-    return (
-        _combined(build, name, _tree(build, name, values[:half]), _tree(build, name, values[half:]))
-        if half
-        else values[0]
-    )
+    if not (half := len(values) // 2):
+        return values[0]
+    left, right = (_tree(build, name, part, is_root=False) for part in (values[:half], values[half:]))
+    if name == "sum" and left.type.is_float and not is_root:  # any order will do, and `passes.sums` leaves `fma` alone
+        return build.apply(Op.FMA, left, 1.0, right)
+    return _combined(build, name, left, right)
 
 
 def reduce(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements, length: Value) -> Elements:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from cubepy.dsl.ir import Instruction, Op, Value, Variable
+from cubepy.dsl.ir import Constant, Instruction, Op, Value, Variable
 from cubepy.dsl.tiles.cube import Cube, Elements, Place
 from cubepy.dsl.tiles.layouts import Layout, Shape, power_of_two
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Staged, cell_of, pitch_of
-from cubepy.dsl.types import BOOL, I32, ScalarType, with_lanes
+from cubepy.dsl.types import BOOL, F16, I32, ScalarType, with_lanes
+
+_FEW_ELEMENTS = 4
 
 Corner = tuple[Value | int, Value | int]
 
@@ -63,10 +66,28 @@ def _write(cube: Cube, staged: Staged, layout: Layout, vectors: dict[Place, Valu
                 build.store(staged.memory, address(cube, staged, origin, place, lanes), vector)
 
 
-def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
-    """With `filler` beyond `length` along an axis."""
+def _selected(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
     is_real = {offset: cube.is_before(layout[axis], offset, length) for offset in layout[axis].offsets}
     return {place: cube.build.select(is_real[place[axis]], value, filler) for place, value in elements.items()}
+
+
+def _at_edges(cube: Cube, is_edge: Value, usual: Elements, otherwise: Callable[[], Elements]) -> Elements:
+    build = cube.build
+    variables = {place: Variable("element", value.type) for place, value in usual.items()}
+    for place, variable in variables.items():
+        build.set(variable, usual[place])
+    with build.when(is_edge):
+        for place, value in otherwise().items():
+            build.set(variables[place], value)
+    return {place: build.get(variable) for place, variable in variables.items()}
+
+
+def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
+    """With `filler` beyond `length` along an axis. If there are many, only edge tiles pay for that."""
+    select = functools.partial(_selected, cube, layout, elements, axis, length, filler)
+    if len(elements) <= _FEW_ELEMENTS or isinstance(length, Constant) or not cube.plan.is_roomy:
+        return select()
+    return _at_edges(cube, cube.build.apply(Op.LT, length, layout[axis].extent), elements, select)
 
 
 def stage(
@@ -74,14 +95,20 @@ def stage(
 ) -> None:
     """An operand of a product from `first` along `axis`, with zeros beyond its depth. Only edge tiles pay for those."""
     build, corner = cube.build, (0, first) if axis else (first, 0)
-    variables: dict[Place, Variable] = {}
-    for place, vector in _vectors(cube, staged, layout, elements, corner).items():
-        build.set(variables.setdefault(place, Variable("staged", vector.type)), vector)
-    with build.when(build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), first))):
-        ragged = masked(cube, layout, elements, axis, depth, build.zero(elements[0, 0].type))
-        for place, vector in _vectors(cube, staged, layout, ragged, corner).items():
-            build.set(variables[place], vector)
-    _write(cube, staged, layout, {place: build.get(variable) for place, variable in variables.items()}, corner)
+    elements = (
+        {place: cube.to_cell(value, F16) for place, value in elements.items()}
+        if staged.memory.element is F16
+        else elements
+    )
+
+    def ragged() -> Elements:
+        zero = build.zero(elements[0, 0].type)
+        return _vectors(cube, staged, layout, _selected(cube, layout, elements, axis, depth, zero), corner)
+
+    is_edge = build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), first))
+    _write(
+        cube, staged, layout, _at_edges(cube, is_edge, _vectors(cube, staged, layout, elements, corner), ragged), corner
+    )
 
 
 def _chunk(shape: Shape, cell: ScalarType, room: int) -> Shape:
