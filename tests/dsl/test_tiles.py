@@ -11,7 +11,7 @@ import cubepy as cb
 from cubepy import Array, Const, f32
 from cubepy.backends.cpu.encoding import decode
 from cubepy.cli import main
-from cubepy.dsl.ir import Op, Space, instructions, places
+from cubepy.dsl.ir import Loop, Op, Space, instructions, places, walk
 from cubepy.dsl.passes.pipeline import lower_for_shaders
 from cubepy.runtime.launch.kernel import EMIT_TARGETS
 from examples import tiles
@@ -265,6 +265,16 @@ def test_a_loop_adds_products_straight_to_their_total(cpu):
     tiles.matmul.tiles(1, 1)(x, x, x.copy(), 12, 12, 8)
     module = list(tiles.matmul._definition.programs.values())[-1].awaited_pipeline().module
     assert {Op.FMA, Op.ADD} & {i.op for i in instructions(module.body) if i.type is f32} == {Op.FMA}
+
+
+def test_attention_reads_its_queries_once_and_has_two_barriers_in_its_loop(cpu):
+    x = numbers(1, 8, 16, dtype=np.float16)
+    tiles.attend.tiles(1, 1)(x, x, x, x.copy(), 16)
+    module = list(tiles.attend._definition.programs.values())[-1].awaited_pipeline().module
+    (loop,) = (statement for statement in walk(module.body) if isinstance(statement, Loop))
+    inner = instructions(loop.body)
+    assert {i.place.name for i in inner if i.op is Op.LOAD} == {"k", "v"}
+    assert sum(i.op is Op.BARRIER for i in inner) == 2
 
 
 def test_aligned_rows_move_as_vectors():

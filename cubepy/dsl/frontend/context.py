@@ -108,6 +108,7 @@ class Context(abc.ABC):
         # What is known of integers, for the lengths and the alignment of slices.
         self.bindings_read: dict[Value, Any] = {}  # two reads of one binding are equal
         self.greatest: dict[Value, int] = {}  # of each length in a tile's shape
+        self.counts: set[Value] = set()  # the items of ranges that rise from zero or more
         self.multiples: dict[int, int] = {}  # what divides each of the launch's scalars
         self.copied_slices: dict[Any, Location] = {}  # where a variable was read that holds a copy of each array
 

@@ -29,6 +29,7 @@ from cubepy.dsl.frontend.values import (
     known,
 )
 from cubepy.dsl.ir import Op, Value
+from cubepy.dsl.passes.signs import is_nonnegative
 from cubepy.dsl.types import BOOL, I32, I64, VectorType, unsigned_like
 
 
@@ -114,9 +115,14 @@ def _range(context: Context, first: Any, stop: Any = None, step: Any = 1, /) -> 
     if context.checked:
         fail_unless(context, build.apply(Op.NE, stride, 0), "assert", ["the step of `range` is zero"])
     count = Dynamic(_trip_count(context, start, end, stride, falling), Strength.WEAK)
-    return CountedItems(
-        count, lambda k: Dynamic(build.add(start, build.mul(coerce(context, k, dtype), stride)), Strength.WEAK)
-    )
+
+    def item(k: Any) -> Dynamic:
+        value = build.add(start, build.mul(coerce(context, k, dtype), stride))
+        if is_nonnegative(start) and is_nonnegative(stride):
+            context.counts.add(value)
+        return Dynamic(value, Strength.WEAK)
+
+    return CountedItems(count, item)
 
 
 def _plain_int(context: Context, bound: Any) -> Any:

@@ -114,9 +114,13 @@ def clip(context: Context, given: Slice, length: Value) -> Clipped:
             "the greatest length of this slice is not known at compile time",
             "Write it as `start : start + size` or `:size`, with a literal or a `Const` parameter for `size`.",
         )
-    first = _position(context, start, length)
-    count = build.apply(Op.MAX, build.sub(_position(context, stop, length), first), 0)
     most, is_exact = max(found[0], 1), found[1]
+    if is_exact and found[0] > 0 and start in context.counts:  # the usual slice of a loop, in fewer instructions
+        first = build.apply(Op.MIN, build.apply(Op.MAX, start, 0), length)  # a prefetch beyond the loop may wrap
+        count = build.apply(Op.MIN, build.sub(length, first), min(most, I32.highest))
+    else:
+        first = _position(context, start, length)
+        count = build.apply(Op.MAX, build.sub(_position(context, stop, length), first), 0)
     if not is_exact:  # a negative bound counts from the end
         problem = f"this slice has {{}} elements, and its tile has room for {most}"
         tiles.require_at_run_time(context, build.apply(Op.LE, count, most), problem, count)

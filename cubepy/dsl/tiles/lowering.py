@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from cubepy.dsl.ir import (
     Constant,
@@ -56,6 +56,7 @@ class _Lowering(Rewriter):
         for instruction, product in plan.products.items():
             for k, staged in product.residents.items():
                 self.residents[instruction.args[k]].append((staged, 1 - k))
+        self.left_fragments: dict[Instruction, Elements] = {}  # by product, if they could be made ahead of it
         self.prefetched: dict[Instruction, tuple[Lookahead, list[Any]]] = {}
 
     def rewrite(self, old: Instruction) -> None:
@@ -74,6 +75,10 @@ class _Lowering(Rewriter):
                 made[layout] = made.get(layout) or shared_memory.exchange(
                     self.cube, old.type.shape, own, made[own], layout
                 )
+        for user, product in self.plan.products.items() if old.op is Op.TILE_LOAD else ():
+            if user.args[0] is old and product.left_layout:  # here, which may be outside the product's loop
+                elements, depth = made[product.left_layout], self.value(old.args[4])
+                self.left_fragments[user] = products.left_fragments(self.cube, product, elements, depth)
         self.values[old] = made if isinstance(old.type, TileType) else made[None]
 
     def compute(self, old: Instruction, layout: Any) -> Any:
@@ -118,10 +123,13 @@ class _Lowering(Rewriter):
                 global_memory.check(cube, old.detail, args[0], args[1:3], first, args[3])
         return None
 
-    def factor(self, product: Instruction, k: int, layout: Any, elements: Elements) -> Any:
-        operand: Any = product.args[k]
-        if k in self.plan.products[product].streamed:
+    def factor(self, user: Instruction, k: int, layout: Any, elements: Elements) -> Any:
+        product, operand = self.plan.products[user], cast(Instruction, user.args[k])
+        if k in product.streamed:
             return products.Streamed(operand, [self.value(arg) for arg in operand.args])
+        if k == 0 and product.left_layout:
+            depth = self.value(user.args[2])
+            return self.left_fragments.get(user) or products.left_fragments(self.cube, product, elements, depth)
         return products.Held(layout, elements)
 
     def held(self, tile: Any) -> dict[Any, Variable]:

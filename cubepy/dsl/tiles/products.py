@@ -102,9 +102,9 @@ def _repeat(
 
 
 def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], depth: Value, sums: Elements) -> Elements:
-    """`sums` plus the product. An operand is `Held` or `Streamed`, unless it is resident in shared memory."""
+    """`sums` plus the product. An operand that is not resident is `Held`, `Streamed` or `left_fragments`."""
     build, product = cube.build, cube.plan.products[instruction]
-    chunk, end, left = _chunk_depth(cube, instruction, operands), product.shapes[0][1], None
+    chunk, end = _chunk_depth(cube, instruction, operands), product.shapes[0][1]
     transients = _chunks(cube, product, operands, chunk)
 
     def turn(first: Any, sums: Elements) -> Elements:
@@ -124,13 +124,12 @@ def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], dept
                 stop = build.apply(Op.MIN, depth, build.add(first, chunk))
                 last, step = depth if chunk == end else build.sub(stop, first), product.step
             return _repeat(cube, last, step, sums, functools.partial(_in_registers, cube, product, sources, step))
-        own = left and {(row, column - first.value): value for (row, column), value in left.items()}
+        left = operands[0] if product.left_layout else {}
+        own = {(row, column - first.value): fragment for (row, column), fragment in left.items()}
         return _on_matrix_units(cube, product, sources, chunk, own, sums)
 
     if product.left_layout is None:
         return _repeat(cube, end, chunk, sums, turn)
-    halves = {place: cube.to_cell(value, F16) for place, value in operands[0].elements.items()}
-    left = shared_memory.masked(cube, product.left_layout, halves, 1, depth, build.zero(F16))
     for first in range(0, end, chunk):  # unrolled, since registers cannot be indexed
         sums = turn(cube.number(first), sums)
     return sums
@@ -175,8 +174,17 @@ def _packed(cube: Cube, kind: FragmentLayout, elements: Elements, corner: Place)
     return cube.build.emit(Op.FRAGMENT_CONSTRUCT, kind.type, own)
 
 
+def left_fragments(cube: Cube, product: Product, elements: Elements, depth: Value) -> Elements:
+    """Of a left operand that stays in registers, by their corners."""
+    assert product.matrix_units and product.matrix_units.left and product.left_layout
+    kind, halves = product.matrix_units.left, {place: cube.to_cell(value, F16) for place, value in elements.items()}
+    halves = shared_memory.masked(cube, product.left_layout, halves, 1, depth, cube.build.zero(F16))
+    corners = (place for place in halves if place[0] % kind.type.rows == place[1] % kind.type.columns == 0)
+    return {corner: _packed(cube, kind, halves, corner) for corner in corners}
+
+
 def _on_matrix_units(
-    cube: Cube, product: Product, sources: dict[int, Source], chunk: int, left: Elements | None, sums: Elements
+    cube: Cube, product: Product, sources: dict[int, Source], chunk: int, left: Elements, sums: Elements
 ) -> Elements:
     build, layout, units = cube.build, product.layout, product.matrix_units
     assert units is not None
@@ -188,7 +196,7 @@ def _on_matrix_units(
 
     def operand(k: int, outer: int, depth: int) -> Value:
         if k not in sources:
-            return _packed(cube, units.left, left, (outer, depth))  # type: ignore[arg-type]
+            return left[outer, depth]
         staged, first = sources[k]
         origin = _oriented(k, cube.origin(layout[k], of_plane=True), first)
         offset = shared_memory.address(cube, staged, origin, _oriented(k, outer, depth), 1)

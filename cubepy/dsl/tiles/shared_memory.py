@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from cubepy.dsl.ir import Constant, Instruction, Op, Value, Variable
 from cubepy.dsl.tiles.cube import Cube, Elements, Place
 from cubepy.dsl.tiles.layouts import Layout, Shape, power_of_two
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Staged, cell_of, pitch_of
-from cubepy.dsl.types import BOOL, F16, I32, ScalarType, with_lanes
+from cubepy.dsl.types import BOOL, I32, ScalarType, with_lanes
 
 _FEW_ELEMENTS = 4
 
@@ -66,49 +65,43 @@ def _write(cube: Cube, staged: Staged, layout: Layout, vectors: dict[Place, Valu
                 build.store(staged.memory, address(cube, staged, origin, place, lanes), vector)
 
 
-def _selected(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
-    is_real = {offset: cube.is_before(layout[axis], offset, length) for offset in layout[axis].offsets}
-    return {place: cube.build.select(is_real[place[axis]], value, filler) for place, value in elements.items()}
-
-
-def _at_edges(cube: Cube, is_edge: Value, usual: Elements, otherwise: Callable[[], Elements]) -> Elements:
+def _at_edges(cube: Cube, is_edge: Value, usual: Elements, mask: Callable[[Place, Value], Value]) -> Elements:
+    """Only edge tiles pay for the mask."""
     build = cube.build
     variables = {place: Variable("element", value.type) for place, value in usual.items()}
     for place, variable in variables.items():
         build.set(variable, usual[place])
     with build.when(is_edge):
-        for place, value in otherwise().items():
-            build.set(variables[place], value)
+        for place, variable in variables.items():
+            build.set(variable, mask(place, build.get(variable)))
     return {place: build.get(variable) for place, variable in variables.items()}
 
 
 def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
-    """With `filler` beyond `length` along an axis. If there are many, only edge tiles pay for that."""
-    select = functools.partial(_selected, cube, layout, elements, axis, length, filler)
+    """With `filler` beyond `length` along an axis."""
+
+    def mask(place: Place, value: Value) -> Value:
+        return cube.build.select(cube.is_before(layout[axis], place[axis], length), value, filler)
+
     if len(elements) <= _FEW_ELEMENTS or isinstance(length, Constant) or not cube.plan.is_roomy:
-        return select()
-    return _at_edges(cube, cube.build.apply(Op.LT, length, layout[axis].extent), elements, select)
+        return {place: mask(place, value) for place, value in elements.items()}
+    return _at_edges(cube, cube.build.apply(Op.LT, length, layout[axis].extent), elements, mask)
 
 
 def stage(
     cube: Cube, staged: Staged, layout: Layout, elements: Elements, axis: int, depth: Value, first: Value | int = 0
 ) -> None:
-    """An operand of a product from `first` along `axis`, with zeros beyond its depth. Only edge tiles pay for those."""
+    """An operand of a product from `first` along `axis`, with zeros beyond its depth."""
     build, corner = cube.build, (0, first) if axis else (first, 0)
-    elements = (
-        {place: cube.to_cell(value, F16) for place, value in elements.items()}
-        if staged.memory.element is F16
-        else elements
-    )
 
-    def ragged() -> Elements:
-        zero = build.zero(elements[0, 0].type)
-        return _vectors(cube, staged, layout, _selected(cube, layout, elements, axis, depth, zero), corner)
+    def mask(place: Place, vector: Value) -> Value:
+        offsets = (place[axis] + k * (axis == staged.axis) for k in itertools.count())
+        pairs = zip(offsets, build.lanes(vector), strict=False)
+        return build.construct([build.select(cube.is_before(layout[axis], at, depth), lane, 0) for at, lane in pairs])
 
     is_edge = build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), first))
-    _write(
-        cube, staged, layout, _at_edges(cube, is_edge, _vectors(cube, staged, layout, elements, corner), ragged), corner
-    )
+    vectors = _at_edges(cube, is_edge, _vectors(cube, staged, layout, elements, corner), mask)
+    _write(cube, staged, layout, vectors, corner)
 
 
 def _chunk(shape: Shape, cell: ScalarType, room: int) -> Shape:

@@ -11,31 +11,46 @@ from cubepy.dsl.passes.scopes import dissolve_scopes
 
 
 def simplify(module: Module) -> Module:
-    """Reads an array that nobody writes once for each slice, and adds products straight to their totals."""
-    return remove_dead_code(_Simplifier(remove_dead_code(dissolve_scopes(module))).run())
+    # Loads come first: until its uses share it, the one where a slice is taken is dead code.
+    module = remove_dead_code(_SharedLoads(dissolve_scopes(module)).run())
+    return remove_dead_code(_FusedSums(module).run())
 
 
-class _Simplifier(Rewriter):
+class _SharedLoads(Rewriter):
+    """Each use of a slice reads it again. If nothing writes its array, the first read serves them all."""
+
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        used = instructions(module.body)
-        self.written = {i.place for i in used if i.op in WRITES}
-        self.uses = Counter(arg for i in used for arg in i.args)
+        self.written = {i.place for i in instructions(module.body) if i.op in WRITES}
         self.loads: dict[tuple[object, ...], Value] = {}
-        self.products: set[Value] = set()  # of the current block
 
     def nested(self, statements: Block) -> Block:
-        loads, products, self.products = dict(self.loads), self.products, set()
-        block = super().nested(statements)
-        self.loads, self.products = loads, products
+        visible = dict(self.loads)
+        block, self.loads = super().nested(statements), visible
         return block
 
     def instruction(self, old: Instruction, args: list[Value]) -> Value | None:
-        if old.op is Op.TILE_LOAD and old.place not in self.written:
-            key = (old.place, old.type, old.detail, *args)
-            if key not in self.loads:
-                self.loads[key] = self.build.emit(old.op, old.type, args, old.detail, old.place)
-            return self.loads[key]
+        if old.op is not Op.TILE_LOAD or old.place in self.written:
+            return super().instruction(old, args)
+        if (key := (old.place, old.type, old.detail, *args)) not in self.loads:
+            self.loads[key] = self.build.emit(old.op, old.type, args, old.detail, old.place)
+        return self.loads[key]
+
+
+class _FusedSums(Rewriter):
+    """A product that is only added to something starts its sums from that."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.uses = Counter(arg for i in instructions(module.body) for arg in i.args)
+        self.products: set[Value] = set()  # of the current block, so that none moves into a loop
+
+    def nested(self, statements: Block) -> Block:
+        outer, self.products = self.products, set()
+        block, self.products = super().nested(statements), outer
+        return block
+
+    def instruction(self, old: Instruction, args: list[Value]) -> Value | None:
         if old.op is Op.TILE_MATMUL and self.uses[old] == 1:
             self.products.add(old)
         if old.op is Op.TILE_MAP and _is_sum(old):
