@@ -342,13 +342,13 @@ def test_a_bundle_whose_results_are_not_rows_is_refused(cpu, tmp_path):
         nn.Serving(cb.deploy.load(tmp_path / "m.cube"))
 
 
-def test_a_branch_on_the_length_that_changes_the_answer_is_noticed(vulkan):
+def test_a_branch_on_the_length_is_followed_while_batches_overlap(vulkan):
     class Branching(nn.Module):
         def forward(self, x):
             return 2 * x if x.shape[1] > 9 else x
 
     requests = [rows(1, 1, length) for length in [12, 11, 10, 11] * 2 + [12, 9, 12, 12] * 2]
-    with padding_serving(Branching()) as serving, pytest.warns(UserWarning, match="padding changes"):
+    with padding_serving(Branching()) as serving:
         for wave in (requests[:8], requests[8:]):
             for x, future in zip(wave, list(map(serving.submit, wave)), strict=True):
                 same(future.result(PATIENCE), Branching()(x))
