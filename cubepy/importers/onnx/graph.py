@@ -81,6 +81,7 @@ class Node:
     typed_like: list[list[int]]  # for each output, the positions of the inputs whose dtype it has
     rounded: set[int] = field(default_factory=set)  # the outputs for which halves are enough
     is_32_bit: bool = False  # whether its result is surely no 64-bit integer, and so may wrap on any device
+    limits: tuple[int, int] | None = None  # of quantized codes that are held in a wider dtype
     last_reads: list[int] = field(default_factory=list)  # dropped afterwards, which lets the ops on them fuse
     decides_shape: bool = False  # whether a shape or a branch depends on it
     folded: dict[Any, Any] = field(default_factory=dict)  # recent results, by their inputs

@@ -15,6 +15,7 @@ from cubepy.importers.onnx import halves, integers, weights
 from cubepy.importers.onnx.files import read_tensor
 from cubepy.importers.onnx.graph import Graph, Op, Program
 from cubepy.importers.onnx.inputs import Dimensions, Input, dimensions, innermost, named_axes
+from cubepy.importers.onnx.narrow_codes import limit_quantizers
 from cubepy.importers.onnx.packed_tables import packed_tables
 from cubepy.importers.onnx.patterns import replace_patterns
 from cubepy.importers.onnx.running import run_program
@@ -86,7 +87,8 @@ class OnnxModule(Module):
         uses = weights.find_uses(graph)
         stored = {slot: each for slot, each in translator.stored.items() if slot in graph.captures}
         codes = {slot: weights.element_type(each, uses[slot]) for slot, each in stored.items()}
-        for code in codes.values():
+        in_file = {slot: weights.type_in_file(each) for slot, each in stored.items()}
+        for code in (*codes.values(), *limit_quantizers(graph, in_file)):
             translator.check_type(code)
         for each in (*declared, *model.graph.output):
             _check_declared(translator, each.type, is_input=each in declared)

@@ -10,6 +10,7 @@ from onnx import SparseTensorProto, TensorProto
 
 from cubepy.dsl.types import I8, U8, HostArray
 from cubepy.importers.onnx.graph import Graph
+from cubepy.importers.onnx.narrow_codes import SELECTING
 from cubepy.importers.onnx.translation import Stored
 from cubepy.importers.onnx.values import MAX_FOLDED, NARROWER, Place, dtype_of
 from cubepy.nn.conversion import is_mask
@@ -39,12 +40,13 @@ _NOT_LEARNED: dict[str, tuple[int, ...]] = {
     "com.microsoft.DynamicQuantizeLSTM": (8, 10),
     "com.microsoft.GroupQueryAttention": (7, 8),
 }
-# DequantizeLinear gives the same result for these in a wider dtype.
+# DequantizeLinear gives the same result for these in a wider dtype, and so does QuantizeLinear within its limits.
 _WIDER = {
     **dict.fromkeys((getattr(TensorProto, name, None) for name in ("INT4", "INT2")), TensorProto.INT8),
     **dict.fromkeys((getattr(TensorProto, name, None) for name in ("UINT4", "UINT2")), TensorProto.UINT8),
     **dict.fromkeys((TensorProto.INT16, TensorProto.UINT16), TensorProto.INT32),
 }
+_BLIND_TO_WIDTH = {("QuantizeLinear", 2), *((op, 0) for op in SELECTING)}
 
 
 def find_uses(graph: Graph) -> Mapping[int, list[Use]]:
@@ -64,11 +66,16 @@ def find_uses(graph: Graph) -> Mapping[int, list[Use]]:
     return uses
 
 
+def type_in_file(stored: Stored) -> int:
+    return int((stored.data.values if isinstance(stored.data, SparseTensorProto) else stored.data).data_type)
+
+
 def element_type(stored: Stored, uses: list[Use]) -> int:
-    code: int = (stored.data.values if isinstance(stored.data, SparseTensorProto) else stored.data).data_type
+    code = type_in_file(stored)
     if code in (TensorProto.INT4, TensorProto.UINT4) and all(op == GATHER_PACKED for op, _ in uses):
         return int(TensorProto.INT8)  # since to that op, a uint8 holds several codes
-    return _WIDER.get(code, code) if all(op == "DequantizeLinear" for op, _ in uses) else code
+    may_widen = all(op == "DequantizeLinear" or (op, position) in _BLIND_TO_WIDTH for op, position in uses)
+    return _WIDER.get(code, code) if may_widen else code
 
 
 def _is_learned(stored: Stored, values: HostArray, uses: list[Use]) -> bool:

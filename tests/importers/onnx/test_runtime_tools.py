@@ -103,6 +103,40 @@ def test_static_quantization(form, kind, per_channel, device, tools, tmp_path):
 
 
 @on_two_devices
+@pytest.mark.parametrize(("kind", "is_contrib"), [("QUInt16", False), ("QInt16", True)])
+def test_static_quantization_to_16_bits(kind, is_contrib, device, tools, tmp_path):
+    x, path = convolutional(tmp_path / "net.onnx"), tmp_path / "small.onnx"
+
+    class Calibration(tools.CalibrationDataReader):
+        batches = iter([{"x": x}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    options = {"activation_type": tools.QuantType[kind], "extra_options": {"UseQDQContribOps": is_contrib}}
+    options["weight_type"] = tools.QuantType[kind if is_contrib else "QInt8"]
+    tools.quantize_static(tmp_path / "net.onnx", path, Calibration(), **options)
+    for each in (path, optimized(path)):
+        net = cb.deploy.load_onnx(each)
+        # The second saturates. ONNX Runtime's own optimized matmul rounds to 8 bits, so it is no reference.
+        for given in (x, 3 * x):
+            assert abs(net(given).numpy() - runtime_results(path, [given])[0]).max() < 4 / 65535
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16])
+def test_codes_of_16_bits_saturate_and_are_only_moved(dtype, cpu):
+    text = "(float[2,3] x) => (float[3,2] y) {{ q = QuantizeLinear (x, s, z) t = {} y = DequantizeLinear (t, s, z) }}"
+    x, stored = np.float32([[-1e9, -2e4, -0.75], [1.25, 2e4, 1e9]]), {"s": np.float32(0.5), "z": dtype(7)}
+    stored["table"] = np.array([[0, 1, 300], [9, 2, np.iinfo(dtype).max]], dtype)
+    for name in ("q", "table"):
+        source = model(text.format(f"Transpose ({name})"), 21, **stored)
+        assert np.array_equal(cb.deploy.load_onnx(source)(x).numpy(), runtime_results(source, [x])[0])
+        added = text.format(f"Transpose ({name}) u = Add (t, t)").replace("(t, s", "(u, s")
+        with pytest.raises(cb.deploy.UnsupportedOnnxError, match=dtype.__name__):
+            cb.deploy.load_onnx(model(added, 21, **stored))
+
+
+@on_two_devices
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_dynamic_quantization(per_channel, device, tools, tmp_path):
     nodes = """a = Conv (x, f, fb) b = Transpose <perm=[2,0,1]> (a) c = LSTM <hidden_size=3> (b, w, r)

@@ -50,7 +50,9 @@ def quantize(
     steps = x.astype(divided_in) / spread(scale, x, axis, block_size).astype(divided_in)
     if zero_point is None:
         return rounded(steps, 0, call.place.dtype(output_dtype) if output_dtype else U8)
-    return rounded(steps, spread(zero_point, x, axis, block_size), zero_point.dtype)
+    codes = rounded(steps, spread(zero_point, x, axis, block_size), zero_point.dtype)
+    limits = call.node.limits
+    return codes if limits is None else m.minimum(m.maximum(codes, limits[0]), limits[1])
 
 
 @op("DynamicQuantizeLinear")
