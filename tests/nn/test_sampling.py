@@ -30,6 +30,12 @@ def test_nearest_samples(cpu, torch, rng):
         require_same(torch, F.grid_sample, torch.nn.functional.grid_sample, x, **options, grid=grid)
 
 
+def test_nearest_samples_give_the_grid_a_gradient_of_zeros(cpu, torch, rng):
+    x, grid = rng.standard_normal((2, 3, 5, 4)), rng.uniform(-1, 1, (2, 6, 7, 2))
+    options = {"mode": "nearest", "align_corners": False}
+    require_same(torch, F.grid_sample, torch.nn.functional.grid_sample, x, grid, **options)
+
+
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
 @pytest.mark.parametrize("size", [(2, 3, 4, 5), (1, 3, 1, 2), (2, 1, 2, 3, 4)])
 def test_affine_grid(size, cpu, torch, rng):

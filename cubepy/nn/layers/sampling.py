@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from cubepy.dsl import mathematics as m
-from cubepy.dsl.types import I32, widened
+from cubepy.dsl.types import BOOL, I32, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.layers.resampling_axes import CUBIC_SLOPE, cubic_weight, number, places_along
 from cubepy.nn.layers.spatial import per_axis
 from cubepy.tensors import Tensor
-from cubepy.tensors.ops import checks, gathering
+from cubepy.tensors.ops import checks, creation, gathering
 from cubepy.tensors.tensor import apply
 
 _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
@@ -91,6 +91,8 @@ def grid_sample(
     ]
     images = input if mode == "nearest" else input.astype(widened(input.dtype))
     found = sampled(images, coordinates, mode, padding_mode, bool(align_corners))
+    if mode == "nearest" and grid.requires_grad and found.dtype.is_float:  # its gradient is zeros, as in PyTorch
+        found = m.where(creation.zeros((), BOOL, device=grid.device), points[:, None, :, 0].astype(found.dtype), found)
     return found.reshape(*input.shape[:2], *grid.shape[1:-1]).astype(input.dtype).copy()
 
 
