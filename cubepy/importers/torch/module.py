@@ -90,6 +90,11 @@ class TorchModule(weights.Container):
         self.output_names = names
         self.output_shapes, self.output_dtypes = tuple(trace.result_shapes), tuple(trace.result_dtypes)
 
+    def _row_dim(self) -> Dim | None:
+        """That of axis 0, whose bounds `nn.Serving` keeps to."""
+        dims = self._inputs.dims() if self._inputs else {}
+        return next((dim for (_, axis), dim in dims.items() if axis == 0), None)
+
     def _modes(self) -> Modes:
         parts = [self]
         for name in self._parts[1:]:

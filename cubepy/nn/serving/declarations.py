@@ -37,6 +37,19 @@ def axes_of(model: Any, dynamic_shapes: Any, padding: Mapping[str, Any] | None) 
     return Axes(by_position, _by_name(model, by_position, dynamic_shapes), padding)
 
 
+def batch_sizes_of(model: Any) -> Sequence[int] | None:
+    """The numbers of rows that a bundle or an imported model takes, if not any."""
+    model = model.module if isinstance(model, Model) else model._function if isinstance(model, Jitted) else model
+    if is_bundle(model):
+        sizes: Sequence[int] = model.batch_sizes
+        return sizes
+    rows = {shape[0] for shape in getattr(model, "input_shapes", ()) if shape}
+    if len(rows) == 1 and type(size := rows.pop()) is int and size > 0:
+        return [size]
+    dim = model._row_dim() if hasattr(model, "_row_dim") else None
+    return None if dim is None else dim.sizes
+
+
 def _axes_of_bundle(bundle: Any, padding: Mapping[str, Any] | None) -> Axes:
     require_stateless(bundle)
     dims = {

@@ -17,7 +17,7 @@ from cubepy.nn.arguments import as_count, as_seconds
 from cubepy.nn.foreign import imported
 from cubepy.nn.serving.arrays import BatchKey, as_arguments, as_inputs
 from cubepy.nn.serving.axes import doubling
-from cubepy.nn.serving.declarations import axes_of, is_bundle
+from cubepy.nn.serving.declarations import axes_of, batch_sizes_of
 from cubepy.nn.serving.queue import BatchQueue
 from cubepy.nn.serving.requests import AsyncRequest, BlockingRequest, FutureRequest, Request
 from cubepy.nn.serving.runners import runner_for
@@ -88,8 +88,10 @@ class Serving:
         self._devices = tuple(map(device, devices or [None]))
         models = [imported(model, each) for each in self._devices]
         self._axes = axes = axes_of(models[0], dynamic_shapes, padding)
-        possible = axes.rows.sizes if axes.rows else model.batch_sizes if is_bundle(model) else None
+        possible = axes.rows.sizes if axes.rows else batch_sizes_of(models[0])
         self._sizes = _sizes(batch_size, pad_to, possible)
+        if isinstance(sizes := self._sizes, range) and not axes.rows:  # each size would need a plan
+            self._sizes = doubling(sizes[: max(bisect.bisect(sizes, batch_size or DEFAULT_BATCH_SIZE), 1)])
         runners = [runner_for(*pair, bool(jit), axes) for pair in zip(models, self._devices, strict=True)]
         self._before = before
         self._queue = BatchQueue(self._sizes[-1], batch_timeout, limit)

@@ -36,6 +36,15 @@ def test_export_quantize_and_serving_take_a_module(cpu, tmp_path):
     assert_close(smaller(x), wide(x), 2e-2)
 
 
+@pytest.mark.parametrize(("shapes", "largest"), [(None, 3), ({"input": {0: cb.Dim("rows", min=2, max=6)}}, 6)])
+def test_serving_keeps_to_the_batch_sizes_of_an_imported_model(cpu, shapes, largest):
+    model, x = torch.nn.Linear(3, 2), torch.randn(11, 3)
+    with nn.Serving(cb.deploy.load_torch(model, (x[:3],), dynamic_shapes=shapes)) as serving:
+        assert serving.batch_size == largest
+        for rows in (1, 3, 11):
+            assert_close(serving.run(x[:rows].numpy()), model(x[:rows]))
+
+
 def test_the_commands_take_a_pt2_file(cpu, tmp_path):
     model, x, path = convnet().eval(), torch.randn(2, 3, 8, 8), tmp_path / "net.pt2"
     torch.export.save(torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}]), path)
