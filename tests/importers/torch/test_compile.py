@@ -237,6 +237,33 @@ def test_random_numbers_follow_pytorchs_seed_and_their_gradients_match(cpu):
     assert_close(torch.autograd.grad(again.sum(), x)[0], first)
 
 
+@on_cpu_first
+def test_checkpointing_repeats_random_numbers(device):
+    def block(x):
+        return F.dropout(x * x, 0.25) * F.dropout(x, 0.5) * torch.rand(x.shape)
+
+    def function(x):
+        return [torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) for _ in range(2)]
+
+    call = compiled(function, dynamic=True)
+    for length in (3000, 4000):
+        x = torch.ones(length, requires_grad=True)
+        (first, second), (third, _) = call(x), call(x)
+        assert not torch.equal(first, second) and not torch.equal(first, third)
+        assert abs((first != 0).float().mean() - 0.375) < 0.04
+        assert_close(torch.autograd.grad((first + 2 * second).sum(), x)[0], 3 * (first + 2 * second))
+
+
+def test_checkpointing_around_attention(cpu):
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: F.scaled_dot_product_attention(x, x, x).sin(), x, use_reentrant=False
+        )
+
+    x = torch.randn(2, 2, 5, 4, requires_grad=True)
+    assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (compiled(function), function)))
+
+
 def test_autocast_and_hooks_on_saved_tensors(cpu):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(3, 4)
     with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):

@@ -124,6 +124,7 @@ def test_nested_results_integers_and_random_numbers(cpu, how):
     torch.manual_seed(1)
     first, second = call(x)
     assert first["rest"][0].tolist() == [3, 1] and first["rest"][1].item() == 199
+    assert first["rest"][1].dtype is torch.int64
     assert not torch.equal(first["kept"], second["kept"]) and 70 < first["kept"].count_nonzero() < 130
     assert torch.equal(torch.autograd.grad(first["kept"].sum(), x)[0], (first["kept"] != 0).float())
     torch.manual_seed(1)
@@ -137,6 +138,55 @@ def test_compiled_code_follows_what_the_function_reads(cpu):
     settings["scale"] = 5.0
     offset[...] = 2
     assert call(torch.ones(3))[0].item() == 7
+
+
+@pytest.mark.parametrize("how", ["eager", "cubepy"])
+def test_each_submodule_has_its_own_mode(cpu, how):
+    own = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(1.0), nn.BatchNorm1d(2))
+    twin = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout(1.0), torch.nn.BatchNorm1d(2))
+    own[1].eval()
+    twin[1].eval()
+    call, x = called(layer := cb.to_torch(own), how), torch.randn(4, 2)
+    for name, mode in (("0", False), ("", True)):
+        for model in (layer, twin):
+            model.get_submodule(name).train(mode)
+        assert_close((call(x), layer.state_dict()), (twin(x), twin.state_dict()))
+
+
+def test_a_modules_own_train_method_decides(cpu):
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    layer, x = cb.to_torch(Frozen(nn.Dropout(1.0))), torch.ones(2)
+    assert layer.train()(x).tolist() == [1, 1] and not layer.get_submodule("0").training
+    layer.get_submodule("0").train()
+    assert layer(x).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("device", "how"), [*WAYS[1:], pytest.param("vulkan", "cubepy", marks=pytest.mark.exhaustive)], indirect=["device"]
+)
+def test_gradients_see_the_closure_of_their_forward_pass(device, how):
+    settings, w, drop = {"scale": 2.0}, cb.ones(3), nn.Dropout(1.0).eval()
+    call = called(cb.to_torch(lambda x: x * x * settings["scale"] * w + drop(x)), how)
+    x, passes = torch.ones(3, requires_grad=True), []
+    for scale in (2.0, 2.0, 3.0):
+        settings["scale"] = scale
+        w[...] += 1
+        passes.append(call(x).sum())
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        passes.append(call(x).sum())
+    settings["scale"], w[...] = 10.0, 7
+    drop.train()
+    assert [torch.autograd.grad(y, x)[0][0].item() for y in passes] == [9, 13, 25, 25]
+    assert settings == {"scale": 10.0} and w.tolist() == [7, 7, 7] and drop.training
+    with pytest.raises(cb.deploy.TorchError, match="drew none"):
+        call(x)
+    torch.compiler.reset()
+    assert torch.autograd.grad(call(x).sum(), x)[0][0] == 140
 
 
 def test_a_layer_can_be_pickled(cpu):
@@ -170,6 +220,11 @@ def test_refusals(cpu):
         cb.to_torch(cb.exp)(total)
     with pytest.raises(DTypeError, match="takes a function or a module"):
         cb.to_torch(3)
+    for function in (lambda x: x, nn.Linear(2, 2)):
+        with pytest.raises(pickle.PicklingError, match="state_dict"):
+            pickle.dumps(cb.to_torch(function))
+    with pytest.raises(cb.deploy.UnsupportedTorchError, match="call it in a loop"):
+        torch.vmap(cb.to_torch(cb.exp))(x)
     y = cb.to_torch(cb.exp)(x).sum()
     with pytest.raises(GradientError, match="have no gradients"):
         torch.autograd.grad(y, x, create_graph=True)

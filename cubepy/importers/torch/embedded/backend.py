@@ -18,6 +18,7 @@ from cubepy.errors import ArgumentError, UnsupportedTorchError
 from cubepy.importers.torch.embedded.compiled import CompiledGraph
 from cubepy.importers.torch.embedded.fast_paths import DECOMPOSITIONS
 from cubepy.importers.torch.embedded.graph_breaks import GraphBreaks
+from cubepy.importers.torch.embedded.recomputed import seed_recomputed
 from cubepy.importers.torch.embedded.transfers import require_plain
 from cubepy.importers.torch.graph import Program
 from cubepy.importers.torch.translation import UserOps, decompositions, translate, user_ops
@@ -40,6 +41,7 @@ class _Compiler:
         # Attention's gradients need neither its result nor its logsumexp, and the second would cost every score.
         for node in joint.graph.find_nodes(op="call_function", target=_ATTENTION_GRADIENTS):
             node.args = (*node.args[:4], node.args[1], node.args[1], *node.args[6:])
+        seed_recomputed(joint)
         self._result_count = num_fwd_outputs
         return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
 

@@ -8,7 +8,7 @@ import logging
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from cubepy.importers.torch.dtypes import Place
 from cubepy.importers.torch.embedded.buckets import Bucket, Numbers, Range
 from cubepy.importers.torch.embedded.layouts import Layout, make_views, view_groups
 from cubepy.importers.torch.embedded.mirrors import Mirror
-from cubepy.importers.torch.embedded.seeding import Seeded, new_seed
+from cubepy.importers.torch.embedded.operators import tokens_given, tokens_taken
+from cubepy.importers.torch.embedded.seeding import Seeded, is_random, new_seed
 from cubepy.importers.torch.embedded.transfers import argument
 from cubepy.importers.torch.graph import Program
 from cubepy.importers.torch.running import run
@@ -42,11 +43,6 @@ def _example(node: Any) -> Any:
 
 def _text(size: Any) -> str:
     return str(size.node.expr if hasattr(size, "node") else size)
-
-
-def _is_random(node: Any) -> bool:
-    is_attention = "flash_attention_for_cpu" in str(node.target)  # which has the tag, and no dropout
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_attention
 
 
 def _is_double(example: Any) -> bool:
@@ -80,7 +76,7 @@ class CompiledGraph:
         self.symbols = {k: _text(x) for k, x in others.items() if hasattr(x, "node")}
         tensors = {k: x for k, x in enumerate(map(_example, outputs)) if isinstance(x, torch.Tensor)}
         self.layouts = {k: Layout(x, set(self.numbers.names)) for k, x in tensors.items()}
-        self.is_random = any(map(_is_random, nodes))
+        self.is_random = any(map(is_random, nodes))
         self.saves = {k: outputs[k].name for k in tensors if result_count is not None and k >= result_count}
         # Gradients that shared memory would be added to twice.
         self._views = view_groups({k: x for k, x in self.layouts.items() if k not in self.saves}, saved_names is None)
@@ -89,6 +85,7 @@ class CompiledGraph:
         doubles = [x for x in map(_example, nodes) if _is_double(x)]
         results = (x for k, x in tensors.items() if k not in self.saves)
         self.has_only_python_doubles = not any(x.ndim for x in doubles) and not any(map(_is_double, results))
+        self._tokens_given, self._tokens_taken = tokens_given(outputs), tokens_taken(placeholders)
         self._device, self._pick_weights = device, _picker(self.weights)
         self._runners: dict[Device, _Runner] = {}
         self._boxed_call = True  # AOTAutograd passes one list. Its wrappers copy only an instance's attributes.
@@ -105,18 +102,29 @@ class CompiledGraph:
         values = self.numbers.read(given) if self.numbers.names else []
         # Hooks on saved tensors may copy, compress or drop them, so they get real ones.
         keeps = bool(self.saves) and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        outputs = runner.run(given, self._pick_weights(given), values, keeps)
+        watched = [(k, closure.watch()) for k, closure in self._tokens_given.items()]
+        with self._as_in_forward(given) if self._tokens_taken else _NOTHING:
+            outputs = runner.run(given, self._pick_weights(given), values, keeps)
         if keeps:
             ticket = torch.zeros((), device="cpu")
             _saved[ticket.untyped_storage()] = device, {name: outputs[k] for k, name in self.saves.items()}
             for k in self.saves:
                 outputs[k] = ticket
+        for k, token in watched:
+            outputs[k] = token(len(watched) == 1)
         for k, x in enumerate(outputs):
             if isinstance(x, Tensor):
                 outputs[k] = self.layouts[k].fetched(x) if k in self.layouts else x.item()
         for group in self._views:
             make_views(outputs, group, dict(zip(self.numbers.names, values, strict=True)))
         return outputs
+
+    @contextlib.contextmanager
+    def _as_in_forward(self, given: Sequence[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for k, closure in self._tokens_taken.items():
+                stack.enter_context(closure.as_at(given[k]))
+            yield
 
 
 class _Runner:

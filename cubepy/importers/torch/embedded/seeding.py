@@ -18,6 +18,14 @@ def new_seed() -> Any:
     return torch.randint(0, I32.highest, (2,), dtype=torch.int32, device="cpu")
 
 
+def has_random_tag(node: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_random(node: Any) -> bool:
+    return has_random_tag(node) and "flash_attention_for_cpu" not in str(node.target)  # which has no dropout
+
+
 class Seeded(FunctionalMode):
     """Its draws are numbered from 0, under the key that `seed` gives when there first is one."""
 

@@ -12,8 +12,9 @@ import torch
 
 from cubepy.dsl.types import I32, I64
 from cubepy.errors import CubeError, VariableSizeError
-from cubepy.importers.torch.dtypes import DTYPES, TORCH_DTYPES
+from cubepy.importers.torch.dtypes import DTYPES
 from cubepy.importers.torch.embedded.buckets import expression
+from cubepy.importers.torch.embedded.transfers import returned_dtype
 from cubepy.importers.torch.embedded.wrapped import Outcome
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.runtime.sizes.symbols import Size, Symbols
@@ -87,5 +88,8 @@ def _within(bound: int, function: Callable[..., Outcome], examples: Sequence[Any
     outcome, outputs = found[0]
     return Inferred(
         outcome,
-        [([value(n.terms) if type(n) is Size else n for n in shape], TORCH_DTYPES[dtype]) for shape, dtype in outputs],
+        [
+            ([value(n.terms) if type(n) is Size else n for n in shape], returned_dtype(dtype))
+            for shape, dtype in outputs
+        ],
     )

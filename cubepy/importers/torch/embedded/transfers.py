@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from cubepy.dsl.types import I32, ScalarType
 from cubepy.errors import DTypeError, UnsupportedTorchError
 from cubepy.importers.torch import inputs
-from cubepy.importers.torch.dtypes import DTYPES, Place
+from cubepy.importers.torch.dtypes import DTYPES, TORCH_DTYPES, Place
 from cubepy.tensors import Tensor
 
 _AS_THEY_ARE = frozenset((torch.float32, torch.float16, torch.bool, torch.int32, torch.uint8, torch.int8))
@@ -35,6 +36,11 @@ def argument(x: Any, place: Place) -> Any:
         if (narrow := array.astype(np.int32)).astype(np.int64).tobytes() == array.tobytes():  # quicker than min and max
             return narrow
     return uploaded(x.detach().clone(), place)
+
+
+def returned_dtype(dtype: ScalarType) -> Any:
+    """Of a `cb.to_torch` layer's tensors. PyTorch's indices and counts are int64, where cubepy's are i32."""
+    return torch.int64 if dtype is I32 else TORCH_DTYPES[dtype]
 
 
 def downloaded(x: Tensor, dtype: Any) -> Any:
