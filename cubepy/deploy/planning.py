@@ -137,7 +137,8 @@ class Planner:
             line = next(line for each in variants if each.symbols for line in each.symbols.guards.values())
             raise ExportError(
                 f"{line}: the dtypes of the model's outputs, or their numbers of axes, depend on the sizes. "
-                "Give both sides of that branch the same. If it is a squeeze(), name its axis."
+                "Give both sides of that branch the same. If it is a squeeze(), name only axes of fixed size, or give "
+                "the Dim min=2."
             )
         for each in variants:
             if each.changes_python:

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules._functions import BackwardHookFunction
+from torch.utils.checkpoint import CheckpointFunction
 
+from cubepy.importers.torch import marks
 from cubepy.importers.torch.graph import Program, Slot, Step, slots_in
 
-_library = torch.library.Library("cubepy_import", "DEF")
+_library = torch.library.Library("cubepy_import", "FRAGMENT")
 _library.define("cotangent(Tensor result) -> Tensor")
 _library.define(
     "with_gradient(Tensor[] results, Tensor[] inputs, Tensor[] cotangents, Tensor?[] gradients, str problem) "
@@ -84,8 +87,15 @@ def traced_backward() -> Iterator[None]:
     thread = threading.get_ident()
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = threading.get_ident() == thread
+        if is_traced and function is CheckpointFunction:  # which only saves memory
+            return args[0](*args[2:])
+        if is_traced and function is BackwardHookFunction:
+            for each in filter(_is_float, args):
+                marks.hook(each)
+            is_traced = False
         is_own = function.__module__.startswith(("torch._library", "torch._functorch", "torch.utils.checkpoint"))
-        if is_own or threading.get_ident() != thread or not torch.is_grad_enabled():
+        if is_own or not is_traced or not torch.is_grad_enabled():
             return super(_SingleLevelFunction, function).apply(*args, **kwargs)
         return _applied(function, args, kwargs)
 

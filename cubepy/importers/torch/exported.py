@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import TorchError, UnsupportedTorchError
-from cubepy.importers.torch import guards, halves
+from cubepy.importers.torch import guards, halves, marks
 from cubepy.importers.torch.dtypes import DTYPES, as_constant, memory_key
 from cubepy.importers.torch.graph import Constant, Program, slots_in
 from cubepy.importers.torch.translation import NO_GRAD, WRAPPED, UserOps, decompositions, translate
@@ -53,19 +53,6 @@ def _graphs(module: Any) -> Iterator[Any]:
     return (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
 
 
-def _written(node: Any) -> Any:
-    """The tensor that it writes in place, itself or through views."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return None
-    while node.op == "call_function" and node.args and isinstance(node.args[0], torch.fx.Node):
-        schema = getattr(node.target, "_schema", None)
-        if schema is not None and not any(each.alias_info for each in schema.returns):
-            break
-        node = node.args[0]
-    return node
-
-
 def _mark_no_grad(exported: Any) -> None:
     """Decomposition inlines the blocks of `torch.no_grad()`, and would forget what they were."""
     buffers = exported.graph_signature.inputs_to_buffers
@@ -74,7 +61,7 @@ def _mark_no_grad(exported: Any) -> None:
             block = getattr(node.graph.owning_module, node.args[1].target).graph
             pairs = zip(block.find_nodes(op="placeholder"), node.args[2:], strict=True)
             outer = {inner for inner, given in pairs if given.name not in buffers}
-            writes = not outer.isdisjoint(map(_written, block.nodes))
+            writes = any(chain[-1] in outer for chain in map(marks.aliases, block.nodes) if chain)
             node.meta["custom"] = {**node.meta.get("custom", {}), NO_GRAD: writes}
 
 
@@ -159,6 +146,8 @@ def read(exported: Any, ops: UserOps, tries_ones: bool = False, originals: Itera
     """
     conditions = list(getattr(exported, "_guards_code", ()))
     functional = _functional(exported, ops)
+    for graph in _graphs(functional.graph_module):
+        marks.connect(graph)
     program, signature = translate(functional.graph_module, ops), functional.graph_signature
     examples = {node.name: node.meta.get("val") for node in functional.graph.nodes}
     specs = [each for each in signature.input_specs if each.kind is InputKind.USER_INPUT]

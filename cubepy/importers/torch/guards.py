@@ -33,7 +33,7 @@ class Guard(NamedTuple):
 
 
 def _guard(text: str) -> Guard:
-    return Guard(text, compile(text, "<guard>", "eval"))
+    return Guard(text, compile(text, __file__, "eval"))  # so that errors look further for the user's line
 
 
 def of_shapes(examples: Sequence[Any], ranges: Mapping[Any, Any], tries_ones: bool) -> list[Guard]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
 import zipfile
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 
 from cubepy.errors import ArgumentError, DTypeError, TorchAccessError, TorchError, TorchNotFoundError
 from cubepy.importers.torch import exported
@@ -56,6 +58,19 @@ def _of_program(program: Any) -> Iterator[Stored]:
             )
 
 
+def _require_distinct_examples(program: Any) -> None:
+    """Where two examples were one tensor, the graph reads one input for both."""
+    nodes, specs = program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
+    given = [node for node, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT]
+    pairs = list(zip(given, pytree.tree_leaves(program.example_inputs), strict=False))
+    for (unread, x), (read, y) in itertools.permutations([pair for pair in pairs if torch.is_tensor(pair[1])], 2):
+        if x is y and read.users and not unread.users:
+            raise TorchError(
+                f"this program was exported with one tensor as both `{unread.name}` and `{read.name}`, so it ignores "
+                f"`{unread.name}`. Export it again with a tensor of its own for each input."
+            )
+
+
 def load(
     model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, ops: Any, device: Device | str | None
 ) -> TorchModule:
@@ -64,6 +79,7 @@ def load(
     if isinstance(model, torch.export.ExportedProgram):
         if not (example is None and kwargs is None and dynamic_shapes is None):
             raise ArgumentError("an exported program has its inputs and their shapes. Give those only with a module.")
+        _require_distinct_examples(model)
         net = TorchModule(_of_program(model), ops, device)
         net._keep(exported.read(model, ops), exported.mode_of(model))
         return net

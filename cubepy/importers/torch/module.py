@@ -9,16 +9,19 @@ import numpy as np
 import torch
 
 from cubepy.dsl.types import F32, I64, ScalarType
-from cubepy.errors import ExportError, ShapeError, TorchError
-from cubepy.importers.torch import inputs, weights
+from cubepy.errors import ExportError, ShapeError, TorchError, UnsupportedTorchError
+from cubepy.importers.torch import hidden_state, inputs, weights
 from cubepy.importers.torch.dtypes import Place
 from cubepy.importers.torch.exported import Given, Trace, Weight
 from cubepy.importers.torch.graph import Constant
 from cubepy.importers.torch.inputs import Inputs
+from cubepy.importers.torch.ops.control import without_gradient
+from cubepy.importers.torch.overlaps import overlapping
 from cubepy.importers.torch.running import run
 from cubepy.importers.torch.traces import Traces
 from cubepy.importers.torch.tracing import Modes, Tracer
 from cubepy.importers.torch.translation import UserOps
+from cubepy.importers.torch.weights import CHANGE_FIRST, SEPARATE
 from cubepy.nn.conversion import InputConverter
 from cubepy.nn.inference import result_names
 from cubepy.nn.module import Module, Parameter
@@ -29,18 +32,18 @@ from cubepy.tensors import Tensor, trees
 from cubepy.tensors.autodiff.backward import no_grad
 from cubepy.tensors.ops import overflow
 
-_CHANGE_FIRST = "Change the PyTorch module, and import it again."
-
 
 class TorchModule(weights.Container):
     """Call it as PyTorch's module is called, with tensors or arrays. Its weights have PyTorch's names."""
 
     _rounds_inputs = True
     _guarded = (*Module._guarded, "_ops")
+    _settings: frozenset[str] = frozenset()  # the names of the original's attributes
 
     def __init__(
         self, stored: Iterable[weights.Stored], ops: UserOps, device: Device | str | None, module: Any = None
     ) -> None:
+        stored = list(stored)
         tracer = None if module is None else Tracer(module, ops)
         self._ops, self._traces = tuple(ops.values()), Traces(tracer)
         self._device = None if device is None else find_device(device)
@@ -57,6 +60,16 @@ class TorchModule(weights.Container):
         floats = [name for name in (*learned, *self._dtypes) if self._dtypes[name].is_float]
         self._float = self._dtypes[floats[0]] if floats else F32  # the model's own
         self._telltales = [name for name in floats if self._dtypes[name] is self._float]
+        self._untrainable, self._views = weights.untrainable(stored), {}
+        if module is not None:
+            held = hidden_state.attributes(module).items()
+            tensors = ((name, x) for name, own in held for x in own if isinstance(x, torch.Tensor))
+            self._views = {name: other for (name, _), (other, _) in overlapping(tensors)}
+            own = {*dir(module), *module._parameters, *module._buffers} - {*dir(torch.nn.Module), *dir(self)}
+            self._settings = frozenset(name for name in own if not name.startswith("_"))
+
+    def _is_in_graph(self, name: str) -> bool:
+        return name in self._settings
 
     def _keep(self, trace: Trace, mode: bool | None) -> None:
         """Makes it an exported program, which cannot be traced again."""
@@ -100,7 +113,7 @@ class TorchModule(weights.Container):
         for name in self._parts[1:]:
             parts.append(weights.find(self, name))
             if not isinstance(parts[-1], weights.Weights):
-                raise TorchError(f"`{name}` was replaced, and the model's graph was not. {_CHANGE_FIRST}")
+                raise TorchError(f"`{name}` was replaced, and the model's graph was not. {CHANGE_FIRST}")
         if self._traces.tracer is not None:
             return tuple(part.training for part in parts)
         if self._only_mode is not None and self.training != self._only_mode:
@@ -124,6 +137,10 @@ class TorchModule(weights.Container):
         if declared is self._inputs:
             declared.require_shapes(shapes, names)
         trace = self._traces.holding_for(self._modes(), declared, shapes)
+        for name in (each.name for each in trace.written if isinstance(each, Weight) and each.name in self._views):
+            raise UnsupportedTorchError(
+                f"the model writes `{name}`, which shares memory with `{self._views[name]}`. {SEPARATE}"
+            )
         outputs = run(trace.program, [self._value(source, tensors, place) for source in trace.sources], place)
         outputs = [x.copy() if isinstance(x, Tensor) else x for x in outputs]  # handles of their own
         for target, value in zip(trace.written, outputs, strict=False):
@@ -147,8 +164,10 @@ class TorchModule(weights.Container):
         weight, declared = weights.find(self, source.name), self._dtypes[source.name]
         if getattr(weight, "shape", None) != self._shapes[source.name]:
             raise ShapeError(
-                f"the model's graph needs `{source.name}` of shape {self._shapes[source.name]}. {_CHANGE_FIRST}"
+                f"the model's graph needs `{source.name}` of shape {self._shapes[source.name]}. {CHANGE_FIRST}"
             )
+        if source.name in self._untrainable:
+            weight = without_gradient(weight, self._untrainable[source.name])
         return weight if declared is F32 and weight.dtype is place.half else place.converted(weight, declared)
 
     def _place(self, given: Sequence[Any]) -> Place:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -10,7 +11,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ import torch
 from torch.fx.experimental import _config as shape_config
 
 from cubepy.dsl.types import ScalarType
-from cubepy.errors import CubeError, DTypeError, TorchError, UnsupportedTorchError
-from cubepy.importers.torch import exported, hidden_state
+from cubepy.errors import CubeError, DTypeError, UnsupportedTorchError
+from cubepy.importers.torch import exported, hidden_state, marks
+from cubepy.importers.torch.assignments import Assignments
 from cubepy.importers.torch.custom_gradients import traced_backward
 from cubepy.importers.torch.dtypes import TORCH_DTYPES
 from cubepy.importers.torch.exported import Trace
+from cubepy.importers.torch.failures import failure
 from cubepy.importers.torch.translation import WRAPPED, UserOps
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
@@ -67,7 +70,7 @@ class Tracer:
     def __init__(self, module: Any, ops: UserOps) -> None:
         self._module, self._ops = _hollow_copy(module), ops
         self._originals = weakref.WeakValueDictionary([*module.named_parameters(), *module.named_buffers()])
-        self.modes: Modes = tuple(each.training for each in module.modules())
+        self._modes: Modes = tuple(each.training for each in module.modules())
         try:
             parameters = list(inspect.signature(module.forward).parameters.values())
         except ValueError:
@@ -90,11 +93,28 @@ class Tracer:
         return given | {name: kwargs[name] for name in sorted(kwargs, key=order.index)}
 
     def _set_modes(self, modes: Modes) -> None:
-        if modes != self.modes and len(set(modes)) == 1:
-            self._module.train(modes[0])  # which may keep a part of it frozen
-        else:
+        """Within the trace, since a model's own `train` may compute something from its weights."""
+        if modes == self._modes:
             for each, mode in zip(self._module.modules(), modes, strict=True):
-                each.training = mode
+                each.training = mode  # one that could not be copied may have been switched since
+            return
+        before = _weights(self._module)
+        with Assignments(self._module) as assignments:
+            if len(set(modes)) == 1:
+                self._module.train(modes[0])  # which may keep a part of it frozen
+            else:
+                for each, mode in zip(list(self._module.modules()), modes, strict=True):
+                    if each.training != mode:
+                        each.train(mode)
+                        each.training = mode
+        after = _weights(self._module)
+        for name in before | after:
+            if before.get(name) != after.get(name) or before[name][0] in assignments.data:
+                raise UnsupportedTorchError(
+                    f"the model's own train() changes `{name}`, so it can run only in the mode in which it was "
+                    "imported. Call .eval() or .train() on the PyTorch module first. Exporting, quantizing and "
+                    "serving need .eval()."
+                )
 
     def trace(
         self,
@@ -111,9 +131,19 @@ class Tracer:
         def call(tensors: list[Any]) -> list[Any]:
             _tell_sizes(tensors, dims)
             seen.append(hidden_state.attributes(self._module))
-            outputs, found["results"], found["changed"] = self._call(arguments, tensors)
+            with Assignments(self._module, tensors) as assignments:
+                outputs, found["results"], found["changed"] = self._call(arguments, tensors)
+            outputs = assignments.finish(outputs)
             seen.append(hidden_state.attributes(self._module))
             return outputs
+
+        def twice(both: list[Any]) -> list[Any]:
+            return list(map(call, both))[1]
+
+        def twice_forgetting(both: list[Any]) -> list[Any]:
+            with hidden_state.restoring(self._module):
+                call(both[0])
+            return call(both[1])
 
         def examples() -> list[Any]:
             return [torch.zeros(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in zip(shapes, dtypes, strict=True)]
@@ -122,15 +152,18 @@ class Tracer:
         with _lock, torch.inference_mode(False), torch.enable_grad(), shape_config.patch(backed_size_oblivious=True):
             program = self._exported(modes, call, examples(), (hints,) if any(dims) else None)
             _guard_squeezes(program.graph)
+            marks.mark_detached_writes(program.graph_module)
             trace = dataclasses.replace(
                 exported.read(program, self._ops, True, self._originals.items()), arguments=arguments, **found
             )
             if assigned := hidden_state.changed(*seen[-2:]):  # most often a cache, or a value to look at
-                twice = self._exported(modes, lambda both: list(map(call, both))[1], [examples(), examples()], None)
+                real = self._exported(modes, twice, [examples(), examples()], None)
                 if counters := hidden_state.counters(*seen[-2:]):
                     raise hidden_state.refusal(counters)
-                if hidden_state.reaches_output(twice.graph, twice.graph_signature.user_inputs[: len(shapes)]):
-                    raise hidden_state.refusal(assigned)
+                as_graph = self._exported(modes, twice_forgetting, [examples(), examples()], None)
+                with warnings.catch_warnings(action="ignore"):
+                    if not hidden_state.compute_the_same(real, as_graph):
+                        raise hidden_state.refusal(assigned)
         return trace
 
     def _call(
@@ -153,18 +186,27 @@ class Tracer:
         return outputs, tree, tuple(changed)
 
     def _exported(self, modes: Modes, call: Any, example: list[Any], sizes: Any) -> Any:
-        was = [each.training for each in self._module.modules()]
+        def in_modes(tensors: list[Any]) -> Any:
+            with self._explaining(), hidden_state.restoring(self._module):  # or PyTorch would print the graph so far
+                self._set_modes(modes)
+                return call(tensors)
+
+        with self._explaining(), warnings.catch_warnings(action="ignore"), traced_backward():
+            return torch.export.export(_Flat(self._module, in_modes), (example,), dynamic_shapes=sizes, strict=False)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            self._set_modes(modes)
-            with warnings.catch_warnings(action="ignore"), traced_backward():
-                return torch.export.export(_Flat(self._module, call), (example,), dynamic_shapes=sizes, strict=False)
+            yield
         except CubeError:
             raise
         except Exception as error:
-            raise TorchError(_failure(self._module, error)) from error
-        finally:
-            for each, mode in zip(self._module.modules(), was, strict=True):
-                each.training = mode
+            raise failure(self._module, error) from error
+
+
+def _weights(module: Any) -> dict[str, tuple[int, int, bool]]:
+    named = *module.named_parameters(), *module.named_buffers()
+    return {name: (id(x), x._version, x.requires_grad) for name, x in named}
 
 
 def _contents(value: Any) -> tuple[trees.Tree, list[int]]:
@@ -190,10 +232,3 @@ def _guard_squeezes(graph: Any) -> None:
             for size in shape if axes is None or not shape else [shape[k] for k in np.ravel(axes)]:
                 if isinstance(size, torch.SymInt) and size.node.hint is not None:
                     bool(size == 1)
-
-
-def _failure(module: Any, error: Exception) -> str:
-    problem = f"torch.export could not trace {type(module).__name__}"
-    if "DataDependent" in type(error).__name__:
-        problem += ", which branches on the values in a tensor. Write that with torch.where or torch.cond"
-    return f"{problem}. {type(error).__name__}: {error}"

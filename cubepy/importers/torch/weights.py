@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import DTypeError, TorchError, UnsupportedTorchError
 from cubepy.importers.torch.dtypes import DTYPES, Place, as_constant, memory_key
+from cubepy.importers.torch.overlaps import overlapping
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.creation import tensor
+
+CHANGE_FIRST = "Change the PyTorch module, and import it again."
+SEPARATE = "Keep one of them and take the view in forward, or give each its own memory with .clone()."
 
 _shared: contextvars.ContextVar[dict[Any, tuple[Any, Tensor]]] = contextvars.ContextVar("cubepy_shared_weights")
 
@@ -38,6 +42,15 @@ class Stored(NamedTuple):
 class Container(Module):
     """Its members can be indexed, as those of PyTorch's containers can."""
 
+    def _is_in_graph(self, name: str) -> bool:
+        """Whether the original may have such an attribute."""
+        return False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and name != "training" and self._is_in_graph(name):
+            raise TorchError(f"setting `{name}` would not change the model's graph. {CHANGE_FIRST}")
+        super().__setattr__(name, value)
+
     def _numbered(self) -> list[Any]:
         return [member for name, member in vars(self).items() if name.isdigit()]
 
@@ -52,6 +65,10 @@ class Weights(Container):
     """One of the model's submodules. It holds weights and a mode, and only the whole model can be called."""
 
     _kind = ""
+    _is_complete = False
+
+    def _is_in_graph(self, name: str) -> bool:
+        return self._is_complete and not name.startswith("_")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise DTypeError(
@@ -110,4 +127,22 @@ def attach(root: Module, stored: Iterable[Stored], place: Place) -> dict[str, Sc
             owner._buffers = {**owner._buffers, last: is_saved}
         setattr(owner, last, made[key][1])
         dtypes[name] = DTYPES[value.dtype]
+    for each in root.modules():
+        if isinstance(each, Weights):
+            each._is_complete = True
     return dtypes
+
+
+def untrainable(stored: Sequence[Stored]) -> dict[str, str]:
+    """By name, why training a weight would not do what it does in PyTorch."""
+    problems = {}
+    for (name, x), (other, y) in overlapping((each.name, each.value) for each in stored):
+        if memory_key(x) != memory_key(y) or type(x) is not type(y):
+            problems[name] = f"`{name}` shares memory with `{other}`, which would not see it trained. {SEPARATE}"
+    for name, x, *_ in stored:
+        if x._backward_hooks or x._post_accumulate_grad_hooks:
+            problems[name] = (
+                f"`{name}` has a hook on its gradient, which is not imported. Remove the hook before you import the "
+                "model, and change the gradient that backward() returns."
+            )
+    return problems

@@ -131,11 +131,11 @@ def _public_name(frame: Any) -> str:
 def _refuse(value: object, need: str, advice: str) -> NoReturn:
     """Names the library's innermost public function, if the user's code did not ask itself."""
     frame: Any = sys._getframe(1)
-    while frame and is_library_file(frame.f_code.co_filename):
-        if name := _public_name(frame):
-            problem = f"`{name}` cannot take the variable size `{value}`. {_FIXED.capitalize()}"
-            break
+    name = ""
+    while frame and is_library_file(frame.f_code.co_filename) and not (name := _public_name(frame)):
         frame = frame.f_back
+    if name and name != "Module.__call__":  # which only runs an imported model's code
+        problem = f"`{name}` cannot take the variable size `{value}`. {_FIXED.capitalize()}"
     else:
         problem = f"`{value}` varies from call to call, so it cannot be {need}. {advice}, or {_FIXED}"
     raise VariableSizeError(f"{user_line()}: {problem}")
@@ -207,7 +207,6 @@ class _Number:
 
     __and__ = __rand__ = _only_when_plain(operator.and_, "masked", "Use `%`")
     __floordiv__ = _only_when_plain(operator.floordiv, "divided as a float with `//`", "Use `math.floor`")
-    __round__ = _only_when_plain(round, "rounded to the nearest", "Use `math.floor`, `math.ceil` or `//`")
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -359,6 +358,12 @@ class Real(_Number):
     def __floor__(self) -> Any:
         top, bottom = self._ratio()
         return top // bottom
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None or current(self) is not self:
+            return round(self._plain("rounded to digits", "Leave out the digits"), digits)
+        top, bottom = self._ratio()
+        return (2 * top + bottom) // (4 * bottom) - (bottom - 2 * top) // (4 * bottom)  # a tie goes to the even one
 
     def __ceil__(self) -> Any:
         top, bottom = self._ratio()

@@ -163,7 +163,7 @@ def test_mistakes_are_named(cpu, shapes, x, y, message):
         (lambda x: x / math.sqrt(x.shape[1]), "cannot be a Python float"),
         (lambda x: x * (x.shape[1] in {1, 2}), "cannot be a key"),
         (lambda x: x * np.ones(3) * np.sqrt(x.shape[1]), "cannot be in a NumPy array"),
-        (lambda x: x * round(x.shape[1] / 2), "cannot be rounded to the nearest"),
+        (lambda x: x * round(x.shape[1] / 2, 1), "cannot be rounded to digits"),
         (lambda x: x * (x.shape[1] & 1), "cannot be masked"),
         (lambda x: cb.unstack(x, 1), "`unstack` cannot take the variable size `length`"),
     ],

@@ -13,6 +13,7 @@ from cubepy.importers.torch.registry import op
 from cubepy.importers.torch.running import run
 from cubepy.runtime.replay.capture import capturing
 from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.backward import Opaque, recording
 from cubepy.tensors.autodiff.custom import custom_op
 from cubepy.tensors.ops import joining, views
 
@@ -74,3 +75,33 @@ def with_gradient(
         return [None if grad is None else views.sum_to(grad, x.shape) for grad, x in zip(found, inputs, strict=True)]
 
     return function(*inputs)
+
+
+@op("cubepy_import::with_history cubepy_import::rewritten", Kind.MOVES)
+def with_history(value: Tensor, old: Tensor) -> Any:
+    @custom_op
+    def function(old: Tensor) -> Tensor:
+        return value.detach()
+
+    function.backward(lambda grad, *unused: grad.astype(old.dtype))
+    return function(old)
+
+
+@op("cubepy_import::hooked", Kind.MOVES)
+def hooked(x: Tensor) -> Tensor:
+    return without_gradient(
+        x,
+        "this gradient passes a hook that the model has on a tensor or a module, which is not imported. Remove the "
+        "hook, or write it as the backward of a torch.autograd.Function.",
+    )
+
+
+@op("cubepy_import::lost", Kind.MOVES)
+def lost(x: Tensor, written: Tensor) -> Tensor:
+    problem = "the model writes a tracked value into the result of detach(), so gradients end there. Clone that first."
+    return Tensor._of(x._node, Opaque(problem)) if written.requires_grad and recording.get() else x
+
+
+def without_gradient(x: Tensor, problem: str) -> Tensor:
+    """A backward pass that reaches it raises."""
+    return Tensor._of(x._node, Opaque(problem)) if x.requires_grad and recording.get() else x

@@ -1,0 +1,181 @@
+"""What a model does besides computing its result: assignments, hooks, flags and its own `train`."""
+
+import copy
+import types
+
+import pytest
+
+import cubepy as cb
+from cubepy.deploy import TorchError, UnsupportedTorchError, load_torch
+from cubepy.errors import ExportError, GradientError
+
+torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from tests.importers.torch.test_module import Of, assert_close, assert_same_gradients  # noqa: E402
+
+
+def model_of(function, **members):
+    torch.manual_seed(0)
+    return Of(function, layer=torch.nn.Linear(3, 3), a=torch.randn(3), b=torch.randn(3), **members)
+
+
+def assigns_buffers(m, x):
+    old, m.a, m.b = m.a, m.b, m.a + x[0]
+    m.last = x  # only to look at
+    return m.layer(x) * old + m.b
+
+
+def assigns_data(m, x):
+    old = m.a.data
+    m.a.data = m.a + x[0]
+    with torch.no_grad():
+        m.layer.weight.data = m.layer.weight.clamp(-0.2, 0.2) * 0.9
+    y = m.layer(x)
+    y.data = y.round()
+    return y * m.a + old
+
+
+def writes_data(m, x):
+    m.layer.weight.data[0].mul_(0.5)
+    y = m.layer(x)
+    m.a.data.mul_(0.5).add_(y[0])
+    m.b.data.copy_(m.layer.bias)
+    z = y * 2
+    z.detach().clamp_(min=0)
+    cut = (y * 3).detach()
+    cut += m.layer.bias
+    return y * y.data + m.a + m.b * m.layer.bias + z + cut
+
+
+def checkpoints(m, x):
+    y = m.layer(x)
+    return m.layer(y + checkpoint(m.layer, y, use_reentrant=True))
+
+
+def caches(m, x):
+    if not hasattr(m, "table"):
+        m.register_buffer("table", torch.arange(3.0) * torch.tensor([1, 2, 3]), persistent=False)
+        m.is_ready = True
+    return m.layer(x) * m.table
+
+
+@pytest.mark.parametrize("function", [assigns_buffers, assigns_data, writes_data, checkpoints, caches])
+def test_each_call_matches_in_gradients_and_state(function, cpu):
+    model = model_of(function)
+    net = load_torch(model, (torch.ones(2, 3),))
+    for _ in range(3):
+        assert_same_gradients(net, model, torch.randn(2, 3))
+        for name, value in model.state_dict().items():
+            assert_close(net.state_dict()[name], value)
+
+
+def test_an_assigned_buffer_is_a_bundles_state(cpu, tmp_path):
+    def function(m, x):
+        old, m.total = m.total, m.total + x
+        return old
+
+    cb.deploy.export(Of(function, total=torch.zeros(1)), (x := torch.ones(1),), tmp_path / "sum.cube")
+    bundle = cb.deploy.load(tmp_path / "sum.cube")
+    assert [bundle(x.numpy()).item() for _ in range(3)] == [0, 1, 2]
+
+
+def test_state_that_a_graph_cannot_follow_is_refused(cpu):
+    def first(m, x):
+        if not m.flags.done:
+            m.a.add_(1)
+            m.flags.done = True
+        return x + m.a
+
+    def grows(m, x):
+        m.a = torch.cat([m.a, m.b])
+        return x + m.a.sum()
+
+    flagged, x = model_of(first, flags=types.SimpleNamespace(done=False)), torch.ones(3)
+    for model, name in ((flagged, "flags"), (model_of(grows), "a")):
+        with pytest.raises(UnsupportedTorchError, match=f"keeps state from call to call in `{name}`"):
+            load_torch(model, (x,))
+    flagged(x)
+    assert_close(load_torch(flagged)(x), flagged(x))
+    viewing = Of(lambda m, x: m.whole.add_(1)[0] + m.part, whole=(whole := torch.zeros(6)), part=whole[:3])
+    with pytest.raises(UnsupportedTorchError, match="writes `whole`, which shares memory with `part`"):
+        load_torch(viewing)(x)
+
+
+def test_a_gradient_through_a_hook_raises(cpu):
+    def hooks(m, x):
+        y = m.layer(x)
+        before = y * 2
+        if y.requires_grad:
+            y.register_hook(torch.neg)
+        return before
+
+    on_weight, on_module, x = model_of(lambda m, x: m.layer(x)), model_of(lambda m, x: m.layer(x)), torch.ones(3)
+    on_weight.layer.weight.register_hook(torch.neg)
+    on_module.layer.register_full_backward_pre_hook(lambda module, grads: (-grads[0],))
+    for model in (model_of(hooks), on_weight, on_module):
+        assert_close(y := load_torch(model)(x), model(x))
+        with pytest.raises(GradientError, match="hook"):
+            y.sum().backward()
+
+
+def test_a_write_to_a_detached_view_gives_no_wrong_gradient(cpu):
+    def function(m, x):
+        cut = m.layer(x).view(3, 2).detach()
+        cut += m.layer.bias[:2]
+        return cut.T + m.layer(x)
+
+    model, x = model_of(function), torch.ones(2, 3)
+    assert_close(y := load_torch(model)(x), model(x))
+    with pytest.raises(GradientError, match="Clone that first"):
+        y.sum().backward()
+
+
+class Merging(torch.nn.Linear):
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+
+class Folding(torch.nn.Linear):
+    def train(self, mode=True):
+        self.folded = None if mode else self.weight * 2
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ (self.weight if self.training else self.folded)
+
+
+def test_a_models_own_train_may_read_weights_and_not_write_them(cpu, tmp_path):
+    model, x = Merging(3, 3), torch.ones(1, 3)
+    with pytest.raises(UnsupportedTorchError, match=r"own train\(\) changes `weight`"):
+        cb.deploy.export(model, (x,), tmp_path / "merged.cube")
+    assert_close(load_torch(model.eval())(x), model(x))
+    model = Folding(3, 3)
+    assert_close(load_torch(model).eval()(x), copy.deepcopy(model).eval()(x))
+
+
+def test_settings_cannot_be_changed_and_examples_must_differ(cpu):
+    net, x = load_torch(Of(lambda m, x: m.drop(x) * m.scale, drop=torch.nn.Dropout(), scale=2)), torch.ones(2)
+    for owner, name in ((net.drop, "p"), (net, "scale")):
+        with pytest.raises(TorchError, match=f"setting `{name}` would not change"):
+            setattr(owner, name, 0.0)
+    model = Of(lambda m, x, y: x - 2 * y)
+    with pytest.raises(TorchError, match="exported with one tensor as both"):
+        load_torch(torch.export.export(model, (x, x)))
+    assert load_torch(torch.export.export(model, (x, x.clone())))(x, x * 5).tolist() == [-9, -9]
+
+
+def test_errors_name_the_cause_and_a_way_out(cpu, tmp_path, capfd):
+    with pytest.raises(TorchError, match=r"`0` \(BatchNorm1d\) branches .* Give it a momentum"):
+        load_torch(torch.nn.Sequential(torch.nn.BatchNorm1d(3, momentum=None)), (x := torch.ones(4, 3),))
+    assert "def forward" not in capfd.readouterr().err
+    model, path = Of(lambda m, x: x.squeeze(0) * round(x.shape[0] / 2)), tmp_path / "rows.cube"
+    with pytest.raises(ExportError, match=r"test_side_effects\.py:\d+: .* min=2"):
+        cb.deploy.export(model, (x,), path, dynamic_shapes={"x": {0: cb.Dim("rows", max=9)}})
+    cb.deploy.export(model, (x,), path, dynamic_shapes={"x": {0: cb.Dim("rows", min=2, max=9)}})
+    bundle = cb.deploy.load(path)
+    for rows in range(2, 10):
+        assert_close(bundle((x := torch.ones(rows, 3)).numpy()), model(x))
