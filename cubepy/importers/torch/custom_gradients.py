@@ -6,9 +6,8 @@ depend on those into a program of their own.
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from cubepy.importers.torch import marks
 from cubepy.importers.torch.graph import Program, Slot, Step, slots_in
+from cubepy.importers.torch.interception import intercepted
 
 _library = torch.library.Library("cubepy_import", "FRAGMENT")
 _library.define("cotangent(Tensor result) -> Tensor")
@@ -81,29 +81,19 @@ def _applied(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
-@contextlib.contextmanager
-def traced_backward() -> Iterator[None]:
-    """PyTorch has no hook for `Function.apply`, so for this block and thread its base class has another."""
-    thread = threading.get_ident()
+def _handled(function: Any, proceed: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if function is CheckpointFunction:  # which only saves memory
+        return args[0](*args[2:])
+    if function is BackwardHookFunction:
+        for each in filter(_is_float, args):
+            marks.hook(each)
+        return proceed()
+    is_own = function.__module__.startswith(("torch._library", "torch._functorch", "torch.utils.checkpoint"))
+    return proceed() if is_own or not torch.is_grad_enabled() else _applied(function, args, kwargs)
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        is_traced = threading.get_ident() == thread
-        if is_traced and function is CheckpointFunction:  # which only saves memory
-            return args[0](*args[2:])
-        if is_traced and function is BackwardHookFunction:
-            for each in filter(_is_float, args):
-                marks.hook(each)
-            is_traced = False
-        is_own = function.__module__.startswith(("torch._library", "torch._functorch", "torch.utils.checkpoint"))
-        if is_own or not is_traced or not torch.is_grad_enabled():
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-        return _applied(function, args, kwargs)
 
-    _SingleLevelFunction.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        del _SingleLevelFunction.apply
+def traced_backward() -> AbstractContextManager[None]:
+    return intercepted(_handled)
 
 
 def set_apart(steps: list[Step]) -> list[Step]:

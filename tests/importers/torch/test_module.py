@@ -141,16 +141,34 @@ class Reversed(torch.autograd.Function):
         return -ctx.factor * grad * ctx.saved_tensors[0].cos(), None
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor=3.0):
+        with torch.no_grad():
+            return x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[1]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.factor * grad, None
+
+
 def test_gradients_stop_and_turn_where_they_do_in_pytorch(cpu):
+    scaled, forward = Scaled.apply, vars(Scaled)["forward"]
+
     def function(m, x):
         y = m.layer(x)
         with torch.no_grad():
             frozen = y.exp()
-        return y * frozen + y.detach() * y + Reversed.apply(y * 3, 0.5)
+        return y * frozen + y.detach() * y + Reversed.apply(y * 3, 0.5) + scaled(scaled(y)) * y
 
     model, x = Of(function, layer=torch.nn.Linear(3, 3)), torch.randn(2, 3)
     assert_same_gradients(load_torch(model, (x,)), model, x)
     assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+    assert vars(Scaled)["forward"] is forward
 
 
 def test_a_tracked_tensor_that_is_written_unseen_gives_no_wrong_gradient(cpu):
