@@ -27,7 +27,6 @@ from cubepy.deploy.format.contents import (
 from cubepy.deploy.format.source import BLOCK_BYTES
 from cubepy.deploy.work import work_of
 from cubepy.dsl.ir.nodes import TOKEN_PARAMETER
-from cubepy.runtime.program import Program
 from cubepy.runtime.replay.memory import share_buffers
 from cubepy.runtime.replay.plan import Dispatch, Plan
 from cubepy.runtime.sizes.dims import Dim
@@ -39,7 +38,7 @@ from cubepy.runtime.sizes.table import Table
 class Unlinked:
     """Its plan has programs, a buffer for each value, and bytes as its constants."""
 
-    plan: Plan[Program]
+    plan: Plan
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     state: Mapping[int, int] = field(default_factory=dict)  # for a plan's buffer, its number in the bundle's state
@@ -125,7 +124,7 @@ class _Linker:
             self.buffers.append(holding(Kind.WEIGHT, data))
         return self._weights[data]
 
-    def step(self, dispatch: Dispatch[Program], places: Mapping[int, int], table: Table) -> Step:
+    def step(self, dispatch: Dispatch, places: Mapping[int, int], table: Table) -> Step:
         program, scalars = dispatch.program, dispatch.scalars.copy()
         if program.pipeline not in self.kernels:
             self.kernels.append(program.pipeline)

@@ -22,7 +22,6 @@ from cubepy.dsl.types import U8, to_storage
 from cubepy.errors import ExportError, TraceError, VariableSizeError
 from cubepy.nn.inference import Substitutes
 from cubepy.runtime.device import Device, queue_of
-from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.capture import Slot
 from cubepy.runtime.replay.folding import fold
@@ -196,7 +195,7 @@ def _stored(tensor: Tensor) -> bytes:
     return to_storage(tensor.numpy(), tensor.dtype).tobytes()
 
 
-def _folded(plan: Plan[Program], state: Collection[int]) -> Plan[Program]:
+def _folded(plan: Plan, state: Collection[int]) -> Plan:
     """What depends on weights alone is done now, on `cpu`, so that the file is the same whatever GPU is here."""
     once, each_call = fold(plan, state)
     specs = tuple(TensorSpec(str(slot), (plan.sizes[slot],), U8) for slot in once.outputs)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from cubepy.errors import ExportError
-from cubepy.runtime.program import COPY, Program
+from cubepy.runtime.program import COPY
 from cubepy.runtime.replay.plan import Dispatch, Plan
 
 
@@ -20,7 +20,7 @@ def require_separate(written: Collection[Any], read: Collection[Any]) -> None:
             )
 
 
-def store_finals(plan: Plan[Program], finals: Mapping[int, int], held: Collection[int]) -> None:
+def store_finals(plan: Plan, finals: Mapping[int, int], held: Collection[int]) -> None:
     """Makes each buffer of state end with the value that `finals` has for it. `held` are all weights and state."""
     finals = {own: final for own, final in finals.items() if own != final}
     _compute_in_place(plan, finals, {*held, *plan.inputs, *plan.constants})
@@ -39,7 +39,7 @@ def store_finals(plan: Plan[Program], finals: Mapping[int, int], held: Collectio
         copy(saved.get(final, final), own)
 
 
-def _compute_in_place(plan: Plan[Program], finals: dict[int, int], given: Collection[int]) -> None:
+def _compute_in_place(plan: Plan, finals: dict[int, int], given: Collection[int]) -> None:
     """A new value that is begun after the last use of the old one needs no buffer of its own."""
     uses = [(buffer, k) for k, dispatch in enumerate(plan.dispatches) for buffer in dispatch.buffers]
     first, last, wanted = dict(reversed(uses)), dict(uses), {*plan.outputs, *finals.values()}

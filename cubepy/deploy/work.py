@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from cubepy.deploy.format.contents import Kernel
 from cubepy.runtime.profiling.metadata import metadata_in
-from cubepy.runtime.program import Program
 from cubepy.runtime.replay.plan import Dispatch
 
 _FLOPS_PER_BYTE = 8  # that a phone does in the time that it moves one
@@ -12,7 +11,7 @@ _FLOPS_PER_BYTE = 8  # that a phone does in the time that it moves one
 _PRODUCT_UNIT, _PLAIN_UNIT = 1 << 16, 1 << 9
 
 
-def work_of(dispatch: Dispatch[Program]) -> int:
+def work_of(dispatch: Dispatch) -> int:
     stated = metadata_in(dispatch.scalars)
     return stated.flops + _FLOPS_PER_BYTE * stated.bytes
 

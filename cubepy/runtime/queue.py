@@ -190,7 +190,7 @@ class Queue(Destination):
         held.append(self.upload(np.frombuffer(program.pack(scalars), np.uint8)))
         return pipeline, [*allocations, held[-1].allocation], b""
 
-    def prerecord(self, dispatches: Sequence[Dispatch[Program]], allocations: Any, held: list[Any]) -> Recording:
+    def prerecord(self, dispatches: Sequence[Dispatch], allocations: Any, held: list[Any]) -> Recording:
         """`allocations[k]` is that of a plan's buffer `k`."""
         held, described = [*held], []
         with self.lock:

@@ -8,6 +8,7 @@ import cubepy as cb
 from cubepy import Array, f16, f32, i32, nn
 
 FORMAT_1 = Path(__file__).with_name("format_1.cube")
+FORMAT_2 = Path(__file__).with_name("format_2.cube")
 
 
 @cb.elementwise
@@ -109,3 +110,15 @@ def assert_same(found, expected, tolerance=2e-5):
     for name, array in expected.items():
         assert found[name].shape == array.shape
         np.testing.assert_allclose(found[name].astype(np.float64), array, rtol=0, atol=tolerance, err_msg=name)
+
+
+def export_running_total(path):
+    """What `format_2.cube` was exported from: two entries, state, a dim, a branch on it, and random numbers."""
+    total = cb.tensor([1.0, 2.0])
+
+    def add(x):
+        total[...] += x.sum(0) if x.shape[0] > 2 else -x.sum(0)
+        return x[1:] * 2
+
+    entries, shapes = {"add": add, "noisy": lambda: total + cb.uniform(2)}, {"add": {"x": {0: cb.Dim("rows", max=9)}}}
+    cb.deploy.export(entries, {"add": np.zeros((3, 2)), "noisy": ()}, path, dynamic_shapes=shapes)

@@ -224,3 +224,24 @@ def test_a_file_may_pass_4_gib(name, tmp_path):
         file.write(data[start:])
     (found,) = players.find(name).run(path, [Call("peek", {})])
     assert np.array_equal(found["weight"], probes.WEIGHT)
+
+
+@pytest.mark.parametrize("name", PLAYERS)
+def test_a_stored_bundle_of_format_2(name):
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    calls = [
+        Call("add", {"x": x}),
+        Call("add", {"x": x[:1]}),
+        Seed(7),
+        Call("noisy", {}),
+        RESET,
+        Seed(7),
+        Call("noisy", {}),
+    ]
+    doubled, nothing, _, noisy, _, _, after_reset = players.find(name).run(models.FORMAT_2, calls)
+    with cb.device("cpu"):
+        cb.seed(7)
+        noise = cb.uniform(2).numpy()
+    np.testing.assert_array_equal(doubled["output"], 2 * x[1:])
+    assert nothing["output"].shape == (0, 2)
+    np.testing.assert_allclose([noisy["output"], after_reset["output"]], np.add(noise, [[13, 17], [1, 2]]), rtol=1e-6)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from cubepy.runtime.program import Program
 from cubepy.runtime.replay.plan import Dispatch, Plan, accesses
 
 SMALL_BYTES = 4096  # of a value that may as well live longer
 
 
-def in_levels(plan: Plan[Program]) -> list[list[Dispatch[Program]]]:
+def in_levels(plan: Plan) -> list[list[Dispatch]]:
     """A dispatch with small results goes as early as it can. The others keep their order, which saves memory."""
     if plan.external or any(each.program.prints for each in plan.dispatches):  # whose order the buffers do not show
         return [[dispatch] for dispatch in plan.dispatches]
-    levels: dict[int, list[Dispatch[Program]]] = defaultdict(list)
+    levels: dict[int, list[Dispatch]] = defaultdict(list)
     after_write: dict[int, int] = defaultdict(int)  # by buffer, the first level that may read it
     after_use: dict[int, int] = defaultdict(int)  # and that may write it
     latest_large = 0

@@ -46,7 +46,7 @@ class Capture:
         self.constant_slots = constant_slots  # those of the state that has not been written so far
         self.constant_arguments: set[int] = set()  # slots that most runs are expected to give the same value
         self.queue: Any = None  # the `Destination` of all its work
-        self.plan: Plan[Program] = Plan()
+        self.plan: Plan = Plan()
         self.label = ""  # of the ops being captured
         self.ledger = Ledger()
         self.senders: list[Sender] = []  # of the dispatches that can report

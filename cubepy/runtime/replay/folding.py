@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.runtime.pool import Buffer
-from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.replay.plan import Dispatch, Plan, accesses
 from cubepy.runtime.replay.replay import Replay
@@ -16,7 +15,7 @@ from cubepy.runtime.replay.replay import Replay
 _SMALL_BYTES = 16 << 10  # by which a folded dispatch may grow its data; packed weights stay packed
 
 
-def _may_fold(dispatch: Dispatch[Program], sizes: list[int], may_grow: Collection[int]) -> bool:
+def _may_fold(dispatch: Dispatch, sizes: list[int], may_grow: Collection[int]) -> bool:
     """A fault must be raised, and a print printed, in every call."""
     read, written = (sum(sizes[buffer] for buffer in buffers) for buffers in accesses(dispatch))
     return not dispatch.program.reports and (
@@ -24,9 +23,7 @@ def _may_fold(dispatch: Dispatch[Program], sizes: list[int], may_grow: Collectio
     )
 
 
-def fold(
-    plan: Plan[Program], updated: Collection[int] = (), may_grow: Collection[int] = ()
-) -> tuple[Plan[Program], Plan[Program]]:
+def fold(plan: Plan, updated: Collection[int] = (), may_grow: Collection[int] = ()) -> tuple[Plan, Plan]:
     """What runs once, and the rest, whose state ends with the first's outputs. Each call changes `updated` state.
 
     What reads a buffer that `may_grow` is folded however large its results are.
@@ -56,7 +53,7 @@ def fold(
 class FoldedConstants:
     """Keeps the outputs of what runs once, and runs it again when a value that it read has been replaced."""
 
-    def __init__(self, queue: Queue, once: Plan[Program]) -> None:
+    def __init__(self, queue: Queue, once: Plan) -> None:
         used = once.used
         self._read = [k for k, buffer in enumerate(once.state) if buffer in used]
         self._replay = Replay(queue, once, staged=())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from cubepy.runtime.program import COPY, Program
+from cubepy.runtime.program import COPY
 from cubepy.runtime.replay.plan import Plan
 
 
-def elide_copies(plan: Plan[Program], finals: Mapping[int, int], wanted: Collection[int]) -> dict[int, int]:
+def elide_copies(plan: Plan, finals: Mapping[int, int], wanted: Collection[int]) -> dict[int, int]:
     """Drops each chain of copies from an input to its final value, if nothing needs a buffer once it is copied.
 
     `finals` has the buffer of each input's final value, and `wanted` all that are read after a run. The inputs become

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from cubepy.runtime.replay.barrier_schedule import SMALL_BYTES
 from cubepy.runtime.replay.plan import Dispatch
 
 
 def share_buffers(
-    levels: Sequence[Sequence[Dispatch[Any]]], sizes: Sequence[int], apart: Collection[int]
+    levels: Sequence[Sequence[Dispatch]], sizes: Sequence[int], apart: Collection[int]
 ) -> tuple[dict[int, int], list[int]]:
     """For each of a plan's buffers that is not set apart, a block that no live one has; and those blocks' sizes."""
     lives: dict[int, int] = {}  # a bit for each dispatch from a buffer's first use to its last

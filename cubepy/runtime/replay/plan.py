@@ -6,16 +6,14 @@ The scheduler makes one for each graph, `cb.jit` and export for a whole function
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cubepy.runtime.program import COPY, Program
 from cubepy.runtime.sizes.symbols import highest
 
-P = TypeVar("P")  # a `Program`; in a bundle, the number of a kernel
 
-
-class Dispatch(NamedTuple, Generic[P]):
-    program: P
+class Dispatch(NamedTuple):
+    program: Program
     buffers: tuple[int, ...]
     scalars: list[Any]
     cubes: Any  # their number, which may be a `Size`, or a raw kernel's `RawLaunch`
@@ -23,11 +21,11 @@ class Dispatch(NamedTuple, Generic[P]):
 
 
 @dataclass(repr=False, eq=False)
-class Plan(Generic[P]):
+class Plan:
     """`kernels` names each dispatch of a call, and `memory` is the bytes of its temporaries and results."""
 
     sizes: list[int] = field(default_factory=list)  # of each buffer, in bytes, at their upper bounds
-    dispatches: list[Dispatch[P]] = field(default_factory=list)
+    dispatches: list[Dispatch] = field(default_factory=list)
     inputs: tuple[int, ...] = ()  # buffers that each run is given
     outputs: tuple[int, ...] = ()
     state: tuple[int, ...] = ()  # inputs that most runs have in common, such as weights
@@ -58,11 +56,11 @@ class Plan(Generic[P]):
     __repr__ = __str__
 
 
-def _name(dispatch: Dispatch[Any]) -> str:
+def _name(dispatch: Dispatch) -> str:
     return f"{dispatch.program}: {dispatch.label}" if dispatch.label else str(dispatch.program)
 
 
-def accesses(dispatch: Dispatch[Program]) -> tuple[set[int], set[int]]:
+def accesses(dispatch: Dispatch) -> tuple[set[int], set[int]]:
     """The buffers that it only reads, and those that it writes."""
     written = {dispatch.buffers[k] for k, _ in dispatch.program.writes}
     return set(dispatch.buffers) - written, written

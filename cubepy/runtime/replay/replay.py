@@ -15,7 +15,6 @@ import numpy as np
 
 from cubepy.dsl.types import HostArray
 from cubepy.runtime.pool import Buffer, size_class
-from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue, Recording
 from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.replay.barrier_schedule import in_levels
@@ -37,9 +36,7 @@ class Replay:
     whose size varies, or each result would hold the memory of the largest.
     """
 
-    def __init__(
-        self, queue: Queue, plan: Plan[Program], staged: Collection[int], sizing: Sizing | None = None
-    ) -> None:
+    def __init__(self, queue: Queue, plan: Plan, staged: Collection[int], sizing: Sizing | None = None) -> None:
         levels, sizes, used = in_levels(plan), plan.sizes, plan.used
         self._queue, self._dispatches, self._sizes = queue, [each for level in levels for each in level], sizes
         copied = {slot for slot in staged if slot in used and sizes[slot] <= _MAX_COPIED_BYTES} - {*plan.overwritten}

@@ -14,7 +14,6 @@ import numpy as np
 
 from cubepy.backends.raw import RawLaunch
 from cubepy.dsl.types import HostArray
-from cubepy.runtime.program import Program
 from cubepy.runtime.replay.plan import Dispatch, Plan
 from cubepy.runtime.sizes.expressions import compiled
 from cubepy.runtime.sizes.ranges import spread_over
@@ -52,7 +51,7 @@ class Sizing:
     def __init__(
         self,
         symbols: Symbols,
-        plan: Plan[Program],
+        plan: Plan,
         ports: Mapping[int, int],
         shapes: Sequence[Sequence[int]],
         cores: int,
@@ -87,7 +86,7 @@ class Sizing:
         guards, *values = self._evaluate(dims)
         return values[len(values) - self._shape_count :] if all(guards) else None
 
-    def dispatches(self, planned: Sequence[Dispatch[Program]], sizes: RunSizes) -> list[Dispatch[Program]]:
+    def dispatches(self, planned: Sequence[Dispatch], sizes: RunSizes) -> list[Dispatch]:
         """Those that run at these sizes, with plain numbers."""
         found, evaluator = [], self._symbols.evaluator(sizes.dims)
         for program, buffers, scalars, cubes, label in planned:

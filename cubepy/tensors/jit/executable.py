@@ -110,10 +110,8 @@ class Executable:
         assert self._symbols is not None
         if (sizes := self._sizing.at(dims)) is None:
             return None
-        tree = self._fixed.tree
-        return _Form(
-            sizes, sizes.shapes, substituted(tree, self._symbols.evaluator(dims)) if self._gives_sizes else tree
-        )
+        tree = substituted(self._fixed.tree, self._symbols.evaluator(dims)) if self._gives_sizes else self._fixed.tree
+        return _Form(sizes, sizes.shapes, tree)
 
     def result_shapes(self, dims: tuple[int, ...]) -> list[Shape] | None:
         shapes = None if self._symbols is None else self._sizing.shapes_at(dims)

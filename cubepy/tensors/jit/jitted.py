@@ -54,7 +54,7 @@ class Jitted:
         self._function = function
         self._shapes = None if dynamic_shapes is None else DynamicShapes(function, dynamic_shapes)
         self._executables: list[tuple[Any, Executable]] = []  # with their keys, the most recently used first
-        self._last: Plan[Any] | None = None
+        self._last: Plan | None = None
         self._is_exact = is_exact  # whether even its counts and logs must come out as they would without a plan
         self._wasted, self._why_wasted = 0, ""  # plans in a row
         self._on_state: Callable[[], None] | None = None  # called before a plan that writes what it reaches
@@ -62,7 +62,7 @@ class Jitted:
         self._lock = threading.RLock()
 
     @property
-    def plan(self) -> Plan[Any] | None:
+    def plan(self) -> Plan | None:
         """That of the last call."""
         return self._last
 

@@ -69,9 +69,8 @@ def _run_tasks(queue: Queue, roots: list[Node], capture: Capture | None) -> None
     order = [*places]
     constant = _NOTHING if capture is None else _constant_places(order, capture)
     tunes = capture is not None and tunes_by_default(queue)
-    make = (
-        _schedule if capture is None or planning.get() is None else _schedule.__wrapped__
-    )  # no other trace has these symbols
+    # No other trace has this one's symbols, so its schedules are not worth keeping.
+    make = _schedule if capture is None or planning.get() is None else _schedule.__wrapped__
     further, tasks, settled, aliases, left_pending, has_numbers = make(
         queue, tuple(structure), references(order), tuple(map(places.get, roots)), constant, tunes
     )

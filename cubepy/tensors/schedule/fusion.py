@@ -166,10 +166,8 @@ def _gemv_can_take(prologue: Group, home: Group, limits: Limits) -> bool:
 
 def _fits(limits: Limits, *groups: Group) -> bool:
     """Whether one kernel can hold them. Variable sizes take a buffer too."""
-    buffers = sum(each.buffers() for each in groups)
-    return sum(
-        len(each.stages) for each in groups
-    ) <= _MAX_FUSED and buffers <= limits.max_buffers - RESERVED_BUFFERS - (planning.get() is not None)
+    buffers = sum(each.buffers() for each in groups) + RESERVED_BUFFERS + (planning.get() is not None)
+    return sum(len(each.stages) for each in groups) <= _MAX_FUSED and buffers <= limits.max_buffers
 
 
 def _row_length(op: Op, limits: Limits) -> int | None:
@@ -200,12 +198,8 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
             stage, grown.length = Stage.ROW, length
         wanted.add(stage)
     stage = wanted.pop()
-    if (
-        wanted
-        or stage is None
-        or (stage is Stage.BEFORE and stored)
-        or highest(grown.length or 0) > longest_row(limits)
-    ):
+    is_too_long = highest(grown.length or 0) > longest_row(limits)
+    if wanted or stage is None or (stage is Stage.BEFORE and stored) or is_too_long:
         return None
 
     is_plain = grown.anchor is None and grown.length is None

@@ -19,7 +19,7 @@ class Recorder(Stream):
 
     def __init__(self, queue: Queue, input_sizes: list[int]) -> None:
         self.queue = queue
-        self.plan: Plan[Program] = Plan(input_sizes, inputs=tuple(range(len(input_sizes))))
+        self.plan: Plan = Plan(input_sizes, inputs=tuple(range(len(input_sizes))))
 
     def allocate(self, size: int) -> int:
         return self.plan.add_buffer(size)
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 Prepared = tuple[Program, Callable[[list[Any]], Sequence[Any]], list[Any], int, list[tuple[int, int]]]
 
 
-def prepared(dispatch: Dispatch[Program]) -> Prepared:
+def prepared(dispatch: Dispatch) -> Prepared:
     """With a function that picks its buffers, and for each scalar that is a constant node's number, both places."""
     program, buffers, scalars, cubes, _ = dispatch
     pick = operator.itemgetter(*buffers if len(buffers) > 1 else [slice(buffers[0], buffers[0] + 1)])
