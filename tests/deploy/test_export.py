@@ -239,7 +239,7 @@ class Remembering(nn.Module):
         (Remembering, {}, "changes its own state"),
         (lambda x: None, {}, "must return tensors"),
         (lambda x: (x, 3), {}, "returned a int"),
-        (lambda x: cb.unstack(x), {"batch_sizes": [2]}, "depends on the batch size"),
+        (lambda x: cb.unstack(x), {"batch_sizes": [2]}, "outputs depends on the sizes"),
         (lambda x: x, {"batch_sizes": 4}, "list of positive integers"),
         (lambda x: x, {"batch_sizes": [0]}, "list of positive integers"),
         (lambda x: x[:, 0] + 1, {"batch_sizes": [1 << 24]}, "`x` .* 268,435,456 bytes, and the portable profile"),
