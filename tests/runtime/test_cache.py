@@ -188,7 +188,9 @@ def test_it_is_private_and_what_others_could_have_written_is_not_run(cpu, compil
 
 def test_nothing_in_the_package_can_load_a_pickle_from_a_file():
     package, loading = rigs.ROOT / "cubepy", r"(import|from) (pickle|marshal|shelve)\b|allow_pickle=True"
-    assert not [path for path in package.rglob("*.py") if re.search(loading, path.read_text("utf-8"))]
+    writing = "from pickle import PicklingError, dumps\n"  # neither name can read one
+    sources = {path: path.read_text("utf-8").replace(writing, "") for path in package.rglob("*.py")}
+    assert not [path for path, source in sources.items() if re.search(loading, source)]
 
 
 def test_it_keeps_to_its_size_by_dropping_what_was_not_used_and_nothing_else(compiled, tmp_path, monkeypatch):

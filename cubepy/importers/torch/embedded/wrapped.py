@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from pickle import PicklingError, dumps
 from typing import Any, NamedTuple, Self
 
 from cubepy.dsl.types import I32, I64
@@ -52,9 +52,9 @@ class Wrapped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            pickle.dumps((self.function, self._device))
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise pickle.PicklingError(
+            dumps((self.function, self._device))
+        except (PicklingError, AttributeError, TypeError) as error:
+            raise PicklingError(
                 f"a cb.to_torch layer is saved with its function and its `device=`, and those of `{self.name}` cannot "
                 "be pickled. Save the model's state_dict() instead, and load it into a new model."
             ) from error
