@@ -126,7 +126,7 @@ def test_tiled_attention_keeps_a_nan_and_an_infinity_where_they_belong(rng):
 def kinds_offered(limits):
     offered, real = [], matmul.choices
 
-    def choices(problem, _):
+    def choices(problem, *_):
         offered.extend(real(problem._replace(sizes=problem.sizes._replace(rows=999, columns=999, depth=999)), limits))
         return [matmul.Choice(REGISTER_TILINGS[-1], 1)]
 
