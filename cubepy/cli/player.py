@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import importlib.resources
+from collections.abc import Iterator
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,24 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--force", action="store_true", help="replace files that are there and differ")
 
 
+def _files(source: Traversable, target: Path) -> Iterator[tuple[Path, bytes]]:
+    if source.is_file():
+        yield target, source.read_bytes()
+    else:
+        for each in source.iterdir():
+            yield from _files(each, target / each.name)
+
+
 def _write_player(options: argparse.Namespace) -> None:
-    sources = (importlib.resources.files("cubepy") / "deploy" / "players" / options.kind).iterdir()
-    files = {options.folder / source.name: source.read_bytes() for source in sources}
-    changed = sorted(path.name for path, data in files.items() if path.exists() and path.read_bytes() != data)
+    files = dict(_files(importlib.resources.files("cubepy") / "deploy" / "players" / options.kind, options.folder))
+    changed = sorted(
+        path.relative_to(options.folder).as_posix()
+        for path, data in files.items()
+        if path.exists() and path.read_bytes() != data
+    )
     if changed and not options.force:
         raise ArgumentError(f"{options.folder} has its own {', '.join(changed)}. Use another folder, or --force.")
-    options.folder.mkdir(parents=True, exist_ok=True)
     for path, data in sorted(files.items()):
+        path.parent.mkdir(parents=True, exist_ok=True)
         drafts.replace(path, [data])
         print(f"wrote {path}")

@@ -143,7 +143,7 @@ def test_inspect_and_bench(command, monkeypatch):
 @pytest.mark.parametrize(("kind", "edited"), [("c", "CMakeLists.txt"), ("web", "index.html")])
 def test_a_player_is_written_and_never_over_other_work(command, kind, edited):
     def files(folder):
-        return {path.name: path.read_bytes() for path in folder.iterdir()}
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     folder, shipped = Path("app/cubepy"), files(rigs.ROOT / "cubepy/deploy/players" / kind)
     for _ in range(2):
