@@ -36,6 +36,14 @@ def cluster(tmp_path_factory):
     ray.shutdown()
 
 
+@pytest.fixture(autouse=True)
+def no_applications_left():
+    """One that a failed test left would hold the processors, and the next would wait for them for ever."""
+    yield
+    for name in serve.status().applications:
+        serve.delete(name)
+
+
 def network():
     cb.seed(0)
     return nn.Sequential(nn.Linear(5, 4), nn.Dropout(0.5), nn.Tanh())
@@ -66,13 +74,17 @@ def test_two_replicas_answer_as_the_local_model_does_and_outlive_one_being_kille
             assert kind == "cpu"
         return {pid for _, pid, _ in answers}
 
+    def two_replicas():
+        seen = set()  # Ray may send a whole round to one
+        until(lambda: seen.update(replicas_that_answer()) or len(seen) == 2, PATIENCE)
+        return seen
+
     with cb.device("cpu"):
         weights = {name: value.numpy() for name, value in network().state_dict().items()}
     handle = serve.run(ray_deployment(build, num_replicas=2, device="cpu"), name="built", route_prefix="/built")
-    until(lambda: len(replicas_that_answer()) == 2, PATIENCE)
-    killed, survivor = replicas_that_answer()
+    killed, survivor = two_replicas()
     with pytest.raises(ValueError, match="6"):
-        handle.remote(np.ones((1, 6))).result()
+        handle.remote(np.ones((1, 6))).result(timeout_s=PATIENCE)
     assert exchange(ADDRESS, "/built/v2")[0] == 404
 
     os.kill(killed, signal.SIGSTOP)  # so that it dies with requests on their way to it
@@ -82,9 +94,7 @@ def test_two_replicas_answer_as_the_local_model_does_and_outlive_one_being_kille
         with contextlib.suppress(ray.exceptions.RayActorError):
             close(response.result(timeout_s=PATIENCE)[0], local[k : k + 1])
     until(lambda: not Path(f"/proc/{killed}").exists())
-    assert survivor in replicas_that_answer()
-    until(lambda: len(replicas_that_answer() - {killed}) == 2, PATIENCE)  # Ray has replaced it
-    serve.delete("built")
+    assert two_replicas() & {killed, survivor} == {survivor}  # Ray has replaced it
 
 
 def test_the_deployment_in_the_docs_runs_on_the_assigned_gpu_and_speaks_the_protocol(names):
@@ -98,7 +108,6 @@ def test_the_deployment_in_the_docs_runs_on_the_assigned_gpu_and_speaks_the_prot
     row = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": names["x"][0].tolist()}
     large = json.dumps({"inputs": [row]}).ljust(1 << 20)  # for which the replica starts a process
     close(exchange(ADDRESS, "/v2/models/model/infer", large)[1]["outputs"][0]["data"], names["wanted"][0])
-    serve.delete("default")
 
 
 def test_the_predictor_in_the_docs(names):
