@@ -13,6 +13,8 @@ from torch.utils import _pytree as pytree
 from cubepy.errors import UnsupportedTorchError
 from cubepy.importers.torch import hidden_state, marks
 
+_TRACKING = torch.Tensor.requires_grad.__get__, torch.Tensor.grad_fn.__get__, torch.Tensor.is_leaf.__get__
+
 
 class _GradFn:
     """Stands for a tensor's `grad_fn`, to see the hooks that it gets."""
@@ -41,6 +43,7 @@ class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._module, self._buffers = module, _buffers(module)
         held = hidden_state.attributes(module) | {"an input": list(inputs)}
         self._names = {id(x): name for name, own in held.items() for x in own if isinstance(x, torch.Tensor)}
+        self.asks_for_tracking = False  # whether the model looked at which tensors need gradients
         self.data: dict[int, tuple[Any, Any]] = {}  # by its id, a tensor and what now stands for it
 
     def _current(self, value: Any) -> Any:
@@ -56,6 +59,7 @@ class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             args, kwargs = pytree.tree_map(self._current, (args, kwargs))
         if func == torch.Tensor.data.__get__:
             return args[0].detach()
+        self.asks_for_tracking |= func in _TRACKING
         if func == torch.Tensor.grad_fn.__get__:
             return args[0].grad_fn and _GradFn(args[0])
         if func in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):

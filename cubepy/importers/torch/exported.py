@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -80,7 +81,18 @@ def mode_of(exported: Any) -> bool | None:
     return max(seen, default=None)
 
 
+def _with_own_graph(exported: Any) -> Any:
+    """So that the caller's program gets no marks."""
+    own = copy.copy(exported)
+    own._graph_module = copy.deepcopy(exported.graph_module)
+    for node, original in zip(own.graph.nodes, exported.graph.nodes, strict=True):
+        node.name = original.name  # copying renames an `input`, and the signature would not follow
+    return own
+
+
 def _functional(exported: Any, ops: UserOps) -> Any:
+    exported = _with_own_graph(exported)
+    marks.mark_detached_writes(exported.graph_module)
     _mark_no_grad(exported)
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():

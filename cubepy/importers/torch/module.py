@@ -84,7 +84,7 @@ class TorchModule(weights.Container):
         dtypes, shapes = [inputs.dtype_for(x, self._float) for x in leaves], [tuple(x.shape) for x in leaves]
         declared = Inputs(arguments, dtypes, inputs.declared_shapes(arguments, shapes, dynamic_shapes))
         declared.require_shapes(shapes, inputs.leaf_names(arguments))
-        self._describe(declared, self._traces.holding_for(self._modes(), declared, shapes))
+        self._describe(declared, self._traces.holding_for(self._modes(), self._tracked, declared, shapes))
 
     def _describe(self, declared: Inputs, trace: Trace) -> None:
         """As an ONNX model describes itself. Shapes and dtypes are None for what is no tensor."""
@@ -124,6 +124,12 @@ class TorchModule(weights.Container):
             )
         return ()
 
+    def _tracked(self, given: Sequence[Tensor] = ()) -> frozenset[int | str]:
+        assert self._traces.tracer is not None
+        own = ((name, weights.find(self, name)) for name in self._traces.tracer.parameters)
+        named: list[tuple[int | str, Any]] = [*enumerate(given), *own]
+        return frozenset(key for key, x in named if getattr(x, "requires_grad", False))
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if (declared := self._inputs) is not None:
             given, leaves = declared.leaves(args, kwargs)
@@ -136,7 +142,7 @@ class TorchModule(weights.Container):
         shapes = [x.shape for x in tensors]
         if declared is self._inputs:
             declared.require_shapes(shapes, names)
-        trace = self._traces.holding_for(self._modes(), declared, shapes)
+        trace = self._traces.holding_for(self._modes(), lambda: self._tracked(tensors), declared, shapes)
         for name in (each.name for each in trace.written if isinstance(each, Weight) and each.name in self._views):
             raise UnsupportedTorchError(
                 f"the model writes `{name}`, which shares memory with `{self._views[name]}`. {SEPARATE}"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from cubepy.errors import ShapeError, TorchError
 from cubepy.importers.torch import inputs
 from cubepy.importers.torch.exported import Trace
 from cubepy.importers.torch.inputs import Inputs
-from cubepy.importers.torch.tracing import Modes, Tracer
+from cubepy.importers.torch.tracing import Modes, Setting, Tracer
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.runtime.sizes.symbols import Size, highest, lowest, varies
@@ -22,7 +22,7 @@ _MAX_TRACES = 64
 
 
 class _Kept(NamedTuple):
-    modes: Modes
+    setting: Setting
     trace: Trace
     free: frozenset[Axis]  # those that it was asked to let vary
 
@@ -38,9 +38,14 @@ class Traces:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def holding_for(self, modes: Modes, given: Inputs, shapes: Sequence[Shape]) -> Trace:
+    def holding_for(
+        self, modes: Modes, tracked: Callable[[], frozenset[int | str]], given: Inputs, shapes: Sequence[Shape]
+    ) -> Trace:
         """Where sizes are symbols, its conditions become guards of the plan."""
-        trace = self._only or self._found_or_made(modes, given, shapes)
+        trace, used = self._only, None
+        while self.tracer is not None and (setting := self.tracer.setting(modes, tracked)) != used:
+            trace, used = self._found_or_made(setting, given, shapes), setting  # which may show that more counts
+        assert trace is not None
         for guard in trace.guards:
             if not guard.holds(shapes):
                 names = inputs.leaf_names(given.arguments)
@@ -48,17 +53,17 @@ class Traces:
                 raise ShapeError(f"this program was exported for inputs with {guard.in_words(names)}, and {found}")
         return trace
 
-    def _found_or_made(self, modes: Modes, given: Inputs, shapes: Sequence[Shape]) -> Trace:
+    def _found_or_made(self, setting: Setting, given: Inputs, shapes: Sequence[Shape]) -> Trace:
         sizes = {(k, axis): size for k, shape in enumerate(shapes) for axis, size in enumerate(shape)}
         plain = [tuple(map(_as_traced, shape)) for shape in shapes]
         needed = {axis for axis, size in sizes.items() if varies(size) and _as_traced(size) > 1}
 
         def find() -> Trace | None:
-            fitting = (kept for kept in self._alike(modes, given, shapes) if kept.free >= needed)
+            fitting = (kept for kept in self._alike(setting, given, shapes) if kept.free >= needed)
             ranked = sorted(fitting, key=lambda kept: -len(kept.free))
             return next((each.trace for each in ranked if all(guard.holds(plain) for guard in each.trace.guards)), None)
 
-        alike, symbolic = self._alike(modes, given, shapes), {axis for axis in sizes if varies(sizes[axis])}
+        alike, symbolic = self._alike(setting, given, shapes), {axis for axis in sizes if varies(sizes[axis])}
         has_all = any(kept.free >= symbolic for kept in alike)
         if has_all and (trace := find()):
             return trace
@@ -67,24 +72,24 @@ class Traces:
         larger = [tuple(_at_least_two(dims.get((k, a)), n) for a, n in enumerate(own)) for k, own in enumerate(plain)]
         if larger != plain and not any(kept.free >= dims.keys() for kept in alike):
             with contextlib.suppress(TorchError):
-                self._make(modes, given, larger, dims)
-        return find() or self._make(modes, given, plain, dims)
+                self._make(setting, given, larger, dims)
+        return find() or self._make(setting, given, plain, dims)
 
-    def _alike(self, modes: Modes, given: Inputs, shapes: Sequence[Shape]) -> list[_Kept]:
-        key = modes, list(given.arguments.items()), list(given.dtypes), list(map(len, shapes))
+    def _alike(self, setting: Setting, given: Inputs, shapes: Sequence[Shape]) -> list[_Kept]:
+        key = setting, list(given.arguments.items()), list(given.dtypes), list(map(len, shapes))
         return [
             kept
             for kept in self._kept
-            if (kept.modes, list(kept.trace.arguments.items()), kept.trace.dtypes, [*map(len, kept.trace.shapes)])
+            if (kept.setting, list(kept.trace.arguments.items()), kept.trace.dtypes, [*map(len, kept.trace.shapes)])
             == key
         ]
 
-    def _make(self, modes: Modes, given: Inputs, shapes: Sequence[Shape], dims: dict[Axis, Dim]) -> Trace:
+    def _make(self, setting: Setting, given: Inputs, shapes: Sequence[Shape], dims: dict[Axis, Dim]) -> Trace:
         assert self.tracer is not None
         free = {(k, axis): dim for (k, axis), dim in dims.items() if shapes[k][axis] > 1}  # 1 would broadcast
         by_input = [{axis: dim for (own, axis), dim in free.items() if own == k} for k in range(len(shapes))]
-        trace = self.tracer.trace(modes, given.arguments, given.dtypes, shapes, by_input)
-        self._kept = [*self._kept[1 - _MAX_TRACES :], _Kept(modes, trace, frozenset(free))]
+        trace = self.tracer.trace(setting, given.arguments, given.dtypes, shapes, by_input)
+        self._kept = [*self._kept[1 - _MAX_TRACES :], _Kept(setting, trace, frozenset(free))]
         fixed = [
             (k, axis) for (k, axis), dim in free.items() if isinstance(trace.shapes[k][axis], int) and dim.sizes[2:]
         ]

@@ -11,8 +11,8 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from torch.fx.experimental import _config as shape_config
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import CubeError, DTypeError, UnsupportedTorchError
-from cubepy.importers.torch import exported, hidden_state, marks
+from cubepy.importers.torch import exported, hidden_state
 from cubepy.importers.torch.assignments import Assignments
 from cubepy.importers.torch.custom_gradients import traced_backward
 from cubepy.importers.torch.dtypes import TORCH_DTYPES
@@ -32,6 +32,14 @@ from cubepy.runtime.sizes.dims import Dim
 from cubepy.tensors import trees
 
 Modes = tuple[bool, ...]  # of each submodule
+
+
+class Setting(NamedTuple):
+    """What a trace depends on besides its inputs."""
+
+    modes: Modes
+    tracked: frozenset[int | str]  # the inputs, by number, and the parameters, by name, that need gradients
+
 
 _TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
 _lock = threading.RLock()  # `torch.export` changes global state
@@ -71,6 +79,9 @@ class Tracer:
         self._module, self._ops = _hollow_copy(module), ops
         self._originals = weakref.WeakValueDictionary([*module.named_parameters(), *module.named_buffers()])
         self._modes: Modes = tuple(each.training for each in module.modules())
+        self.parameters = tuple(name for name, _ in module.named_parameters())
+        self._tracked = frozenset[int | str](name for name, x in module.named_parameters() if x.requires_grad)
+        self._asks_for_tracking = False
         try:
             parameters = list(inspect.signature(module.forward).parameters.values())
         except ValueError:
@@ -91,6 +102,18 @@ class Tracer:
             raise DTypeError(f"this model's inputs are {', '.join(self.names) or 'none'}, and it got {found}")
         order = [*given, *self.names, *kwargs]
         return given | {name: kwargs[name] for name in sorted(kwargs, key=order.index)}
+
+    def setting(self, modes: Modes, tracked: Callable[[], frozenset[int | str]]) -> Setting:
+        """Which tensors need gradients counts only once the model was seen to ask, as it does to register a hook."""
+        return Setting(modes, tracked() if self._asks_for_tracking else self._tracked)
+
+    @contextlib.contextmanager
+    def _tracking(self, setting: Setting) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for name, x in self._module.named_parameters():
+                undo.callback(x.requires_grad_, x.requires_grad)
+                x.requires_grad_(name in setting.tracked)
+            yield
 
     def _set_modes(self, modes: Modes) -> None:
         """Within the trace, since a model's own `train` may compute something from its weights."""
@@ -118,7 +141,7 @@ class Tracer:
 
     def trace(
         self,
-        modes: Modes,
+        setting: Setting,
         arguments: dict[str, trees.Tree],
         dtypes: Sequence[ScalarType],
         shapes: Sequence[Shape],
@@ -133,6 +156,7 @@ class Tracer:
             seen.append(hidden_state.attributes(self._module))
             with Assignments(self._module, tensors) as assignments:
                 outputs, found["results"], found["changed"] = self._call(arguments, tensors)
+            self._asks_for_tracking |= assignments.asks_for_tracking
             outputs = assignments.finish(outputs)
             seen.append(hidden_state.attributes(self._module))
             return outputs
@@ -146,21 +170,23 @@ class Tracer:
             return call(both[1])
 
         def examples() -> list[Any]:
-            return [torch.zeros(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in zip(shapes, dtypes, strict=True)]
+            return [  # no leaves, which could not be written
+                torch.zeros(shape, dtype=TORCH_DTYPES[dtype], requires_grad=k in setting.tracked).clone()
+                for k, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
+            ]
 
         hints = [{axis: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for axis, dim in own.items()} for own in dims]
         with _lock, torch.inference_mode(False), torch.enable_grad(), shape_config.patch(backed_size_oblivious=True):
-            program = self._exported(modes, call, examples(), (hints,) if any(dims) else None)
+            program = self._exported(setting, call, examples(), (hints,) if any(dims) else None)
             _guard_squeezes(program.graph)
-            marks.mark_detached_writes(program.graph_module)
             trace = dataclasses.replace(
                 exported.read(program, self._ops, True, self._originals.items()), arguments=arguments, **found
             )
             if assigned := hidden_state.changed(*seen[-2:]):  # most often a cache, or a value to look at
-                real = self._exported(modes, twice, [examples(), examples()], None)
+                real = self._exported(setting, twice, [examples(), examples()], None)
                 if counters := hidden_state.counters(*seen[-2:]):
                     raise hidden_state.refusal(counters)
-                as_graph = self._exported(modes, twice_forgetting, [examples(), examples()], None)
+                as_graph = self._exported(setting, twice_forgetting, [examples(), examples()], None)
                 with warnings.catch_warnings(action="ignore"):
                     if not hidden_state.compute_the_same(real, as_graph):
                         raise hidden_state.refusal(assigned)
@@ -185,13 +211,13 @@ class Tracer:
                 raise UnsupportedTorchError(f"the model returns a {type(each).__name__}. Return a dict or a list.")
         return outputs, tree, tuple(changed)
 
-    def _exported(self, modes: Modes, call: Any, example: list[Any], sizes: Any) -> Any:
+    def _exported(self, setting: Setting, call: Any, example: list[Any], sizes: Any) -> Any:
         def in_modes(tensors: list[Any]) -> Any:
             with self._explaining(), hidden_state.restoring(self._module):  # or PyTorch would print the graph so far
-                self._set_modes(modes)
+                self._set_modes(setting.modes)
                 return call(tensors)
 
-        with self._explaining(), warnings.catch_warnings(action="ignore"), traced_backward():
+        with self._explaining(), warnings.catch_warnings(action="ignore"), traced_backward(), self._tracking(setting):
             return torch.export.export(_Flat(self._module, in_modes), (example,), dynamic_shapes=sizes, strict=False)
 
     @contextlib.contextmanager

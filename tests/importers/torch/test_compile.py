@@ -1,6 +1,7 @@
 """`torch.compile(backend="cubepy")` gives what PyTorch gives."""
 
 import copy
+import ctypes
 import gc
 import logging
 import warnings
@@ -161,6 +162,28 @@ def test_a_write_through_an_earlier_view_is_noticed(cpu, uploads, kind):
     view[0, 0] = 7
     del view
     assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_a_write_through_a_capsule_of_a_trained_weight_is_noticed(cpu, needs_gradients):
+    model, x = nn.Linear(5, 4), torch.randn(4, 5)
+    fast, capsule = compiled(model), torch.utils.dlpack.to_dlpack(model.weight)
+    elements = (ctypes.c_float * 20).from_address(model.weight.data_ptr())
+    with torch.set_grad_enabled(needs_gradients):
+        for k in (0, 1, 2):
+            elements[k] += 1
+            assert_close(fast(x), model(x))
+    del capsule
+
+
+@pytest.mark.parametrize("call", [compiled, lambda model: model], ids=["compiled", "layer"])
+def test_a_weight_that_is_rewritten_through_an_old_address_is_compared_from_then_on(cpu, call):
+    model, x = nn.Linear(5, 4) if call is compiled else cb.to_torch(cb.nn.Linear(5, 4)), torch.randn(4, 5)
+    fast, elements = call(model), np.ctypeslib.as_array((ctypes.c_float * 20).from_address(model.weight.data_ptr()))
+    with torch.no_grad():
+        for part in (slice(0), slice(0), slice(None), 1, 2):
+            elements[part] += 1
+            assert_close(fast(x), x @ torch.tensor(elements.tolist()).view(4, 5).T + model.bias)
 
 
 def test_costly_comparing_is_reported_with_advice_that_works(cpu, monkeypatch, tmp_path):

@@ -120,6 +120,49 @@ def test_a_gradient_through_a_hook_raises(cpu):
             y.sum().backward()
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, cb.jit], ids=["eager", "replayed"])
+def test_a_model_that_asks_what_needs_a_gradient_gets_the_answer_of_each_call(cpu, wrap):
+    def hooks(m, x):
+        for each in (x, m.layer.bias):
+            if each.requires_grad:
+                each.register_hook(torch.neg)
+        return m.layer(x)
+
+    model = model_of(hooks)
+    model.layer.bias.requires_grad = False
+    net = load_torch(model, (torch.ones(3),))
+
+    @wrap
+    def gradient(x, is_tracked):
+        return net(x + cb.zeros(3, requires_grad=is_tracked)).sum().backward()[net.layer.weight]
+
+    assert gradient(cb.ones(3), False).tolist() == [[1, 1, 1]] * 3
+    with pytest.raises(GradientError, match="hook"):
+        gradient(cb.ones(3), True)
+    net.layer.bias.requires_grad = True
+    with pytest.raises(GradientError, match="hook"):
+        gradient(cb.ones(3), False)
+
+
+def test_a_branch_on_requires_grad_follows_the_input_which_may_be_written(cpu):
+    net = load_torch(model_of(lambda m, x: x.add_(1) * (2 if x.requires_grad else 3)))
+    x = cb.ones(3, requires_grad=True)
+    assert net(cb.ones(3)).tolist() == [6, 6, 6]
+    assert (y := net(x * 1)).tolist() == [4, 4, 4] and y.sum().backward()[x].tolist() == [2, 2, 2]
+
+
+def test_a_program_keeps_the_history_of_what_it_writes_through_detach(cpu):
+    def function(m, x):
+        y = m.layer(x)
+        y.detach().mul_(3)
+        return y.sin() + m.layer.bias
+
+    program = torch.export.export(model_of(function), (x := torch.ones(2, 3),))
+    before = str(program.graph)
+    assert_same_gradients(load_torch(program), program.module(), x)
+    assert str(program.graph) == before
+
+
 def test_a_write_to_a_detached_view_gives_no_wrong_gradient(cpu):
     def function(m, x):
         cut = m.layer(x).view(3, 2).detach()

@@ -12,6 +12,9 @@ from cubepy import Array, f32, nn
 from cubepy.errors import ArgumentError, DTypeError, GradientError
 
 torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 assert_close = torch.testing.assert_close
 
 
@@ -187,6 +190,29 @@ def test_gradients_see_the_closure_of_their_forward_pass(device, how):
         call(x)
     torch.compiler.reset()
     assert torch.autograd.grad(call(x).sum(), x)[0][0] == 140
+
+
+@pytest.mark.parametrize("how", ["aot_eager", "cubepy"])
+@pytest.mark.parametrize("within", ["checkpoint", "cond"])
+def test_a_forward_pass_is_not_repeated_on_a_closure_that_has_changed(cpu, how, within):
+    w = cb.full(3, 2.0)
+    layer = cb.to_torch(lambda x: x * x * w)
+
+    def model(x):
+        if within == "cond":
+            return torch.cond(x.sum() > 0, lambda x: layer(x) + 1, lambda x: x + 1, (x,)).sum()
+        return checkpoint(lambda x: layer(x).square() / 4, x, use_reentrant=False).sum()
+
+    call, x = called(model, how), torch.ones(3, requires_grad=True)
+    early, first, second = call(x), call(x), call(x)
+    assert torch.autograd.grad(early, x)[0][0] == 4
+    w[...] = 4
+    with pytest.raises(cb.CubeError, match="has changed since the forward pass"):
+        first.backward()
+    late = call(x)
+    with pytest.raises(cb.CubeError, match="has changed since the forward pass"):
+        second.backward()
+    assert torch.autograd.grad(late, x)[0][0] == (8 if within == "cond" else 16)
 
 
 def test_a_layer_can_be_pickled(cpu):

@@ -41,6 +41,7 @@ class Closure:
         self._wrapped, self._call, self._erratic = wrapped, call, ""
         self._states, self._numbers = weakref.WeakValueDictionary[int, _State](), itertools.count()
         self._latest: _State | None = None
+        self._last_used = self._outdated = -1  # autograd's node count at the last call, and before a change
 
     def watch(self) -> Callable[[bool], Any]:
         """Call it before the function runs. What it gives makes the token afterwards, when the tensors are known."""
@@ -58,15 +59,33 @@ class Closure:
                 f"a cb.to_torch layer changes `{changed[0].name}`, which `{self._wrapped.name}` reads, so the backward "
                 "pass of this graph cannot repeat it. Change that outside the layer, or make it a buffer of a module."
             )
-        nodes = {key: (weakref.ref(x), x._own_node) for key, x in self._wrapped.tensors_seen.items()}
-        modes = {key: (weakref.ref(each), each.training) for key, each in self._wrapped.modules_seen.items()}
+        nodes, modes = self._outside()
         state = self._latest
         if state is None or state.guards is not guards or not (_same(state.nodes, nodes) and _same(state.modes, modes)):
             state = self._latest = _State(next(self._numbers), guards, nodes, modes)
-            self._states[state.number] = state
+            self._states[state.number], self._outdated = state, self._last_used
+        self._last_used = torch.autograd._get_sequence_nr()
         token = torch.tensor(state.number, dtype=torch.int32, device="cpu")
         _held[token.untyped_storage()] = state
         return token
+
+    def _outside(self) -> tuple[dict[int, Any], dict[int, Any]]:
+        return (
+            {key: (weakref.ref(x), x._own_node) for key, x in self._wrapped.tensors_seen.items()},
+            {key: (weakref.ref(each), each.training) for key, each in self._wrapped.modules_seen.items()},
+        )
+
+    def require_repeatable(self) -> None:
+        """A backward pass that runs the forward one again has no token from it."""
+        if (node := torch._C._current_autograd_node()) is None or (state := self._latest) is None:
+            return
+        is_latest = not state.guards.failed() and all(map(_same, (state.nodes, state.modes), self._outside()))
+        if self._erratic or not is_latest or node._sequence_nr() < self._outdated:
+            raise GradientError(
+                f"torch.utils.checkpoint or torch.cond runs `{self._wrapped.name}` again for its gradient, and "
+                f"{self._erratic or 'what it reads from outside'} has changed since the forward pass. Pass that as "
+                "an argument, or call backward() before you change it."
+            )
 
     @contextlib.contextmanager
     def as_at(self, token: Any) -> Iterator[None]:

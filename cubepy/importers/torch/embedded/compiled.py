@@ -20,7 +20,7 @@ from cubepy.importers.torch.dtypes import Place
 from cubepy.importers.torch.embedded.buckets import Bucket, Numbers, Range
 from cubepy.importers.torch.embedded.layouts import Layout, make_views, view_groups
 from cubepy.importers.torch.embedded.mirrors import Mirror
-from cubepy.importers.torch.embedded.operators import tokens_given, tokens_taken
+from cubepy.importers.torch.embedded.operators import closures_called, tokens_given, tokens_taken
 from cubepy.importers.torch.embedded.seeding import Seeded, is_random, new_seed
 from cubepy.importers.torch.embedded.transfers import argument
 from cubepy.importers.torch.graph import Program
@@ -86,6 +86,9 @@ class CompiledGraph:
         results = (x for k, x in tensors.items() if k not in self.saves)
         self.has_only_python_doubles = not any(x.ndim for x in doubles) and not any(map(_is_double, results))
         self._tokens_given, self._tokens_taken = tokens_given(outputs), tokens_taken(placeholders)
+        called = closures_called(nodes)
+        self._repeated = called if saved_names is not None else []
+        self._tokenless = [each for each in called if self.in_autograd and each not in self._tokens_given.values()]
         self._device, self._pick_weights = device, _picker(self.weights)
         self._runners: dict[Device, _Runner] = {}
         self._boxed_call = True  # AOTAutograd passes one list. Its wrappers copy only an instance's attributes.
@@ -102,7 +105,10 @@ class CompiledGraph:
         values = self.numbers.read(given) if self.numbers.names else []
         # Hooks on saved tensors may copy, compress or drop them, so they get real ones.
         keeps = bool(self.saves) and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        for closure in self._repeated:
+            closure.require_repeatable()
         watched = [(k, closure.watch()) for k, closure in self._tokens_given.items()]
+        tokenless = [closure.watch() for closure in self._tokenless]
         with self._as_in_forward(given) if self._tokens_taken else _NOTHING:
             outputs = runner.run(given, self._pick_weights(given), values, keeps)
         if keeps:
@@ -112,6 +118,8 @@ class CompiledGraph:
                 outputs[k] = ticket
         for k, token in watched:
             outputs[k] = token(len(watched) == 1)
+        for token in tokenless:
+            token(True)
         for k, x in enumerate(outputs):
             if isinstance(x, Tensor):
                 outputs[k] = self.layouts[k].fetched(x) if k in self.layouts else x.item()

@@ -82,7 +82,8 @@ def _named(name: str) -> Call:
 
 def _call(inputs: Sequence[Any], seed: Any, name: str) -> list[Any]:
     """The last result is the token of its closure."""
-    token = (own := _named(name)).closure.watch()
+    (own := _named(name)).closure.require_repeatable()
+    token = own.closure.watch()
     return [*own.through_host(lambda inputs, seed: own.run(inputs, seed[0]).outputs, inputs, [seed]), token(True)]
 
 
@@ -136,6 +137,10 @@ def traced(wrapped: Wrapped, tree: trees.Tree, modes: Modes, inputs: Sequence[An
         x.clone() if k in outcome.written else x for k, x in enumerate(inputs)
     ]  # the gradients need the old values
     return outcome, _CALL(given, new_seed() if outcome.is_random else None, own.name)[:-1]
+
+
+def closures_called(nodes: Sequence[Any]) -> list[Closure]:
+    return [_named(node.args[-1]).closure for node in nodes if node.target is torch.ops.cubepy.call.default]
 
 
 def tokens_given(outputs: Sequence[Any]) -> dict[int, Closure]:
