@@ -54,14 +54,16 @@ class _Pending(threading.local):
 
     def free_memory(self, queue: Queue) -> None:
         """Computes small results that keep large arrays alive, as `losses.append(f(x))` and `total += f(x)` do."""
-        queue.pool.lent = 0
         with queue.lock:
-            for node in _hoarders([node for node in self.sweep() if node.queue is queue]):
+            hoarders, left = _hoarders([node for node in self.sweep() if node.queue is queue])
+            queue.pool.lent = min(left, BYTES_BETWEEN_CHECKS // 2)  # so that the next check comes that much sooner
+            for node in hoarders:
                 with contextlib.suppress(OutOfMemoryError):  # for whoever reads it to hear
                     realise([node])
 
 
-def _hoarders(roots: list[Node]) -> list[Node]:
+def _hoarders(roots: list[Node]) -> tuple[list[Node], int]:
+    """Those to compute. If they are not yet worth it, none, and the bytes that they hold."""
     places, structure = in_order(roots)
     # A root is in `roots` and in a handle, and every node is in `places`.
     known = Counter(source for *_, sources in structure for source in sources) + Counter(map(places.get, roots * 2))
@@ -71,10 +73,10 @@ def _hoarders(roots: list[Node]) -> list[Node]:
             is_shared[source] = True
     own = [0 if is_shared[place] or node.buffer is None else node.bytes for node, place in places.items()]
     if len(own) - own.count(0) < _MANY_ARRAYS or sum(own) < BYTES_BETWEEN_CHECKS // 2:
-        return []
+        return [], sum(own)
     for place, (*_, sources) in enumerate(structure):
         own[place] += sum(own[source] for source in set(sources))
-    return [node for node in roots if own[places[node]] >= max(1, 2 * node.bytes)]
+    return [node for node in roots if own[places[node]] >= max(1, 2 * node.bytes)], 0
 
 
 pending = _Pending()

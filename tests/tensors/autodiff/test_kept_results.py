@@ -9,8 +9,10 @@ from cubepy import nn
 MIB = 1 << 20
 
 
+@pytest.mark.parametrize("since_a_check", [0, 36 * MIB])
 @pytest.mark.parametrize("keep", ["detached", "tracked", "total", "accuracy", "replayed"])
-def test_kept_scalars_hold_no_activations(cpu, keep):
+def test_kept_scalars_hold_no_activations(cpu, keep, since_a_check):
+    cpu._queue.pool.lent = since_a_check
     net, x = nn.Linear(8, 1024), cb.ones((512, 8))  # so each step has activations of 2 MiB, and uploads none
     optimizer, fast = nn.optim.SGD(net.parameters(), 1e-4), cb.jit(cb.no_grad()(net))
     kept, expected, total, start, most = [], [], cb.zeros(()), cpu.memory_usage().used, 0
