@@ -158,3 +158,27 @@ class TorchAccessError(CubeError, OSError):
 
 class TorchNotFoundError(TorchAccessError, FileNotFoundError):
     """An exported PyTorch program does not exist."""
+
+
+class ModelError(CubeError, ValueError):
+    """A language model's files are damaged, or do not fit together."""
+
+
+class UnsupportedModelError(ModelError, NotImplementedError):
+    """A language model has an architecture, an option or a weight format that cubepy lacks."""
+
+
+class ModelAccessError(CubeError, OSError):
+    """The file system or the Hub refused to give a language model."""
+
+
+class ModelNotFoundError(ModelAccessError, FileNotFoundError):
+    """A language model, or one of its files, does not exist."""
+
+
+class TemplateError(CubeError, ValueError):
+    """A chat template is missing or broken, or refuses the messages."""
+
+
+class ContextFullError(CubeError, ValueError):
+    """A prompt and its reply need more tokens than the model's context holds."""

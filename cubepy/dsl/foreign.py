@@ -23,6 +23,11 @@ class TorchTensor(abc.ABC):  # noqa: B024 - it is only for `isinstance`
 HOST_ARRAYS: tuple[Any, ...] = (np.ndarray, TorchTensor)
 
 
+def is_bf16_array(value: Any) -> bool:
+    """Whether it has the dtype that `ml_dtypes` adds to NumPy, as JAX's and safetensors' arrays do."""
+    return isinstance(value, np.ndarray) and value.dtype.kind == "V" and value.dtype.name == "bfloat16"
+
+
 def is_bf16(value: Any) -> bool:
     return isinstance(value, TorchTensor) and str(getattr(value, "dtype", "")) == "torch.bfloat16"
 

@@ -116,6 +116,7 @@ from cubepy.nn.layers.transformer import TransformerEncoder as TransformerEncode
 from cubepy.nn.layers.transformer import TransformerEncoderLayer as TransformerEncoderLayer
 from cubepy.nn.module import Module as Module
 from cubepy.nn.module import Parameter as Parameter
+from cubepy.nn.module import revision as revision
 from cubepy.nn.precision import mixed_precision as mixed_precision
 from cubepy.nn.records import read_record as read_record
 from cubepy.nn.serving.serving import Serving as Serving

@@ -7,6 +7,7 @@ import contextvars
 import os
 import reprlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -23,7 +24,7 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Vertex
 from cubepy.tensors.handle import active_mode
 from cubepy.tensors.jit.functionalization import read_setting, write_setting
-from cubepy.tensors.jit.guards import Watched
+from cubepy.tensors.jit.guards import Watched, edits
 from cubepy.tensors.ops.creation import Where, tensor
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import realise
@@ -434,6 +435,15 @@ class Module(Watched):
         children = [f"({name}): {child!r}" for name, child in self._members().items() if isinstance(child, Module)]
         lines = "".join("\n  " + child.replace("\n", "\n  ") for child in children)
         return f"{type(self).__name__}({self.extra_repr()}{lines}{chr(10) * bool(lines)})"
+
+
+def revision(module: Module) -> object:
+    """A token that equals a later one only if the module's weights, layers, settings and mode are still the same.
+
+    Keep it beside what was computed with the module, such as a key-value cache. It holds no weights alive.
+    """
+    items = [item for _, item in module._walk()]
+    return edits.mark, [item.training if isinstance(item, Module) else weakref.ref(item._node) for item in items]
 
 
 redirect(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.foreign import as_numpy, is_bf16
+from cubepy.dsl.foreign import as_numpy, is_bf16, is_bf16_array
 from cubepy.dsl.target import FEATURES
 from cubepy.dsl.types import (
     BF16,
@@ -76,7 +76,7 @@ def tracked(x: Tensor, requires_grad: bool) -> Tensor:
 def as_numbers(data: Any, dtype: ScalarType | None) -> HostArray:
     if isinstance(data, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask. Fill the masked array first, with .filled(value).")
-    data = as_numpy(data)
+    data = data.astype(np.float32) if is_bf16_array(data) else as_numpy(data)
     try:
         values = np.asarray(data)
     except ValueError as error:
@@ -104,7 +104,9 @@ def converted(queue: Queue, data: Any, dtype: DType = None) -> tuple[HostArray, 
     if dtype is None and type(data) is np.ndarray and (kept := _KEPT_DTYPES.get(data.dtype)):
         require_indexable(data.shape)
         return data, kept
-    wanted = supported_dtype(queue, dtype) if dtype is not None else BF16 if is_bf16(data) else None
+    wanted = (
+        supported_dtype(queue, dtype) if dtype is not None else BF16 if is_bf16(data) or is_bf16_array(data) else None
+    )
     values = as_numbers(data, wanted)
     if wanted is None:
         wanted = default_dtype(values.dtype)
@@ -119,6 +121,9 @@ def converted(queue: Queue, data: Any, dtype: DType = None) -> tuple[HostArray, 
 
 
 def from_host(queue: Queue, data: Any, dtype: DType = None) -> Node:
+    if is_bf16_array(data) and (dtype is None or as_dtype(dtype) is BF16):  # its bits need no pass on the host
+        require_indexable(data.shape)
+        return Node(queue, data.shape, BF16, queue.upload(data.view(np.uint16)))
     values, wanted = converted(queue, data, dtype)
     return Node(queue, values.shape, wanted, queue.upload(to_storage(values, wanted)))
 

@@ -1,0 +1,155 @@
+"""The decoder that the families share, with Hugging Face's names for its weights. The residual stream is f32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cubepy as cb
+from cubepy import nn
+from cubepy.errors import ArgumentError, ShapeError
+from cubepy.llm.architecture import ACTIVATIONS, Architecture
+from cubepy.llm.projection import SAFE_IN_F16, largest_normed, largest_projected
+from cubepy.llm.rotary import rotate
+from cubepy.llm.weights import WeightLoader
+
+
+class Positions(NamedTuple):
+    """What attention needs to know of where its tokens are."""
+
+    turns: tuple[cb.Tensor, cb.Tensor]
+    window: cb.Tensor | None  # false for the keys that are too far back
+    dtype: Any  # of queries, keys and values
+
+
+class Attention(nn.Module):
+    def __init__(self, sizes: Architecture, weights: WeightLoader, name: str) -> None:
+        width, self.head_dim = sizes.hidden_size, sizes.head_dim
+        queries, keys = sizes.num_heads * sizes.head_dim, sizes.num_key_value_heads * sizes.head_dim
+        self.q_proj = weights.projection(f"{name}.q_proj", width, queries, sizes.has_qkv_bias)
+        self.k_proj = weights.projection(f"{name}.k_proj", width, keys, sizes.has_qkv_bias)
+        self.v_proj = weights.projection(f"{name}.v_proj", width, keys, sizes.has_qkv_bias)
+        self.o_proj = weights.projection(f"{name}.o_proj", queries, width, sizes.has_output_bias)
+        self.q_norm, self.k_norm = (
+            weights.norm(f"{name}.{each}_norm", sizes.head_dim, sizes.eps) if sizes.has_head_norms else None
+            for each in "qk"
+        )
+
+    def forward(self, x: cb.Tensor, positions: Positions, cache: nn.KeyValueCache | None) -> cb.Tensor:
+        query, key, value = (
+            (y := projection(x)).reshape(*x.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key = rotate(query, positions.turns), rotate(key, positions.turns)
+        is_trained = cache is None and any(each.requires_grad for each in (query, key, value))
+        dtype = cb.f32 if is_trained else positions.dtype  # small gradients would vanish in f16
+        query, key, value = (cb.swapaxes(each.astype(dtype), 1, 2) for each in (query, key, value))
+        mask = positions.window
+        if cache is not None:
+            key, value, visible = cache.append(key, value)
+            mask = visible if mask is None else visible & mask
+        heads = nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=cache is None, enable_gqa=True
+        )
+        return self.o_proj(cb.rearrange(heads, "b h l d -> b l (h d)").astype(cb.f32))
+
+
+class FeedForward(nn.Module):
+    """`down(activation(gate(x)) * up(x))`."""
+
+    def __init__(self, sizes: Architecture, weights: WeightLoader, name: str) -> None:
+        width, inner, self.activation = sizes.hidden_size, sizes.intermediate_size, sizes.activation
+        self.gate_proj = weights.projection(f"{name}.gate_proj", width, inner, sizes.has_mlp_bias)
+        self.up_proj = weights.projection(f"{name}.up_proj", width, inner, sizes.has_mlp_bias)
+        self.down_proj = weights.projection(f"{name}.down_proj", inner, width, sizes.has_mlp_bias)
+
+    def forward(self, x: cb.Tensor) -> Any:
+        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, sizes: Architecture, weights: WeightLoader, name: str) -> None:
+        self.input_layernorm = weights.norm(f"{name}.input_layernorm", sizes.hidden_size, sizes.eps)
+        self.self_attn = Attention(sizes, weights, f"{name}.self_attn")
+        self.post_attention_layernorm = weights.norm(f"{name}.post_attention_layernorm", sizes.hidden_size, sizes.eps)
+        self.mlp = FeedForward(sizes, weights, f"{name}.mlp")
+
+    def forward(self, x: cb.Tensor, positions: Positions, cache: nn.KeyValueCache | None) -> Any:
+        x = x + self.self_attn(self.input_layernorm(x), positions, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+    def largest_activation(self) -> cb.Tensor:
+        """A bound on what its norms and its attention can hold, before any rotation, whatever the input."""
+        attention, norm = self.self_attn, self.input_layernorm
+        bounds = [largest_normed(norm), largest_normed(self.post_attention_layernorm)]
+        for projection, after in ((attention.q_proj, attention.q_norm), (attention.k_proj, attention.k_norm)):
+            bounds.append(largest_projected(projection, norm) if after is None else largest_normed(after))
+        return cb.stack([*bounds, largest_projected(attention.v_proj, norm)]).max()
+
+
+class Stack(nn.Module):
+    """From tokens to the features that the last layer gives them."""
+
+    def __init__(self, sizes: Architecture, weights: WeightLoader) -> None:
+        self.sizes, self.attention_dtype = sizes, cb.f32
+        self.embed_tokens = weights.embedding("model.embed_tokens", sizes.vocab_size, sizes.hidden_size)
+        self.layers: Any = nn.ModuleList(Layer(sizes, weights, f"model.layers.{n}") for n in range(len(sizes.windows)))
+        self.norm = weights.norm("model.norm", sizes.hidden_size, sizes.eps)
+
+    def forward(self, tokens: cb.Tensor, cache: Sequence[nn.KeyValueCache] | None = None) -> cb.Tensor:
+        length, device = tokens.shape[1], tokens.device
+        places = cb.arange(length, device=device) if cache is None else cache[0].next_positions(length)
+        places = places if places.ndim == 2 else places[None]
+        keys = cb.arange(length if cache is None else cache[0].capacity, device=device)
+        turns = self.sizes.rotary.turns(places)
+        masks = {size: keys > places[:, None, :, None] - size for size in set(self.sizes.windows) if size}
+        x: cb.Tensor = self.embed_tokens(tokens).astype(cb.f32)
+        for n, (layer, size) in enumerate(zip(self.layers, self.sizes.windows, strict=True)):
+            is_cut = size is not None and (cache is None or size < cache[n].capacity)
+            positions = Positions(turns, masks[size] if size and is_cut else None, self.attention_dtype)
+            x = layer(x, positions, None if cache is None else cache[n])
+        return x
+
+
+class Decoder(nn.Module):
+    def __init__(self, architecture: Architecture, weights: WeightLoader) -> None:
+        self.architecture, self.model = architecture, Stack(architecture, weights)
+        if architecture.is_tied:
+            self.lm_head = weights.tied(self.model.embed_tokens)
+        else:
+            self.lm_head = weights.projection("lm_head", architecture.hidden_size, architecture.vocab_size, False)
+        if weights.has_halves and self._fits_f16():
+            self.model.attention_dtype, self.lm_head.is_bounded = cb.f16, True
+            for layer in self.model.layers:
+                for projection in (*layer.self_attn.children(), layer.mlp.gate_proj, layer.mlp.up_proj):
+                    projection.is_bounded = True
+
+    def _fits_f16(self) -> bool:
+        """Whether the weights prove that only the gated products can overflow, which no weights would rule out."""
+        limit = SAFE_IN_F16 / (math.sqrt(2) * max(self.architecture.rotary.magnitude, 1))
+        with cb.no_grad():
+            fits = all(layer.largest_activation().item() < limit for layer in self.model.layers)
+            return fits and bool(largest_normed(self.model.norm).item() < limit)
+
+    @property
+    def device(self) -> cb.Device:
+        """The one that holds the weights."""
+        return next(self.model.norm.parameters()).device
+
+    def make_cache(self, batch_size: int, capacity: int, *, ragged: bool = False) -> list[nn.KeyValueCache]:
+        """One for each layer, to pass as `cache`."""
+        sizes, dtype = self.architecture, self.model.attention_dtype
+        shape = batch_size, sizes.num_key_value_heads, capacity, sizes.head_dim
+        return [nn.KeyValueCache(*shape, self.device, dtype, ragged=ragged) for _ in sizes.windows]
+
+    def forward(self, tokens: Any, cache: Sequence[nn.KeyValueCache] | None = None) -> cb.Tensor:
+        """The f32 logits of what follows each of `tokens`, which have shape `(batch, length)`."""
+        tokens = tokens if isinstance(tokens, cb.Tensor) else cb.tensor(tokens, device=self.device)
+        if tokens.ndim != 2:
+            raise ShapeError(f"a language model takes tokens of shape (batch, length), not {tokens.shape}")
+        if cache is not None and len(cache) != len(self.model.layers):
+            raise ArgumentError(f"this model needs {len(self.model.layers)} caches, from its `make_cache`")
+        return self.lm_head(self.model.norm(self.model(tokens, cache)))

@@ -1,0 +1,109 @@
+"""A model as `transformers` saves it: a folder of JSON and safetensors files."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - it gives NumPy the bfloat16 that safetensors asks for
+import numpy as np
+import safetensors
+
+from cubepy.errors import ModelError, ModelNotFoundError, UnsupportedModelError
+from cubepy.llm.architecture import from_config
+from cubepy.llm.checkpoint import Checkpoint
+from cubepy.llm.settings import Settings
+from cubepy.llm.tokenizer import Tokenizer
+from cubepy.llm.weights import FLOATS, Stored
+
+FILES = ["*.json", "chat_template.jinja", "model.safetensors", "model-*.safetensors"]
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is damaged: {error}") from None
+
+
+def read_settings(path: Path) -> Settings:
+    """Empty if there is no such file."""
+    try:
+        return Settings(json.loads(_text(path)) if path.exists() else {}, str(path))
+    except json.JSONDecodeError as error:
+        raise ModelError(f"{path} is damaged: {error}") from None
+
+
+def _array(path: Path, name: str) -> Any:
+    with safetensors.safe_open(path, "numpy") as file:  # each time, so that no pages of the file stay mapped
+        return file.get_tensor(name)
+
+
+def _weights_in(path: Path) -> dict[str, Stored]:
+    if not path.exists():
+        raise ModelNotFoundError(f"{path.parent} has no {path.name}. cubepy reads weights from safetensors and GGUF.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+            found = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
+    except safetensors.SafetensorError as error:
+        raise ModelError(f"{path} is truncated, damaged or not safetensors ({error})") from None
+    for name, (_, kind) in found.items():
+        if kind not in FLOATS:
+            raise UnsupportedModelError(f"{path}: {name} has the format {kind}. cubepy reads F32, F16 and BF16 there.")
+    return {name: Stored(*each, functools.partial(_array, path, name)) for name, each in found.items()}
+
+
+def _weights(folder: Path) -> dict[str, Stored]:
+    names = {"model.safetensors"}
+    if not (folder / "model.safetensors").exists() and (index := folder / "model.safetensors.index.json").exists():
+        names = set(map(str, read_settings(index).get("weight_map", dict).values()))
+        if outside := [name for name in names if Path(name).name != name]:
+            raise ModelError(f"{index} names the shard {outside[0]}, which is outside its folder")
+    found = {key: each for name in sorted(names) for key, each in _weights_in(folder / name).items()}
+    return {key: each for key, each in found.items() if not key.endswith("rotary_emb.inv_freq")}  # old files have it
+
+
+def _template(folder: Path, settings: Settings) -> Any:
+    if (path := folder / "chat_template.jinja").exists():
+        return _text(path)
+    template = settings.get("chat_template", str | list, None)
+    if isinstance(template, list):
+        named = (Settings(each, settings.source) for each in template)
+        return next((each.get("template", str) for each in named if each.get("name", str) == "default"), None)
+    return template
+
+
+def _tokenizer(folder: Path, config: Settings) -> Tokenizer | None:
+    if not (path := folder / "tokenizer.json").exists():
+        return None
+    settings = read_settings(folder / "tokenizer_config.json")
+    named = {**settings.values, **read_settings(folder / "special_tokens_map.json").values}
+    texts = {key: each.get("content") if isinstance(each, dict) else each for key, each in named.items()}
+    special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+    stop = []
+    for each in (read_settings(folder / "generation_config.json"), config):
+        ends = each.get("eos_token_id", int | list, [])
+        stop += [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
+    definition, template = _text(path), _template(folder, settings)
+    try:
+        return Tokenizer(definition, template, special, stop)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    if not (folder / "config.json").exists():
+        raise ModelNotFoundError(f"{folder} has no config.json. For a GGUF file, give the path of the file itself.")
+    config = read_settings(folder / "config.json")
+    architecture, weights = from_config(config), _weights(folder)
+    table, head = weights.get("model.embed_tokens.weight"), weights.get("lm_head.weight")
+    if architecture.is_tied and head is not None:  # some files hold a tied table twice, or under its other name
+        if table is None or np.array_equal(table.read(), head.read()):
+            weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")
+        else:
+            architecture = dataclasses.replace(architecture, is_tied=False)
+    return Checkpoint(architecture, weights, _tokenizer(folder, config))

@@ -1,0 +1,188 @@
+"""The loop that writes text, for a model in Python and for a bundle alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import numbers
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from cubepy.errors import ArgumentError, ContextFullError, CubeError, ModelError
+from cubepy.llm.conversation import Conversation, Step
+from cubepy.llm.sampling import NOT_FINITE, Sampling
+from cubepy.llm.tokenizer import Messages, TextStream, Tokenizer
+
+Prompt = str | Messages
+
+
+class Options(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    seed: int | None
+    stop: Collection[int] | None
+
+
+@dataclasses.dataclass
+class Usage:
+    """The tokens of the latest call, in all its rows. Those that were cached are among the prompt's."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+
+
+class _Progress:
+    """What generating changes. It is kept apart, since to assign to a module would have `cb.jit` plan again."""
+
+    def __init__(self) -> None:
+        self.lock, self.usage = threading.Lock(), Usage()
+        self.conversation: Conversation | None = None
+        self.revision: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Progress, ()  # a copy of a model starts with no cache
+
+
+def _require_count(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= 0):
+        raise ArgumentError(f"{name} must be None or an integer of 0 or more, not {value!r}")
+
+
+class TextGenerator:
+    """A subclass supplies `open_step`. `context` is the most tokens of a prompt and its reply together."""
+
+    def __init__(self, tokenizer: Tokenizer | None, context: int) -> None:
+        self.tokenizer, self.context, self._progress = tokenizer, context, _Progress()
+
+    def open_step(self, batch: int) -> Step:
+        """With a cache for so many rows."""
+        raise NotImplementedError
+
+    def _revision(self) -> object:
+        """Once it changes, what is in the cache is out of date."""
+        return None
+
+    def _fits(self, step: Step) -> bool:
+        """Whether a step that was opened earlier can still be used."""
+        return True
+
+    @property
+    def usage(self) -> Usage:
+        """The counts of tokens in the latest call: `prompt_tokens`, `cached_tokens` and `new_tokens`."""
+        return self._progress.usage
+
+    def generate(
+        self, prompt: Prompt, *, template_options: Mapping[str, Any] | None = None, **options: Unpack[Options]
+    ) -> Iterator[str]:
+        """The reply to a list of messages, or what continues a string, in pieces of whole characters."""
+        steps = self.generate_batch([prompt], template_options=template_options, **options)
+        return (text for (text,) in steps if text)
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Iterator[list[str]]:
+        """`generate` for several prompts at once. Each item has a piece for each prompt, which may be empty."""
+        if (tokenizer := self.tokenizer) is None:
+            raise ModelError("this model came with no tokenizer.json or vocabulary. `generate_tokens` needs none.")
+        if isinstance(prompts, str):
+            raise ArgumentError("generate_batch takes a list of prompts. For one, call `generate`.")
+        rows = [
+            tokenizer.encode(each) if isinstance(each, str) else tokenizer.encode_chat(each, **template_options or {})
+            for each in prompts
+        ]
+        before = [row if isinstance(each, str) else [] for each, row in zip(prompts, rows, strict=True)]
+        return _as_text(self.generate_tokens(rows, **options), [TextStream(tokenizer, row) for row in before])
+
+    def generate_tokens(
+        self, prompts: Sequence[Sequence[int]], **options: Unpack[Options]
+    ) -> Iterator[list[int | None]]:
+        """For lists of tokens. Each item has the next token of each, or None once that one has stopped."""
+        if unknown := [name for name in options if name not in Options.__annotations__]:
+            raise ArgumentError(f"there is no option {unknown[0]!r}. Choose from {', '.join(Options.__annotations__)}.")
+        settings: dict[str, Any] = dict(options)
+        max_tokens, seed, stop = (settings.pop(name, None) for name in ("max_tokens", "seed", "stop"))
+        _require_count("max_tokens", max_tokens)
+        _require_count("seed", seed)
+        stop = (self.tokenizer.stop if self.tokenizer else ()) if stop is None else stop
+        if not isinstance(stop, Collection) or not all(isinstance(token, numbers.Integral) for token in stop):
+            raise ArgumentError(f"stop is a list of tokens, as integers, not {stop!r}")
+        rows = [self._checked(prompt) for prompt in prompts]
+        return self._run(rows, Sampling(**settings), max_tokens, seed, frozenset(stop))
+
+    def _checked(self, prompt: Sequence[int]) -> list[int]:
+        tokens = np.asarray(prompt)
+        if tokens.shape == (0,):
+            raise ArgumentError("a prompt is empty, and the model needs at least one token to continue")
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= 2**31:
+            raise ArgumentError(f"generate_tokens takes a list of tokens for each prompt, not {prompt!r:.60}")
+        if len(tokens) > self.context:
+            raise ContextFullError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}. "
+                "Shorten it, or load the model with a larger `context`."
+            )
+        return list(tokens.tolist())
+
+    def _conversation(self, batch: int, is_new_call: bool) -> Conversation:
+        """One cache is kept, for the latest size of batch."""
+        progress = self._progress
+        kept = progress.conversation
+        if kept is None or kept.batch != batch or (is_new_call and not self._fits(kept.step)):
+            kept = progress.conversation = None  # its memory may be needed
+            kept = progress.conversation = Conversation(self.open_step(batch), batch)
+        if is_new_call and (revision := self._revision()) != progress.revision:
+            kept.forget()
+            progress.revision = revision
+        return kept
+
+    def _run(
+        self, rows: list[list[int]], sampling: Sampling, max_tokens: int | None, seed: int | None, stop: frozenset[int]
+    ) -> Iterator[list[int | None]]:
+        settings = np.array([[*dataclasses.astuple(sampling), 0]] * len(rows), np.float32)
+        # A row's numbers depend only on the seed and its place, so the first row of a batch writes what it would alone.
+        chances = np.random.default_rng(seed).spawn(len(rows))
+        usage = self._progress.usage = Usage(sum(map(len, rows)))
+        going = list(range(len(rows)))
+        for number in itertools.count():
+            if number == max_tokens or not going:
+                return
+            if any(len(row) > self.context for row in rows):
+                raise ContextFullError(
+                    f"the context of {self.context} tokens is full, after {number} new ones. "
+                    "Set `max_tokens`, shorten the prompt, or load the model with a larger `context`."
+                )
+            settings[:, -1] = [each.random(dtype=np.float32) for each in chances]
+            with self._progress.lock:
+                conversation = self._conversation(len(rows), is_new_call=number == 0)
+                usage.cached_tokens += sum(conversation.reusable(rows)) if number == 0 else 0
+                try:
+                    tokens = conversation.next_tokens(rows, settings)
+                except CubeError:  # a fault would stay with the cache, and be raised again
+                    self._progress.conversation = None
+                    raise
+            if any(tokens[n] == NOT_FINITE for n in going):
+                raise ModelError("the model's logits are NaN or infinite, so its weights are damaged or have diverged")
+            going = [n for n in going if tokens[n] not in stop]
+            for n in going:
+                rows[n].append(tokens[n])
+            usage.new_tokens += len(going)
+            if going:
+                yield [token if n in going else None for n, token in enumerate(tokens)]
+
+
+def _as_text(steps: Iterator[list[int | None]], streams: list[TextStream]) -> Iterator[list[str]]:
+    for tokens in steps:
+        yield [each.finish() if token is None else each.add(token) for each, token in zip(streams, tokens, strict=True)]
+    if any(rest := [each.finish() for each in streams]):
+        yield rest

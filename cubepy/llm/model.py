@@ -1,0 +1,31 @@
+"""A decoder together with its tokenizer and the generation loop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubepy import nn
+from cubepy.llm.checkpoint import Checkpoint
+from cubepy.llm.decoder import Decoder
+from cubepy.llm.generation import TextGenerator
+from cubepy.llm.step import DecoderStep
+from cubepy.llm.weights import WeightLoader
+
+
+class LanguageModel(Decoder, TextGenerator):
+    """What `load` gives: a module from tokens to logits, which also generates text. Its weights start frozen."""
+
+    def __init__(self, checkpoint: Checkpoint, loader: WeightLoader, context: int, weights: str | None) -> None:
+        Decoder.__init__(self, checkpoint.architecture, loader)
+        TextGenerator.__init__(self, checkpoint.tokenizer, context)
+        self.weights = weights
+
+    def open_step(self, batch: int) -> DecoderStep:
+        """The function that generation replays, with a cache for so many rows."""
+        return DecoderStep(self, batch, self.context)
+
+    def _revision(self) -> object:
+        return nn.revision(self)
+
+    def _fits(self, step: Any) -> bool:
+        return bool(step.history.device is self.device and step.history.shape[1] == self.context)

@@ -1,0 +1,52 @@
+"""One step of generation on the device: tokens and sampling settings go in, and the next token comes out."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+import cubepy as cb
+from cubepy.llm.decoder import Decoder
+from cubepy.llm.sampling import SETTINGS, sample
+
+CHUNK = 512  # tokens of a prompt in one call, in all rows. Memory is planned for so many.
+
+
+class DecoderStep:
+    """The host says where tokens go, so that it can rewind the cache without a call."""
+
+    def __init__(self, decoder: Decoder, batch: int, context: int, chunk: int = CHUNK) -> None:
+        self.decoder, self.chunk = decoder, min(context, max(chunk // batch, 16))
+        self.caches = decoder.make_cache(batch, context, ragged=True)
+        self.history = cb.zeros((batch, context), cb.i32, device=decoder.device)
+        self.dynamic_shapes = {"tokens": {1: cb.Dim("length", max=self.chunk)}}
+        self.prefill, self.decode = cb.jit(self.advance, dynamic_shapes=self.dynamic_shapes), cb.jit(self.advance)
+
+    def advance(
+        self, tokens: cb.Tensor, start: cb.Tensor, count: cb.Tensor, sampling: cb.Tensor, sorts: bool = True
+    ) -> cb.Tensor:
+        """Put each row of `tokens` in the cache from `start` on, and draw the token that follows its first `count`."""
+        caches = [copy.copy(cache) for cache in self.caches]
+        for cache in caches:
+            cache.position = start.copy()  # which nothing reads afterwards, so no kernel advances it
+        with cb.no_grad():
+            self.history[...] = cb.scatter(self.history, caches[0].next_positions(tokens.shape[1]), tokens, axis=1)
+            hidden = self.decoder.model(tokens, caches)
+            last = cb.gather(hidden, count[:, None, None] - 1, axis=1)[:, 0]
+            logits = self.decoder.lm_head(self.decoder.model.norm(last))
+            is_held = cb.arange(self.history.shape[1], device=tokens.device) < (start + count)[:, None]
+            return sample(logits, cb.where(is_held, self.history, logits.shape[1]), sampling, sorts)
+
+    def examples(self, length: int) -> tuple[Any, ...]:
+        """Arguments for `advance`."""
+        batch = self.history.shape[0]
+        tokens, start = np.zeros((batch, length), np.int32), np.zeros(batch, np.int32)
+        return tokens, start, start + length, np.ones((batch, SETTINGS), np.float32)
+
+    def __call__(self, tokens: Any, start: Any, count: Any, sampling: Any) -> Any:
+        temperature, top_k, top_p = sampling[0, :3].tolist()
+        with self.history.device:
+            planned = self.decode if tokens.shape[1] == 1 else self.prefill
+            return planned(tokens, start, count, sampling, temperature > 0 and (top_k > 0 or top_p < 1))

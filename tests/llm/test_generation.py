@@ -1,0 +1,176 @@
+"""The loop, against running the whole model again for each token."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import llm
+from cubepy.llm.step import DecoderStep
+from tests.llm import tiny
+
+HELLO = [{"role": "user", "content": "hello"}]
+GREEDY = {"temperature": 0, "stop": ()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.write_folder(tmp_path, model_type="mistral", sliding_window=20)
+
+
+@pytest.fixture
+def model(cpu, folder):
+    return llm.load(folder, context=96)
+
+
+def greedy(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(model([tokens])[0, -1].argmax().item())
+    return tokens[len(prompt) :]
+
+
+def written(model, prompt, count, **options):
+    return [token for (token,) in model.generate_tokens([prompt], max_tokens=count, **GREEDY | options)]
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+def test_two_plans_serve_every_prompt(request, target, folder, traces):
+    request.getfixturevalue(target)
+    model, plain = llm.load(folder), llm.load(folder, device="cpu")
+    for prompt in ([5], [7, 8, 9], list(range(30, 60))):
+        assert written(model, prompt, 6) == greedy(plain, prompt, 6)
+    written(model, [3, 4], 3, temperature=0.5, min_p=0.1, repetition_penalty=1.2)
+    assert len(traces) == 2
+
+
+def test_a_repetition_penalty_writes_what_transformers_does(torch, model, folder):
+    import transformers
+
+    theirs, prompt = transformers.AutoModelForCausalLM.from_pretrained(folder), list(range(10, 40))
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=40, repetition_penalty=1.6, eos_token_id=None)
+    assert written(model, prompt, 40) != expected[0, 30:].tolist()  # and its tokens must not count once it is rewound
+    assert written(model, prompt, 40, repetition_penalty=1.6) == expected[0, 30:].tolist()
+
+
+def test_a_conversation_runs_only_its_new_tokens(model):
+    first = list(range(10, 30))
+    second = [*first, *written(model, first, 5), 7, 8]
+    assert written(model, second, 5) == greedy(model, second, 5)
+    assert vars(model.usage) == {"prompt_tokens": 27, "cached_tokens": 24, "new_tokens": 5}
+    edited = [*second[:12], 99, *second[13:]]
+    assert written(model, edited, 5) == greedy(model, edited, 5)
+    assert model.usage.cached_tokens == 12
+
+
+def test_the_cache_is_not_reused_once_the_model_changes(model):
+    prompt, attention = list(range(10, 30)), model.model.layers[0].self_attn
+    before = written(model, prompt, 5)
+    attention.v_proj.weight[...] *= -1
+    assert written(model, prompt, 5) == greedy(model, prompt, 5) != before
+    attention.v_proj.register_forward_hook(lambda module, inputs, output: -output)
+    assert written(model, prompt, 5) == before
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight[...] *= -1
+    assert written(twin, prompt, 5) == greedy(twin, prompt, 5) != before
+
+
+def test_prompts_of_any_lengths_share_a_batch(model, monkeypatch):
+    monkeypatch.setattr(llm.LanguageModel, "open_step", lambda self, batch: DecoderStep(self, batch, 96, chunk=16))
+    prompts = [[4], list(range(100, 190)), list(range(20, 36)), list(range(50, 83))]
+    expected = [greedy(model, prompt, 7) for prompt in prompts]
+    stop = expected[2][3]
+    for _ in range(2):  # the second time from the cache
+        rows = zip(*model.generate_tokens(prompts, max_tokens=7, temperature=0, stop=[stop]), strict=True)
+        for row, whole in zip(rows, expected, strict=True):
+            kept = list(itertools.takewhile(lambda token: token != stop, whole))
+            assert list(row) == kept + [None] * (7 - len(kept))
+
+
+def test_streams_can_be_read_in_turns(model):
+    prompts = [5, 6, 7], [5, 6, 9, 9]
+    streams = [model.generate_tokens([prompt], max_tokens=6, **GREEDY) for prompt in prompts]
+    found = np.array(list(zip(*streams, strict=True)))[..., 0].T
+    assert found.tolist() == [greedy(model, prompt, 6) for prompt in prompts]
+
+
+def test_an_interruption_leaves_the_cache_usable(model, monkeypatch):
+    prompt, real = list(range(10, 30)), DecoderStep.__call__
+    expected = written(model, prompt, 4)
+
+    def interrupted(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DecoderStep, "__call__", interrupted)
+        written(model, [*prompt[:5], *range(100, 120)], 4)
+    assert written(model, prompt, 4) == expected
+
+
+def test_text_is_the_reply_to_the_template_or_continues_a_string(model):
+    tokenizer = model.tokenizer
+    chat = "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
+    for prompt, text in ((HELLO, chat), ("say hello", "say hello")):
+        expected = tokenizer.decode(greedy(model, tokenizer.encode(text), 12)).rstrip("\N{REPLACEMENT CHARACTER}")
+        assert "".join(model.generate(prompt, max_tokens=12, **GREEDY)) == expected
+    together = zip(*model.generate_batch([HELLO, "say hello"], max_tokens=12, **GREEDY), strict=True)
+    assert list(map("".join, together))[1] == expected
+
+
+def test_a_reply_ends_at_the_models_end_token(cpu, tmp_path):
+    reply = greedy(llm.load(tiny.write_folder(tmp_path)), [5, 6], 12)
+    end = next(token for token in reply if token != reply[0])
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [0, {end}]}}')
+    assert written(llm.load(tmp_path), [5, 6], None, stop=None) == reply[: reply.index(end)]
+
+
+def test_a_seed_repeats_a_reply(model):
+    first, again, other = (written(model, [5, 6], 10, temperature=1, top_p=0.9, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_full_context_is_an_error_after_all_that_fits(model):
+    with pytest.raises(llm.ContextFullError, match="97 tokens, and the context holds 96"):
+        model.generate_tokens([[1] * 97])
+    prompt, found = list(range(94)), []
+    with pytest.raises(llm.ContextFullError, match="context of 96 tokens is full"):
+        found.extend(token for (token,) in model.generate_tokens([prompt], **GREEDY))
+    assert found == greedy(model, prompt, 3) == written(model, prompt, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5}])
+def test_logits_that_are_not_finite_are_an_error(model, options):
+    model.lm_head.weight[7, 0] = np.nan
+    with pytest.raises(llm.ModelError, match="NaN or infinite"):
+        written(model, [5, 6], 1, **options)
+
+
+def test_a_token_beyond_the_vocabulary_spoils_nothing(model):
+    with pytest.raises(cb.BoundsError, match="288"):
+        written(model, [5, 288], 1)
+    assert written(model, [5, 6], 3) == greedy(model, [5, 6], 3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "prompt is empty"),
+        ("\ud800", {}, "whole Unicode"),
+        (["a", "b"], {}, "list of messages"),
+        ([{"role": "user"}], {}, "list of messages"),
+        ("a", {"max_new_tokens": 3}, "no option 'max_new_tokens'"),
+        ("a", {"max_tokens": -1}, "max_tokens"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_p": 90}, "top_p"),
+        ("a", {"top_k": 0.5}, "top_k"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"seed": "x"}, "seed"),
+        ("a", {"stop": ["\n"]}, "stop is a list of tokens"),
+    ],
+)
+def test_bad_arguments_are_refused_at_the_call(model, prompt, options, message):
+    with pytest.raises(cb.CubeError, match=message):
+        model.generate(prompt, **options)
