@@ -1,50 +1,52 @@
-"""A layer with packed weights, for one token and for a prompt, beside the same layer in halves."""
+"""Packed weights: layers for a few tokens and for a prompt, beside the same layers in halves; and making them."""
 
-import functools
-
+import gguf
 import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.kernels.matmul import weight_formats
-from cubepy.tensors.ops import packing
+from cubepy import nn
 
 pytestmark = pytest.mark.parametrize("gpu", ["vulkan"], indirect=True)
 
-FORMATS = {
-    "int4": weight_formats.symmetric(4),
-    "int8": weight_formats.symmetric(8),
-    "MatMulNBits": weight_formats.offset(4),
-    "MatMulNBits with zero points": weight_formats.affine(4, has_packed_zero_points=True),
-}
-BLOCK, LAYERS = 32, 16  # whose weights are more than a cache holds
+# Of an 8B model's feed-forward layers, enough that their weights are more than a cache holds.
+SHAPE, LAYERS = (14336, 4096), 8
+LLAMA_1B = [(128256, 2048), *[(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)] * 16]
 
 
-@pytest.mark.parametrize("rows", [1, 256])
-@pytest.mark.parametrize("name", FORMATS)
+def random_bytes(name, shape, rng):
+    """They are small enough to be finite as halves."""
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    return rng.integers(0, 16, (shape[0], shape[1] // block * size), np.uint8)
+
+
+def random_weight(name, shape, rng):
+    if name in nn.PackedWeight.GGUF_FORMATS:
+        return nn.PackedWeight.from_gguf(random_bytes(name, shape, rng), name, shape, dtype=cb.f16)
+    return nn.PackedWeight.quantize(rng.standard_normal(shape, np.float32) / 64, name, dtype=cb.f16)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 512])
+@pytest.mark.parametrize("name", ["int4", "int8", "Q4_0", "Q4_K", "Q6_K"])
 def test_layer(compare, gpu, small, name, rows):
-    form, size, rng = FORMATS[name], 64 if small else 4096, np.random.default_rng(0)
-
-    def random_bytes(count, bits):
-        return cb.tensor(rng.integers(0, 256, (size, count * bits // 8), np.uint8))
-
-    def layer():
-        codes, scales = (
-            random_bytes(size, form.bits),
-            cb.tensor(rng.random((size, size // BLOCK)) / 2**form.bits, cb.f16),
-        )
-        tables = [scales, *(random_bytes(size // BLOCK, bits) for bits in form.tables[1:])]
-        return functools.partial(packing.unpacked, codes, tables, (size, size), form, BLOCK, cb.f16)
-
-    layers = [layer() for _ in range(2 if small else LAYERS)]
-    weights, x = [each().copy() for each in layers], cb.tensor(rng.standard_normal((rows, size)), cb.f16)
+    shape, rng = (16, 256) if small else SHAPE, np.random.default_rng(0)
+    layers = [nn.Linear.from_pretrained(random_weight(name, shape, rng)) for _ in range(2 if small else LAYERS)]
+    weights, x = [each.weight.copy() for each in layers], cb.tensor(rng.standard_normal((rows, shape[1])), cb.f16)
     exact = x.numpy().astype(np.float64) @ weights[0].numpy().T
     cb.realize(*weights)
-    packed, halves = (
-        cb.jit(lambda x: [x @ each().T for each in layers]),
-        cb.jit(lambda x: [x @ each.T for each in weights]),
-    )
+    packed, halves = cb.jit(lambda x: [each(x) for each in layers]), cb.jit(lambda x: [x @ each.T for each in weights])
     assert np.abs(packed(x)[0].numpy() - exact).max() < 2e-3 * np.abs(exact).max()
     halves(x)
     peer = "f16 weights", lambda: halves(x), gpu.sync
-    compare(f"{len(layers)} layers of {size}, {rows} rows, {name}", lambda: packed(x), peer, repeats=10)
+    compare(f"{len(layers)} layers of {shape}, {rows} rows, {name}", lambda: packed(x), peer, repeats=10)
+
+
+def test_quantizing(compare, gpu, small):
+    """From halves on the host, as a checkpoint has them. The target for a 1B model is 5 s."""
+    shapes, rng = [(16, 256)] if small else LLAMA_1B, np.random.default_rng(0)
+    values = {shape: (rng.standard_normal(shape, np.float32) / 64).astype(np.float16) for shape in set(shapes)}
+
+    def ours():
+        return [nn.PackedWeight.quantize(values[shape], "int4") for shape in shapes]
+
+    compare(f"quantizing {len(shapes)} matrices to int4", ours, ("target", 5.0, None), repeats=1)

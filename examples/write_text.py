@@ -24,18 +24,16 @@ LAYER_NAMES = {
 
 class GPT2(nn.Module):
     def __init__(self) -> None:
-        # Each half of the features has a table, since some devices bind at most 128 MiB and the whole has 147.
-        self.words = [nn.Embedding(50257, WIDTH // 2) for _ in range(2)]
+        self.words = nn.Embedding(50257, WIDTH)
         self.position = nn.Embedding(CONTEXT, WIDTH)
         layer = nn.TransformerEncoderLayer(WIDTH, 12, 3072, 0.1, nn.GELU("tanh"), batch_first=True, norm_first=True)
         self.stack = nn.TransformerEncoder(layer, LAYERS, norm=nn.LayerNorm(WIDTH))
 
     def forward(self, tokens: cb.Tensor, cache: list[nn.KeyValueCache]) -> cb.Tensor:
         """The logits of the token that follows those in the cache and then `tokens`."""
-        x = cb.concat([table(tokens) for table in self.words], axis=-1)
-        x += self.position(cache[0].next_positions(tokens.shape[1]))
+        x = self.words(tokens) + self.position(cache[0].next_positions(tokens.shape[1]))
         last: cb.Tensor = self.stack(x, cache=cache)[:, -1]
-        return last[:, : WIDTH // 2] @ self.words[0].weight.T + last[:, WIDTH // 2 :] @ self.words[1].weight.T
+        return last @ self.words.weight.T
 
 
 def pretrained() -> GPT2:
@@ -43,8 +41,7 @@ def pretrained() -> GPT2:
 
     file = load_file(hf_hub_download(NAME, "model.safetensors"))
     saved = {name.removeprefix("transformer."): array for name, array in file.items()}
-    weights = {f"words.{number}.weight": half for number, half in enumerate(np.hsplit(saved["wte.weight"], 2))}
-    weights["position.weight"] = saved["wpe.weight"]
+    weights = {"words.weight": saved["wte.weight"], "position.weight": saved["wpe.weight"]}
     for kind in ("weight", "bias"):
         weights[f"stack.norm.{kind}"] = saved[f"ln_f.{kind}"]
         for number in range(LAYERS):

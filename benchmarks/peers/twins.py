@@ -121,7 +121,7 @@ def build(name, dtype=torch.float32, device="cpu"):
     """The network in eval mode."""
     state = {key: torch.tensor(array, device=device) for key, array in models.weights(name).items()}
     if name == "distilgpt2":
-        state["word.weight"] = torch.cat([state.pop(f"words.{half}.weight") for half in (0, 1)], 1)
+        state["word.weight"] = state.pop("words.weight")
     with torch.device("meta"):
         network = NETWORKS[name]()
     network.load_state_dict(state, assign=True)

@@ -22,7 +22,8 @@ from cubepy.nn.files import PathName, as_path, replace_file
 from cubepy.nn.inference import Evaluating
 from cubepy.quantize.choosing import Quantization, require_widths
 from cubepy.quantize.report import Deviation, ExportReport, deviations
-from cubepy.quantize.uses import find_weights, named_tensors
+from cubepy.quantize.splitting import with_splits
+from cubepy.quantize.uses import find_weights, modules_of, named_tensors
 from cubepy.runtime.device import device as find_device
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.profiling.metadata import metadata_in
@@ -70,12 +71,13 @@ def export(
     inferences = {each.name: each.inference for each in functions}
     found, originals = find_weights(inferences)
     names = [port_names("output", x.given_output_names, y.names) for x, y in zip(functions, originals, strict=True)]
-    quantization = Quantization(
-        list(inferences.values()), found if weights != "f32" or widths else {}, originals, weights, widths, limit
-    )
+    # Weights are rounded on `cpu`, so that the file is the same whatever GPU is here.
+    smaller, cpu = found if weights != "f32" or widths else {}, find_device("cpu")
+    quantization = Quantization(list(inferences.values()), smaller, originals, weights, widths, limit, cpu)
+    substitutes = with_splits(quantization.substitutes, found.values(), modules_of(inferences).values(), limit)
 
     written = [handle for original in originals for handle, _ in original.written]
-    variants, state = Planner(planning_device(profile), quantization.substitutes, written).plan(functions, names)
+    variants, state = Planner(planning_device(profile), substitutes, written).plan(functions, names)
     entries = [UnlinkedEntry(x.name, y.form, x.dims, z) for x, y, z in zip(functions, originals, variants, strict=True)]
     linked = link(entries, notes, state)
     require_loadable(linked, entries, profile, named_tensors(inferences), found, quantization.widths)

@@ -7,6 +7,8 @@ from cubepy.errors import DeadlineError as DeadlineError
 from cubepy.errors import OverloadError as OverloadError
 from cubepy.errors import ServingError as ServingError
 from cubepy.exports import reexported_names as _reexported_names
+from cubepy.kernels.matmul.weight_formats import WeightField as WeightField
+from cubepy.kernels.matmul.weight_formats import WeightFormat as WeightFormat
 from cubepy.nn import data as data
 from cubepy.nn import functional as functional
 from cubepy.nn import init as init
@@ -125,6 +127,7 @@ from cubepy.nn.training.callbacks import EarlyStopping as EarlyStopping
 from cubepy.nn.training.compiling import compile as compile
 from cubepy.nn.training.history import History as History
 from cubepy.nn.training.model import Model as Model
+from cubepy.nn.weights.packed import PackedWeight as PackedWeight
 
 if not _typing.TYPE_CHECKING:
     __all__ = [*_reexported_names(globals()), "data", "functional", "init", "optim"]

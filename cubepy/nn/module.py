@@ -16,16 +16,18 @@ import numpy as np
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import ScalarType, as_dtype, find_dtype, widened
-from cubepy.errors import ArgumentError, DTypeError, RangeError, RecordError
+from cubepy.errors import ArgumentError, DTypeError, RangeError, RecordError, ShapeError
 from cubepy.nn import hooks, records
 from cubepy.nn.conversion import InputConverter, beside, converted, fitted
+from cubepy.nn.stored import StoredWeight, WeightRead, as_stored, reading
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Vertex
 from cubepy.tensors.handle import active_mode
 from cubepy.tensors.jit.functionalization import read_setting, write_setting
 from cubepy.tensors.jit.guards import Watched, edits
-from cubepy.tensors.ops.creation import Where, tensor
+from cubepy.tensors.ops.creation import Where, as_numbers, tensor
+from cubepy.tensors.ops.splitting import Split
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import realise
 
@@ -98,6 +100,19 @@ def _converted_like(item: Tensor, name: str, data: Any, dtype: ScalarType, devic
     )
 
 
+def _loaded(item: Tensor, data: Any) -> list[tuple[Tensor, Tensor]]:
+    """The tensors that hold a record's item, each with its new value."""
+    is_split = isinstance(item, WeightRead)
+    data = as_numbers(data, item.dtype) if is_split else _converted_like(item, "it", data, item.dtype)
+    if data.shape != item.shape:
+        raise ShapeError(f"shape {data.shape}, but the model has {item.shape}")
+    if not isinstance(item, WeightRead):
+        return [(item, data)]
+    split = Split(item.source._record_parts(), 0)
+    rows = (data[start:stop] for start, stop in split.spans)
+    return [(part, _converted_like(part, "it", own, part.dtype)) for part, own in zip(split.parts, rows, strict=True)]
+
+
 def _rebind(item: Tensor, value: Tensor) -> None:
     item._bind(value._node)
     if isinstance(item, Parameter):
@@ -152,7 +167,10 @@ class Module(Watched):
         def __setattr__(self, name, value):
             if name == "training" and type(self).training is Module.training:
                 return object.__setattr__(self, name, value)  # a setting, which is no edit
-            if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            if isinstance(value := as_stored(value), StoredWeight):
+                object.__setattr__(self, "__class__", reading(type(self), name))
+                return super().__setattr__(name, value)
+            if isinstance(vars(self).get(name), Parameter | StoredWeight) and not isinstance(value, Parameter | None):
                 raise DTypeError(
                     f"`{name}` is a parameter, and a {type(value).__name__} in its place would be neither trained nor "
                     f"saved. Wrap it in nn.Parameter(), or assign to `{name}[...]` within `cb.no_grad()`."
@@ -246,7 +264,14 @@ class Module(Watched):
     def _saved(self) -> dict[str, Tensor]:
         """The parameters and persistent buffers themselves, under all their names."""
         saved: dict[str, Tensor] = {}
+        wholes: dict[int, Tensor] = {}  # a split weight is saved as one, so that its records suit every device
+        parts: set[int] = set()
         for name, item in self._walk(unsaved=False):
+            if isinstance(item, StoredWeight) and (own := item._record_parts()):
+                parts.update(map(id, own))
+                item = wholes.setdefault(id(item), item._read())
+            if id(item) in parts:
+                continue
             if isinstance(item, Tensor) and saved.setdefault(name, item) is not item:
                 raise ArgumentError(f"two weights would both be saved as `{name}`. Change one of their dicts' keys.")
         return saved
@@ -368,20 +393,16 @@ class Module(Watched):
         unexpected = [name for name in state_dict if name not in own]
         problems = [f"missing: {name}" for name in missing if strict]
         problems += [f"unexpected: {name}" for name in unexpected if strict]
-        values = {}
+        values: list[tuple[Tensor, Tensor]] = []
         for name in (name for name in own if name in state_dict):
-            item = own[name]
             try:
-                values[name] = _converted_like(item, "it", state_dict[name], item.dtype)
+                values += _loaded(own[name], state_dict[name])
             except (TypeError, ValueError, OverflowError) as error:
                 problems.append(f"{name}: {error}")
-            else:
-                if values[name].shape != own[name].shape:
-                    problems.append(f"{name}: shape {values[name].shape}, but the model has {own[name].shape}")
         if problems:
             raise RecordError(f"these weights do not fit this {type(self).__name__}:\n  " + "\n  ".join(problems))
-        for name, value in values.items():
-            _rebind(own[name], value)
+        for item, value in values:
+            _rebind(item, value)
         return IncompatibleKeys(missing, unexpected)
 
     def save(self, path: str | os.PathLike[str], *, dtype: DType = None) -> None:
@@ -390,7 +411,8 @@ class Module(Watched):
             raise DTypeError(f"weights are saved as floats, not as {as_dtype(dtype)}")
         own, after = self._saved(), {id(item): after for _, item, after in self._with_dtypes(dtype)}
         arrays = {name: item.numpy() for name, item in own.items()}
-        dtypes = {name: after[id(item)] for name, item in own.items() if dtype is not None and item.dtype.is_float}
+        floats = {name: item for name, item in own.items() if dtype is not None and item.dtype.is_float}
+        dtypes = {name: after.get(id(item)) or as_dtype(dtype) for name, item in floats.items()}
         try:
             for name, narrow in dtypes.items():
                 arrays[name] = fitted(arrays[name], narrow, name, is_lenient=not isinstance(own[name], Parameter))

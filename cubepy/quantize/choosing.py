@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from cubepy.dsl.types import HostArray
 from cubepy.errors import ArgumentError, DTypeError
 from cubepy.nn.inference import Evaluating, Inference, Result
+from cubepy.nn.module import Module
 from cubepy.quantize.report import deviation
-from cubepy.quantize.storage import BITS, QuantizedWeight
+from cubepy.quantize.storage import BITS, quantized
 from cubepy.quantize.uses import Weight
+from cubepy.runtime.device import Device
 
 TOLERANCE = 0.01  # the relative error of an output, beyond which weights are widened
 SPARE_BITS = 1.5  # for each element on average, to widen them with
@@ -53,11 +55,13 @@ class Quantization:
         asked: str,
         widths: Mapping[str, str],
         max_bytes: float = math.inf,
+        device: Device | None = None,
     ) -> None:
-        """No weight is widened beyond `max_bytes`."""
+        """No weight is widened beyond `max_bytes`. Each is rounded on `device`, or else on its own."""
+        self._device = device
         self._inferences, self._found, self._original = inferences, found, _measured(originals) if found else []
         self.widths: dict[str, str] = {}
-        self.substitutes: dict[int, QuantizedWeight] = {}
+        self.substitutes: dict[int, Module] = {}
         pinned = _pinned(found, widths)
         for name, weight in found.items():
             least = BITS[pinned.get(name, asked)]
@@ -70,7 +74,7 @@ class Quantization:
         weight, self.widths[name] = self._found[name], width
         self.substitutes.pop(id(weight.tensor), None)
         if width != "f32":
-            self.substitutes[id(weight.tensor)] = QuantizedWeight(weight.tensor, width, weight.is_transposed)
+            self.substitutes[id(weight.tensor)] = quantized(weight.tensor, width, weight.is_transposed, self._device)
 
     def _error(self, names: Iterable[str]) -> float:
         """That of the worst output, when only these weights are quantized."""

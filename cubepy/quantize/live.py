@@ -3,36 +3,16 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cubepy.errors import DTypeError
 from cubepy.nn.inference import Evaluating, Inference
 from cubepy.nn.module import Module
+from cubepy.nn.stored import StoredWeight
 from cubepy.quantize.choosing import Quantization, require_widths
 from cubepy.quantize.report import QuantizeReport, deviations
-from cubepy.quantize.storage import QuantizedWeight
 from cubepy.quantize.uses import find_weights
-
-
-class _Dequantized:
-    """An attribute that holds a quantized weight, and reads as a tensor."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, module: Module | None, owner: type) -> Any:
-        held = self if module is None else vars(module)[self._name]
-        return held() if isinstance(held, QuantizedWeight) else held
-
-    def __set__(self, module: Module, value: Any) -> None:
-        vars(module)[self._name] = value
-
-
-@functools.cache
-def _dequantizing(base: Any, names: tuple[str, ...]) -> Any:
-    return type(base.__name__, (base,), {"__module__": base.__module__, **{name: _Dequantized() for name in names}})
 
 
 def _replaceable(model: Module) -> set[int]:
@@ -69,8 +49,9 @@ def quantize(
     quantization = Quantization([inference], found, [original], weights, widths)
     quantized = inference.model = copy.deepcopy(module, dict(quantization.substitutes))
     for each in list(quantized.modules()):
-        if names := tuple(name for name, value in vars(each).items() if isinstance(value, QuantizedWeight)):
-            each.__class__ = _dequantizing(type(each), names)  # type: ignore[arg-type]
+        for name, value in list(vars(each).items()):
+            if isinstance(value, StoredWeight):
+                setattr(each, name, value)  # from now on it reads as a tensor
     outputs = [x.numpy() for x in inference.run(Evaluating({}))[0].tensors]
     errors = deviations(original.names, outputs, [x.numpy() for x in original.tensors])
     return quantized, QuantizeReport(_bytes(module), _bytes(quantized), quantization.widths, errors)

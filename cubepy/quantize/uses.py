@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from cubepy.kernels.layout import Layout
 from cubepy.nn.inference import Evaluating, Inference, Result
 from cubepy.nn.module import Module, Parameter
@@ -27,6 +25,7 @@ _SHORTEST_ROW = 16  # that is worth a scale of its own
 
 class Weight(NamedTuple):
     tensor: Tensor
+    is_in_rows: bool  # whether a product or a look-up reads it
     is_transposed: bool
     widths: tuple[str, ...]  # those that it can have, from the narrowest. The last, "f32", leaves it as it is.
 
@@ -64,15 +63,17 @@ class _Watching(Evaluating):
 
 
 def _described(weight: Tensor, is_in_rows: bool, is_transposed: bool) -> Weight:
-    largest = float(np.abs(weight.numpy()).max())
+    largest = float(abs(weight.detach()).max().item())
     shape = weight.shape[::-1] if is_transposed else weight.shape
     is_depthwise = len(shape) > 2 and shape[1] == 1
     takes_integers = is_in_rows and not is_depthwise and math.prod(shape[1:]) >= _SHORTEST_ROW and largest < 1e38
     takes_halves = weight.dtype.size > 2 and 1e-3 < largest <= 65504  # or most would be subnormal
-    return Weight(weight, is_transposed, ("int4", "int8") * takes_integers + ("f16",) * takes_halves + ("f32",))
+    return Weight(
+        weight, is_in_rows, is_transposed, ("int4", "int8") * takes_integers + ("f16",) * takes_halves + ("f32",)
+    )
 
 
-def _modules(inferences: Mapping[str, Inference]) -> dict[str, Module]:
+def modules_of(inferences: Mapping[str, Inference]) -> dict[str, Module]:
     """By what goes before the names of their tensors. An entry of a bundle may be a module's method."""
     found: dict[int, tuple[str, Module]] = {}
     for name, inference in inferences.items():
@@ -85,7 +86,7 @@ def _modules(inferences: Mapping[str, Inference]) -> dict[str, Module]:
 def named_tensors(inferences: Mapping[str, Inference]) -> dict[str, Tensor]:
     return {
         prefix + name: each
-        for prefix, module in _modules(inferences).items()
+        for prefix, module in modules_of(inferences).items()
         for name, each in (*module.named_parameters(), *module.named_buffers())
     }
 
@@ -102,7 +103,7 @@ def find_weights(inferences: Mapping[str, Inference]) -> tuple[dict[str, Weight]
         read |= {id(each): each for each in state}
         in_rows = watching.in_rows | in_rows
     names = {id(each): name for name, each in reversed(named_tensors(inferences).items())}
-    buffers = {id(each) for module in _modules(inferences).values() for each in module.buffers()}
+    buffers = {id(each) for module in modules_of(inferences).values() for each in module.buffers()}
     written = {id(handle) for result in results for handle, _ in result.written}
     found: dict[str, Weight] = {}
     for key, each in read.items():

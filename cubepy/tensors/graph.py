@@ -109,7 +109,12 @@ class Updating(Launching):
 
 @dataclass(frozen=True, eq=False)
 class Unpacking(Launching):
-    """It gives a matrix from codes and tables, which a primitive with `weight_rows` reads in its place."""
+    """It gives a matrix from packed arrays, which a primitive with `weight_rows` reads in its place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stacking(Launching):
+    """It gives a matrix from parts of its rows. That may be too large to store, so it is read back part by part."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +163,7 @@ class Node:
     results: Sequence[weakref.ref[Node]] = ()  # a `MultiResult`'s, so that a graph with one has all that are alive
     parts: dict[weakref.ref[Node], None] | None = None  # the slices and rows that have been taken of it
     earlier: Sequence[weakref.ref[Node]] = ()  # an update's: those of its base, so that a graph has them before it
+    unpacked: tuple[Any, Node] | None = None  # on `cpu`, the weight that it holds packed, after a key
     computations = 0  # by kernels that did not store it
 
     def __init__(

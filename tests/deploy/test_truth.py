@@ -34,13 +34,18 @@ def export(cpu, tmp_path, monkeypatch):
     planning_device.cache_clear()
 
 
-@pytest.mark.parametrize(("rows", "width"), [(200, "f16"), (400, "int8"), (800, "int4")])
-def test_a_large_weight_is_refused_with_a_width_that_fits(export, rows, width):
-    table = nn.Embedding(rows, 64)
+def test_a_large_weight_that_cannot_be_split_is_refused_with_a_width_that_fits(export):
+    class Scaling(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter(np.ones((200, 64)))
+
+        def forward(self, ids):
+            return (self.weight * ids[0]).sum(axis=1)
+
     with pytest.raises(cb.deploy.ExportError, match=r"`weight` is too large.* small profile allows 32,768") as raised:
-        export(table)
+        export(Scaling())
     advised = ast.literal_eval(str(raised.value).partition("widths=")[2].rstrip("."))
-    assert advised == {"weight": width} and export(table, widths=advised) <= LIMIT
+    assert advised == {"weight": "f16"} and export(Scaling(), widths=advised) <= LIMIT
 
 
 def test_no_weight_is_widened_beyond_the_profile(export):
@@ -66,7 +71,6 @@ def test_nothing_else_is_too_large_either(export):
     large, small = Buffered().table, cb.tensor(np.ones(200, np.float32))
     refused = [
         (Buffered(), {}, r"`table` is too large.* Split it"),
-        (nn.Embedding(2000, 64), {"weights": "int4"}, r"`weight` is too large.* Split it"),
         (lambda ids: large, {}, "a tensor that the model reads is too large"),
         (lambda ids: cb.tensor(np.ones(LIMIT))[ids], {}, "small profile allows"),
         (lambda ids: cb.cumulative_sum(small[:, None] * small, axis=0)[ids], {}, "small profile allows"),

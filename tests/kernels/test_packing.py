@@ -15,8 +15,8 @@ def packed(rng, shape, bits, block):
     codes = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, depth))
     scales = (rng.random((rows, -(-depth // block))) / 2**bits).astype(np.float16)
     values = (codes * scales.astype(np.float64).repeat(block, 1)[:, :depth]).reshape(rows, *shape[2:], shape[1])
-    stored = cb.tensor(packing.pack(codes, bits)), [cb.tensor(scales)]
-    return lambda: packing.unpacked(*stored, shape, symmetric(bits), block), np.moveaxis(values, -1, 1)
+    stored = cb.tensor(packing.pack(codes, bits)), cb.tensor(scales)
+    return lambda: packing.unpacked(stored, shape, symmetric(bits, block)), np.moveaxis(values, -1, 1)
 
 
 @pytest.mark.parametrize(("bits", "block"), [(4, 8), (8, 42)])

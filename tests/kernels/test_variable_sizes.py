@@ -29,7 +29,7 @@ def _indices(x, count):
 
 def _packed(x):
     codes, scales = np.arange(24 * 32).reshape(24, 32) % 13 - 6, cb.full((24, 2), 0.125, cb.f16)
-    weight = packing.unpacked(cb.tensor(packing.pack(codes, 4)), [scales], (24, 32), symmetric(4), 16)
+    weight = packing.unpacked([cb.tensor(packing.pack(codes, 4)), scales], (24, 32), symmetric(4, 16))
     return F.linear(x, weight), F.embedding(_indices(x[:, 0], 24), weight)
 
 

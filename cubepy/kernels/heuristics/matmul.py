@@ -16,7 +16,9 @@ from cubepy.kernels.heuristics import gemv
 from cubepy.kernels.heuristics.occupancy import has_registers, is_timed
 from cubepy.kernels.matmul import fragments, registers
 from cubepy.kernels.matmul.gemv import DirectGemv, GroupGemv
-from cubepy.kernels.matmul.operands import Axis
+from cubepy.kernels.matmul.operands import Axis, Matrices
+from cubepy.kernels.matmul.packed_gemv import has_whole_blocks
+from cubepy.kernels.matmul.packing import Packed
 from cubepy.kernels.matmul.problem import Method, Problem, Tiling
 
 
@@ -64,6 +66,7 @@ LEAN_FRAGMENT_SHAPES = {
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SPLITS_TO_TRY = 3  # of each tiling, when tuning
+_PACKED_TO_TRY = 6
 _MOST_PARTIAL_SUMS = 1 << 23
 # Planes wider than those that were timed thin out a tiling. Of this many multiply-adds, each unit keeps this many sums.
 _LARGE_PRODUCT, _FEWEST_SUMS = 1 << 28, 16
@@ -99,6 +102,11 @@ def choices(problem: Problem, limits: Limits, within: Range | None = None) -> li
     _, rows, columns, depth = problem.sizes[:4]
     within = within or Range(rows, problem.size, None)
     rows = within.rows
+    is_plain = problem.sizes.batches == 1 and isinstance(problem.a, Matrices) and problem.dtype.size <= F32.size
+    if is_plain and rows <= gemv.MAX_PACKED_ROWS and isinstance(b := problem.b, Packed) and has_whole_blocks(b, depth):
+        methods = gemv.packed_methods(rows, columns, depth, b.format, limits)[:_PACKED_TO_TRY]
+        tiled = _tiled(problem, limits, within)[:1] if rows > gemv.MAX_ROWS else []
+        return [*(Choice(each, 1) for each in methods), *tiled]
     is_direct = problem.a.inner is Axis.BATCH or (columns <= gemv.MAX_ROWS < rows and problem.sizes.is_interleaved)
     if not is_direct and rows > gemv.MAX_ROWS:
         return _tiled(problem, limits, within)

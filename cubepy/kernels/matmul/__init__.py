@@ -68,7 +68,7 @@ def matmul(a: View | fused_gemv.FusedRow, b: View | PackedRows, epilogue: Recipe
         as_operand(View(data, Layout(merged.shape + shape[-2:], merged.strides + strides[-2:], offset)))
         for (data, (shape, strides, offset)), merged in zip(views, batches, strict=True)
     )
-    right: Operand = b.operand(groups=1) if isinstance(b, PackedRows) else others[0]
+    right: Operand = b.second_operand() if isinstance(b, PackedRows) else others[0]
     first, second = (right, left) if right.outer == 1 else (left, right)  # one column lies as one row does
     multiply((math.prod(batch), first.outer, second.outer, depth), first, second, a.data.dtype, epilogue, False)
 

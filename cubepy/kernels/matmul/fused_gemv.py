@@ -9,19 +9,20 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cubepy.backends.driver import Limits
-from cubepy.dsl.annotations import Array, Const
+from cubepy.dsl.annotations import Array, Const, f32
 from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, shared, sync_cube
+from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS, local, shared, sync_cube, vector
 from cubepy.dsl.mathematics import fma
 from cubepy.dsl.types import F32, ScalarType
 from cubepy.kernels import rows
 from cubepy.kernels.formula import Fused, Recipe, Reduction, summing
 from cubepy.kernels.group_reduction import reduce_group
-from cubepy.kernels.heuristics.gemv import FUSED_GROUP_SIZE, fused_cube_size, is_worth_fusing
+from cubepy.kernels.heuristics.gemv import FUSED_GROUP_SIZE, fused_cube_size, is_worth_fusing, packed_methods
 from cubepy.kernels.heuristics.occupancy import limits_of
 from cubepy.kernels.layout import QUAD, Layout, View
+from cubepy.kernels.matmul import packed_gemv as packed
 from cubepy.kernels.matmul.operands import Axis, B, Matrices, Operand, as_operand, load_lanes, own_lines, with_runs
-from cubepy.kernels.matmul.packing import PackedRows
+from cubepy.kernels.matmul.packing import Packed, PackedRows
 from cubepy.kernels.matmul.problem import Sizes, store
 from cubepy.runtime.launch.kernel import kernel
 
@@ -81,14 +82,59 @@ def fused_gemv(epilogue: Fused, sizes: Sizes, a: rows.Rows, b: B, dtype: Const[A
         store(epilogue, sizes, 0, 0, 0, column, (total,))
 
 
+class _SwizzledRow(NamedTuple):
+    """A row in shared memory, whose quads are shuffled within each block. Neighbouring blocks then use other banks."""
+
+    data: Array[Any]
+    inner: Const[Axis] = Axis.DEPTH
+    run: Const[int] = QUAD
+
+    @func
+    def place(self, quad: int) -> int:
+        return quad ^ quad >> 3 & 7
+
+    @func
+    def line(self, batch: int, outer: int) -> int:
+        return 0
+
+    @func
+    def load(self, line: int, k: int, is_wanted: bool, dtype: Any) -> Any:
+        return self.data.vectors(QUAD)[self.place(k >> 2)]
+
+
+@kernel(checked=False)
+def fused_packed_gemv(epilogue: Fused, sizes: Sizes, a: rows.Rows, b: Packed, method: Const[packed.PackedGemv]) -> None:
+    first, step = packed.own_place(method)[1] * packed.BLOCK, method.group_size * packed.BLOCK
+    blocks = packed.fetch_blocks(b, min(first, sizes.depth - packed.BLOCK), method)
+    row: Any = _SwizzledRow(shared(f32, a.turns * CUBE_DIM * QUAD))
+    results = a.evaluate(0)
+    held = tuple(f32(value) for value in results[-1]) * (a.turns * QUAD // len(results[-1]))
+    for turn, quad in enumerate(a.places()):
+        row.data.vectors(QUAD)[row.place(quad)] = vector(*held[turn * QUAD : (turn + 1) * QUAD])
+    if CUBE_POS == 0:
+        a.store(0, results)
+    sync_cube()
+    totals = local(f32, (1, method.unit_columns))
+    for k in range(first, sizes.depth, step):
+        packed.add_blocks(totals, row, b, k, blocks)
+        if k + step < sizes.depth:
+            blocks = packed.fetch_blocks(b, k + step, method)
+    packed.store_totals(epilogue, sizes, totals, method)
+
+
 def multiply(a: FusedRow, matrix: View | PackedRows, epilogue: Recipe) -> None:
     """For a matrix that `fuses_row` accepts."""
     if isinstance(matrix, PackedRows):
         b: Operand = matrix.operand(groups=1)
     else:
         b = as_operand(View(matrix.data, matrix.layout.broadcast((1, *matrix.layout.shape)).permuted((0, 2, 1))))
-    units = fused_cube_size(limits_of(epilogue.outs[0]))
-    row, b = rows.bind(a.recipe, a.length, QUAD, units), with_runs(b, 16 // a.dtype.size, Axis.DEPTH)
-    sizes = Sizes(1, 1, b.outer, a.length, split_depth=a.length, is_interleaved=False)
-    launcher = sizes.described(fused_gemv[-(-b.outer * FUSED_GROUP_SIZE // units), units], "fused GEMV")
-    launcher(epilogue.bind(1, b.outer), sizes, row, b, a.dtype, summing(F32))
+    limits = limits_of(epilogue.outs[0])
+    units, sizes = fused_cube_size(limits), Sizes(1, 1, b.outer, a.length, split_depth=a.length, is_interleaved=False)
+    row, after = rows.bind(a.recipe, a.length, QUAD, units), epilogue.bind(1, b.outer)
+    if isinstance(b, Packed) and packed.has_whole_blocks(b, a.length):
+        method = packed_methods(1, b.outer, a.length, b.format, limits)[0]
+        launcher = sizes.described(fused_packed_gemv[-(-b.outer // method.columns), units], f"fused {method}")
+        launcher(after, sizes, row, b, method)
+    else:
+        launcher = sizes.described(fused_gemv[-(-b.outer * FUSED_GROUP_SIZE // units), units], "fused GEMV")
+        launcher(after, sizes, row, with_runs(b, 16 // a.dtype.size, Axis.DEPTH), a.dtype, summing(F32))

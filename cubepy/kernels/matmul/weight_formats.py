@@ -1,47 +1,92 @@
-"""Weight formats: how a code of a few bits, and the numbers that its block shares, make a weight."""
+"""Weight formats: the fields of a few bits that a weight is stored as, and the function that makes it from them."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from cubepy.dsl.function import func
+from cubepy.dsl.annotations import DType
+from cubepy.dsl.function import Function, func
+from cubepy.dsl.types import BF16, F16, F32, ScalarType, find_dtype
+from cubepy.errors import ArgumentError
 
-FLOATS = 0
+ROW = 0  # as a field's `shared_by`
 
 
-class WeightFormat(NamedTuple):
-    """Every matmul, convolution and look-up can read one."""
+@dataclass(frozen=True)
+class WeightField:
+    """A number for every `shared_by` neighbours in a row, or for the whole row if that is 0.
 
-    bits: int  # of a code
-    is_signed: bool
-    # Each table has a number for each block. These are their bits, packed into bytes from the lowest up, or `FLOATS`.
-    tables: tuple[int, ...]
-    weight: Any  # a `@func` of the bits, a code and a number from each table, as f32. It also takes NumPy's arrays.
+    `kind` is a float dtype, or the bits of an integer: 1, 2, 4 or 8. An integer is read less its `zero`.
+    """
+
+    kind: int | DType
+    shared_by: int = 1
+    is_signed: bool = False
+    zero: int = 0
+    bits: int = field(init=False, repr=False)
+    is_float: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        kind = self.kind if type(self.kind) is int else find_dtype(self.kind)
+        if kind not in (1, 2, 4, 8, F16, BF16, F32):
+            raise ArgumentError(f"a field has 1, 2, 4 or 8 bits, or is f16, bf16 or f32, not {self.kind!r}")
+        bits, is_float = (kind.bits, True) if isinstance(kind, ScalarType) else (kind, False)
+        vars(self).update(kind=kind, bits=bits, is_float=is_float)
+        if type(self.shared_by) is not int or self.shared_by < 0:
+            raise ArgumentError(f"shared_by is a count of weights, or 0 for a whole row, not {self.shared_by!r}")
+        if type(self.zero) is not int or abs(self.zero) > (0 if self.is_float else 256):
+            raise ArgumentError(f"only an integer field has a zero, an int from -256 to 256, and not {self.zero!r}")
+
+    @func
+    def count(self, weights: int) -> int:
+        """Of its numbers, for that many weights."""
+        return 1 if self.shared_by == ROW else -(-weights // self.shared_by)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a weight is stored. `unpack` is a `@cb.func` that gives it from an f32 for each field.
+
+    Every matmul, convolution and look-up can read one. On `cpu` the function is called with NumPy arrays.
+    """
+
+    name: str
+    fields: tuple[WeightField, ...]
+    unpack: Any
+
+    def __post_init__(self) -> None:
+        fields = tuple(self.fields) if isinstance(self.fields, list | tuple) else ()
+        if not fields or not all(isinstance(each, WeightField) for each in fields):
+            raise ArgumentError(f"a format's fields are a tuple of nn.WeightField, not {self.fields!r}")
+        vars(self).update(fields=fields)
+        if not isinstance(self.unpack, Function):
+            raise ArgumentError(f"a format is unpacked by a function decorated with @cb.func, not by {self.unpack!r}")
+
+    def has_runs_of(self, run: int) -> bool:
+        """Whether so many aligned neighbours hold a whole number of each field's blocks, or lie within one."""
+        return all(each.shared_by % run == 0 or run % each.shared_by == 0 for each in self.fields)
 
 
 @func
-def _scaled(bits: int, code: Any, scale: Any) -> Any:
+def scaled(code: Any, scale: Any) -> Any:
     return code * scale
 
 
 @func
-def _from_middle(bits: int, code: Any, scale: Any) -> Any:
-    return (code - 2 ** (bits - 1)) * scale
-
-
-@func
-def _from_zero_point(bits: int, code: Any, scale: Any, zero_point: Any) -> Any:
+def _from_zero_point(code: Any, scale: Any, zero_point: Any) -> Any:
     return (code - zero_point) * scale
 
 
-def symmetric(bits: int) -> WeightFormat:
-    return WeightFormat(bits, True, (FLOATS,), _scaled)
+def symmetric(bits: int, block: int) -> WeightFormat:
+    return WeightFormat(f"int{bits}", (WeightField(bits, is_signed=True), WeightField(F32, block)), scaled)
 
 
-def offset(bits: int) -> WeightFormat:
+def offset(bits: int, block: int) -> WeightFormat:
     """The middle code stands for zero."""
-    return WeightFormat(bits, False, (FLOATS,), _from_middle)
+    return WeightFormat("MatMulNBits", (WeightField(bits, zero=1 << bits - 1), WeightField(F32, block)), scaled)
 
 
-def affine(bits: int, has_packed_zero_points: bool) -> WeightFormat:
-    return WeightFormat(bits, False, (FLOATS, bits if has_packed_zero_points else FLOATS), _from_zero_point)
+def affine(bits: int, block: int, has_packed_zero_points: bool) -> WeightFormat:
+    zero_points = WeightField(bits if has_packed_zero_points else F32, block)
+    return WeightFormat("MatMulNBits", (WeightField(bits), WeightField(F32, block), zero_points), _from_zero_point)

@@ -6,14 +6,17 @@ from typing import Any, Self
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.mathematics import where
+from cubepy.dsl.types import F32, as_dtype
 from cubepy.errors import ArgumentError, BoundsError, ShapeError
 from cubepy.nn.module import Module, Parameter
+from cubepy.nn.weights.split import binding_limit, in_parts, pretrained
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import as_integer, require_tensor
-from cubepy.tensors.ops.creation import asarray
 from cubepy.tensors.ops.distributions import normal
 from cubepy.tensors.ops.gathering import as_positions, rows_at
+
+_SHAPE = "an embedding's weight has shape (num_embeddings, embedding_dim)"
 
 
 def _refuse_unsupported(max_norm: float | None, scale_grad_by_freq: bool, sparse: bool) -> None:
@@ -25,7 +28,7 @@ def _refuse_unsupported(max_norm: float | None, scale_grad_by_freq: bool, sparse
 def _require_table(weight: Tensor) -> None:
     require_tensor("an embedding's weight", weight)
     if weight.ndim != 2:
-        raise ShapeError(f"an embedding's weight has shape (num_embeddings, embedding_dim), not {weight.shape}")
+        raise ShapeError(f"{_SHAPE}, not {weight.shape}")
 
 
 def _padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -73,24 +76,37 @@ class Embedding(Module):
         dtype: DType = None,
     ) -> None:
         _refuse_unsupported(max_norm, scale_grad_by_freq, sparse)
-        shape = as_integer("num_embeddings", num_embeddings, 0), as_integer("embedding_dim", embedding_dim, 0)
-        table = normal(shape, dtype=dtype, device=device)
-        if (padding := _padding_row(padding_idx, len(table))) is not None:
-            table[padding] = 0
-        self._hold(Parameter(table), padding)
+        rows, width = as_integer("num_embeddings", num_embeddings, 0), as_integer("embedding_dim", embedding_dim, 0)
+        padding = _padding_row(padding_idx, rows)
+
+        def initial(start: int, stop: int) -> Parameter:
+            table = normal((stop - start, width), dtype=dtype, device=device)
+            if padding is not None and start <= padding < stop:
+                table[padding - start] = 0
+            return Parameter(table)
+
+        row_bytes = width * as_dtype(F32 if dtype is None else dtype).size
+        self._hold(in_parts(rows, row_bytes, binding_limit(device), initial), padding)
 
     @classmethod
-    def from_pretrained(cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None) -> Self:
-        """With a given table, which is not trained unless `freeze` is false."""
-        table = asarray(embeddings)
-        _require_table(table)
+    def from_pretrained(
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        *,
+        device: Device | str | None = None,
+        dtype: DType = None,
+    ) -> Self:
+        """With a given table or `PackedWeight`, which is not trained unless `freeze` is false."""
         layer = cls.__new__(cls)  # which draws no table only to drop it
-        layer._hold(Parameter(table, requires_grad=not freeze), _padding_row(padding_idx, len(table)))
+        layer._hold(pretrained(_SHAPE, embeddings, freeze, device, dtype), padding_idx)
         return layer
 
     def _hold(self, weight: Parameter, padding_idx: int | None) -> None:
-        self.num_embeddings, self.embedding_dim = weight.shape
-        self.weight, self.padding_idx = weight, padding_idx
+        self.weight = weight
+        self.num_embeddings, self.embedding_dim = self.weight.shape
+        self.padding_idx = _padding_row(padding_idx, self.num_embeddings)
 
     def forward(self, input: Tensor) -> Tensor:
         return embedding(input, self.weight, self.padding_idx)

@@ -45,6 +45,7 @@ class Capture:
     def __init__(self, constant_slots: Callable[[], Collection[int]] = tuple) -> None:
         self.constant_slots = constant_slots  # those of the state that has not been written so far
         self.constant_arguments: set[int] = set()  # slots that most runs are expected to give the same value
+        self.unpacked: set[int] = set()  # slots that are worth folding, however much larger than their sources
         self.queue: Any = None  # the `Destination` of all its work
         self.plan: Plan = Plan()
         self.label = ""  # of the ops being captured

@@ -154,7 +154,8 @@ class Executable:
         self._keeps_arguments |= bool(constant)
         others = tuple(slot for slot in arguments if slot not in constant)
         whole = replace(trace.capture.plan, inputs=others, outputs=made, state=self._state_slots + constant)
-        once, self.plan = fold(whole, [inputs[k] for k in self._written], trace.capture.constant_arguments)
+        may_grow = trace.capture.constant_arguments | trace.capture.unpacked
+        once, self.plan = fold(whole, [inputs[k] for k in self._written], may_grow)
         self.plan.inputs, self.plan.state = arguments, self._state_slots + once.outputs
         self._folded = FoldedConstants(queue, once) if once.outputs else None
         sizing = None

@@ -22,7 +22,7 @@ from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import always_equal, highest, proving, varies
 from cubepy.tensors.graph import Launching, Node, Rearranging, Unpacking, Updating
-from cubepy.tensors.ops import arithmetic, checks, creation, integer_totals, overflow, views
+from cubepy.tensors.ops import arithmetic, checks, creation, integer_totals, overflow, splitting, views
 from cubepy.tensors.tensor import Tensor, apply, apply_update
 
 
@@ -141,6 +141,12 @@ def _narrow_rows(table: Node, positions: Tensor) -> Tensor | None:
 
 def rows_at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     """`take`, for positions that need no check."""
+    if (split := splitting.parts_of(x)) and split.axis == axis == 0:
+        found: Any = None
+        for part, (start, stop) in zip(split.parts, split.spans, strict=True):
+            own = rows_at(part, where((start <= positions) & (positions < stop), positions - start, -1), 0)
+            found = own if found is None else where(positions[..., None] >= start, own, found)
+        return found  # type: ignore[no-any-return]
     table, listed = views.folded(x, axis), positions.reshape(1, positions.size, 1)
     rows = None if x._node.buffer is not None or x.requires_grad else _narrow_rows(table._node, listed)
     rows = _gathered(table, listed) if rows is None else rows

@@ -16,7 +16,7 @@ from cubepy.kernels import matmul as kernels
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.symbols import always_equal
 from cubepy.tensors.graph import WithEpilogue
-from cubepy.tensors.ops import arithmetic, integer_totals, views
+from cubepy.tensors.ops import arithmetic, integer_totals, joining, splitting, views
 from cubepy.tensors.tensor import Tensor, apply
 
 
@@ -78,6 +78,15 @@ def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape, Shape, Shape, Shape]:
     return left, right, (*batch, *left[-2:]), (*batch, *right[-2:]), result
 
 
+def _by_parts(a: Tensor, b: splitting.Split, dtype: DType) -> Tensor:
+    if b.axis == 1:
+        return joining.concat([matmul(a, part, dtype=dtype) for part in b.parts], axis=-1)
+    result = arithmetic.common_dtype("matmul", [a, b.parts[0]]) if dtype is None else as_dtype(dtype)
+    sums = F32 if result.is_half else dtype  # so that halves are rounded once
+    terms = (matmul(a[..., slice(*span)], part, dtype=sums) for part, span in zip(b.parts, b.spans, strict=True))
+    return functools.reduce(Tensor.__add__, terms).astype(result)
+
+
 def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     """`a @ b`: leading axes broadcast, and a vector counts as a row or a column. Integers wrap only with a `dtype`."""
     if type(a) is type(b) is np.ndarray:  # as the helper of a tile kernel has them, when it runs on the host
@@ -85,6 +94,8 @@ def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
     own = getattr(a, "shape", ()), getattr(b, "shape", ())
     left, right, whole_left, whole_right, shape = _shapes(*own)
+    if split := splitting.parts_of(b):
+        return _by_parts(a, split, dtype)
     a = a if always_equal(left, own[0]) else views.with_shape(a, left)
     b = b if always_equal(right, own[1]) else views.with_shape(b, right)
     wraps = dtype is not None

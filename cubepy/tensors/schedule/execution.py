@@ -18,7 +18,7 @@ from cubepy.runtime.references import ALONE, references
 from cubepy.runtime.replay.capture import Capture, capturing
 from cubepy.runtime.sizes.symbols import planning, proving
 from cubepy.runtime.tuning import ON_NEW_EPOCH, tuned_plan, tunes_by_default
-from cubepy.tensors.graph import Node, can_donate, in_order
+from cubepy.tensors.graph import Node, Stacking, can_donate, in_order
 from cubepy.tensors.schedule.lowering import Entry
 from cubepy.tensors.schedule.on_host import run_on_host
 from cubepy.tensors.schedule.scheduler import schedule
@@ -124,6 +124,8 @@ def _to_update(node: Node, update: Update, buffers: list[Any], done: list[int]) 
 def download(node: Node) -> HostArray:
     if (capture := capturing.get()) is not None:
         capture.refuse_reading()
+    if type(node.primitive) is Stacking and (parts := node.sources):
+        return np.concatenate([download(part) for part in parts])
     realise([node])
     assert node.buffer is not None
     stored = np.empty(node.shape, storage_dtype(node.dtype))

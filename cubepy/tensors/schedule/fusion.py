@@ -154,6 +154,8 @@ def _gemv_can_take(prologue: Group, home: Group, limits: Limits) -> bool:
     reads = [source for op in home.stages for source in op.inputs if source.op in prologue.stages]
     if reads != [row] or not row.is_whole or row.op.is_constant or row.layout.shape != (1, prologue.length):
         return False
+    if anchor.packed and anchor.packed.is_transposed:
+        return False
     layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
     widest = max(op.dtype.size for op in prologue.stages)
     return (

@@ -86,11 +86,12 @@ class Input(NamedTuple):
 
 
 class PackedInput(NamedTuple):
-    """Which rows an op's last two inputs, the codes and the scales, stand for."""
+    """Which rows of a packed matrix an op's further inputs stand for."""
 
     packing: Any
     first: int
     rows: int
+    is_transposed: bool = False
 
 
 @dataclass(eq=False)
@@ -214,7 +215,10 @@ class _Lowering:
         packed = None
         if isinstance(primitive, WithEpilogue) and primitive.weight_rows is not None:
             inputs[1] = _before_widening(inputs[1])
-            packed = _packed(inputs[1].op, primitive.weight_rows(inputs[1].layout))
+            weight, layout = inputs[1][:2]
+            packed = _packed(weight, primitive.weight_rows(layout))
+            if packed is None and len(layout.shape) == 2 and (packed := _packed(weight, layout)):
+                packed = packed._replace(is_transposed=True)
         orders: Sequence[Shape | None] = (None,) * len(inputs)
         result = None
         if primitive.arrange is not None:

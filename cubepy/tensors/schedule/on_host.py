@@ -35,6 +35,7 @@ from cubepy.tensors.graph import (
     Node,
     Rearranging,
     Reducing,
+    Unpacking,
     Updating,
     can_donate,
     in_order,
@@ -127,6 +128,10 @@ def _capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
         capture.label = node.primitive.name  # type: ignore[union-attr]
         with proving():
             node.settle(_launched(node, [source.buffer for source in node.sources]))
+    # So is unpacking, which is then folded: NumPy multiplies only what is unpacked.
+    for node in [node for node in in_order(roots)[0] if isinstance(node.primitive, Unpacking)]:
+        _capture_graph(queue, [node], capture)
+        capture.unpacked.add(node.buffer.number)  # type: ignore[union-attr]
     _capture_graph(queue, roots, capture)
     capture.label = ""
 

@@ -40,13 +40,13 @@ def packed_matmul(
 ) -> Tensor:
     """`accuracy_level` allows `a` to be rounded, and does not ask for it."""
     blocks = -(-K // checks.as_integer("block_size", block_size, 16))
-    tables, form = [_as_rows("scales", scales, N, blocks)], weight_formats.offset(bits)
+    tables, form = [_as_rows("scales", scales, N, blocks)], weight_formats.offset(bits, block_size)
     if zero_points is not None:
         is_packed = not zero_points.dtype.is_float
         tables.append(_as_rows("zero_points", zero_points, N, -(-blocks * bits // 8) if is_packed else blocks))
-        form = weight_formats.affine(bits, is_packed)
+        form = weight_formats.affine(bits, block_size, is_packed)
     rows = _as_rows("B", codes, N, blocks * block_size * bits // 8)
-    y = wide_matmul(a, packing.unpacked(rows, tables, (N, K), form, block_size, a.dtype).T)
+    y = wide_matmul(a, packing.unpacked([rows, *tables], (N, K), form, a.dtype).T)
     return y if bias is None else y + bias
 
 

@@ -1,0 +1,169 @@
+"""Packed weights in layers: GGUF's formats against the `gguf` package, ours, and a user's own."""
+
+import copy
+
+import gguf
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import nn
+
+FORMATS = nn.PackedWeight.GGUF_FORMATS
+
+
+def from_gguf(rng, name, shape, **options):
+    """A weight of random bytes, and its values in float64. Some of its halves are subnormal."""
+    kind = gguf.GGMLQuantizationType[name]
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (shape[0] * shape[1] // block, size), np.uint8)
+    count = 2 if name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1
+    halves = rng.standard_normal((len(blocks), count)) * (1e-4 if block > 32 else 1e-2)
+    blocks[:, np.s_[-2:] if name == "Q6_K" else np.s_[: 2 * count]] = halves.astype(np.float16).view(np.uint8)
+    data = blocks.reshape(shape[0], -1)
+    return nn.PackedWeight.from_gguf(data, name, shape, **options), gguf.dequantize(data, kind).astype(np.float64)
+
+
+def assert_close(found, exact, tolerance=2e-6):
+    assert found.shape == exact.shape
+    assert np.abs(np.asarray(found) - exact).max() <= tolerance * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_gguf_formats_unpack_as_the_gguf_package_does(cpu, rng, name):
+    weight, values = from_gguf(rng, name, (700, 768))
+    np.testing.assert_array_equal(weight().numpy(), values)
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    assert weight.words.size * 4 <= 1.04 * values.size * size / block
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_tied_table_is_looked_up_and_multiplied_packed(vulkan, rng, name):
+    weight, values = from_gguf(rng, name, (37, 512 if name.endswith("K") else 352))
+    table, tokens = nn.Embedding.from_pretrained(weight), np.array([36])
+    head = nn.Linear.from_pretrained(table.weight)
+    model = cb.jit(nn.Sequential(table, head))
+    assert_close(model(tokens), values[tokens] @ values.T)
+    assert model.plan.memory < values.size
+    assert next(head.buffers()) is next(table.buffers())
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "dtype"), [("Q4_0", 1, cb.f16), ("Q6_K", 3, cb.f32), ("Q4_K", 7, cb.f16), ("Q5_0", 20, cb.f16)]
+)
+def test_products_of_few_and_many_rows(library_device, rng, name, rows, dtype):
+    weight, values = from_gguf(rng, name, (21, 768), dtype=dtype)
+    x, bias = cb.tensor(rng.standard_normal((rows, 768)), dtype), rng.standard_normal(21).astype(np.float16)
+    found = nn.Linear.from_pretrained(weight, bias)(x)
+    assert found.dtype is dtype
+    assert_close(found, x.numpy() @ values.T + bias, 2e-6 if dtype is cb.f32 else 2e-3)
+
+
+@pytest.mark.parametrize("depth", [160, 2560])
+def test_a_norm_is_computed_by_the_packed_product_after_it(vulkan, rng, depth):
+    (weight, values), x = from_gguf(rng, "Q8_0", (50, depth)), rng.standard_normal((1, depth))
+    model = cb.jit(nn.Sequential(nn.RMSNorm(depth, eps=0), nn.Linear.from_pretrained(weight)))
+    assert_close(model(x), x / np.sqrt((x * x).mean()) @ values.T)
+    assert len(model.plan.dispatches) == 1
+
+
+def test_one_plan_takes_any_number_of_rows(vulkan, rng):
+    weight, values = from_gguf(rng, "Q4_1", (24, 64))
+    layer = cb.jit(nn.Linear.from_pretrained(weight), dynamic_shapes={"input": {0: cb.Dim("rows", max=16)}})
+    for rows in (3, 1, 8, 9):
+        x = rng.standard_normal((rows, 64))
+        assert_close(layer(x), x @ values.T)
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_gradients_pass_through_and_store_no_unpacked_copy(gpu, rng, rows):
+    weight, values = from_gguf(rng, "Q4_K", (128, 1024))
+    layer, x = nn.Linear.from_pretrained(weight), rng.standard_normal((rows, 1024))
+    gradient = cb.jit(cb.grad(lambda x: (layer(x) ** 2).sum()))
+    assert_close(gradient(x), 2 * x @ values.T @ values, 1e-5)
+    assert gradient.plan.memory < 4 * values.size and "unpack" not in str(gradient.plan)
+
+
+def test_cpu_unpacks_once_until_the_weight_changes(cpu, rng):
+    (first, values), (second, others) = (from_gguf(rng, "Q4_0", (64, 256)) for _ in range(2))
+    layer, x = nn.Linear.from_pretrained(first), rng.standard_normal((1, 256))
+    for run in (layer, cb.jit(layer)):
+        for weight, exact in ((copy.deepcopy(first), values), (second, others), (copy.deepcopy(first), values)):
+            first.load_state_dict(weight.state_dict())
+            counts = []
+            for _ in range(2):
+                with cb.profile() as profile:
+                    assert_close(run(cb.tensor(x)), x @ exact.T)
+                counts.append(str(profile).count("unpack"))
+            assert counts[1] == 0 and (counts[0] > 0 or weight is not second)
+
+
+def test_records_and_bundles_keep_the_weights_packed(cpu, rng, tmp_path):
+    (weight, values), x = from_gguf(rng, "Q5_K", (40, 256)), rng.standard_normal((2, 256))
+    nn.Linear.from_pretrained(weight).save(tmp_path / "m.safetensors")
+    layer = nn.Linear.from_pretrained(from_gguf(rng, "Q5_K", (40, 256))[0]).load(tmp_path / "m.safetensors")
+    report = cb.deploy.export(layer, x, tmp_path / "m.cube", profile="mobile")
+    assert_close(cb.deploy.load(tmp_path / "m.cube")(x), x @ values.T)
+    assert report.weights_size < values.size
+    assert_close(layer.to(cb.bf16).to(cb.f32).weight, values, 0)
+
+
+@cb.func
+def _cubed(code, scale, shift):
+    return code * code * code * scale + shift
+
+
+CUBIC = nn.WeightFormat(
+    "cubic", (nn.WeightField(2, is_signed=True), nn.WeightField(cb.bf16, 4), nn.WeightField(cb.f32, 0)), _cubed
+)
+
+
+@pytest.mark.parametrize("depth", [64, 13])
+def test_a_users_own_format(library_device, rng, depth):
+    codes, scales = rng.integers(-2, 2, (9, depth)), rng.integers(-99, 99, (9, -(-depth // 4))) / 64
+    shifts, x = rng.standard_normal((9, 1)), rng.standard_normal((2, depth))
+    layer = nn.Linear(depth, 9, bias=False)
+    layer.weight = nn.PackedWeight(CUBIC, [codes, scales, shifts], codes.shape)
+    assert_close(layer(cb.tensor(x)), x @ (codes**3 * scales.repeat(4, 1)[:, :depth] + shifts).T)
+
+
+@pytest.mark.parametrize("tails", [3, 1000])
+def test_int4_has_less_error_than_q4_0_at_its_size(cpu, rng, tails):
+    values, kind = rng.standard_t(tails, (64, 512)).astype(np.float32), gguf.GGMLQuantizationType.Q4_0
+    ours, theirs = nn.PackedWeight.quantize(values, "int4"), gguf.quantize(values, kind)
+    assert ours.codes.size * 4 + ours.scales.size * 2 == theirs.size
+    assert np.linalg.norm(ours().numpy() - values) < np.linalg.norm(gguf.dequantize(theirs, kind) - values)
+
+
+@pytest.mark.parametrize(("width", "error"), [("int4", 0.09), ("int8", 0.008)])
+def test_quantizing_reads_nothing_back(gpu, rng, monkeypatch, width, error):
+    values = rng.standard_normal((12, 77)).astype(np.float16)
+    with monkeypatch.context() as patch:
+        patch.delattr(cb.Tensor, "numpy")
+        weight = nn.PackedWeight.quantize(cb.tensor(values), width)
+    assert weight().dtype is cb.f16
+    assert np.linalg.norm(weight().numpy().astype(float) - values) < error * np.linalg.norm(values.astype(float))
+
+
+def _write_in_place():
+    nn.init.zeros_(nn.Linear.from_pretrained(nn.PackedWeight.quantize(np.ones((2, 32)), "int8")).weight)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.PackedWeight.from_gguf(bytes(84), "Q2_K", (1, 256)), "Q6_K, and not the format 'Q2_K'"),
+        (lambda: nn.PackedWeight.from_gguf(bytes(35), "Q4_0", (2, 32)), "takes 36 bytes, not 35"),
+        (lambda: nn.PackedWeight.from_gguf(bytes(36), "Q4_0", (32, 2)), "Is the shape reversed"),
+        (lambda: nn.PackedWeight.quantize(np.ones((2, 32)), "int3"), "'int4' or 'int8', not 'int3'"),
+        (lambda: nn.PackedWeight.quantize(np.ones(32), "int4"), "two or more axes"),
+        (lambda: nn.PackedWeight(CUBIC, [[[2]], [[1]], [[0]]], (1, 1)), "field 0 of cubic holds -2 to 1, and not 2"),
+        (lambda: nn.PackedWeight(CUBIC, [[[1]], [1], [[0]]], (1, 1)), r"field 1 of cubic must have shape \(1, 1\)"),
+        (lambda: nn.WeightField(3), "1, 2, 4 or 8 bits"),
+        (lambda: nn.WeightFormat("plain", CUBIC.fields, max), "decorated with @cb.func"),
+        (_write_in_place, "cannot be written in place"),
+    ],
+)
+def test_mistakes(cpu, make, message):
+    with pytest.raises(cb.CubeError, match=message):
+        make()
