@@ -75,14 +75,14 @@ def _overwrite_gradient(grad: Tensor, result: Tensor, base: Tensor, values: Tens
 RESHAPE = Rearranging(
     "reshape",
     result=lambda x, shape: (shape, x.dtype),
-    numpy=np.reshape,
+    numpy=lambda x, shape: x.reshape(shape),
     gradient=lambda grad, y, x, shape: (grad.reshape(x.shape),),
     layout=Layout.reshaped,
 )
 PERMUTE = Rearranging(
     "permute_dims",
     result=lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
-    numpy=np.transpose,
+    numpy=lambda x, axes: x.transpose(axes),
     gradient=lambda grad, y, x, axes: (permute_dims(grad, [axes.index(axis) for axis in range(len(axes))]),),
     layout=Layout.permuted,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from cubepy.kernels.formula import Formula, Operation, Recipe
 from cubepy.kernels.layout import Layout, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.faults.taints import Taint, merged
-from cubepy.runtime.pool import Buffer
 from cubepy.runtime.profiling.metadata import LaunchMetadata
 from cubepy.runtime.program import Program
 from cubepy.runtime.queue import Queue
@@ -59,26 +58,53 @@ class _NumpyGraph(Program):
         super().__init__(Shader("numpy", b"", 0, 0, bindings, (), ()), self, is_direct=False)
         self._queue, self._results = queue, results
         self._nodes = [(s, n.number, n.line) for s, n in zip(structure, order, strict=True)]
+        last_uses = {source: place for place, entry in enumerate(structure) for source in entry[-1]}
+        homes = {place: given + k for k, place in enumerate(results)}
+        # For each node: its sources, those of them that nothing later reads, and the allocation that it fills.
+        self._flow = [
+            (sources, [k for k in {*sources} if last_uses[k] == place], homes.get(place))
+            for place, (*_, sources) in enumerate(structure)
+        ]
+        self._latest: tuple[list[int] | None, list[Node]] = None, []  # sizes, and the nodes at those
 
+    def _nodes_at(self, sizes: list[int]) -> list[Node]:
+        """They hold no sources or buffers, and only say what to compute."""
+        if self._latest[0] != sizes:
+            evaluate, nodes = self._symbols.evaluator(sizes) if self._symbols is not None else None, []
+            for (primitive, settings, shape, dtype, _, _), number, line in self._nodes:
+                if evaluate is not None:
+                    settings, shape = substituted((settings, shape), evaluate)
+                nodes.append(Node(self._queue, shape, dtype, None, primitive, (), settings))
+                nodes[-1].number, nodes[-1].line = number, line
+            self._latest = sizes, nodes
+        return self._latest[1]
+
+    @np.errstate(all="ignore")
     def run(self, allocations: Sequence[HostArray], scalars: bytes, cubes: int) -> None:
         """The allocations are those of the nodes that have values, and then those of the results."""
-        nodes: list[Node] = []
-        evaluate = None
-        if self._symbols is not None:
-            *allocations, table = allocations
-            evaluate = self._symbols.evaluator(table.view(np.int32).tolist())
-        remaining = iter(allocations)
-        for (primitive, settings, shape, dtype, _, sources), number, line in self._nodes:
-            if evaluate is not None:
-                settings, shape = substituted((settings, shape), evaluate)
-            buffer, inputs = None if primitive else Buffer(next(remaining), 0), tuple([nodes[k] for k in sources])
-            nodes.append(Node(self._queue, shape, dtype, buffer, primitive, inputs, settings))
-            nodes[-1].number, nodes[-1].line = number, line
-        if not self._results:
-            _evaluate(nodes[-1])
-        homes = {nodes[place]: Buffer(each, 0) for place, each in zip(self._results, remaining, strict=True)}
-        del nodes, inputs
-        _run_numpy(self._queue, list(homes), homes)
+        nodes = self._nodes_at([] if self._symbols is None else allocations[-1].view(np.int32).tolist())
+        compute, given = _value if self._queue.timeline is None else _timed_value, iter(allocations)
+        update = None if self._results else nodes[-1]
+        values: list[Any] = []
+        for node, (sources, freed, home) in zip(nodes, self._flow, strict=True):
+            if node.primitive is None:
+                stored = _viewed(next(given), node)
+                values.append(stored if update and not values else from_storage(stored, node.dtype))
+                continue
+            arrays = [values[k] for k in sources]
+            if node is update:
+                arrays[1:] = (to_storage(values[k], nodes[k].dtype) for k in sources[1:])
+            try:
+                value = compute(node, arrays)
+            except MemoryError:
+                value = self._queue.with_room(node.bytes, compute, node, arrays)
+            if home is not None:
+                stored = _viewed(allocations[home], node)
+                stored[...] = to_storage(value, node.dtype)
+                value = from_storage(stored, node.dtype)
+            values.append(value)
+            for source in freed:
+                values[source] = None
 
 
 def _varies(entry: tuple[Any, ...]) -> bool:
@@ -155,8 +181,7 @@ def _capture_graph(queue: Queue, nodes: Sequence[Node], capture: Capture) -> Non
 
 
 @np.errstate(all="ignore")
-def _run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | None = None) -> None:
-    """`homes` are buffers that the roots must fill."""
+def _run_numpy(queue: Queue, roots: list[Node]) -> None:
     # Hold each node only until its last use, so that its memory serves the ops after it.
     places, structure = in_order(roots)
     if steps := _update_steps(roots, places, structure):
@@ -184,9 +209,8 @@ def _run_numpy(queue: Queue, roots: list[Node], homes: Mapping[Node, Buffer] | N
         except MemoryError:
             values[node] = queue.with_room(node.bytes, compute, node, arrays)
         del arrays
-        home = homes.get(node) if homes else None
-        if home or (node.buffer is None and (node in wanted or _is_costly(node))):
-            buffer = home or queue.allocate(node.bytes)
+        if node.buffer is None and (node in wanted or _is_costly(node)):
+            buffer = queue.allocate(node.bytes)
             queue.write(buffer, to_storage(values[node], node.dtype))
             buffer.taint = taints.get(node)
             node.settle(buffer)
@@ -263,9 +287,10 @@ def _update(node: Node, capture: Capture | None) -> None:
 
 def _evaluate(node: Node) -> Any:
     """An update, or a view that it reads."""
-    is_update = isinstance(node.primitive, Updating)
-    compute = _timed_value if is_update and node.queue.timeline is not None else _value
-    return compute(node, list(map(_evaluate, node.sources[is_update:])))
+    if not isinstance(node.primitive, Updating):
+        return _value(node, list(map(_evaluate, node.sources)))
+    arrays = [_stored(node.sources[0]), *(to_storage(_evaluate(each), each.dtype) for each in node.sources[1:])]
+    return (_value if node.queue.timeline is None else _timed_value)(node, arrays)
 
 
 def _timed_value(node: Node, arrays: list[HostArray]) -> Any:
@@ -273,7 +298,8 @@ def _timed_value(node: Node, arrays: list[HostArray]) -> Any:
     timeline, start = node.queue.timeline, time.perf_counter()
     value = _value(node, arrays)
     if timeline is not None and primitive not in (None, RESULT) and primitive.numpy is not None:
-        end, size = time.perf_counter(), sum(x.nbytes for x in (*arrays, *(value if type(value) is tuple else [value])))
+        end, read = time.perf_counter(), arrays[isinstance(primitive, Updating) :]
+        size = sum(x.nbytes for x in (*read, *(value if type(value) is tuple else [value])))
         timeline.add("numpy", start, end, LaunchMetadata(bytes=size, ops=primitive.name, line=node.line or user_line()))
     return value
 
@@ -288,8 +314,7 @@ def _value(node: Node, arrays: list[HostArray]) -> Any:
     if type(node.primitive) is MultiResult:
         return primitive.numpy(*arrays, *node.settings)
     if isinstance(node.primitive, Updating):
-        others = (to_storage(array, source.dtype) for array, source in zip(arrays, node.sources[1:], strict=True))
-        primitive.numpy(_stored(node.sources[0]), *others, *node.settings, node.number)
+        primitive.numpy(*arrays, *node.settings, node.number)  # which takes them as they are stored
         return ()
     if primitive is not None:
         return convert(np.asarray(primitive.numpy(*arrays, *node.settings)), node.dtype)
@@ -298,7 +323,11 @@ def _value(node: Node, arrays: list[HostArray]) -> Any:
 
 def _stored(node: Node) -> Any:
     assert node.buffer is not None
-    return node.buffer.allocation.view(storage_dtype(node.dtype))[: math.prod(node.shape)].reshape(node.shape)
+    return _viewed(node.buffer.allocation, node)
+
+
+def _viewed(allocation: HostArray, node: Node) -> Any:
+    return np.ndarray(node.shape, storage_dtype(node.dtype), allocation)
 
 
 def _launched(node: Node, buffers: Sequence[Any]) -> Any:
