@@ -10,7 +10,7 @@ import cubepy as cb
 from cubepy import nn
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.llm.architecture import ACTIVATIONS, Architecture
-from cubepy.llm.projection import SAFE_IN_F16, largest_normed, largest_projected
+from cubepy.llm.projection import SAFE_IN_F16, Projection, largest_normed, largest_projected
 from cubepy.llm.rotary import rotate
 from cubepy.llm.weights import WeightLoader
 
@@ -54,7 +54,7 @@ class Attention(nn.Module):
         heads = nn.functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=cache is None, enable_gqa=True
         )
-        return self.o_proj(cb.rearrange(heads, "b h l d -> b l (h d)").astype(cb.f32))
+        return self.o_proj(cb.rearrange(heads, "b h l d -> b l (h d)"))
 
 
 class FeedForward(nn.Module):
@@ -118,7 +118,7 @@ class Decoder(nn.Module):
     def __init__(self, architecture: Architecture, weights: WeightLoader) -> None:
         self.architecture, self.model = architecture, Stack(architecture, weights)
         if architecture.is_tied:
-            self.lm_head = weights.tied(self.model.embed_tokens)
+            self.lm_head = Projection.from_pretrained(self.model.embed_tokens.weight)
         else:
             self.lm_head = weights.projection("lm_head", architecture.hidden_size, architecture.vocab_size, False)
         if weights.has_halves and self._fits_f16():

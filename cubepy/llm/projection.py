@@ -11,6 +11,7 @@ SAFE_IN_F16 = 2.0**15
 
 
 def _rescaled_product(x: cb.Tensor, matrix: cb.Tensor, least_scale: float) -> cb.Tensor:
+    x = x.astype(cb.f32)
     scale = cb.maximum(cb.abs(x.detach()).max(axis=-1, keepdims=True) / SAFE_IN_F16, least_scale)
     return cb.matmul((x / scale).astype(cb.f16), matrix, dtype=cb.f32) * scale
 
@@ -27,13 +28,9 @@ def _(grad: cb.Tensor, result: cb.Tensor, x: cb.Tensor, weight: Callable[[], cb.
 
 
 class Projection(nn.Linear):
-    """A linear layer from f32 to f32. Its input is rounded to the weight's dtype, which matrix units need."""
+    """A linear layer with an f32 result. Its input is rounded to the weight's dtype, which matrix units need."""
 
     is_bounded = False  # whether every possible input fits f16. Otherwise a row that would not is scaled down.
-
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
-        self.weight, self.bias = weight, bias
-        self.out_features, self.in_features = self.weight.shape
 
     def forward(self, input: cb.Tensor) -> cb.Tensor:
         weight = self.weight

@@ -12,6 +12,10 @@ import cubepy as cb
 from cubepy.errors import UnsupportedModelError
 from cubepy.llm.settings import Settings
 
+_OPTIONS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"}
+_OPTIONS |= {"low_freq_factor", "high_freq_factor", "long_factor", "short_factor", "finetuned"}
+_OPTIONS |= {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -68,6 +72,8 @@ def _yarn(frequencies: Any, scaling: Settings, base: float, trained: int, longes
 
 def scaled_rotary(head_dim: int, base: float, longest: int, scaling: Settings) -> Rotary:
     """`scaling` has the keys of Hugging Face's `rope_scaling`."""
+    if unknown := sorted(scaling.values.keys() - _OPTIONS):
+        raise UnsupportedModelError(f"{scaling.source} has the rotary option `{unknown[0]}`, which cubepy lacks")
     frequencies = float(base) ** (-np.arange(0, head_dim, 2) / head_dim)
     trained = scaling.count("original_max_position_embeddings", longest)
     match kind := scaling.get("rope_type", str, scaling.get("type", str, "default")):

@@ -32,12 +32,6 @@ class Sampling:
             raise ArgumentError(f"top_k must be a count of tokens, or 0 for all of them, not {self.top_k!r}")
 
 
-def _penalized(logits: cb.Tensor, seen: cb.Tensor, penalty: cb.Tensor) -> cb.Tensor:
-    rows, size = logits.shape
-    counts = cb.scatter_add(cb.zeros((rows, size + 1), cb.i32, device=logits.device), seen, 1, axis=1, dtype=cb.i32)
-    return cb.where(counts[:, :size] > 0, cb.where(logits > 0, logits / penalty, logits * penalty), logits)
-
-
 def _least_kept(weights: cb.Tensor, top_k: cb.Tensor, top_p: cb.Tensor) -> cb.Tensor:
     """The weight of the least likely token that top-k and then top-p keep."""
     ordered = cb.sort(weights, descending=True)
@@ -48,12 +42,12 @@ def _least_kept(weights: cb.Tensor, top_k: cb.Tensor, top_p: cb.Tensor) -> cb.Te
 
 
 def sample(logits: cb.Tensor, seen: cb.Tensor, settings: cb.Tensor, sorts: bool = True) -> cb.Tensor:
-    """A token for each row of `logits`. `seen` has each row's tokens so far, padded with the vocabulary's size.
+    """A token for each row of `logits`. `seen` is true for those that the repetition penalty applies to.
 
     Unless it `sorts`, which is most of its work, top-k and top-p are off.
     """
     temperature, top_k, top_p, min_p, penalty, chance = (settings[:, n, None] for n in range(SETTINGS))
-    logits = _penalized(logits, seen, penalty)
+    logits = cb.where(seen, cb.where(logits > 0, logits / penalty, logits * penalty), logits)
     peak = logits.max(axis=1, keepdims=True)
     weights = cb.where(logits == peak, 1, cb.exp((logits - peak) / cb.maximum(temperature, 1e-30)))
     least = cb.maximum(min_p, _least_kept(weights, top_k, top_p)) if sorts else min_p

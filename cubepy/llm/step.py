@@ -8,10 +8,25 @@ from typing import Any
 import numpy as np
 
 import cubepy as cb
+from cubepy import Array, i32
 from cubepy.llm.decoder import Decoder
 from cubepy.llm.sampling import SETTINGS, sample
 
 CHUNK = 512  # tokens of a prompt in one call, in all rows. Memory is planned for so many.
+
+
+@cb.kernel
+def note_tokens(
+    history: Array[i32], seen: Array[i32], tokens: Array[i32], start: Array[i32], count: Array[i32]
+) -> None:
+    """Adds the tokens to each row's history, and marks in the vocabulary all that the row now holds."""
+    row, place = cb.index()
+    new = place - start[row]
+    if new < min(count[row], tokens.shape[1]):
+        token = history[row, place] if new < 0 else tokens[row, new]
+        history[row, place] = token
+        if 0 <= token < seen.shape[1]:  # the embedding reports any other
+            cb.atomic_store(seen, (row, token), 1)
 
 
 class DecoderStep:
@@ -32,12 +47,10 @@ class DecoderStep:
         for cache in caches:
             cache.position = start.copy()  # which nothing reads afterwards, so no kernel advances it
         with cb.no_grad():
-            self.history[...] = cb.scatter(self.history, caches[0].next_positions(tokens.shape[1]), tokens, axis=1)
-            hidden = self.decoder.model(tokens, caches)
-            last = cb.gather(hidden, count[:, None, None] - 1, axis=1)[:, 0]
-            logits = self.decoder.lm_head(self.decoder.model.norm(last))
-            is_held = cb.arange(self.history.shape[1], device=tokens.device) < (start + count)[:, None]
-            return sample(logits, cb.where(is_held, self.history, logits.shape[1]), sampling, sorts)
+            seen = cb.zeros((tokens.shape[0], self.decoder.architecture.vocab_size), cb.i32, device=tokens.device)
+            note_tokens.forall(*self.history.shape)(self.history, seen, tokens, start, count)
+            last = cb.gather(self.decoder.model(tokens, caches), count[:, None, None] - 1, axis=1)[:, 0]
+            return sample(self.decoder.lm_head(self.decoder.model.norm(last)), seen > 0, sampling, sorts)
 
     def examples(self, length: int) -> tuple[Any, ...]:
         """Arguments for `advance`."""

@@ -29,7 +29,10 @@ class Stored(NamedTuple):
             return self.read()
         import gguf
 
-        return gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.format])
+        try:
+            return gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.format])
+        except NotImplementedError:
+            raise UnsupportedModelError(f"the weight format {self.format} cannot be read or converted") from None
 
 
 class WeightLoader:
@@ -42,16 +45,12 @@ class WeightLoader:
         self.has_halves = False  # whether any product takes them
 
     def projection(self, name: str, inputs: int, outputs: int, has_bias: bool) -> Projection:
-        weight = self._matrix(f"{name}.weight", (outputs, inputs))
-        return Projection(
-            nn.Parameter(weight, requires_grad=False), self._vector(f"{name}.bias", outputs) if has_bias else None
-        )
+        layer = self._layer(Projection, f"{name}.weight", (outputs, inputs))
+        layer.bias = self._vector(f"{name}.bias", outputs) if has_bias else None
+        return layer
 
     def embedding(self, name: str, tokens: int, width: int) -> nn.Embedding:
-        return nn.Embedding.from_pretrained(self._matrix(f"{name}.weight", (tokens, width)))
-
-    def tied(self, table: nn.Embedding) -> Projection:
-        return Projection(table.weight, None)
+        return self._layer(nn.Embedding, f"{name}.weight", (tokens, width))
 
     def norm(self, name: str, size: int, eps: float) -> nn.RMSNorm:
         weight = self._vector(f"{name}.weight", size)
@@ -77,18 +76,27 @@ class WeightLoader:
         values = np.asarray(self._take(name, (size,)).floats(), np.float32)
         return nn.Parameter(cb.tensor(values, device=self._device), requires_grad=False)
 
-    def _matrix(self, name: str, shape: tuple[int, int]) -> Any:
+    def _layer(self, layer: type[Projection | nn.Embedding], name: str, shape: tuple[int, int]) -> Any:
         stored = self._take(name, shape)
-        # NumPy is many times slower with halves, so `cpu` computes in f32.
-        on_cpu = self._device.kind == "cpu"
         kind = self._width.upper() if self._width else stored.format
-        self.has_halves |= not on_cpu and kind != "F32"
-        if kind in FLOATS:
-            try:
-                weight = cb.tensor(stored.floats(), FLOATS[kind], device=self._device)
-            except RangeError:
-                raise RangeError(
-                    f'{self._source}: {name} does not fit in {self._width}. Pass weights="bf16".'
-                ) from None
-            return weight.astype(cb.f32) if on_cpu else weight
-        raise UnsupportedModelError(f"{self._source}: {name} would have the weight format {kind}")
+        on_cpu = self._device.kind == "cpu"  # where halves would be many times slower, and so are widened
+        place: dict[str, Any] = {"dtype": cb.f32 if on_cpu else FLOATS.get(kind, cb.f16), "device": self._device}
+        self.has_halves |= place["dtype"] is not cb.f32
+        try:
+            if kind not in FLOATS:
+                return layer.from_pretrained(self._packed(name, stored, place))
+            is_rounded = on_cpu and kind not in ("F32", stored.format)
+            values = cb.tensor(stored.floats(), FLOATS[kind], device=self._device) if is_rounded else stored.floats()
+            return layer.from_pretrained(values, **place)
+        except RangeError:
+            raise RangeError(f'{self._source}: {name} does not fit in {kind.lower()}. Pass weights="bf16".') from None
+
+    def _packed(self, name: str, stored: Stored, place: dict[str, Any]) -> nn.PackedWeight:
+        if self._width:
+            return nn.PackedWeight.quantize(stored.floats(), self._width, **place)
+        if stored.format not in nn.PackedWeight.GGUF_FORMATS:
+            raise UnsupportedModelError(
+                f"{self._source}: {name} has the weight format {stored.format}, and cubepy runs "
+                f'{", ".join(nn.PackedWeight.GGUF_FORMATS)}. To convert the file as it loads, pass weights="int8".'
+            )
+        return nn.PackedWeight.from_gguf(stored.read(), stored.format, stored.shape, **place)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from cubepy.dsl.annotations import DType
+from cubepy.dsl.foreign import is_bf16_array
 from cubepy.dsl.types import F32, HostArray, ScalarType, as_dtype
 from cubepy.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from cubepy.kernels.layout import Shape
@@ -95,7 +96,7 @@ class PackedWeight(Module, StoredWeight):
         if isinstance(weight, Tensor):
             device, dtype = weight.device if device is None else device, weight.dtype if dtype is None else dtype
             weight = weight.detach()
-        else:
+        elif not is_bf16_array(weight):
             weight = creation.as_numbers(weight, F32)
         if weight.ndim < 2 or not weight.size:
             raise ShapeError(f"only a weight with two or more axes and some elements is quantized, not {weight.shape}")

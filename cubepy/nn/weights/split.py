@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cubepy.dsl.annotations import DType
-from cubepy.dsl.foreign import is_bf16
+from cubepy.dsl.foreign import is_bf16, is_bf16_array
 from cubepy.dsl.types import BF16
 from cubepy.errors import ShapeError
 from cubepy.nn.module import Module, Parameter
@@ -69,7 +69,7 @@ def pretrained(what: str, given: Any, freeze: bool, device: creation.Where, dtyp
         return held if device is None and dtype is None else held.to(device, dtype)
     if isinstance(given, Tensor):
         device, dtype = given.device if device is None else device, given.dtype if dtype is None else dtype
-    else:
+    elif not is_bf16_array(given):
         dtype = BF16 if dtype is None and is_bf16(given) else dtype
         given = creation.as_numbers(given, None)
     if given.ndim != 2:

@@ -1,0 +1,75 @@
+"""Chat templates and streams of text."""
+
+import json
+
+import pytest
+import tokenizers
+
+from cubepy import llm
+from cubepy.llm.tokenizer import TextStream
+from tests.llm import tiny
+
+MESSAGES = [{"role": "system", "content": " <b>é {{ 7 * 7 }}"}, {"role": "user", "content": "hello"}]
+FEATURES = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{{ message | tojson(indent=1) }}{% continue %}{% endif %}
+    {%- generation %}{{ message['content'] | trim }}{{ eos_token }}{% endgeneration -%}
+{% endfor %}
+{% if tools is none and add_generation_prompt and enable_thinking is false %}{{ strftime_now('%%') }}{% endif %}
+"""
+
+
+def with_template(template):
+    return llm.Tokenizer(tiny.tokenizer_definition(), template)
+
+
+def test_a_template_renders_as_in_transformers(cpu, torch, tmp_path):
+    import transformers
+
+    (tiny.write_folder(tmp_path) / "chat_template.jinja").write_text(FEATURES)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs.apply_chat_template(
+        MESSAGES, add_generation_prompt=True, enable_thinking=False, return_dict=False
+    )
+    assert llm.load(tmp_path).tokenizer.encode_chat(MESSAGES, enable_thinking=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for %}", "template failed"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception.__globals__.keys() }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+    ],
+)
+def test_a_template_cannot_leave_its_sandbox_and_its_failures_are_named(template, message):
+    with pytest.raises(llm.TemplateError, match=message):
+        with_template(template).render(MESSAGES)
+
+
+def test_a_files_truncation_and_padding_are_off():
+    saved = tokenizers.Tokenizer.from_str(tiny.tokenizer_definition())
+    expected = saved.encode("say hello to the world").ids
+    saved.enable_truncation(2)
+    saved.enable_padding(length=30)
+    assert llm.Tokenizer(saved.to_str()).encode("say hello to the world") == expected
+
+
+def test_older_files_spell_tokens_and_templates_otherwise(cpu, tmp_path):
+    templates = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ eos_token }}"}]
+    settings = {"chat_template": templates, "eos_token": {"content": "<|endoftext|>"}, "pad_token": None}
+    (tiny.write_folder(tmp_path) / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    tokenizer = llm.load(tmp_path).tokenizer
+    assert tokenizer.encode_chat(MESSAGES) == [0] and tokenizer.stop == (2, 0)
+
+
+def test_text_comes_in_whole_characters():
+    tokenizer, text = with_template(None), "né 世界 🙂 the \N{REPLACEMENT CHARACTER} end"
+    stream = TextStream(tokenizer)
+    pieces = [stream.add(token) for token in tokenizer.encode(f"{text}<|im_start|>🙂")[:-1]]
+    assert "".join(pieces) + stream.finish() == text
+    assert [piece for piece in pieces if piece][:7] == list("né 世界 🙂")
