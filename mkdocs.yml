@@ -38,6 +38,7 @@ nav:
       - start/faults.md
   - Kernels:
       - kernels/language.md
+      - kernels/vectors.md
       - kernels/tiles.md
       - kernels/math.md
       - kernels/departures.md

@@ -20,9 +20,15 @@ from cubepy.dsl.annotations import f64 as f64
 from cubepy.dsl.annotations import i8 as i8
 from cubepy.dsl.annotations import i32 as i32
 from cubepy.dsl.annotations import i64 as i64
+from cubepy.dsl.annotations import mat2 as mat2
+from cubepy.dsl.annotations import mat3 as mat3
+from cubepy.dsl.annotations import mat4 as mat4
 from cubepy.dsl.annotations import u8 as u8
 from cubepy.dsl.annotations import u32 as u32
 from cubepy.dsl.annotations import u64 as u64
+from cubepy.dsl.annotations import vec2 as vec2
+from cubepy.dsl.annotations import vec3 as vec3
+from cubepy.dsl.annotations import vec4 as vec4
 from cubepy.dsl.function import func as func
 from cubepy.dsl.intrinsics import ABSOLUTE_POS as ABSOLUTE_POS
 from cubepy.dsl.intrinsics import ABSOLUTE_POS_X as ABSOLUTE_POS_X
@@ -62,6 +68,7 @@ from cubepy.dsl.intrinsics import fragment_type as fragment_type
 from cubepy.dsl.intrinsics import index as index
 from cubepy.dsl.intrinsics import load_fragment as load_fragment
 from cubepy.dsl.intrinsics import local as local
+from cubepy.dsl.intrinsics import matrix_type as matrix_type
 from cubepy.dsl.intrinsics import mma as mma
 from cubepy.dsl.intrinsics import plane_all as plane_all
 from cubepy.dsl.intrinsics import plane_any as plane_any
@@ -277,6 +284,13 @@ from cubepy.tensors.ops.sets import unique_all as unique_all
 from cubepy.tensors.ops.sets import unique_counts as unique_counts
 from cubepy.tensors.ops.sets import unique_inverse as unique_inverse
 from cubepy.tensors.ops.sets import unique_values as unique_values
+from cubepy.tensors.ops.small_linalg import cross as cross
+from cubepy.tensors.ops.small_linalg import det as det
+from cubepy.tensors.ops.small_linalg import inv as inv
+from cubepy.tensors.ops.small_linalg import normalize as normalize
+from cubepy.tensors.ops.small_linalg import outer as outer
+from cubepy.tensors.ops.small_linalg import svd as svd
+from cubepy.tensors.ops.small_linalg import trace as trace
 from cubepy.tensors.ops.sorting import argsort as argsort
 from cubepy.tensors.ops.sorting import searchsorted as searchsorted
 from cubepy.tensors.ops.sorting import sort as sort

@@ -16,7 +16,9 @@ import numpy as np
 
 from cubepy.cli.scripts import names_in
 from cubepy.dsl.annotations import Array
-from cubepy.dsl.types import F32, SCALAR_TYPES, ScalarType, VectorType, find_dtype
+from cubepy.dsl.classes import field_names, is_struct_class
+from cubepy.dsl.fields import field_annotations
+from cubepy.dsl.types import F32, SCALAR_TYPES, MatrixType, ScalarType, VectorType, find_dtype
 from cubepy.errors import ArgumentError
 from cubepy.runtime import drafts
 from cubepy.runtime.arrays import Dense
@@ -66,9 +68,18 @@ def _load(where: str) -> tuple[Kernel, dict[str, Any]]:
     return kernels[name], names
 
 
-def _array(dtype: ScalarType, rank: int) -> Dense:
+def _array(dtype: ScalarType, rank: int, item: tuple[int, ...] = ()) -> Dense:
     nowhere: Any = None  # only its type matters
-    return Dense(nowhere, nowhere, dtype, (1,) * rank)
+    return Dense(nowhere, nowhere, dtype, (1,) * rank + item)
+
+
+def _array_of(element: Any) -> Any:
+    """With one axis."""
+    if is_struct_class(element):
+        return element(**{name: _array_of(field_annotations(element).get(name)) for name in field_names(element)})
+    if isinstance(element, VectorType | MatrixType):
+        return _array(element.element, 1, element.shape)
+    return _array(find_dtype(element) or F32, 1)
 
 
 def _value(text: str, names: dict[str, Any]) -> Any:
@@ -96,11 +107,11 @@ def _arguments(kernel: Kernel, given: Sequence[str], names: dict[str, Any]) -> t
         if name in values or parameter.default is not parameter.empty:
             values.setdefault(name, parameter.default)
         elif annotation is Array or typing.get_origin(annotation) is Array:
-            values[name] = _array(find_dtype(element_annotation(annotation)) or F32, 1)
+            values[name] = _array_of(element_annotation(annotation))
         elif annotation is not None and (dtype := find_dtype(annotation)) is not None:
             values[name] = np.zeros((), dtype.dtype).item()
-        elif isinstance(annotation, VectorType):
-            values[name] = np.zeros(annotation.lanes, annotation.element.dtype)
+        elif isinstance(annotation, VectorType | MatrixType):
+            values[name] = annotation(0)
         else:
             raise ArgumentError(f"the shader depends on `{name}`. Give it with --arg {name}=VALUE.")
     by_position = [name for name, p in parameters.items() if p.kind is inspect.Parameter.POSITIONAL_ONLY]

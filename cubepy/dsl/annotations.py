@@ -35,10 +35,22 @@ if TYPE_CHECKING:
     boolean: TypeAlias = bool
     Const: TypeAlias = Annotated[T, "const"]
     TileIndex: TypeAlias = slice | tuple[int | slice | None, ...]
+
+    class _Small(Any):  # type: ignore[misc]
+        def __init__(self, *parts: Any) -> None: ...
+
+    vec2: TypeAlias = _Small
+    vec3: TypeAlias = _Small
+    vec4: TypeAlias = _Small
+    mat2: TypeAlias = _Small
+    mat3: TypeAlias = _Small
+    mat4: TypeAlias = _Small
 else:
     f16, bf16, f32, f64 = types.F16, types.BF16, types.F32, types.F64
     i8, u8, i32, u32, i64, u64 = types.I8, types.U8, types.I32, types.U32, types.I64, types.U64
     boolean = types.BOOL
+    vec2, vec3, vec4 = (types.VectorType(types.F32, n) for n in (2, 3, 4))
+    mat2, mat3, mat4 = (types.MatrixType(types.F32, n, n) for n in (2, 3, 4))
 
     class Const:
         """`Const[T]` marks a compile-time parameter: each value compiles its own kernel."""
@@ -51,7 +63,7 @@ class Array(Generic[T]):
     """An array inside a kernel: a parameter, or the result of `shared` or `local`.
 
     `Array[f32]` demands a dtype, and a bare `Array` or a `TypeVar` takes any. The rank comes from
-    the argument.
+    the argument. `Array[vec3]` takes a shape of `(..., 3)`, and `Array[Particle]` an array of structs.
     """
 
     if TYPE_CHECKING:

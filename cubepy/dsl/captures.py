@@ -26,12 +26,26 @@ from cubepy.dsl.classes import (
 from cubepy.dsl.fields import field_annotations, unwrapped
 from cubepy.dsl.function import Function
 from cubepy.dsl.intrinsics import Position
+from cubepy.dsl.small_array import is_frozen
 from cubepy.dsl.trace import Trace
-from cubepy.dsl.types import FragmentType, ScalarType, VectorType
+from cubepy.dsl.types import FragmentType, MatrixType, ScalarType, VectorType
 
 MISSING: Any = object()
 
-_PLAIN = (bool, int, float, str, type(None), range, ScalarType, VectorType, FragmentType, np.dtype, Position)
+_PLAIN = (
+    bool,
+    int,
+    float,
+    str,
+    type(None),
+    range,
+    ScalarType,
+    VectorType,
+    MatrixType,
+    FragmentType,
+    np.dtype,
+    Position,
+)
 _EXACTLY_PLAIN = frozenset(_PLAIN) - {int}
 # Packages whose names nobody rebinds, so launches need not watch them.
 _FIXED_PACKAGES = ("cubepy", "math", "numpy", "builtins", "typing")
@@ -133,6 +147,8 @@ class Captures:
             return hex(value)  # repr refuses very long integers
         if isinstance(value, (*_PLAIN, np.generic, typing.TypeVar)):
             return repr(value)
+        if is_frozen(value):
+            return f"{value.dtype}{value.tolist()}"
         if is_struct_class(type(value)):
             fields = (self.describe(getattr(value, name, MISSING)) for name in field_names(type(value)))
             return f"{self.describe(type(value))}({','.join(fields)})"

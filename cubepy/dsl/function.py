@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import sys
@@ -15,14 +16,15 @@ import numpy as np
 
 from cubepy.dsl.deferred import annotation_closure, annotations_of, signature_of
 from cubepy.dsl.fields import note_scopes
+from cubepy.dsl.host_calls import with_small_arrays
 from cubepy.dsl.location import Location, is_library_file
 from cubepy.dsl.source import Source, enclosing_variables, find_definition, find_source
-from cubepy.dsl.types import ScalarType, VectorType
+from cubepy.dsl.types import MatrixType, ScalarType, VectorType
 from cubepy.errors import CompileError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DTYPE_LIKE = (ScalarType, VectorType, TypeVar, np.dtype, type, GenericAlias)
+_DTYPE_LIKE = (ScalarType, VectorType, MatrixType, TypeVar, np.dtype, type, GenericAlias)
 _HOW_TO_SUPPLY_SOURCE = (
     "cubepy compiles source text. Define the function in a .py file, a notebook or IPython "
     "cell, or the prompt of Python 3.13 or later. Write generated code to a file and import it."
@@ -30,7 +32,7 @@ _HOW_TO_SUPPLY_SOURCE = (
 
 
 class Function:
-    """Kernel-language code. Called from Python, it runs as the plain function it is."""
+    """Kernel-language code. Called from Python, it runs as Python, with NumPy arrays for vectors and matrices."""
 
     def __init__(self, python: Any, scope: Mapping[str, Any] | None = None) -> None:
         if not isinstance(python, FunctionType):
@@ -60,7 +62,17 @@ class Function:
         self._outer_dtypes |= generics
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._python(*args, **kwargs)
+        if self._is_library:
+            return self._python(*args, **kwargs)
+        declared = self._evaluable_annotations
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            is_starred = self._signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+            annotation = GenericAlias(tuple, (declared.get(name), ...)) if is_starred else declared.get(name)
+            bound.arguments[name] = with_small_arrays(value, annotation, f"`{name}` of `{self._name}`")
+        result = self._python(*bound.args, **bound.kwargs)
+        return with_small_arrays(result, declared.get("return"), f"the result of `{self._name}`")
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -116,6 +128,15 @@ class Function:
     @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
         return {name: self._resolve(name, a) for name, a in self._written_annotations.items()}
+
+    @functools.cached_property
+    def _evaluable_annotations(self) -> dict[str, Any]:
+        """Python calls a function whatever its annotations name."""
+        found = {}
+        for name, annotation in self._written_annotations.items():
+            with contextlib.suppress(CompileError):
+                found[name] = self._resolve(name, annotation)
+        return found
 
     @functools.cached_property
     def _uncaptured(self) -> set[str]:

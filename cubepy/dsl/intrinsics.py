@@ -6,8 +6,10 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from cubepy.dsl.annotations import Array, DType
-from cubepy.dsl.types import F16, F32, FragmentType, VectorType, as_dtype
+from cubepy.dsl.types import F16, F32, FragmentType, MatrixType, VectorType, as_dtype
 from cubepy.errors import ArgumentError, CompileError
 
 T = TypeVar("T")
@@ -68,7 +70,7 @@ def shared(dtype: DType, shape: Index) -> Array[Any]:
 
 @kernel_only
 def local(dtype: DType, shape: Index) -> Array[Any]:
-    """An array of zeros, private to the unit. It can hold scalars, vectors or fragments."""
+    """An array of zeros, private to the unit. It can hold scalars, vectors, matrices, structs or fragments."""
 
 
 @kernel_only
@@ -94,7 +96,7 @@ def native(name: str, value: T) -> T:
 def vector_type(dtype: DType, lanes: int) -> Any:
     """The type of `lanes` scalars held together: 2, 3 or 4, or 8 or 16 within 16 bytes.
 
-    In a kernel, call it with one value per lane, or with one for all.
+    Call it with one value per lane, or with one for all.
     """
     element = as_dtype(dtype)
     if type(lanes) is not int or not (lanes in (2, 3, 4) or (lanes in (8, 16) and lanes * element.size <= 16)):
@@ -102,9 +104,18 @@ def vector_type(dtype: DType, lanes: int) -> Any:
     return VectorType(element, lanes)
 
 
-@kernel_only
+def matrix_type(dtype: DType, rows: int, columns: int) -> Any:
+    """The type of a matrix of 2 to 4 rows and columns. Call it with its rows, all its entries, or one for all."""
+    if not all(type(size) is int and 2 <= size <= 4 for size in (rows, columns)):
+        raise ArgumentError(f"a matrix has 2 to 4 rows and columns, not {rows!r} by {columns!r}")
+    return MatrixType(as_dtype(dtype), rows, columns)
+
+
 def vector(*lanes: Any) -> Any:
     """A vector of the given scalars. Arithmetic, comparisons and math work lane by lane."""
+    own = np.result_type(False, *(lane for lane in lanes if isinstance(lane, np.generic)))
+    dtype = np.result_type(own, *lanes)
+    return vector_type(dtype if dtype == own else float if dtype.kind == "f" else int, len(lanes))(*lanes)
 
 
 @kernel_only

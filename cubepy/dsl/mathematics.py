@@ -14,6 +14,7 @@ import numpy as np
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.foreign import as_numpy
 from cubepy.dsl.ir import semantics
+from cubepy.dsl.small_array import like
 from cubepy.dsl.types import as_dtype
 
 ON_HOST: dict[str, Callable[..., Any]] = {
@@ -39,7 +40,7 @@ def _function(name: str, summary: str) -> Callable[..., Any]:
             dtype = np.result_type(*(o if isinstance(o, int | float) else np.asarray(o) for o in operands), 0.0)
             arrays = [array.astype(dtype, copy=False) for array in arrays]
         with np.errstate(all="ignore"):
-            return np.asarray(ON_HOST[name](*(arrays if name in semantics.MATH else operands)))[()]
+            return like(operands, np.asarray(ON_HOST[name](*(arrays if name in semantics.MATH else operands)))[()])
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = summary

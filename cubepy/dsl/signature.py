@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from cubepy.dsl.types import ScalarType, VectorType
+from cubepy.dsl.types import MatrixType, ScalarType, VectorType
 
 
 class Checks(enum.Enum):
@@ -26,14 +26,15 @@ class ArrayArgument(NamedTuple):
 
     dtype: ScalarType
     rank: int
+    item: tuple[int, ...] = ()  # the lengths of its last axes, if they make each element a vector or a matrix
 
 
 @dataclass(frozen=True)
 class LoadedArgument:
-    """Takes one of the launch's arrays, of `held`, which holds a number or the lanes of a vector."""
+    """Takes one of the launch's arrays, of `held`, which holds a number, a vector or a matrix."""
 
     held: ScalarType
-    declared: ScalarType | VectorType | None  # None if it has no annotation, and so may be used as an array too
+    declared: ScalarType | VectorType | MatrixType | None  # None if it has no annotation, and so may be an array too
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class StructArgument(NamedTuple):
     cls: type
     items: tuple[Argument, ...]
     version: Argument | None = None  # differs when what the class's methods capture does
+    is_array: bool = False  # an array of structs, whose items are the arrays of its fields
 
 
 Argument: TypeAlias = ScalarArgument | ArrayArgument | LoadedArgument | ConstArgument | StructArgument

@@ -1,4 +1,4 @@
-"""The types that a run-time value can have: scalars, vectors, matrix fragments and tiles."""
+"""The types that a run-time value can have: scalars, vectors, small matrices, matrix fragments and tiles."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any, TypeAlias, Union
 import numpy as np
 from numpy.typing import NDArray
 
-from cubepy.errors import DTypeError
+from cubepy.dsl.small_array import frozen
+from cubepy.errors import DTypeError, ShapeError
 
 HostArray: TypeAlias = NDArray[Any]
 Number: TypeAlias = bool | int | float
@@ -74,8 +75,34 @@ _LARGEST_F16 = 65504
 _FROM_PYTHON: dict[type, ScalarType] = {bool: BOOL, int: I32, float: F32}
 
 
+class _SmallType:
+    element: ScalarType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def __call__(self, *parts: Any) -> Any:
+        """Outside a kernel, a read-only NumPy array of what a kernel would make of these."""
+        try:
+            values = np.hstack(parts) if len(parts) > 1 == len(self.shape) else np.asarray(parts)
+        except ValueError:
+            raise ShapeError(f"{self} cannot be made of parts of different shapes") from None
+        values = values[0, ...] if len(parts) == 1 else values
+        if values.shape not in ((), self.shape, (math.prod(self.shape),)) or values.dtype.kind not in "biuf":
+            raise ShapeError(f"{self} takes numbers of shape {self.shape}, not {values.dtype} of shape {values.shape}")
+        values = convert(values, self.element)
+        return frozen(values.reshape(self.shape) if values.ndim else np.full(self.shape, values))
+
+    def __or__(self, other: Any) -> Any:
+        """For an annotation such as `vec3 | None`."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
+
+
 @dataclass(frozen=True)
-class VectorType:
+class VectorType(_SmallType):
     """A few scalars that are loaded and stored as one."""
 
     element: ScalarType
@@ -85,14 +112,32 @@ class VectorType:
     def size(self) -> int:
         return self.element.size * self.lanes
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.lanes,)
+
     def __repr__(self) -> str:
         return f"{self.element}x{self.lanes}"
 
-    def __or__(self, other: Any) -> Any:
-        """For an annotation such as `vec3 | None`."""
-        return Union[self, other]  # noqa: UP007
 
-    __ror__ = __or__
+@dataclass(frozen=True)
+class MatrixType(_SmallType):
+    """A few rows, each a vector. Only the front end knows it: the IR has the rows."""
+
+    element: ScalarType
+    rows: int
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows, self.columns
+
+    @property
+    def row(self) -> VectorType:
+        return VectorType(self.element, self.columns)
+
+    def __repr__(self) -> str:
+        return f"{self.element}x{self.rows}x{self.columns}"
 
 
 FRAGMENT_ALIGNMENT = 16  # bytes, for a fragment's first element and its stride

@@ -56,7 +56,8 @@ def _describe(argument: Argument, captures: Captures) -> str:
     if isinstance(argument, ConstArgument):
         return f"const {captures.describe(argument.value)}"
     if isinstance(argument, StructArgument):
-        return f"{captures.describe(argument.cls)}({','.join(_describe(item, captures) for item in argument.items)})"
+        items = ",".join(_describe(item, captures) for item in argument.items)
+        return f"{'array of ' * argument.is_array}{captures.describe(argument.cls)}({items})"
     return repr(argument)
 
 

@@ -95,13 +95,8 @@ class Namespace(ModuleType):
     def linalg(self) -> SimpleNamespace:
         """The part of the standard's extension that needs no factorisation."""
         shared = ("matmul", "matrix_norm", "matrix_transpose", "tensordot", "vecdot", "vector_norm")
-        return SimpleNamespace(diagonal=_diagonal, outer=_outer, trace=_trace, **{n: getattr(self, n) for n in shared})
-
-
-def _diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
-    rest = x.mT[..., max(offset, 0) :, max(-offset, 0) :]
-    length = min(rest.shape[-2:])
-    return contractions.einsum("...ii->...i", rest[..., :length, :length])
+        own = {"diagonal": contractions.diagonal, "outer": _outer, "trace": _trace}
+        return SimpleNamespace(**own, **{name: getattr(self, name) for name in shared})
 
 
 def _outer(x1: Tensor, x2: Tensor, /) -> Tensor:
@@ -109,7 +104,7 @@ def _outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 def _trace(x: Tensor, /, *, offset: int = 0, dtype: DType = None) -> Tensor:
-    return _diagonal(x, offset=offset).sum(-1, dtype=dtype)
+    return contractions.diagonal(x, offset=offset).sum(-1, dtype=dtype)
 
 
 @functools.lru_cache(maxsize=8)

@@ -8,6 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.dsl import intrinsics
+from cubepy.dsl.classes import field_names, is_struct_class
+from cubepy.dsl.fields import field_annotations, unwrapped
+from cubepy.dsl.frontend import elements
 from cubepy.dsl.frontend.context import Context, lowers
 from cubepy.dsl.frontend.operators import binary
 from cubepy.dsl.frontend.positions import require_cubes
@@ -19,16 +22,18 @@ from cubepy.dsl.frontend.values import (
     Extent,
     Method,
     Strength,
+    Struct,
     as_array,
     constant_int,
     describe,
     is_number,
     is_scalar,
     items_of,
+    struct_array,
 )
 from cubepy.dsl.ir import Memory, Op, Space, Value, Variable
 from cubepy.dsl.ir.nodes import Check
-from cubepy.dsl.types import I32, FragmentType, ScalarType, Type, VectorType, find_dtype
+from cubepy.dsl.types import I32, FragmentType, MatrixType, ScalarType, VectorType, find_dtype
 
 MAX_LOCAL_ELEMENTS = 4096
 MAX_SHARED_ELEMENTS = 1 << 20
@@ -40,6 +45,19 @@ def require_array(value: Any, what: str) -> ArrayView:
     if not isinstance(array := as_array(value), ArrayView):
         raise Diagnostic(f"{what} takes an array, not {describe(value)}", "Pass the array and the index separately.")
     return array
+
+
+def require_numbers(array: ArrayView, what: str) -> ArrayView:
+    if array.is_compound:
+        raise Diagnostic(
+            f"{what} needs an array of numbers, and this one holds {element_name(array.element)}",
+            "Annotate the parameter with a dtype, as in `Array[f32]`, or index one element at a time.",
+        )
+    return array
+
+
+def element_name(element: Any) -> str:
+    return f"`{element.__name__}`" if isinstance(element, type) else str(element)
 
 
 def _extent(context: Context, extent: int | Extent) -> Any:
@@ -70,6 +88,8 @@ def shape_of(context: Context, array: ArrayView) -> tuple[Any, ...]:
 
 
 def attribute(context: Context, array: ArrayView, name: str) -> Any:
+    if (field := elements.fields(array).get(name)) is not None:
+        return field
     match name:
         case "shape":
             return shape_of(context, array)
@@ -91,7 +111,7 @@ def attribute(context: Context, array: ArrayView, name: str) -> Any:
 
 def _vectors(context: Context, array: ArrayView, lanes: Any) -> ArrayView:
     count = constant_int(lanes, "the number of lanes")
-    element = array.memory.element
+    element = require_numbers(array, "`vectors`").memory.element
     if array.memory.space is Space.LOCAL or not isinstance(element, ScalarType):
         raise Diagnostic(
             "a local array has no `vectors`", "Declare it with vector elements: `cb.local(cb.vector_type(...), n)`."
@@ -107,10 +127,8 @@ lowers(_vectors)(_vectors)
 
 def locate(context: Context, array: ArrayView, index: Any) -> Value:
     """The flat position of `array[index]`, to be checked by the bounds pass."""
-    indices = items_of(index)
-    indices = (index,) if indices is None else indices
-    name = array.memory.name
-    if len(indices) != array.rank:
+    indices, name = elements.indices_of(index), array.memory.name
+    if len(indices) != array.rank + len(array.item):
         example = f"{name}[{', '.join('ijklmnop'[: array.rank]) or '()'}]"
         raise Diagnostic(
             f"`{name}` has {array.rank} {'axis' if array.rank == 1 else 'axes'}, but is given {len(indices)} "
@@ -118,7 +136,7 @@ def locate(context: Context, array: ArrayView, index: Any) -> Value:
             f"Give one index per axis, as in `{example}`, or use `{name}.flat[i]`.",
         )
     operands: list[Value] = []
-    for position, length in zip(indices, shape_of(context, array), strict=True):
+    for position, length in zip(indices, (*shape_of(context, array), *array.item), strict=True):
         if is_scalar(position) and typing_of(position).type.is_bool:
             raise Diagnostic(
                 "an array cannot be indexed by a mask", "Test each element with `if`. For 0 or 1, use `int(...)`."
@@ -130,10 +148,15 @@ def locate(context: Context, array: ArrayView, index: Any) -> Value:
     return context.build.emit(Op.LOCATE, I32, operands, Check(name, context.checked, context.wraps))
 
 
-def load(context: Context, array: ArrayView, index: Any) -> Dynamic:
+def load(context: Context, array: ArrayView, index: Any) -> Any:
+    if array.fields is not None:
+        return Struct(array.fields.cls, tuple(load(context, field, index) for field in _fields_at(array, index)))
     build = context.build
-    position = locate(context, array, index)
-    value = build.load(array.memory, position, array.element)
+    if array.item:
+        shape, positions = elements.positions(array, index)
+        numbers = [Dynamic(build.load(array.memory, locate(context, array, each))) for each in positions]
+        return elements.assembled(context, shape, numbers)
+    value = build.load(array.memory, locate(context, array, index), array.element)
     if array.lanes > 1 and context.wraps:
         # The last vector may reach into the padding, which holds anything.
         size, first = coerce(context, element_count(context, array), I32), _first_element(context, array, index)
@@ -143,6 +166,16 @@ def load(context: Context, array: ArrayView, index: Any) -> Dynamic:
             [lanes[0], *(build.select(c, lane, 0) for c, lane in zip(inside, lanes[1:], strict=True))]
         )
     return Dynamic(value)
+
+
+def _fields_at(array: ArrayView, index: Any) -> list[ArrayView]:
+    """An index too many would reach into each field."""
+    if len(elements.indices_of(index)) != array.rank or isinstance(index, str):
+        raise Diagnostic(
+            f"{describe(array)} takes one integer for each axis, and has {array.rank}",
+            "Name a field after the index, as in `x[i].mass`.",
+        )
+    return list(elements.fields(array).values())
 
 
 def as_number(context: Context, array: ArrayView) -> Dynamic:
@@ -159,14 +192,27 @@ def _first_element(context: Context, array: ArrayView, index: Any) -> Value:
 
 
 def store(context: Context, array: ArrayView, index: Any, value: Any) -> None:
-    converted = coerce(context, value, array.element)
-    context.build.store(array.memory, locate(context, array, index), converted)
+    if array.fields is not None:
+        for field, part in zip(_fields_at(array, index), elements.field_values(array, value), strict=True):
+            store(context, field, index, part)
+        return
+    shape, positions = elements.positions(array, index)
+    for position, number in zip(positions, elements.numbers_of(context, array, shape, value), strict=True):
+        converted = coerce(context, number, array.memory.element if array.item else array.element)
+        context.build.store(array.memory, locate(context, array, position), converted)
 
 
-def _declare(context: Context, space: Space, dtype: Any, shape: Any, limit: int) -> ArrayView:
-    element: Type | None = find_dtype(dtype)
+def _declare(context: Context, space: Space, dtype: Any, shape: Any, name: str) -> ArrayView:
+    if is_struct_class(dtype) and (names := field_names(dtype)):
+        declared = field_annotations(dtype)
+        fields = (_declare(context, space, unwrapped(declared.get(n)), shape, f"{name}_{n}") for n in names)
+        return struct_array(dtype, tuple(fields))
+    element: Any = find_dtype(dtype)
+    item: tuple[int, ...] = ()
     if space is Space.LOCAL and isinstance(dtype, VectorType | FragmentType):
         element = dtype
+    elif isinstance(dtype, VectorType | MatrixType):
+        element, item = dtype.element, dtype.shape
     if element is None:
         raise Diagnostic(
             f"a {space.value} array cannot hold {describe(dtype)}",
@@ -174,34 +220,39 @@ def _declare(context: Context, space: Space, dtype: Any, shape: Any, limit: int)
         )
     sizes = items_of(shape)
     extents = tuple(constant_int(size, f"the size of a {space.value} array") for size in sizes or (shape,))
+    limit = (MAX_LOCAL_ELEMENTS if space is Space.LOCAL else MAX_SHARED_ELEMENTS) // math.prod(item)
     if min(extents) < 1 or math.prod(extents) > limit:
         raise Diagnostic(
             f"a {space.value} array holds 1 to {limit:,} elements",
             "Use a smaller one, or pass a scratch array as an argument.",
         )
-    name = context.assigned_name or space.value
-    return ArrayView(Memory(name, space, element, math.prod(extents)), extents)
+    memory = Memory(name, space, element, math.prod((*extents, *item)))
+    if space is Space.LOCAL:
+        _clear(context, memory)
+    return ArrayView(memory, extents, item=item)
 
 
 @lowers(intrinsics.shared)
 def _shared(context: Context, dtype: Any, shape: Any) -> ArrayView:
     require_cubes(context, "shared memory")
-    return _declare(context, Space.SHARED, dtype, shape, MAX_SHARED_ELEMENTS)
+    return _declare(context, Space.SHARED, dtype, shape, context.assigned_name or "shared")
 
 
 @lowers(intrinsics.local)
 def _local(context: Context, dtype: Any, shape: Any) -> ArrayView:
-    build = context.build
     if isinstance(dtype, FragmentType):
         require_cubes(context, "a fragment")
-    array = _declare(context, Space.LOCAL, dtype, shape, MAX_LOCAL_ELEMENTS)
-    memory = array.memory
+    return _declare(context, Space.LOCAL, dtype, shape, context.assigned_name or "local")
+
+
+def _clear(context: Context, memory: Memory) -> None:
+    build = context.build
     zero = build.zero(memory.element)
     if memory.length <= _CLEARED_UNROLLED:
         context.charge_budget(memory.length // 8)
         for position in range(memory.length):
             build.store(memory, build.constant(I32, position), zero)
-        return array
+        return
     cursor = Variable("cleared", I32)
     build.set(cursor, 0)
     with build.loop() as label:
@@ -209,7 +260,6 @@ def _local(context: Context, dtype: Any, shape: Any) -> ArrayView:
         build.break_if(build.apply(Op.EQ, at, memory.length), label)
         build.store(memory, at, zero)
         build.set(cursor, build.add(at, 1))
-    return array
 
 
 @lowers(intrinsics.sync_cube)

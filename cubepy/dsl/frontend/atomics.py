@@ -6,17 +6,31 @@ import functools
 from typing import Any
 
 from cubepy.dsl import intrinsics
-from cubepy.dsl.frontend import arrays
+from cubepy.dsl.frontend import arrays, elements
 from cubepy.dsl.frontend.context import LOWERINGS, Context, lowers
 from cubepy.dsl.frontend.promotion import coerce, require_scalar, typing_of
-from cubepy.dsl.frontend.values import Diagnostic, Dynamic, describe
+from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, describe
 from cubepy.dsl.ir import Op, Space
 from cubepy.dsl.types import F32, I32, U32
 
 
-def _atomic(context: Context, name: str, array: Any, index: Any, *operands: Any) -> Dynamic:
+def _atomic(context: Context, name: str, array: Any, index: Any, *operands: Any) -> Any:
+    """On a vector or a matrix, each number is updated by itself."""
     view = arrays.require_array(array, f"`atomic_{name}`")
-    dtype: Any = view.element
+    if view.fields is not None:
+        raise Diagnostic(f"`atomic_{name}` cannot take {describe(view)}", "Name one field, as in `particles.force`.")
+    shape, positions = elements.positions(view, index)
+    if shape and name in ("exchange", "compare_exchange", "load", "store"):
+        raise Diagnostic(
+            f"`atomic_{name}` cannot take a whole {view.element} in one step", "Index one number, as in `(i, 0)`."
+        )
+    columns = [elements.numbers_of(context, view, shape, operand) for operand in operands]
+    old = [_on_number(context, name, view, *each) for each in zip(positions, *columns, strict=True)]
+    return elements.assembled(context, shape, old)
+
+
+def _on_number(context: Context, name: str, view: ArrayView, index: Any, *operands: Any) -> Dynamic:
+    dtype: Any = view.memory.element if view.item else view.element
     if view.memory.space is Space.LOCAL:
         raise Diagnostic("no other unit sees a local array, so it has no atomics", "Assign to the element.")
     allowed = (I32, U32) if name in ("and", "or", "xor") else (I32, U32, F32)
@@ -39,7 +53,7 @@ def _atomic(context: Context, name: str, array: Any, index: Any, *operands: Any)
     return Dynamic(context.build.atomic(name, view.memory, arrays.locate(context, view, index), *values))
 
 
-def _update(name: str, context: Context, /, array: Any, index: Any, value: Any) -> Dynamic:
+def _update(name: str, context: Context, /, array: Any, index: Any, value: Any) -> Any:
     return _atomic(context, name, array, index, value)
 
 
@@ -48,12 +62,12 @@ for _name in ("add", "sub", "min", "max", "and", "or", "xor", "exchange"):
 
 
 @lowers(intrinsics.atomic_compare_exchange)
-def _compare_exchange(context: Context, array: Any, index: Any, expected: Any, value: Any) -> Dynamic:
+def _compare_exchange(context: Context, array: Any, index: Any, expected: Any, value: Any) -> Any:
     return _atomic(context, "compare_exchange", array, index, expected, value)
 
 
 @lowers(intrinsics.atomic_load)
-def _load(context: Context, array: Any, index: Any) -> Dynamic:
+def _load(context: Context, array: Any, index: Any) -> Any:
     return _atomic(context, "load", array, index)
 
 

@@ -13,10 +13,21 @@ from typing import Any
 
 from cubepy.dsl.classes import field_defaults, field_names, is_generated, is_named_tuple, is_struct_class
 from cubepy.dsl.deferred import signature_of
-from cubepy.dsl.frontend import atomics, fragments, names, numerics, planes, standard_math, tile_functions, vectors  # noqa: F401
+from cubepy.dsl.frontend import (  # noqa: F401
+    atomics,
+    fragments,
+    matrices,
+    names,
+    numerics,
+    planes,
+    standard_math,
+    tile_functions,
+    vectors,
+)
 from cubepy.dsl.frontend.context import LOWERINGS, MAX_CALL_DEPTH, Context, Frame, lowers
 from cubepy.dsl.frontend.declared import conform, make_struct, with_vectors
 from cubepy.dsl.frontend.flow import fetch, region
+from cubepy.dsl.frontend.operators import special_method
 from cubepy.dsl.frontend.promotion import plain_floats
 from cubepy.dsl.frontend.splicing import splice
 from cubepy.dsl.frontend.suggestions import uncallable
@@ -27,10 +38,11 @@ from cubepy.dsl.frontend.values import (
     Unusable,
     checked_tuple,
     describe,
+    is_matrix,
 )
 from cubepy.dsl.function import Function
 from cubepy.dsl.trace import Trace
-from cubepy.dsl.types import F32, FragmentType, VectorType, find_dtype
+from cubepy.dsl.types import F32, FragmentType, MatrixType, VectorType, find_dtype
 
 RESULT = "result#"
 
@@ -44,7 +56,12 @@ def call(context: Context, callee: Any, args: list[Any], keywords: dict[str, Any
         return splice(context, callee, args)
     if is_struct_class(callee):
         return _construct_struct(context, callee, args, keywords)
-    if context.has_tiles and (on_tiles := tile_functions.find(callee, args)) is not None:
+    if (method := special_method(context, callee, "call")) is not None:
+        return inline(context, method, [callee, *args], keywords)
+    leading: list[Any] = []
+    if (on_matrices := matrices.find(callee, args)) is not None:
+        lowering = on_matrices
+    elif context.has_tiles and (on_tiles := tile_functions.find(callee, args)) is not None:
         lowering, leading = on_tiles
     else:
         lowering, leading = _find_lowering(callee)
@@ -66,6 +83,8 @@ def _find_lowering(callee: Any) -> tuple[Callable[..., Any], list[Any]]:
     """The lowering, and what it takes before the call's own arguments."""
     if isinstance(callee, VectorType):
         return vectors.construct_vector, [callee]
+    if isinstance(callee, MatrixType):
+        return vectors.construct_matrix, [callee]
     if isinstance(callee, FragmentType):
         return fragments.construct_fragment, [callee]
     if callable(callee) and isinstance(callee, Hashable) and callee in LOWERINGS:
@@ -167,7 +186,7 @@ def _construct_struct(context: Context, cls: Any, args: list[Any], keywords: dic
 
 @lowers(dataclasses.replace)
 def _replace(context: Context, struct: Any, /, **changes: Any) -> Struct:
-    if not isinstance(struct, Struct):
+    if not isinstance(struct, Struct) or is_matrix(struct):
         raise Diagnostic(
             f"`replace` takes a struct, not {describe(struct)}", "Pass a frozen dataclass or a named tuple."
         )

@@ -13,7 +13,7 @@ from typing import Any
 from cubepy.dsl.classes import compares_fields
 from cubepy.dsl.frontend import tiles
 from cubepy.dsl.frontend.context import Context
-from cubepy.dsl.frontend.operators import binary, combine, lanewise, negate, unfit
+from cubepy.dsl.frontend.operators import binary, combine, lanewise, negate, special_method, unfit
 from cubepy.dsl.frontend.promotion import (
     as_number,
     coerce,
@@ -26,8 +26,9 @@ from cubepy.dsl.frontend.values import (
     Dynamic,
     Struct,
     describe,
+    has_lanes,
+    is_matrix,
     is_number,
-    is_numeric,
     is_scalar,
     is_vector,
     items_of,
@@ -37,6 +38,7 @@ from cubepy.dsl.ir import Op
 from cubepy.dsl.types import (
     BOOL,
     FragmentType,
+    MatrixType,
     ScalarType,
     VectorType,
     find_dtype,
@@ -52,6 +54,7 @@ _COMPARISONS: dict[type, tuple[str, Op, Callable[[Any, Any], Any]]] = {
     ast.Gt: (">", Op.GT, operator.gt),
     ast.GtE: (">=", Op.GE, operator.ge),
 }
+_REFLECTED = {Op.LT: Op.GT, Op.GT: Op.LT, Op.LE: Op.GE, Op.GE: Op.LE}
 
 
 def compare(context: Context, kind: type, left: Any, right: Any) -> Any:
@@ -63,14 +66,24 @@ def compare(context: Context, kind: type, left: Any, right: Any) -> Any:
     symbol, op, on_host = _COMPARISONS[kind]
     if is_number(left) and is_number(right):
         return on_host(left, right)
-    if is_numeric(left) and is_numeric(right):
+    if has_lanes(left) and has_lanes(right):
         return lanewise(context, lambda a, b: _scalar_compare(context, op, on_host, a, b), left, right)
     if tiles.are_operands(left, right):
         return tiles.elementwise(context, functools.partial(compare, context, kind), left, right)
+    for receiver, name, other in ((left, op.value, right), (right, _REFLECTED.get(op, op).value, left)):
+        if (method := special_method(context, receiver, name)) is not None:
+            return context.call(method, [receiver, other], {})
+    if op is Op.NE and any(_inverts_own_eq(context, side) for side in (left, right)):
+        return negate(context, compare(context, ast.Eq, left, right))
     if op not in (Op.EQ, Op.NE):
         raise unfit(symbol, left, right)
     equal = _equal(context, symbol, left, right)
     return equal if op is Op.EQ else negate(context, equal)
+
+
+def _inverts_own_eq(context: Context, value: Any) -> bool:
+    """A named tuple has a `!=` of its own, whatever its `==` is."""
+    return special_method(context, value, "eq") is not None and value.cls.__ne__ is object.__ne__
 
 
 def _is_same(left: Any, right: Any) -> bool:
@@ -87,7 +100,7 @@ def _equal(context: Context, symbol: str, left: Any, right: Any) -> Any:
     if first is not None and second is not None:
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and combine(context, Op.AND, [_all_equal(context, a, b) for a, b in pairs])
-    plain = (str, type(None), ScalarType, VectorType, FragmentType, enum.Enum, Function, type, range)
+    plain = (str, type(None), ScalarType, VectorType, MatrixType, FragmentType, enum.Enum, Function, type, range)
     if not all(isinstance(side, plain) or is_scalar(side) or type(side) is tuple for side in (left, right)):
         if left is None or right is None:
             return False
@@ -100,10 +113,14 @@ def _equal(context: Context, symbol: str, left: Any, right: Any) -> Any:
 def _all_equal(context: Context, left: Any, right: Any) -> Any:
     """As an item of a tuple or struct, a vector is equal if all its lanes are."""
     equal = compare(context, ast.Eq, left, right)
+    if is_matrix(equal):
+        return combine(context, Op.AND, [context.call(all, [row], {}) for row in equal.fields])
     return context.call(all, [equal], {}) if is_vector(equal) else equal
 
 
 def _contains(context: Context, container: Any, item: Any) -> Any:
+    if (method := special_method(context, container, "contains")) is not None:
+        return context.call(bool, [context.call(method, [container, item], {})], {})
     if isinstance(container, str) and isinstance(item, str):
         return item in container
     if isinstance(container, range) and is_scalar(item) and not typing_of(item).type.is_float:

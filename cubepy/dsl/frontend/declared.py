@@ -7,8 +7,9 @@ import typing
 from typing import Any
 
 from cubepy.dsl.annotations import Array, ConstOf
-from cubepy.dsl.classes import field_names
+from cubepy.dsl.classes import field_names, is_struct_class
 from cubepy.dsl.fields import Unresolved, field_annotations, items_declared, options_of, unwrapped
+from cubepy.dsl.frontend.arrays import element_name
 from cubepy.dsl.frontend.context import Context
 from cubepy.dsl.frontend.promotion import coerce, typing_of
 from cubepy.dsl.frontend.values import (
@@ -21,14 +22,16 @@ from cubepy.dsl.frontend.values import (
     Unusable,
     as_array,
     describe,
+    is_matrix,
     is_number,
     is_scalar,
     is_vector,
     items_of,
     known,
+    matrix_of,
 )
 from cubepy.dsl.ir import Constant
-from cubepy.dsl.types import ScalarType, VectorType, find_dtype, promote
+from cubepy.dsl.types import MatrixType, ScalarType, VectorType, find_dtype, promote
 
 _LANE_COUNTS = (2, 3, 4, 8, 16)
 
@@ -41,11 +44,12 @@ def conform(context: Context, value: Any, annotation: Any, what: str) -> Any:
         is_tile = type(value) is Tile and value.type.element is annotation
         return value if is_tile else _as_scalar(context, value, annotation, what)
     if annotation is Array or typing.get_origin(annotation) is Array:
-        value, wanted = as_array(value), next(map(find_dtype, typing.get_args(annotation)), None)
-        if not isinstance(value, ArrayView) or (wanted is not None and value.element is not wanted):
-            found = f"an array of {value.element}" if isinstance(value, ArrayView) else describe(value)
+        value, wanted = as_array(value), next(map(_element_declared, typing.get_args(annotation)), None)
+        if not isinstance(value, ArrayView) or (wanted is not None and value.element != wanted):
+            found = f"an array of {element_name(value.element)}" if isinstance(value, ArrayView) else describe(value)
             raise Diagnostic(
-                f"{what} must be an array{f' of {wanted}' * bool(wanted)}, not {found}", "Check the argument."
+                f"{what} must be an array{f' of {element_name(wanted)}' * bool(wanted)}, not {found}",
+                "Check the argument.",
             )
         return value
     if isinstance(annotation, ConstOf) and not _is_constant(context, value):
@@ -53,7 +57,14 @@ def conform(context: Context, value: Any, annotation: Any, what: str) -> Any:
     return with_vectors(context, value, annotation, what)
 
 
+def _element_declared(annotation: Any) -> Any:
+    is_compound = isinstance(declared := unwrapped(annotation), VectorType | MatrixType) or is_struct_class(declared)
+    return declared if is_compound else find_dtype(annotation)
+
+
 def _is_constant(context: Context, value: Any) -> bool:
+    if is_matrix(value):
+        return all(_is_constant(context, row) for row in value.fields)
     if is_vector(value):
         return all(isinstance(lane, Constant) for lane in context.build.lanes(value.value))
     return not isinstance(known(value), Dynamic | ArrayView)
@@ -79,7 +90,7 @@ def make_struct(context: Context, declared: Any, fields: tuple[Any, ...]) -> Str
 
 
 def with_vectors(context: Context, value: Any, annotation: Any, what: str) -> Any:
-    """`value`, with a vector wherever the annotation has one."""
+    """`value`, with a vector or a matrix wherever the annotation has one."""
     if isinstance(annotation, ConstOf):
         annotation = annotation.inner
     if isinstance(annotation, type | ScalarType | None) or value is None or type(value) is Unusable:
@@ -87,6 +98,8 @@ def with_vectors(context: Context, value: Any, annotation: Any, what: str) -> An
     annotation = unwrapped(annotation)
     if isinstance(annotation, VectorType):
         return _as_vector(context, value, annotation, what)
+    if isinstance(annotation, MatrixType):
+        return _as_matrix(context, value, annotation, what)
     if isinstance(annotation, Unresolved) and _may_hold_vector(value):
         raise Diagnostic(
             f"the annotation `{annotation.text}` of {what} cannot be evaluated, so its tuple may be meant as a vector",
@@ -111,6 +124,8 @@ def _option_for(items: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     for option in map(unwrapped, options):
         if isinstance(option, VectorType) and option.lanes == len(items) and all(map(is_scalar, items)):
             return option
+        if isinstance(option, MatrixType) and option.rows == len(items) and not any(map(is_scalar, items)):
+            return option
         if (parts := items_declared(option)) is not None and (parts[-1] is ... or len(parts) == len(items)):
             return option
     return None
@@ -120,6 +135,16 @@ def _may_hold_vector(value: Any) -> bool:
     if type(value) is not tuple:
         return False
     return (len(value) in _LANE_COUNTS and all(map(is_scalar, value))) or any(map(_may_hold_vector, value))
+
+
+def _as_matrix(context: Context, value: Any, wanted: MatrixType, what: str) -> Struct:
+    rows = value.fields if is_matrix(value) else (value,) * wanted.rows if is_number(value) else items_of(value)
+    if rows is None or len(rows) != wanted.rows or (not is_number(value) and any(map(is_scalar, rows))):
+        raise Diagnostic(
+            f"{what} is annotated {wanted}, but is {describe(value)}",
+            f"Give it a matrix, or a tuple of {wanted.rows} rows.",
+        )
+    return matrix_of([_as_vector(context, row, wanted.row, f"a row of {what}") for row in rows])
 
 
 def _as_vector(context: Context, value: Any, wanted: VectorType, what: str) -> Dynamic:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,14 +17,14 @@ from cubepy.dsl.frontend.context import Context, Frame
 from cubepy.dsl.frontend.declared import make_struct, with_vectors
 from cubepy.dsl.frontend.messages import Pieces, fail_unless
 from cubepy.dsl.frontend.promotion import coerce, plain_floats
-from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, Tile, Unusable
+from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, Extent, Tile, Unusable, is_matrix, struct_array
 from cubepy.dsl.function import Function
 from cubepy.dsl.gc_pause import gc_paused
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import ONE_UNIT, Geometry, TileGeometry
 from cubepy.dsl.location import Location
 from cubepy.dsl.signature import Argument, ArrayArgument, Checks, ConstArgument, LoadedArgument, ScalarArgument
-from cubepy.dsl.types import BOOL, F16, F32, F64, ScalarType, Type, VectorType, element_of, promote, widened
+from cubepy.dsl.types import BOOL, F16, F32, F64, MatrixType, ScalarType, Type, VectorType, element_of, promote, widened
 
 T = TypeVar("T")
 
@@ -49,7 +50,9 @@ def with_fitting_floats(attempt: Callable[[ScalarType], T]) -> T:
 def _is_double(value: Any) -> bool:
     if type(value) in (Dynamic, Tile):
         return element_of(value.type) is F64
-    return type(value) is ArrayView and element_of(value.element) is F64
+    if is_matrix(value):
+        return _is_double(value.fields[0])
+    return type(value) is ArrayView and element_of(value.memory.element) is F64
 
 
 class Compiler(Context):
@@ -104,12 +107,15 @@ class _Inputs:
             self.scalars += argument.rank
             if extents and isinstance(geometry := self.context.geometry, TileGeometry):
                 self.context.multiples[self.scalars - 1] = geometry.alignments[self.arrays]
-            return self._array(name, argument.dtype, extents)
+            leading = extents[: argument.rank - len(argument.item)]
+            return dataclasses.replace(self._array(name, argument.dtype, leading), item=argument.item)
         if isinstance(argument, LoadedArgument):
             return self._loaded(name, argument)
         is_struct = is_struct_class(argument.cls)
         labels = field_names(argument.cls) if is_struct else range(len(argument.items))
         items = tuple(self.value(f"{name}_{label}", item) for label, item in zip(labels, argument.items, strict=True))
+        if argument.is_array:
+            return struct_array(argument.cls, items)
         for item in items:
             if type(item) is Unusable:
                 return item
@@ -121,10 +127,15 @@ class _Inputs:
 
     def _loaded(self, name: str, argument: LoadedArgument) -> Any:
         context, declared = self.context, argument.declared
-        if isinstance(declared, VectorType):
-            array = self._array(name, argument.held, (declared.lanes,))
-            lanes = (arrays.load(context, array, lane) for lane in range(declared.lanes))
-            return tuple(_converted_in_range(context, name, lane, declared.element) for lane in lanes)
+        if isinstance(declared, VectorType | MatrixType):
+            array = self._array(name, argument.held, declared.shape)
+
+            def part(*index: int) -> Any:
+                if len(index) < array.rank:
+                    return tuple(part(*index, k) for k in range(declared.shape[len(index)]))
+                return _converted_in_range(context, name, arrays.load(context, array, index), declared.element)
+
+            return part()
         array = self._array(name, argument.held, ())
         if declared is None:
             return array if context.frame.in_library else arrays.as_number(context, array)

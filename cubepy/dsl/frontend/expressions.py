@@ -12,20 +12,17 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cubepy.dsl import intrinsics
 from cubepy.dsl.captures import MISSING, dotted_name
 from cubepy.dsl.classes import field_names, intercepts_fields, is_struct_class
-from cubepy.dsl.frontend import arrays, names, operators, slices, tile_functions, tile_indexing
+from cubepy.dsl.frontend import arrays, names, operators, slices, tile_functions, tile_indexing, vectors
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.conditions import branch_on, condition, fold_lazily, has_skippable_walrus, short_circuit
 from cubepy.dsl.frontend.context import MAX_UNROLL, Context
 from cubepy.dsl.frontend.flow import choose, fetch_chosen
 from cubepy.dsl.frontend.messages import f_string
 from cubepy.dsl.frontend.operators import as_bool
-from cubepy.dsl.frontend.promotion import require_integer, typing_of
 from cubepy.dsl.frontend.sequences import fixed_counted, fixed_items
 from cubepy.dsl.frontend.suggestions import no_attribute
-from cubepy.dsl.frontend.tables import look_up
 from cubepy.dsl.frontend.values import (
     ArrayView,
     CountedItems,
@@ -38,17 +35,16 @@ from cubepy.dsl.frontend.values import (
     Tile,
     as_array,
     checked_tuple,
-    constant_int,
     describe,
+    is_matrix,
     is_number,
     is_scalar,
     is_vector,
     items_of,
-    known,
 )
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Op
-from cubepy.dsl.types import BOOL, ScalarType, VectorType
+from cubepy.dsl.types import ScalarType
 
 _OUTSIDE_THE_LANGUAGE: dict[type, tuple[str, str]] = {
     ast.List: ("a list", "Use a tuple, or `cb.local(dtype, n)` for an array that changes."),
@@ -260,19 +256,22 @@ def _attribute(node: ast.Attribute, context: Context) -> Any:
         if found is MISSING:
             raise no_attribute(holder := ".".join(path[:-1]), node.attr, dir(context.frame.names[holder]))
         return names.capture(context, found, dotted)
-    owner = as_array(context.evaluate(node.value))
+    return attribute(context, as_array(context.evaluate(node.value)), node)
+
+
+def attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
     if isinstance(owner, ArrayView):
         return arrays.attribute(context, owner, node.attr)
     if type(owner) is Tile or (context.has_tiles and is_scalar(owner) and node.attr == "astype"):
         return tile_functions.attribute(context, owner, node.attr)
     if type(owner) is Slice and node.attr in ("start", "stop", "step"):
         return getattr(owner, node.attr)
+    if is_vector(owner) or is_matrix(owner):
+        return vectors.attribute(context, owner, node.attr)
     if isinstance(owner, Struct):
         return _member(context, owner, node.attr)
     if type(owner) is Dynamic and node.attr == "dtype":
         return owner.type
-    if type(owner) is Dynamic and isinstance(owner.type, VectorType) and node.attr in list("xyzw"[: owner.type.lanes]):
-        return operators.lane_of(context, owner, "xyzw".index(node.attr))
     if isinstance(owner, ScalarType) and node.attr in ("size", "bits", "is_float", "is_integer", "is_signed"):
         return getattr(owner, node.attr)
     if isinstance(owner, enum.Enum) and node.attr in ("name", "value"):
@@ -315,15 +314,16 @@ def _member(context: Context, struct: Struct, name: str) -> Any:
 @evaluate.register
 def _subscript(node: ast.Subscript, context: Context) -> Any:
     owner = as_array(context.evaluate(node.value))
-    if isinstance(node.slice, ast.Slice) and (is_vector(owner) or items_of(owner) is not None):
-        bounds = [b and context.evaluate(b) for b in (node.slice.lower, node.slice.upper, node.slice.step)]
-        start, stop, step = (None if b is None else constant_int(b, "a slice's bound") for b in bounds)
-        if step == 0:
-            raise Diagnostic("the step of a slice is zero", "Leave it out.")
-        items = fixed_items(context, owner)[start:stop:step]
-        # A vector's slice is a vector, so that `+` goes on meaning the same.
-        return context.call(intrinsics.vector, list(items), {}) if is_vector(owner) else items
-    return subscript(context, owner, context.evaluate(node.slice))
+    return subscript(context, owner, index_into(context, owner, node.slice))
+
+
+def index_into(context: Context, owner: Any, node: ast.expr) -> Any:
+    """A slice of a tuple, vector or matrix is a constant."""
+    if isinstance(node, ast.Slice) and (is_vector(owner) or is_matrix(owner) or items_of(owner) is not None):
+        return vectors.constant_slice(context, node)
+    if isinstance(node, ast.Tuple) and is_matrix(owner) and any(isinstance(each, ast.Slice) for each in node.elts):
+        return tuple(index_into(context, owner, each) for each in node.elts)
+    return context.evaluate(node)
 
 
 def subscript(context: Context, owner: Any, index: Any) -> Any:
@@ -333,18 +333,18 @@ def subscript(context: Context, owner: Any, index: Any) -> Any:
         return tile_indexing.load(context, owner, index)
     if isinstance(owner, ArrayView):
         return arrays.load(context, owner, index)
-    items = fixed_items(context, owner) if is_vector(owner) or isinstance(owner, range) else items_of(owner)
+    if is_matrix(owner):
+        return vectors.part_of_matrix(context, owner, index)
+    if is_vector(owner):  # whose slice is a vector, so that `+` goes on meaning the same
+        return vectors.from_entries(context, vectors.item(context, fixed_items(context, owner), index))
+    if (method := operators.special_method(context, owner, "getitem")) is not None:
+        return context.call(method, [owner, index], {})
+    items = fixed_items(context, owner) if isinstance(owner, range) else items_of(owner)
     if items is None:
         advice = "Only arrays, tuples and vectors have items. To pass an array, annotate its parameter `Array`."
         if getattr(getattr(owner, "value", None), "op", None) is Op.POSITION:
             advice = "Use it as it is: only a `forall` over several axes has a tuple for its index."
+        elif isinstance(owner, Struct):
+            advice = "Give its class a `__getitem__`, decorated with @cb.func."
         raise Diagnostic(f"{describe(owner)} cannot be indexed", advice)
-    if is_scalar(index) and typing_of(index).type is BOOL:
-        index = context.call(int, [index], {})
-    require_integer(index, "an index")
-    if is_number(known(index)) and not -len(items) <= known(index) < len(items):
-        raise Diagnostic(
-            f"{describe(known(index))} is out of range for {describe(items)}",
-            "Indices start at 0. For a shape, check the number of axes of the argument.",
-        )
-    return look_up(context, items, index)
+    return vectors.item(context, items, index)

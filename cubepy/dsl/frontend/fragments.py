@@ -47,7 +47,7 @@ def construct_fragment(context: Context, kind: FragmentType, source: Any) -> Dyn
 def _placement(
     context: Context, kind: FragmentType, array: Any, offset: Any, stride: Any, transposed: Any
 ) -> tuple[ArrayView, list[Value], bool]:
-    view = arrays.require_array(array, "a fragment access")
+    view = arrays.require_numbers(arrays.require_array(array, "a fragment access"), "a fragment access")
     if view.memory.space is Space.LOCAL or view.element is not kind.element:
         raise Diagnostic(
             f"{kind} does not fit {describe(view)}", f"Use a shared array or an argument of {kind.element}."

@@ -10,7 +10,16 @@ from cubepy.dsl import intrinsics
 from cubepy.dsl.classes import field_names
 from cubepy.dsl.frontend.context import Context, lowers
 from cubepy.dsl.frontend.promotion import coerce, materialise
-from cubepy.dsl.frontend.values import Diagnostic, Dynamic, FormatString, Struct, describe, is_number, is_scalar
+from cubepy.dsl.frontend.values import (
+    Diagnostic,
+    Dynamic,
+    FormatString,
+    Struct,
+    describe,
+    is_matrix,
+    is_number,
+    is_scalar,
+)
 from cubepy.dsl.ir import Op, Value
 from cubepy.dsl.ir.nodes import Field, Site
 from cubepy.dsl.types import I32, ScalarType, VectorType
@@ -33,6 +42,7 @@ def pieces_of(context: Context, value: Any, quoted: bool = False) -> Pieces:
         return [(value, None)]
     if type(value) is Dynamic and isinstance(value.type, VectorType):
         value = tuple(map(Dynamic, context.build.lanes(value.value)))
+    value = value.fields if is_matrix(value) else value
     if isinstance(value, Struct):
         opening, labels, items, closing = (
             f"{value.cls.__name__}(",

@@ -12,7 +12,7 @@ import numpy as np
 from cubepy.dsl.annotations import Array
 from cubepy.dsl.captures import MISSING
 from cubepy.dsl.classes import field_names, is_struct_class, redefined_operator
-from cubepy.dsl.frontend import arrays
+from cubepy.dsl.frontend import arrays, vectors
 from cubepy.dsl.frontend.context import Context, LocalType
 from cubepy.dsl.frontend.declared import make_struct
 from cubepy.dsl.frontend.flow import fetch
@@ -35,11 +35,14 @@ from cubepy.dsl.frontend.values import (
 from cubepy.dsl.function import Function
 from cubepy.dsl.intrinsics import Position
 from cubepy.dsl.ir import Instruction
+from cubepy.dsl.small_array import is_frozen
 from cubepy.dsl.trace import Trace
-from cubepy.dsl.types import BOOL, FROM_NUMPY, FragmentType, ScalarType, VectorType, element_of, find_dtype
+from cubepy.dsl.types import BOOL, FROM_NUMPY, FragmentType, MatrixType, ScalarType, VectorType, element_of, find_dtype
 
-# The commonest, and two frozen dataclasses that are no structs.
-_CAPTURED_UNCHANGED = frozenset({bool, int, float, type, FunctionType, Function, ScalarType, VectorType, FragmentType})
+# The commonest, and three frozen dataclasses that are no structs.
+_CAPTURED_UNCHANGED = frozenset(
+    {bool, int, float, type, FunctionType, Function, ScalarType, VectorType, MatrixType, FragmentType}
+)
 _IMMUTABLE = (str, type(None), range, ScalarType, enum.Enum, Function, Trace)
 _CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, np.ufunc)
 
@@ -64,6 +67,8 @@ def capture(context: Context, value: Any, name: str) -> Any:
         return value.item()
     if isinstance(value, np.generic) and value.dtype in FROM_NUMPY:
         return Dynamic(context.build.constant(FROM_NUMPY[value.dtype], value.item()))
+    if is_frozen(value) and value.dtype in FROM_NUMPY and value.ndim in (1, 2):
+        return vectors.from_entries(context, _entries(context, value))
     if operator := redefined_operator(value):
         advice = "Use its `.value`." if isinstance(value, enum.Enum) else "Use a plain value, or a frozen dataclass."
         raise Diagnostic(f"`{name}` is of the class {type(value).__name__}, which has its own `{operator}`", advice)
@@ -95,6 +100,12 @@ def capture(context: Context, value: Any, name: str) -> Any:
     else:
         advice = "Constants are numbers, strings, dtypes, tuples, frozen dataclasses and @cb.func helpers."
     raise Diagnostic(f"`{name}` is {describe(value)}, which could change after the kernel is compiled", advice)
+
+
+def _entries(context: Context, value: Any) -> Any:
+    if value.ndim:
+        return tuple(_entries(context, part) for part in value)
+    return Dynamic(context.build.constant(FROM_NUMPY[value.dtype], value.item()))
 
 
 def capture_lazily(context: Context, value: Any, name: str) -> Any:

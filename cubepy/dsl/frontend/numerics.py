@@ -13,7 +13,7 @@ import numpy as np
 from cubepy.dsl import intrinsics, mathematics
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.context import LOWERINGS, Context, lowers
-from cubepy.dsl.frontend.operators import as_bool, binary, combine, lanewise, truth
+from cubepy.dsl.frontend.operators import as_bool, binary, combine, lanewise, special_method, truth
 from cubepy.dsl.frontend.promotion import (
     any_of,
     as_float,
@@ -27,7 +27,7 @@ from cubepy.dsl.frontend.promotion import (
     typing_of,
     wrapping,
 )
-from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength, describe, is_number, is_numeric, known
+from cubepy.dsl.frontend.values import Diagnostic, Dynamic, Strength, describe, has_lanes, is_number, known
 from cubepy.dsl.ir import Op, semantics
 from cubepy.dsl.types import BOOL, F32, F64, I32, I64, U32, ScalarType, find_dtype, promote
 
@@ -44,7 +44,7 @@ def cast(context: Context, dtype: ScalarType, value: Any) -> Any:
 
 def _require_numeric(what: str, *values: Any) -> None:
     for value in values:
-        if not is_numeric(value):
+        if not has_lanes(value):
             require_scalar(value, f"the operand of {what}")
 
 
@@ -139,7 +139,12 @@ LOWERINGS.update({f: functools.partial(by_name, name) for f, name in mathematics
 LOWERINGS.update(
     {getattr(math, name): functools.partial(by_name, name) for name in (*semantics.MATH, "fma") if hasattr(math, name)}
 )
-LOWERINGS[abs] = functools.partial(by_name, "abs")
+
+
+@lowers(abs)
+def _abs(context: Context, /, *operands: Any) -> Any:
+    method = special_method(context, operands[0], "abs") if len(operands) == 1 else None
+    return by_name("abs", context, *operands) if method is None else context.call(method, list(operands), {})
 
 
 @lowers(int)

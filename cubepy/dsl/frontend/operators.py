@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.dsl.frontend import tile_products, tiles
-from cubepy.dsl.frontend.context import MAX_UNROLL, Context
+from cubepy.dsl.frontend.context import LOWERINGS, MAX_UNROLL, Context
 from cubepy.dsl.frontend.promotion import (
     as_float,
     as_number,
@@ -31,12 +31,14 @@ from cubepy.dsl.frontend.values import (
     Tile,
     checked_tuple,
     describe,
+    has_lanes,
+    is_matrix,
     is_number,
-    is_numeric,
     is_scalar,
     is_vector,
     items_of,
     known,
+    matrix_of,
 )
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Constant, Op, Value
@@ -71,7 +73,14 @@ _SHIFTS = (Op.SHL, Op.SHR)
 
 
 def lanewise(context: Context, function: Callable[..., Any], *operands: Any) -> Any:
-    """`function` of scalars, applied to each lane if any operand is a vector."""
+    """`function` of scalars, applied to each lane if any operand is a vector. With a matrix, a vector is every row."""
+    if heights := {len(operand.fields) for operand in operands if is_matrix(operand)}:
+        if len(heights) > 1:
+            raise Diagnostic(
+                f"matrices of {' and '.join(map(str, sorted(heights)))} rows do not combine", "Give them one shape."
+            )
+        rows = ([o.fields[k] if is_matrix(o) else o for o in operands] for k in range(heights.pop()))
+        return matrix_of([lanewise(context, function, *row) for row in rows])
     for operand in operands:
         if type(operand) is Dynamic and isinstance(operand.type, FragmentType):
             raise Diagnostic(
@@ -114,28 +123,40 @@ def _overload(context: Context, value: Any, method: str) -> Any:
     return context.captures.members(value.cls).get(f"__{method}__") if isinstance(value, Struct) else None
 
 
-def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool = False) -> Any:
-    if kind is ast.MatMult and context.has_tiles:
-        return tile_products.matmul(context, left, right)
-    if kind is ast.MatMult:
-        raise Diagnostic("only a `tiles` launch can use `@`", "Write the loop, or launch `kernel.tiles(...)`.")
-    symbol, method, op, on_host = _BINARY[kind]
-    if is_numeric(left) and is_numeric(right):
-        if is_number(left) and is_number(right):
-            return _constant_binary(symbol, op, on_host, left, right)
-        result = lanewise(context, lambda a, b: _scalar_binary(context, symbol, op, a, b), left, right)
-        if result.strength is Strength.LITERAL and result.type is I32:
-            result.choices = outcomes(functools.partial(_on_i32, op, on_host), left, right)
-        return result
-    if tiles.are_operands(left, right):
-        return tiles.elementwise(context, functools.partial(_on_elements, context, kind), left, right)
+def special_method(context: Context, value: Any, method: str) -> Function | None:
+    """A struct's `__method__`, if it is a helper."""
+    return found if isinstance(found := _overload(context, value, method), Function) else None
+
+
+def _overloaded(context: Context, method: str, left: Any, right: Any, in_place: bool) -> Callable[[], Any] | None:
     choices = [(left, method, right), (right, "r" + method, left)]
     is_subclass = type(left) is type(right) is Struct and issubclass(right.cls, left.cls)
     if is_subclass and _overload(context, right, "r" + method) is not _overload(context, left, "r" + method):
         choices.reverse()  # Python asks the subclass first
     for receiver, name, other in [(left, "i" + method, right)] * in_place + choices:
         if (overload := _overload(context, receiver, name)) is not None:
-            return context.call(overload, [receiver, other], {})
+            return functools.partial(context.call, overload, [receiver, other], {})
+    return None
+
+
+def binary(context: Context, kind: type, left: Any, right: Any, in_place: bool = False) -> Any:
+    if kind is ast.MatMult:
+        if (overloaded := _overloaded(context, "matmul", left, right, in_place)) is not None:
+            return overloaded()
+        is_of_tiles = context.has_tiles and not any(is_vector(side) or is_matrix(side) for side in (left, right))
+        return (tile_products.matmul if is_of_tiles else LOWERINGS[ast.MatMult])(context, left, right)
+    symbol, method, op, on_host = _BINARY[kind]
+    if has_lanes(left) and has_lanes(right):
+        if is_number(left) and is_number(right):
+            return _constant_binary(symbol, op, on_host, left, right)
+        result = lanewise(context, lambda a, b: _scalar_binary(context, symbol, op, a, b), left, right)
+        if type(result) is Dynamic and result.strength is Strength.LITERAL and result.type is I32:
+            result.choices = outcomes(functools.partial(_on_i32, op, on_host), left, right)
+        return result
+    if tiles.are_operands(left, right):
+        return tiles.elementwise(context, functools.partial(_on_elements, context, kind), left, right)
+    if (overloaded := _overloaded(context, method, left, right, in_place)) is not None:
+        return overloaded()
     first, second = map(_as_sequence_or_count, (left, right))
     if op is Op.MUL and type(first) is int:
         first, second = second, first
@@ -249,7 +270,7 @@ def unary(context: Context, kind: type[ast.unaryop], operand: Any) -> Any:
         return tiles.elementwise(context, functools.partial(negate, context), operand)
     if type(operand) is Tile:
         return tiles.elementwise(context, functools.partial(unary, context, kind), operand)
-    if not is_numeric(operand):
+    if not has_lanes(operand):
         raise unfit(symbol, operand)
 
     def scalar(value: Any) -> Any:
@@ -278,6 +299,8 @@ def truth(context: Context, value: Any) -> bool | Value:
         return bool(condition.value) if isinstance(condition, Constant) else condition
     if isinstance(known(value), bool | int | float | str | tuple | range | ScalarType | Function | None):
         return bool(known(value))
+    if (method := special_method(context, value, "bool")) is not None:
+        return truth(context, context.call(method, [value], {}))
     if isinstance(value, Dynamic) and isinstance(value.type, VectorType):
         raise Diagnostic("a vector is neither true nor false", "Use `any(...)`, `all(...)` or `cb.where`.")
     if type(value) is Tile:

@@ -10,7 +10,7 @@ from cubepy.dsl import intrinsics
 from cubepy.dsl.frontend import arrays, tiles
 from cubepy.dsl.frontend.context import MAX_UNROLL, Context, lowers
 from cubepy.dsl.frontend.messages import fail_unless
-from cubepy.dsl.frontend.operators import binary, lane_of
+from cubepy.dsl.frontend.operators import binary, lane_of, special_method
 from cubepy.dsl.frontend.promotion import coerce, require_integer, typing_of
 from cubepy.dsl.frontend.tables import look_up
 from cubepy.dsl.frontend.values import (
@@ -23,6 +23,7 @@ from cubepy.dsl.frontend.values import (
     Tile,
     checked_tuple,
     describe,
+    is_matrix,
     is_number,
     is_scalar,
     items_of,
@@ -49,7 +50,7 @@ def iterable(context: Context, value: Any) -> tuple[Any, ...] | CountedItems:
         return CountedItems(arrays.shape_of(context, value)[0], lambda k: arrays.load(context, value, k), True)
     if type(value) is Dynamic and isinstance(value.type, VectorType):
         return tuple(lane_of(context, value, k) for k in range(value.type.lanes))
-    items = items_of(value)
+    items = value.fields if is_matrix(value) else items_of(value)
     if items is None:
         raise Diagnostic(f"{describe(value)} has no items", "Loop over `range(n)`, a tuple or an array.")
     return items
@@ -212,6 +213,8 @@ def _len(context: Context, value: Any, /) -> Any:
         return arrays.shape_of(context, value)[0]
     if type(value) is Tile:
         return tiles.shape_of(context, value)[0]
+    if (method := special_method(context, value, "len")) is not None:
+        return context.call(method, [value], {})
     if isinstance(value, str):
         return len(value)
     if isinstance(value, IteratorValue | ArrayView):

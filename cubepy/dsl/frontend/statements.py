@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from cubepy.dsl.captures import MISSING, dotted_name
 from cubepy.dsl.fields import Unresolved
-from cubepy.dsl.frontend import arrays, flow, loops, names, operators, tile_indexing, tile_variables
+from cubepy.dsl.frontend import flow, loops, names, operators, targets, tile_variables
 from cubepy.dsl.frontend.calls import RESULT
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.conditions import branch_on, condition
@@ -18,13 +18,10 @@ from cubepy.dsl.frontend.declared import conform, with_vectors
 from cubepy.dsl.frontend.expressions import subscript, unpack
 from cubepy.dsl.frontend.messages import fail, pieces_of
 from cubepy.dsl.frontend.values import (
-    ArrayView,
     Diagnostic,
     Dynamic,
-    Struct,
     Tile,
-    as_array,
-    describe,
+    is_matrix,
     is_scalar,
     is_vector,
     items_of,
@@ -78,32 +75,7 @@ def _store(context: Context, target: ast.expr, value: Any, afresh: bool = False)
     if isinstance(target, ast.Name):
         names.assign(context, target.id, value, afresh)
     else:
-        _write(context, *_element(context, target), value)
-
-
-def _write(context: Context, array: ArrayView, index: Any, value: Any) -> None:
-    (tile_indexing.store if tile_indexing.selects_tile(index) else arrays.store)(context, array, index, value)
-
-
-def _element(context: Context, target: Any) -> tuple[ArrayView, Any]:
-    owner = as_array(context.evaluate(target.value))
-    if isinstance(target, ast.Subscript) and isinstance(owner, ArrayView):
-        return owner, context.evaluate(target.slice)
-    if isinstance(owner, Struct):
-        raise Diagnostic(
-            f"{describe(owner)} cannot be changed", "Build a new one, with `dataclasses.replace` or `_replace`."
-        )
-    if isinstance(owner, tuple):
-        raise Diagnostic(f"{describe(owner)} cannot be changed", "Build a new one, or use a `cb.local` array.")
-    if type(owner) is Tile:
-        raise Diagnostic(
-            "part of a tile cannot be assigned", "Use `cb.where`, or assign to a slice of the array itself."
-        )
-    if is_vector(owner):
-        raise Diagnostic("a lane of a vector cannot be assigned", "Build a new one with `cb.vector(...)`.")
-    raise Diagnostic(
-        f"part of {describe(owner)} cannot be assigned", "Assign to a name, or to an element as in `x[i, j]`."
-    )
+        targets.write(context, targets.resolve(context, target), value)
 
 
 def _named_value(context: Context, target: ast.expr, value: ast.expr) -> Any:
@@ -130,7 +102,7 @@ def _annotated(node: ast.AnnAssign, context: Context) -> None:
     value, what = _named_value(context, node.target, node.value), f"`{ast.unparse(node.target)}`"
     if is_scalar(value):
         value = conform(context, value, _known_type(context, node.annotation), what)
-    elif items_of(value) is not None or is_vector(value):
+    elif items_of(value) is not None or is_vector(value) or is_matrix(value):
         value = with_vectors(context, value, _declared_type(context, node.annotation), what)
     _store(context, node.target, value)
 
@@ -186,8 +158,8 @@ def _augmented(node: ast.AugAssign, context: Context) -> None:
             result = tile_variables.updated_in_place(context, name, current, result)
         names.assign(context, name, result)
     else:
-        array, index = _element(context, node.target)
-        _write(context, array, index, updated(subscript(context, array, index)))
+        element = targets.resolve(context, node.target)
+        targets.write(context, element, updated(subscript(context, *element)))
 
 
 def _run_and_leave(context: Context, body: list[ast.stmt], end: flow.Exit) -> None:

@@ -199,14 +199,19 @@ def _elementwise(context: Context, callee: Any, *operands: Any) -> Tile:
     return tiles.elementwise(context, lambda *elements: context.call(callee, list(elements), {}), *operands)
 
 
+def tensor_op_name(callee: Any) -> str:
+    """Empty for anything else."""
+    return getattr(callee, "__name__", "") if str(getattr(callee, "__module__", "")).startswith(_TENSOR_OPS) else ""
+
+
 def find(callee: Any, args: list[Any]) -> tuple[Callable[..., Any], list[Any]] | None:
     """The lowering of a call in a `tiles` launch, and what it takes before the call's own arguments."""
     if not callable(callee) or type(callee).__hash__ is None:
         return None
     if callee in _METHODS.values():
         return callee, []
-    if str(getattr(callee, "__module__", "")).startswith(_TENSOR_OPS) and getattr(callee, "__name__", "") in _FUNCTIONS:
-        return _FUNCTIONS[callee.__name__], []
+    if (name := tensor_op_name(callee)) in _FUNCTIONS:
+        return _FUNCTIONS[name], []
     if callee in _ATOMICS and (Tile in map(type, args[:1]) or any(map(tile_indexing.selects_tile, args[1:2]))):
         return tile_indexing.update, [_ATOMICS[callee]]
     is_cast = not isinstance(callee, type) and find_dtype(callee) is not None

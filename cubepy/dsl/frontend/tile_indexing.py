@@ -102,7 +102,7 @@ def _sum(context: Context, left: Any, right: Any) -> Tile:
 
 def _select(context: Context, array: ArrayView, index: Any, keeps_last: bool = False) -> Tile | _Positions:
     """A view, or positions. With `keeps_last`, those that a later one repeats are left out."""
-    build, entries, name = context.build, _entries(index), array.memory.name
+    build, entries, name = context.build, _entries(index), arrays.require_numbers(array, "a slice").memory.name
     if array.memory.space is not Space.BUFFER or array.lanes > 1:
         raise Diagnostic("only an argument can be sliced, and not its vectors", "Index one element at a time.")
     if (count := sum(entry is not None for entry in entries)) != array.rank:

@@ -18,7 +18,7 @@ from cubepy.dsl.classes import is_named_tuple
 from cubepy.dsl.function import Function
 from cubepy.dsl.ir import Constant, Memory, Value
 from cubepy.dsl.ir.tiles import Access
-from cubepy.dsl.types import FragmentType, ScalarType, Type, VectorType
+from cubepy.dsl.types import FragmentType, MatrixType, ScalarType, VectorType
 
 MAX_TUPLE_VALUES = 16_384
 
@@ -71,20 +71,34 @@ class Extent:
 
 @dataclass(frozen=True)
 class ArrayView:
-    """A memory seen with its shape, or flat in groups of `lanes`."""
+    """A memory seen with its shape, or flat in groups of `lanes`.
+
+    Where an element is a vector or a matrix, its `item` axes follow the `extents` in memory. An array of structs is a
+    struct of arrays: it has `fields`, and shares the rest with the first of them.
+    """
 
     memory: Memory
     extents: tuple[int | Extent, ...]
     flat: bool = False
     lanes: int = 1
+    item: tuple[int, ...] = ()
+    fields: Struct | None = None
 
     @property
     def rank(self) -> int:
         return 1 if self.flat else len(self.extents)
 
     @property
-    def element(self) -> Type:
+    def is_compound(self) -> bool:
+        return bool(self.item) or self.fields is not None
+
+    @property
+    def element(self) -> Any:
         element: Any = self.memory.element
+        if self.fields is not None:
+            return self.fields.cls
+        if self.item:
+            return VectorType(element, *self.item) if len(self.item) == 1 else MatrixType(element, *self.item)
         return element if self.lanes == 1 else VectorType(element, self.lanes)
 
 
@@ -132,10 +146,15 @@ class Tile:
 
 @dataclass(frozen=True)
 class Struct:
-    """An instance of a frozen dataclass or named tuple."""
+    """An instance of a frozen dataclass or named tuple, or a `Matrix`."""
 
     cls: type
     fields: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The class of a struct whose fields are a matrix's rows. So branches and loops carry it as they do any other."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +216,30 @@ def is_vector(value: Any) -> bool:
     return type(value) is Dynamic and isinstance(value.type, VectorType)
 
 
+def is_matrix(value: Any) -> bool:
+    return type(value) is Struct and value.cls is Matrix
+
+
+def has_lanes(value: Any) -> bool:
+    """Whether operators and math functions take it, lane by lane. A number has one."""
+    return type(value) in _NUMERIC or is_matrix(value)
+
+
+def matrix_of(rows: list[Dynamic]) -> Struct:
+    return Struct(Matrix, tuple(rows))
+
+
+def small_type(value: Any) -> Any:
+    """Of a vector or a matrix."""
+    if not is_matrix(value):
+        return value.type
+    return MatrixType(value.fields[0].type.element, len(value.fields), value.fields[0].type.lanes)
+
+
+def struct_array(cls: type, fields: tuple[Any, ...]) -> ArrayView:
+    return ArrayView(fields[0].memory, fields[0].extents, fields=Struct(cls, fields))
+
+
 def as_array(value: Any) -> Any:
     return (value.array or value) if type(value) is Dynamic else value
 
@@ -245,12 +288,16 @@ def describe(value: Any) -> str:
     match value:
         case Dynamic():
             return f"a run-time {value.type}"
+        case ArrayView(fields=Struct(cls=cls)):
+            return f"an array of `{cls.__name__}`"
         case ArrayView():
             return f"the array `{value.memory.name}`"
         case Slice():
             return "a slice"
         case Tile():
             return describe_tile(value.type, value.rank)
+        case Struct() if is_matrix(value):
+            return f"a run-time {small_type(value)}"
         case Struct():
             return _with_article(value.cls.__name__)
         case tuple():
@@ -267,7 +314,7 @@ def describe(value: Any) -> str:
             return f"an integer of {value.bit_length()} bits"
         case bool() | int() | float():
             return f"the {type(value).__name__} {value}"
-        case ScalarType() | VectorType() | FragmentType():
+        case ScalarType() | VectorType() | MatrixType() | FragmentType():
             return f"the type {value}"
         case Function() | Method() | FunctionType() | BuiltinFunctionType() | MethodType():
             return "a function"

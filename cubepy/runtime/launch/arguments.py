@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,6 +21,7 @@ from cubepy.dsl.fields import field_annotations, options_of, unwrapped
 from cubepy.dsl.function import Function
 from cubepy.dsl.location import user_line
 from cubepy.dsl.signature import Argument, ArrayArgument, ConstArgument, LoadedArgument, ScalarArgument, StructArgument
+from cubepy.dsl.small_array import is_frozen
 from cubepy.dsl.types import (
     BF16,
     BOOL,
@@ -28,10 +29,10 @@ from cubepy.dsl.types import (
     F64,
     I32,
     HostArray,
+    MatrixType,
     ScalarType,
     VectorType,
     convert,
-    element_of,
     find_dtype,
 )
 from cubepy.errors import DTypeError, LaunchError, LaunchRangeError, RangeError, ShapeError, VariableSizeError
@@ -107,14 +108,11 @@ def make_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType])
     if isinstance(annotation, ConstOf) or getattr(annotation, "__name__", None) == "Const":
         return _const_binder(label, getattr(annotation, "inner", None))
     if annotation is Array or origin is Array:
-        element = parts[0] if parts else Any
-        if element is not Any and not isinstance(element, TypeVar) and find_dtype(element) is None:
-            raise UnknownAnnotation(annotation)
-        return _array_binder(label, find_dtype(generics.get(element, element)))
+        return _elements_binder(label, parts[0] if parts else Any, generics)
     if (dtype := find_dtype(generics.get(annotation) if isinstance(annotation, TypeVar) else annotation)) is not None:
         return _scalar_binder(label, dtype)
-    if isinstance(annotation, VectorType):
-        return _vector_binder(label, annotation)
+    if isinstance(annotation, VectorType | MatrixType):
+        return _small_binder(label, annotation)
     if len(options := options_of(annotation)) == 1:
         return _optional_binder(label, make_binder(label, options[0], generics))
     if origin is tuple or annotation is tuple:
@@ -145,7 +143,55 @@ def _optional_binder(label: str, bind_value: Binder) -> Binder:
     return lambda value, scalars, arrays: (bind_none if value is None else bind_value)(value, scalars, arrays)
 
 
-def _array_binder(label: str, wanted: ScalarType | None) -> Binder:
+def _elements_binder(label: str, element: Any, generics: Mapping[Any, ScalarType]) -> Binder:
+    """For `Array[element]`."""
+    element = unwrapped(element)
+    if isinstance(element, VectorType | MatrixType):
+        return _array_binder(label, element.element, element.shape)
+    if is_struct_class(cls := typing.get_origin(element) or element) and field_names(cls):
+        return _struct_array_binder(label, element, generics)
+    if element is not Any and not isinstance(element, TypeVar) and find_dtype(element) is None:
+        raise UnknownAnnotation(element)
+    return _array_binder(label, find_dtype(generics.get(element, element)))
+
+
+def _struct_array_binder(label: str, annotation: Any, generics: Mapping[Any, ScalarType]) -> Binder:
+    """Each field is an array of its own, so a kernel reads only those that it uses, and each has its own gradient."""
+    cls, annotations = typing.get_origin(annotation) or annotation, field_annotations(annotation)
+    names, bind_class = field_names(cls), _const_binder(label, None)
+    binders = [_elements_binder(f"field `{n}` of {label}", annotations.get(n, Any), generics) for n in names]
+
+    def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
+        if isinstance(value, np.ndarray) and (found := value.dtype.names):
+            if missing := [name for name in names if name not in found]:
+                raise LaunchError(f"{label} has no field `{missing[0]}`, which a {cls.__name__} needs: it has {found}")
+            fields = [value[name] for name in names]
+        elif type(value) is cls:
+            fields = [getattr(value, name) for name in names]
+        else:
+            raise LaunchError(
+                f"{label} must be a NumPy structured array or a {cls.__name__} of arrays, not {_describe(value)}"
+            )
+        items, shapes = [], []
+        for binder, field in zip(binders, fields, strict=True):
+            start = len(scalars)
+            items.append(item := binder(field, scalars, arrays))
+            shapes.append(tuple(scalars[start : start + _leading_axes(item)]))
+            if shapes[-1] != shapes[0]:
+                raise LaunchError(
+                    f"the fields of {label} must have the same leading axes, but `{names[0]}` has {shapes[0]} "
+                    f"and `{names[len(shapes) - 1]}` has {shapes[-1]}"
+                )
+        return StructArgument(cls, tuple(items), bind_class(cls, scalars, arrays), is_array=True)
+
+    return bind
+
+
+def _leading_axes(array: Any) -> int:
+    return _leading_axes(array.items[0]) if type(array) is StructArgument else int(array.rank - len(array.item))
+
+
+def _array_binder(label: str, wanted: ScalarType | None, item: tuple[int, ...] = ()) -> Binder:
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
         if isinstance(value, DeviceArray):
             dtype, shape = value.dtype, value.shape
@@ -156,9 +202,11 @@ def _array_binder(label: str, wanted: ScalarType | None) -> Binder:
         else:
             value = _host_argument(label, value, wanted)
             dtype, shape = value.dtype, value.array.shape
+        if item and shape[-len(item) :] != item:
+            raise LaunchError(f"{label} must have shape (..., {', '.join(map(str, item))}), not {shape}")
         scalars += shape
         arrays.append(value)
-        return _array_argument(dtype, len(shape))
+        return _array_argument(dtype, len(shape), item)
 
     return bind
 
@@ -212,29 +260,41 @@ def _scalar_binder(label: str, dtype: ScalarType) -> Binder:
     return bind
 
 
-def _loaded(label: str, value: DeviceArray, declared: ScalarType | VectorType, arrays: list[Any]) -> Argument:
+def _loaded(
+    label: str, value: DeviceArray, declared: ScalarType | VectorType | MatrixType, arrays: list[Any]
+) -> Argument:
     """The kernel reads the tensor itself, so nothing waits, and a replay sees its latest value."""
-    held, dtype = value.dtype, element_of(declared)
+    held, dtype = value.dtype, declared if isinstance(declared, ScalarType) else declared.element
     if not (held.is_bool or dtype.is_float or (held.is_integer and dtype.is_integer)):
         raise LaunchError(f"{label} must be of type {declared}, not {_describe(value)}. Convert it with .astype().")
     arrays.append(value)
     return LoadedArgument(held, declared)
 
 
-def _vector_binder(label: str, declared: VectorType) -> Binder:
-    """It binds the lanes as a tuple, which the front end makes a vector."""
-    binders = [_scalar_binder(f"lane {k} of {label}", declared.element) for k in range(declared.lanes)]
+def _small_binder(label: str, declared: VectorType | MatrixType) -> Binder:
+    """It binds the lanes or the rows as a tuple, which the front end makes a vector or a matrix."""
+    count = declared.shape[0]
+    if isinstance(declared, MatrixType):
+        binders = [_small_binder(f"row {k} of {label}", declared.row) for k in range(count)]
+        wanted = f"a matrix of {count} rows of {declared.columns}"
+    else:
+        binders = [_scalar_binder(f"lane {k} of {label}", declared.element) for k in range(count)]
+        wanted = f"a vector of {count} numbers"
 
     def bind(value: Any, scalars: list[Any], arrays: list[Any]) -> Argument:
-        if isinstance(value, DeviceArray) and value.shape == (declared.lanes,):
+        if isinstance(value, DeviceArray) and value.shape == declared.shape:
             return _loaded(label, value, declared, arrays)
         lanes = foreign.as_numpy(value)
         if isinstance(value, int | float | np.generic):
-            lanes = (value,) * declared.lanes
-        is_sequence = isinstance(lanes, tuple | list) or (isinstance(lanes, np.ndarray) and lanes.ndim == 1)
-        if not is_sequence or len(lanes) != declared.lanes:
-            found = f"of {len(lanes)}" if is_sequence else _describe(value)
-            raise LaunchError(f"{label} must be a vector of {declared.lanes} numbers, not {found}")
+            lanes = np.full(declared.shape, value, object)
+        is_array = isinstance(lanes, np.ndarray) and lanes.ndim == len(declared.shape)
+        is_sequence = is_array or (isinstance(lanes, Sequence) and not isinstance(lanes, str | bytes))
+        if not is_sequence or len(lanes) != count:
+            shape = f" and shape {tuple(value.shape)}" if isinstance(value, _ARRAYS) else ""
+            found = f"of {len(lanes)}" if is_sequence else _describe(value) + shape
+            raise LaunchError(f"{label} must be {wanted}, not {found}")
+        if len(declared.shape) == 2 and any(isinstance(row, int | float | np.generic) for row in lanes):
+            raise LaunchError(f"{label} must be {wanted}, not {count} numbers")
         return StructArgument(tuple, tuple(each(x, scalars, arrays) for each, x in zip(binders, lanes, strict=True)))
 
     return bind
@@ -283,7 +343,7 @@ def _const_binder(label: str, declared: Any) -> Binder:
                 f"{user_line()}: {label} is a Const, so it cannot be `{value}`, which varies from call to call. "
                 "Annotate it `cb.i32`, or leave that axis out of dynamic_shapes."
             )
-        if isinstance(value, _MUTABLE) or (accepted and not isinstance(value, accepted)):
+        if (isinstance(value, _MUTABLE) and not is_frozen(value)) or (accepted and not isinstance(value, accepted)):
             wanted = f"a constant {basic.__name__}" if accepted else "immutable, such as a number or a tuple"
             raise LaunchError(f"{label} is `Const`, so it must be {wanted}, not {_describe(value)}")
         constant = basic(value) if accepted and not isinstance(value, enum.Enum) else value

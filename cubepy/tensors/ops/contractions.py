@@ -210,6 +210,12 @@ def tensordot(x1: Any, x2: Any, axes: int | Sequence[Any] = 2, *, dtype: DType =
     return _contract("tensordot", [_Factor(a, first), _Factor(b, second)], output, dtype)
 
 
+def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
+    rest = x.mT[..., max(offset, 0) :, max(-offset, 0) :]
+    length = min(rest.shape[-2:])
+    return einsum("...ii->...i", rest[..., :length, :length])
+
+
 def vecdot(x1: Any, x2: Any, axis: int = -1, *, dtype: DType = None) -> Tensor:
     """The sum of products along an axis of each. The other axes broadcast."""
     a, b = _numbers("vecdot", (x1, x2), dtype)

@@ -89,7 +89,7 @@ def _by_parts(a: Tensor, b: splitting.Split, dtype: DType) -> Tensor:
 
 def matmul(a: Any, b: Any, *, dtype: DType = None) -> Tensor:
     """`a @ b`: leading axes broadcast, and a vector counts as a row or a column. Integers wrap only with a `dtype`."""
-    if type(a) is type(b) is np.ndarray:  # as the helper of a tile kernel has them, when it runs on the host
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):  # as a helper has them, when it runs on the host
         return np.matmul(a, b, dtype=dtype and as_dtype(dtype).dtype)  # type: ignore[no-any-return]
     queue, (a, b) = arithmetic.as_operands("matmul", (a, b))
     own = getattr(a, "shape", ()), getattr(b, "shape", ())

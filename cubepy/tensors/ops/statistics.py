@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from cubepy.dsl.mathematics import exp, isinf, log, sqrt, where
 from cubepy.dsl.types import F32, U8, U32, U64, widened
@@ -60,6 +62,11 @@ def std(x: Tensor, axis: Axes = None, *, correction: float = 0, keepdims: bool =
 
 def vector_norm(x: Tensor, axis: Axes = None, *, ord: float = 2, keepdims: bool = False) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)`. Order 0 counts what is not zero, and ±inf takes the extreme size."""
+    if isinstance(given := cast(Any, x), np.ndarray):  # as a helper has it, when it runs on the host
+        wide: Any = np.linalg.vector_norm(
+            np.asarray(given, np.float64), axis=cast(Any, axis), ord=ord, keepdims=keepdims
+        )
+        return cast(Tensor, wide.astype(given.dtype) if given.dtype.kind == "f" else wide)
     values, axes, count = _prepared("vector_norm", x, axis)
     if not isinstance(ord, numbers.Real) or math.isnan(ord):
         raise ArgumentError(f"vector_norm's ord must be a number, not {ord!r}")

@@ -1,0 +1,214 @@
+"""Linear algebra of up to four dimensions, written once for kernels, tensors and the host.
+
+A vector here is a tuple of entries, and a matrix a tuple of rows. An entry is a number in a kernel, and a NumPy array
+of the whole batch on the host, so choices are made with `where`. What is not chosen is kept finite, for the gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from cubepy.dsl import mathematics as m
+from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import unroll
+
+
+class Precision(NamedTuple):
+    one: Any  # of the entries' dtype, which it gives to constants
+    is_double: bool
+
+
+class SVD(NamedTuple):
+    """`U @ diag(S) @ Vh`, where `U` and `Vh` are orthogonal, and `S` falls and is not negative."""
+
+    U: Any
+    S: Any
+    Vh: Any
+
+
+@func
+def dot(a: Any, b: Any) -> Any:
+    total = a[0] * b[0]
+    for k in unroll(range(1, len(a))):
+        total = total + a[k] * b[k]
+    return total
+
+
+@func
+def transposed(a: Any) -> Any:
+    return tuple(zip(*a, strict=True))
+
+
+@func
+def product(a: Any, b: Any) -> Any:
+    columns = transposed(b)
+    return tuple(tuple(dot(row, column) for column in columns) for row in a)
+
+
+@func
+def cross(a: Any, b: Any) -> Any:
+    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+
+
+@func
+def _times(v: Any, factor: Any) -> Any:
+    return tuple(x * factor for x in v)
+
+
+@func
+def _peak(v: Any) -> Any:
+    peak = abs(v[0])
+    for x in v[1:]:
+        peak = m.where(abs(x) > peak, abs(x), peak)
+    return peak
+
+
+@func
+def range_factor(precision: Any, peak: Any) -> Any:
+    """A power of two, after which the square of `peak` neither overflows nor underflows."""
+    one, limit = precision.one, 2.0 ** (360 if precision.is_double else 44)
+    return m.where(peak > limit, one * limit**-2, m.where(peak < 1 / limit, one * limit**2, one))
+
+
+@func
+def _root(squares: Any) -> Any:
+    """With 1 in place of 0, where the slope is infinite."""
+    return m.sqrt(m.where(squares == 0, 1, squares))
+
+
+@func
+def inverse_length(squares: Any) -> Any:
+    return m.where(squares == 0, 0, 1 / _root(squares))
+
+
+@func
+def vector_norm(precision: Any, v: Any) -> Any:
+    factor = range_factor(precision, _peak(v))
+    squares = dot(_times(v, factor), _times(v, factor))
+    return m.where(squares == 0, 0, _root(squares) / factor)
+
+
+@func
+def normalize(precision: Any, v: Any) -> Any:
+    scaled = _times(v, range_factor(precision, _peak(v)))
+    return _times(scaled, inverse_length(dot(scaled, scaled)))
+
+
+@func
+def _minor(a: Any, i: Any, j: Any) -> Any:
+    """Of columns `i` and `j` of two rows."""
+    return a[0][i] * a[1][j] - a[0][j] * a[1][i]
+
+
+@func
+def det(precision: Any, a: Any) -> Any:
+    """By cofactors: a polynomial, so its gradient is right at singular matrices too."""
+    if len(a) == 2:
+        return _minor(a, 0, 1)
+    if len(a) == 3:
+        return dot(a[0], cross(a[1], a[2]))
+    pairs = ((0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2), (1, 2, 0, 3), (1, 3, 2, 0), (2, 3, 0, 1))
+    return sum(_minor(a[:2], i, j) * _minor(a[2:], p, q) for i, j, p, q in pairs)
+
+
+@func
+def _identity(precision: Any, size: Any) -> Any:
+    return tuple(tuple(precision.one * int(i == j) for j in range(size)) for i in range(size))
+
+
+@func
+def _with_rows(a: Any, p: Any, q: Any, first: Any, second: Any) -> Any:
+    return tuple(first if k == p else second if k == q else row for k, row in enumerate(a))
+
+
+@func
+def _swapped_if(condition: Any, a: Any, p: Any, q: Any) -> Any:
+    pairs = tuple(zip(a[p], a[q], strict=True))
+    first, second = tuple(m.where(condition, y, x) for x, y in pairs), tuple(m.where(condition, x, y) for x, y in pairs)
+    return _with_rows(a, p, q, first, second)
+
+
+@func
+def _minus(v: Any, factor: Any, w: Any) -> Any:
+    return tuple(x - factor * y for x, y in zip(v, w, strict=True))
+
+
+@func
+def inv(precision: Any, a: Any) -> Any:
+    """Gauss-Jordan elimination with row pivots. Cofactors would lose twice the digits, and overflow far sooner."""
+    size = len(a)
+    rows = tuple(left + right for left, right in zip(a, _identity(precision, size), strict=True))
+    for k in unroll(range(size)):  # each step drops the column that it has cleared
+        for below in unroll(range(k + 1, size)):
+            rows = _swapped_if(abs(rows[below][0]) > abs(rows[k][0]), rows, k, below)
+        pivot = tuple(x / rows[k][0] for x in rows[k][1:])
+        rows = tuple(pivot if i == k else _minus(row[1:], row[0], pivot) for i, row in enumerate(rows))
+    return rows
+
+
+@func
+def _half_turn(x: Any, y: Any, least: Any) -> Any:
+    """The cosine and sine of `atan(y / x) / 2`. Where both are below `least`, the angle is noise, and is taken as 0."""
+    is_noise = x * x + y * y < least * least
+    along, across = m.where(is_noise, 1, m.where(x < 0, -x, x)), m.where(is_noise, 0, m.where(x < 0, -y, y))
+    along = along + m.sqrt(along * along + across * across)
+    length = m.sqrt(along * along + across * across)
+    return along / length, across / length
+
+
+@func
+def _rotated(a: Any, p: Any, q: Any, cosine: Any, sine: Any) -> Any:
+    pairs = tuple(zip(a[p], a[q], strict=True))
+    first, second = tuple(cosine * x + sine * y for x, y in pairs), tuple(cosine * y - sine * x for x, y in pairs)
+    return _with_rows(a, p, q, first, second)
+
+
+@func
+def _sweep(ut: Any, b: Any, vh: Any, least: Any) -> Any:
+    """Two-sided Jacobi rotations, which keep `ut.T @ b @ vh` and make `b` more nearly diagonal.
+
+    A 2x2 block is a scaled rotation plus a scaled reflection. Where its singular values are equal, one of the two
+    vanishes, and the other's angle is still smooth. So `U @ Vh` has the right gradient there.
+    """
+    for p, q in ((0, 1), (0, 2), (1, 2))[: 2 * len(b) - 3]:
+        c, s = _half_turn(b[p][p] + b[q][q], b[q][p] - b[p][q], least)
+        d, t = _half_turn(b[p][p] - b[q][q], b[q][p] + b[p][q], least)
+        left, right = (c * d - s * t, c * t + s * d), (c * d + s * t, c * t - s * d)
+        b = transposed(_rotated(transposed(_rotated(b, p, q, *left)), p, q, *right))
+        ut, vh = _rotated(ut, p, q, *left), _rotated(vh, p, q, *right)
+    return ut, b, vh
+
+
+@func
+def _without_gradient(x: Any) -> Any:
+    """For `x` within [-1, 1]. Rounding is flat, and at this scale it changes nothing that counts."""
+    return m.round(x * 2.0**70) * 2.0**-70
+
+
+@func
+def svd(precision: Any, a: Any) -> Any:
+    size, epsilon = len(a), 2.0 ** (-52 if precision.is_double else -23)
+    peak = _peak(sum(a, ()))
+    factor = range_factor(precision, peak)
+    scale = m.where(peak == 0, 1, peak * factor)
+    unit = tuple(tuple(x * factor / scale for x in row) for row in a)
+
+    # The path to the answer is no part of its gradient, and is badly conditioned, so it is not differentiated.
+    b = tuple(tuple(_without_gradient(x) for x in row) for row in unit)
+    ut = vh = _identity(precision, size)
+    for _ in range(1 if size == 2 else 6 if precision.is_double else 5):
+        ut, b, vh = _sweep(ut, b, vh, epsilon / 4)
+    # Jacobi converges quadratically, so one more sweep from the answer has the exact gradient. It treats singular
+    # values as equal where dividing by their gap would leave mostly rounding error.
+    ut, b, vh = _sweep(ut, product(product(ut, unit), transposed(vh)), vh, epsilon ** (2 / 3))
+
+    signs = tuple(m.where(b[k][k] < 0, -precision.one, precision.one) for k in range(size))
+    rows = tuple((b[k][k] * sign, *_times(ut[k], sign), *vh[k]) for k, sign in enumerate(signs))
+    for p, q in ((0, 1), (1, 2), (0, 1))[: 2 * size - 3]:
+        rows = _swapped_if(rows[p][0] < rows[q][0], rows, p, q)
+    values = tuple(row[0] * scale / factor for row in rows)
+    return SVD(transposed(tuple(row[1 : 1 + size] for row in rows)), values, tuple(row[1 + size :] for row in rows))
+
+
+# The functions of one square matrix, and the sizes that each takes.
+SIZES = {det: (2, 3, 4), inv: (2, 3, 4), svd: (2, 3)}
