@@ -11,11 +11,14 @@ from typing import Any
 from cubepy.dsl.annotations import Array, Const, i32
 from cubepy.dsl.intrinsics import atomic_add, atomic_exchange, atomic_max, check_index, index, vector_type
 from cubepy.dsl.types import I32, ScalarType
+from cubepy.kernels.divisors import Divisor, divisor, unravel_by
 from cubepy.kernels.elementwise import contiguous, narrow_index
-from cubepy.kernels.layout import Shape, Strided, View, strided
+from cubepy.kernels.heuristics.elementwise import gathered_part
+from cubepy.kernels.layout import Shape, Strided, View, lanes_of, read_run, store_lanes, strided, unravel
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.profiling.metadata import described
+from cubepy.runtime.sizes import symbols
 from cubepy.runtime.stream import Stream
 
 
@@ -39,26 +42,34 @@ def checked_positions(indices: View, length: int, lowest: int, what: str) -> Den
 
 
 @kernel(checked=False)
-def gather_rows(out: Array[Any], x: Strided, positions: Strided, lanes: Const[int]) -> None:
-    block, row, vector = index()
-    position = positions.at(block, row, vector * lanes)
-    if lanes == 1:
-        out[block, row, vector] = x.at(block, position, vector) if position >= 0 else out.dtype(0)
-    else:
-        values = vector_type(out.dtype, lanes)(out.dtype(0))
-        if position >= 0:
-            values = x.data.vectors(lanes)[x.position(block, position, vector * lanes) // lanes]
-        out.vectors(lanes)[(block * out.shape[1] + row) * (out.shape[2] // lanes) + vector] = values
+def gather_rows(
+    out: Array[Any], x: Strided, positions: Strided, sizes: tuple[Divisor, Divisor], shape: Const[tuple[int, int, int]]
+) -> None:
+    """A group moves a part of a row, whose `shape` is turns, units and lanes. `sizes` counts rows and parts."""
+    turns, group_size, lanes = shape
+    task, member = unravel(index(), (0, group_size))
+    block, row, part = unravel_by(task, sizes)
+    width, first = out.shape[2] // lanes, part * turns * group_size + member
+    position, vectors = positions.at(block, row, first), tuple(first + turn * group_size for turn in range(turns))
+    zeros = out.dtype(0) if lanes == 1 else vector_type(out.dtype, lanes)(out.dtype(0))
+    loaded = (zeros,) * turns
+    if position >= 0:
+        places = tuple(x.position(block, position, min(vector, width - 1) * lanes) for vector in vectors)
+        loaded = tuple(read_run(x.data, lanes, place // lanes, out.dtype) for place in places)
+    for vector, values in zip(vectors, loaded, strict=True):
+        if vector < width:
+            store_lanes(out.flat, (block * out.shape[1] + row) * width + vector, lanes_of(values, lanes))
 
 
 def gather(x: View, positions: View) -> Dense:
     blocks, _, columns = x.layout.shape
     _, count, own_columns = positions.layout.shape
     out = Dense.empty(x.data.stream, x.data.dtype, (blocks, count, columns))
-    lanes = x.layout.longest_run(-1) if own_columns == 1 else 1
-    size = 2 * blocks * count * columns * out.dtype.size
-    described(gather_rows.forall(blocks, count, columns // lanes), bytes=size)(
-        out, strided(x), strided(positions), lanes
+    lanes = x.longest_run(-1) if own_columns == 1 else 1
+    turns, group_size = gathered_part(symbols.lowest(columns) // lanes if own_columns == 1 else 1)
+    parts, size = -(-(columns // lanes) // (turns * group_size)), 2 * blocks * count * columns * out.dtype.size
+    described(gather_rows.forall(blocks * count * parts * group_size), bytes=size)(
+        out, strided(x), strided(positions), (divisor(count), divisor(parts)), (turns, group_size, lanes)
     )
     return out
 

@@ -1,4 +1,8 @@
-"""A stable merge sort of rows, which drops early what cannot be among the first `keep`, and binary search."""
+"""Stable sorts of rows, and binary search.
+
+Long rows of up to 32 bits are sorted or selected from by radix. The rest take a merge sort, which drops early what
+cannot be among the first `keep`.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,12 @@ from cubepy.dsl.intrinsics import index
 from cubepy.dsl.mathematics import isnan
 from cubepy.dsl.types import I32, widened
 from cubepy.kernels.elementwise import contiguous
+from cubepy.kernels.heuristics import reductions as heuristics
+from cubepy.kernels.heuristics.occupancy import limits_of
 from cubepy.kernels.heuristics.reductions import FIRST_SORTED_RUN, MERGED_PER_UNIT
 from cubepy.kernels.layout import View
+from cubepy.kernels.radix_select import select_in_tiles
+from cubepy.kernels.radix_sort import radix_sort
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.sizes.symbols import highest, minimum
@@ -84,6 +92,29 @@ def sort(view: View, keep: int, descending: bool) -> tuple[Dense, ...]:
     if not rows * keep:
         return tuple(Dense.empty(view.data.stream, dtype, (rows, keep)) for dtype in (widened(view.data.dtype), I32))
     x = contiguous(view).reshaped(rows, length)
+    if x.dtype.size <= 4:
+        if highest(length) >= heuristics.SHORTEST_RADIX_SELECT and highest(keep) <= heuristics.MOST_SELECTED:
+            return _selected(x, keep, descending)
+        if highest(length) >= heuristics.SHORTEST_RADIX_SORT:
+            return radix_sort(x, keep, descending)
+    return _merge_sort(x, keep, descending)
+
+
+def _selected(x: Dense, keep: int, descending: bool) -> tuple[Dense, ...]:
+    """Each pass keeps the first of each tile, until there is only one tile."""
+    units, origins = heuristics.radix_cube_size(limits_of(x)), None
+    span, longest = units * heuristics.KEYS_PER_UNIT, highest(x.shape[1])
+    while True:
+        rows, length = x.shape
+        runs, tiles = _room_for_runs(x, length, span, keep), -(-length // span)
+        select_in_tiles[rows * tiles * minimum(keep, 1), units](runs, x, origins, tiles, descending)
+        if longest <= span:
+            return runs.keys, runs.origins
+        x, origins, longest = runs.keys, runs.origins, -(-longest // span) * highest(keep)
+
+
+def _merge_sort(x: Dense, keep: int, descending: bool) -> tuple[Dense, ...]:
+    rows, length = x.shape
     runs = _room_for_runs(x, length, FIRST_SORTED_RUN, keep)
     rank_runs.forall(rows, length)(runs, x, descending)
     for _ in range((-(-highest(length) // FIRST_SORTED_RUN) - 1).bit_length()):  # until one run is left

@@ -12,3 +12,8 @@ def vector_lanes(element_bytes: int) -> int:
 def band_height(size: int, row_vectors: int, element_bytes: int) -> int | None:
     """The rows that units go down together to read a transposed operand, if that is worth it."""
     return _SECTOR_BYTES // max(2, element_bytes) if size >= _MANY_ELEMENTS and row_vectors >= _WIDE_ROW else None
+
+
+def gathered_part(row_vectors: int) -> tuple[int, int]:
+    """The vectors that each unit of a gather moves, and the units that share a position. Long rows find it once."""
+    return (4, 32) if row_vectors >= 96 else (1, 1)

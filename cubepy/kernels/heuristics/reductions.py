@@ -14,7 +14,11 @@ _USUAL_HELD, _MAX_HELD = 16, 32  # elements in each unit's registers
 _LONG_ROW = 8192
 
 _SHORT_CHUNK, _LONG_CHUNK = 16, 256
+SHORTEST_TILED_SCAN = 512
 FIRST_SORTED_RUN, MERGED_PER_UNIT = 32, 8
+# A radix sort takes as many passes as merging does at 256 elements, but rows should fill its tiles.
+SHORTEST_RADIX_SORT, SHORTEST_RADIX_SELECT = 8192, 1024
+KEYS_PER_UNIT, MOST_SELECTED = 16, 512  # a quarter of the smallest tile, so that each pass leaves far fewer
 
 
 def reduction_splits(steps: int, units: int, limits: Limits) -> int:
@@ -53,6 +57,16 @@ def fused_row_group_size(length: int, lanes: int, limits: Limits) -> int:
     turns = 1 if vectors <= 128 else (_USUAL_HELD if length < _LONG_ROW else _MAX_HELD) // lanes
     wanted = min(largest_group(limits, _MAX_ROW_GROUP), power_of_two_from(-(-vectors // turns)))
     return next((size for size in (2, 8, 32, 128) if size >= wanted), wanted)
+
+
+def radix_cube_size(limits: Limits) -> int:
+    """Large tiles write longer runs of each digit. A unit takes some 110 bytes of shared memory."""
+    return 256 if limits.max_units >= 256 and limits.max_shared_bytes >= 32 << 10 else 128
+
+
+def scan_turns(vectors: int, units: int) -> int:
+    """The vectors that each unit of a tile loads, for a row of that many."""
+    return 4 if vectors > units else 1
 
 
 def scan_chunk_size(blocks: int, columns: int, limits: Limits) -> int:
