@@ -64,16 +64,16 @@ class MobileNetV2(nn.Module):
         return self.classifier(self.features(x).mean((2, 3)))
 
 
-def stack(width, eps, norm=None):
+def stack(width, eps, norm=None, heads=12, layers=6):
     """Only its weights and sublayers are used: its own `forward` has no cache, and reads a mask back to the host."""
-    layer = nn.TransformerEncoderLayer(width, 12, 4 * width, layer_norm_eps=eps, batch_first=True)
-    return nn.TransformerEncoder(layer, 6, norm, enable_nested_tensor=False)
+    layer = nn.TransformerEncoderLayer(width, heads, 4 * width, layer_norm_eps=eps, batch_first=True)
+    return nn.TransformerEncoder(layer, layers, norm, enable_nested_tensor=False)
 
 
 def projected(layer, x):
     """The query, key and value, each of shape `(batch, heads, length, head_dim)`."""
     together = functional.linear(x, layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias)
-    return together.unflatten(-1, (3, 12, -1)).permute(2, 0, 3, 1, 4)
+    return together.unflatten(-1, (3, layer.self_attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
 
 
 def attended(layer, *parts, **options):
@@ -112,6 +112,22 @@ class GPT2(nn.Module):
             x = x + attended(layer, query, *cache[number], is_causal=not seen)
             x = x + layer.linear2(functional.gelu(layer.linear1(layer.norm2(x)), approximate="tanh"))
         return functional.linear(self.stack.norm(x[:, -1]), self.word.weight)
+
+
+class TrainedGPT2(nn.Module):
+    """That of `benchmarks.gpt2`."""
+
+    def __init__(self, sizes):
+        super().__init__()
+        self.word, self.position = (nn.Embedding(rows, sizes.width) for rows in (sizes.vocabulary, sizes.tokens))
+        self.stack = stack(sizes.width, 1e-5, nn.LayerNorm(sizes.width), sizes.heads, sizes.layers)
+
+    def forward(self, tokens):
+        x = self.word(tokens) + self.position.weight
+        for layer in self.stack.layers:
+            x = x + attended(layer, *projected(layer, layer.norm1(x)), is_causal=True)
+            x = x + layer.linear2(functional.gelu(layer.linear1(layer.norm2(x)), approximate="tanh"))
+        return functional.linear(self.stack.norm(x), self.word.weight)
 
 
 NETWORKS = {"resnet18": ResNet18, "mobilenetv2": MobileNetV2, "minilm": MiniLM, "distilgpt2": GPT2}

@@ -10,8 +10,11 @@ from cubepy.dsl.annotations import Array, Const, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.types import ScalarType
 from cubepy.kernels.heuristics.elementwise import vector_lanes
-from cubepy.kernels.layout import Layout, View, locate, merge_axes, store_lanes
+from cubepy.kernels.layout import Layout, View, locate, merge_axes, store_lanes, unravel
 from cubepy.runtime.arrays import Dense
+from cubepy.runtime.sizes.symbols import lowest
+
+_LONG_ROW = 16  # so that a vector lies within two rows
 
 
 class Reduction(NamedTuple):
@@ -91,6 +94,8 @@ class Access(enum.Enum):
     DENSE = "laid out like the result"
     ROWS = "whole vectors along the last axis"
     SPLAT = "the same along the last axis"
+    RAGGED_ROWS = "neighbours along a last axis that may end within a vector"
+    RAGGED_SPLAT = "the same along such an axis"
     GATHER = "lane by lane"
     REPEAT = "where the length of a row is given, whole vectors that are the same in every row"
 
@@ -131,7 +136,19 @@ def _walk(layout: Layout, lanes: int, per_row: bool) -> Walk:
             access = Access.ROWS
         elif strides[-1] == 0:
             access = Access.SPLAT
+    elif lanes > 1 and lowest(shape[-1]) >= _LONG_ROW and strides[-1] in (0, 1):
+        access = Access.RAGGED_ROWS if strides[-1] == 1 else Access.RAGGED_SPLAT
     return Walk(access, per_row, offset, shape, strides)
+
+
+@func
+def straddled(walk: Walk, first: int) -> Any:
+    """Where element `first` lies, how many its row has from there on, and where the next row starts."""
+    _, _, offset, shape, strides = walk
+    last = math.prod(shape[:-1]) - 1
+    row, column = unravel(first, (0, shape[-1]))
+    start, following = tuple(locate(min(row + k, last), shape[:-1], strides[:-1], offset) for k in range(2))
+    return start + column * strides[-1], shape[-1] - column, following
 
 
 @func
@@ -140,6 +157,10 @@ def positions(walk: Walk, vector: int, lanes: int) -> Any:
     access, _, offset, shape, strides = walk
     if access is Access.DENSE:
         return tuple(i32(vector * lanes + k) for k in range(lanes))
+    if access is Access.RAGGED_ROWS or access is Access.RAGGED_SPLAT:  # one division, and not one for each lane
+        start, left, following = straddled(walk, vector * lanes)
+        step = int(access is Access.RAGGED_ROWS)
+        return tuple(start + k * step if k < left else following + (k - left) * step for k in range(lanes))
     if access is Access.GATHER and lanes > 1:
         last = math.prod(shape) - 1  # the last vector may reach past the end
         return tuple(locate(min(vector * lanes + k, last), shape, strides, offset) for k in range(lanes))
@@ -154,6 +175,10 @@ def fetch(operand: Source, vector: int, lanes: int) -> Any:
         return tuple(data.vectors(lanes)[vector])
     if walk.access is Access.REPEAT:  # `vector` counts within the row
         return tuple(data.vectors(lanes)[walk.offset // lanes + vector])
+    if walk.access is Access.RAGGED_SPLAT:
+        start, left, following = straddled(walk, vector * lanes)
+        own, other = data[start], data[following]
+        return tuple(own if k < left else other for k in range(lanes))
     places = positions(walk, vector, lanes)
     if walk.access is Access.ROWS:
         return tuple(data.vectors(lanes)[places[0] // lanes])

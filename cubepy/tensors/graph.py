@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from cubepy.backends.driver import Limits
@@ -25,6 +26,14 @@ from cubepy.runtime.replay.capture import capturing
 S = TypeVar("S")
 
 
+class Saves(enum.Enum):
+    """The values that an op's gradient reads. Kernels store what is saved, and it lives as long as the graph."""
+
+    ALL = "the inputs and the result"
+    FACTORS = "of two inputs, each one if the other is tracked"
+    NOTHING = "only shapes and dtypes"
+
+
 @dataclass(frozen=True, eq=False)
 class Primitive:
     """An op, declared once. Each of its functions ends with the op's own `settings`.
@@ -37,6 +46,7 @@ class Primitive:
     result: Callable[..., tuple[Shape, ScalarType]]
     numpy: Callable[..., Any] | None
     gradient: Callable[..., tuple[Any, ...]] | None
+    saves: Saves = field(default=Saves.ALL, kw_only=True)
     stays_pending: ClassVar[bool] = False  # whether its readers usually spare it being computed
 
     @property
@@ -249,6 +259,11 @@ class Node:
         else:
             stored = Node(self.queue, tuple(self.shape[axis] for axis in order), self.dtype, buffer)
             self.primitive, self.sources, self.settings, self.depth = ARRANGED, (stored,), (inverse(order),), 1
+
+
+def blank(node: Node) -> Node:
+    """Its shape and dtype, without its value."""
+    return Node.constant(node.queue, node.shape, node.dtype, 0.0)
 
 
 def can_donate(nodes: list[Any], borrowers: int = 0) -> bool:

@@ -17,9 +17,18 @@ from cubepy.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from cubepy.runtime.arrays import require_indexable
 from cubepy.runtime.device import Device, device_of
 from cubepy.runtime.sizes.symbols import SYMBOLIC
-from cubepy.tensors.autodiff.backward import Gradients, Outlet, Vertex, backpropagate, no_grad, recording, shapes_only
+from cubepy.tensors.autodiff.backward import (
+    Gradients,
+    Outlet,
+    Vertex,
+    backpropagate,
+    no_grad,
+    recording,
+    saving_less,
+    shapes_only,
+)
 from cubepy.tensors.autodiff.kept_losses import losses
-from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging, Updating
+from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging, Saves, Updating
 from cubepy.tensors.handle import Handle, active_mode
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import download, realise
@@ -54,7 +63,8 @@ def apply_to_nodes(
         return _new(Tensor)._start(node, None)
     if type(primitive) is Rearranging:
         return _new(Tensor)._start(node, shapes_only(primitive, parents, sources, settings))
-    return _new(Tensor)._start(node, Vertex(primitive, parents, sources, node, settings))
+    make = Vertex if primitive.saves is Saves.ALL else saving_less
+    return _new(Tensor)._start(node, make(primitive, parents, sources, node, settings))
 
 
 def apply_update(

@@ -14,6 +14,7 @@ from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.nn.module import Module, Parameter
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.recomputing import recomputed
 from cubepy.tensors.ops import statistics
 from cubepy.tensors.ops.checks import as_axis, as_integer, require_tensor
 from cubepy.tensors.ops.creation import full
@@ -153,20 +154,17 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    x = _wide("silu", input)
-    return _like(input, x * sigmoid(x), inplace)
+    return _like(input, recomputed(lambda x: x * sigmoid(x), _wide("silu", input)), inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    x = _wide("hardswish", input)
-    return _like(input, x * hardsigmoid(x), inplace)
+    return _like(input, recomputed(lambda x: x * hardsigmoid(x), _wide("hardswish", input)), inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    x = _wide("mish", input)
-    return _like(input, x * tanh(_softplus(x)), inplace)
+    return _like(input, recomputed(lambda x: x * tanh(_softplus(x)), _wide("mish", input)), inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -174,10 +172,20 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     x = _wide("gelu", input)
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    if approximate == "none":
-        scaled = x * -math.sqrt(0.5)
-        return _like(input, 0.5 * x * (apply(ROUGH_ERFC, [scaled]) if input.dtype.size == 2 else erfc(scaled)))
-    return _like(input, 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    exact = _gelu_for_halves if input.dtype.size == 2 else _gelu
+    return _like(input, recomputed(exact if approximate == "none" else _gelu_by_tanh, x))
+
+
+def _gelu(x: Tensor) -> Any:
+    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+
+
+def _gelu_for_halves(x: Tensor) -> Any:
+    return 0.5 * x * apply(ROUGH_ERFC, [x * -math.sqrt(0.5)])
+
+
+def _gelu_by_tanh(x: Tensor) -> Any:
+    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
 def _one_axis(name: str, dim: int) -> int:

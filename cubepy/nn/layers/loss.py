@@ -10,13 +10,15 @@ from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F32, I32, widened
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.elementwise import checked_labels
-from cubepy.nn.layers.activation import log_softmax
+from cubepy.nn.layers.logits import peak_and_log_total, picked
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.recomputing import widened_again
 from cubepy.tensors.graph import Launching
 from cubepy.tensors.ops.arithmetic import promoted
 from cubepy.tensors.ops.checks import require_tensor
-from cubepy.tensors.ops.creation import flat_index, tensor
+from cubepy.tensors.ops.creation import tensor
+from cubepy.tensors.ops.gathering import rows_at
 from cubepy.tensors.tensor import apply
 
 # With no NumPy form, so that a bad label is reported the same way on every device.
@@ -87,28 +89,28 @@ def _class_loss(
         raise ShapeError(f"{name} needs one weight for each of {classes} classes, not shape {weight.shape}")
     dtype = input.dtype if input.dtype.is_float else F32
     takes_logits, scores = name == "cross_entropy", input.astype(widened(dtype))
-    neg_log_probs = -(log_softmax(scores, axis) if takes_logits else scores)
     if weight is not None:
         weight = promoted(name, (scores, weight))[1]  # a half cannot hold their sum
-        neg_log_probs = neg_log_probs * weight.reshape(along_classes)
+    peak, log_total = peak_and_log_total(scores, axis) if takes_logits else (0, 0)
+
+    def of_every_class() -> Tensor:
+        losses: Tensor = log_total - (widened_again(scores) - peak)
+        return losses if weight is None else losses * weight.reshape(along_classes)
+
     if takes_logits and target.dtype.is_float and target.shape == input.shape:
         probabilities = target.astype(widened(target.dtype)) * (1 - label_smoothing) + label_smoothing / classes
-        return reduced((neg_log_probs * probabilities).sum(axis), reduction).astype(dtype)
+        return reduced((of_every_class() * probabilities).sum(axis), reduction).astype(dtype)
 
     labels = _labels(input, target, axis, ignore_index)
     counted = labels != ignore_index
-    by_class = labels.reshape(*labels.shape[:axis], 1, *labels.shape[axis:])
-    chosen = by_class == flat_index(input._node.queue, along_classes)
-    losses = where(chosen, neg_log_probs, 0).sum(axis)
+    positions = where(counted & (labels >= 0) & (labels < classes), labels, -1)
+    losses = (log_total - (picked(scores, positions, axis) - peak)).reshape(labels.shape)
+    shares = counted if weight is None else rows_at(weight, positions, 0)
+    losses = losses if weight is None else losses * shares
     if label_smoothing:
-        losses = losses * (1 - label_smoothing) + neg_log_probs.mean(axis) * label_smoothing
+        losses = losses * (1 - label_smoothing) + of_every_class().mean(axis) * label_smoothing
     losses = cast(Tensor, where(counted, losses, 0))
-    if reduction != "mean":
-        return reduced(losses, reduction).astype(dtype)
-    shares: Tensor = (
-        counted if weight is None else where(counted, where(chosen, weight.reshape(along_classes), 0).sum(axis), 0)
-    )
-    return (losses.sum() / shares.sum()).astype(dtype)
+    return (losses.sum() / shares.sum() if reduction == "mean" else reduced(losses, reduction)).astype(dtype)
 
 
 def _labels(input: Tensor, target: Tensor, axis: int, ignore_index: int) -> Any:

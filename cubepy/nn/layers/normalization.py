@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from cubepy.errors import ShapeError
 from cubepy.nn.arguments import require_floats
 from cubepy.nn.module import Module, Parameter
 from cubepy.tensors import Tensor
+from cubepy.tensors.autodiff.recomputing import formula, widened_again, with_gradient
 from cubepy.tensors.ops.creation import Where, as_shape, ones, zeros
 
 
@@ -37,6 +39,53 @@ def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     return centred, mean, (centred * centred).mean(axes, keepdims=True)
 
 
+class _Norm(NamedTuple):
+    axes: tuple[int, ...]
+    eps: float
+    centres: bool
+    has_weight: bool
+
+    def statistics(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """`x` normalized; and each row's scale, then its mean if that is subtracted."""
+        if self.centres:
+            x, *means, square = moments(x, self.axes)
+        else:
+            means, square = [], (x * x).mean(self.axes, keepdims=True)
+        scale = rsqrt(square + self.eps)
+        return x * scale, [scale, *means]
+
+    def __call__(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        """For its gradient it saves `x`, and a number or two for each row."""
+        result, statistics = self.statistics(x.detach())
+        weights = [] if weight is None else [weight.astype(x.dtype)]
+        result = result * weights[0].detach() if weights else result
+        return with_gradient(_NORMALIZE, result, [x, *weights, *statistics], self)
+
+
+def _norm_gradient(grad: Tensor, result: Tensor, x: Tensor, *saved: Any) -> tuple[Any, ...]:
+    """One kernel over rows gives the input's, and one over columns the weight's."""
+    norm = saved[-1]
+    weights, statistics = saved[: norm.has_weight], saved[norm.has_weight : -1]
+    # The saved ones have no gradient of their own, which a second derivative needs.
+    scale, *means = norm.statistics(x)[1] if x.requires_grad else statistics
+
+    def normalized() -> Any:
+        return (widened_again(x) - means[0] if means else widened_again(x)) * scale
+
+    def of_input() -> Any:
+        rows, slope = normalized(), widened_again(grad) * widened_again(weights[0]) if weights else widened_again(grad)
+        across = slope - rows * (slope * rows).mean(norm.axes, keepdims=True)
+        return (across - slope.mean(norm.axes, keepdims=True) if means else across) * scale
+
+    def of_weight() -> Any:
+        return (widened_again(grad) * normalized()).sum(tuple(range(x.ndim - len(norm.axes))))
+
+    return of_input, *[of_weight] * len(weights), *[None] * len(statistics)
+
+
+_NORMALIZE = formula("norm", _norm_gradient)
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -46,9 +95,7 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes, which have `normalized_shape`."""
     x, axes = _rows("layer_norm", input, normalized_shape, weight, bias)
-    centred, _, variance = moments(x, axes)
-    result: Tensor = centred * rsqrt(variance + eps)
-    result = result if weight is None else result * weight.astype(x.dtype)
+    result = _Norm(axes, eps, True, weight is not None)(x, weight)
     return (result if bias is None else result + bias.astype(x.dtype)).astype(input.dtype)
 
 
@@ -58,8 +105,7 @@ def rms_norm(
     """`x / sqrt(mean(x²) + eps) * weight`, over the last axes. `eps` defaults to that of f32, or of f64 for f64."""
     x, axes = _rows("rms_norm", input, normalized_shape, weight, None)
     eps = float(np.finfo(x.dtype.dtype).eps) if eps is None else eps
-    result: Tensor = x * rsqrt((x * x).mean(axes, keepdims=True) + eps)
-    return (result if weight is None else result * weight.astype(x.dtype)).astype(input.dtype)
+    return _Norm(axes, eps, False, weight is not None)(x, weight).astype(input.dtype)
 
 
 class LayerNorm(Module):

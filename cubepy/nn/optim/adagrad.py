@@ -42,6 +42,6 @@ class Adagrad(Optimizer):
         return (lr / (1 + (step - 1) * group["lr_decay"]),)
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
-        total = state["sum"] = state["sum"] + grad * grad
-        change: Tensor = grad / (sqrt(total) + group["eps"])
+        state["sum"] = state["sum"] + grad * grad
+        change: Tensor = grad / (sqrt(state["sum"]) + group["eps"])
         return value - rates[0] * change

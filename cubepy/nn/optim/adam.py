@@ -52,11 +52,12 @@ class Adam(Optimizer):
         (first, second), (step_size, correction, shrinkage) = group["betas"], rates
         if group["weight_decay"] and self._decouples_decay:
             value = value * shrinkage
-        mean = state["exp_avg"] = first * state["exp_avg"] + (1 - first) * grad
-        square = state["exp_avg_sq"] = second * state["exp_avg_sq"] + (1 - second) * grad * grad
+        state["exp_avg"] = first * state["exp_avg"] + (1 - first) * grad
+        state["exp_avg_sq"] = second * state["exp_avg_sq"] + (1 - second) * grad * grad
         if group["amsgrad"]:
-            square = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
-        change: Tensor = mean / (sqrt(square) * correction + group["eps"])
+            state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], state["exp_avg_sq"])
+        square = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
+        change: Tensor = state["exp_avg"] / (sqrt(square) * correction + group["eps"])
         return value - change * step_size
 
 

@@ -73,7 +73,8 @@ class Muon(Optimizer):
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         (lr,), momentum, (rows, columns) = rates, group["momentum"], value.shape
-        mean = state["momentum_buffer"] = momentum * state["momentum_buffer"] + (1 - momentum) * grad
+        state["momentum_buffer"] = momentum * state["momentum_buffer"] + (1 - momentum) * grad
+        mean = state["momentum_buffer"]
         change = _orthogonalized(momentum * mean + (1 - momentum) * grad if group["nesterov"] else mean, group)
         matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
         gain = 0.2 * math.sqrt(max(rows, columns)) if matches_adamw else math.sqrt(max(1, rows / max(1, columns)))

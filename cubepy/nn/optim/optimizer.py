@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,20 @@ def _listed(params: Any) -> list[Any]:
     if isinstance(params, Tensor | Mapping) or hasattr(params, "parameters") or not isinstance(params, Iterable):
         raise DTypeError("an optimizer takes a list of tensors, such as `module.parameters()`, or a list of groups")
     return list({id(item): item for item in params}.values())
+
+
+class _NextState(State):
+    """What is put in it is the old value again if the step is left out.
+
+    An update that reads it back is then one chain of ops, and so one kernel, which stores the state on its way.
+    """
+
+    def __init__(self, state: State, unless_left_out: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__(state)
+        self._old, self._unless_left_out = state, unless_left_out
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        super().__setitem__(name, self._unless_left_out(value, self._old[name]))
 
 
 class Optimizer(abc.ABC):
@@ -127,7 +141,7 @@ class Optimizer(abc.ABC):
 
     @abc.abstractmethod
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
-        """A parameter's next value. It puts the next state in `state`."""
+        """A parameter's next value. It puts the next state in `state`, and reads it back from there."""
 
     def step(self, grads: Gradients) -> None:
         """Update each parameter that has a gradient in `grads`, the result of `loss.backward()`."""
@@ -168,9 +182,13 @@ class Optimizer(abc.ABC):
         group, counts, places = self.param_groups[number], self._counts[number, device], self._places(number)
         gate = Gate([*grads.values(), *([] if only_if is None else [only_if])])
         stepped = 1 if len(grads) == len(places) else np.array([k in grads for k in places], np.int32)
-        updates, rates = [(counts, counts + stepped)], {}
+
+        def unless_left_out(new: Tensor, old: Tensor) -> Tensor:
+            return gate(new if only_if is None else where(only_if, new, old), old)
+
+        updates, rates = [(counts, unless_left_out(counts + stepped, counts))], {}
         for k, grad in grads.items():
-            parameter, state = self._members[k][0], dict(self._states[k])
+            parameter, state = self._members[k][0], _NextState(self._states[k], unless_left_out)
             if (dtype := widened(parameter.dtype)) not in rates:
                 (lr,) = live(device._queue, dtype, 1, lambda: (self.param_groups[number]["lr"],))
                 rates[dtype] = self._rates(group, lr, (counts + 1).astype(dtype))
@@ -182,9 +200,9 @@ class Optimizer(abc.ABC):
             value = parameter.astype(dtype)
             if group.get("weight_decay") and not self._decouples_decay:
                 grad = grad + group["weight_decay"] * value
-            value = self._updated(group, value, grad, state, *own).astype(parameter.dtype)
+            value = unless_left_out(self._updated(group, value, grad, state, *own).astype(parameter.dtype), parameter)
             updates += [(parameter, value), *((handle, state[name]) for name, handle in self._states[k].items())]
-        return [(old, gate(new if only_if is None else where(only_if, new, old), old)) for old, new in updates]
+        return updates
 
     def _places(self, number: int) -> range:
         """Those of a group's parameters among the members."""

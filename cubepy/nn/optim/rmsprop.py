@@ -41,11 +41,14 @@ class RMSprop(Optimizer):
 
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         alpha = group["alpha"]
-        square = state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * grad * grad
+        state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * grad * grad
+        square = state["square_avg"]
         if group["centered"]:
-            mean = state["grad_avg"] = alpha * state["grad_avg"] + (1 - alpha) * grad
+            state["grad_avg"] = alpha * state["grad_avg"] + (1 - alpha) * grad
+            mean = state["grad_avg"]
             square = maximum(square - mean * mean, 0)  # rounding can take a constant gradient's below 0
         change: Tensor = grad / (sqrt(square) + group["eps"])
         if group["momentum"]:
-            change = state["momentum_buffer"] = group["momentum"] * state["momentum_buffer"] + change
+            state["momentum_buffer"] = group["momentum"] * state["momentum_buffer"] + change
+            change = state["momentum_buffer"]
         return value - rates[0] * change

@@ -49,6 +49,7 @@ class SGD(Optimizer):
     def _updated(self, group: Group, value: Tensor, grad: Tensor, state: State, *rates: Tensor) -> Tensor:
         lr, share = rates
         if momentum := group["momentum"]:
-            velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + share * grad
+            state["momentum_buffer"] = momentum * state["momentum_buffer"] + share * grad
+            velocity = state["momentum_buffer"]
             grad = grad + momentum * velocity if group["nesterov"] else velocity
         return value - lr * grad

@@ -11,13 +11,14 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.errors import GradientError, NoGradientError
-from cubepy.tensors.graph import Node, Primitive
+from cubepy.tensors.graph import Node, Primitive, Saves, blank
 
 if TYPE_CHECKING:
     from cubepy.tensors.tensor import Tensor
 
 recording: contextvars.ContextVar[bool] = contextvars.ContextVar("cubepy_recording", default=True)
 _ages = itertools.count()
+_MAX_PIECES = 4  # sparse gradients of one value that wait for the rest, as those of a query, a key and a value do
 
 
 @contextlib.contextmanager
@@ -64,14 +65,34 @@ def shapes_only(
     primitive: Primitive, parents: tuple[Vertex | None, ...], inputs: tuple[Node, ...], settings: tuple[Any, ...]
 ) -> Vertex:
     """For an op that only moves floats. Its vertex keeps none of them, so they can be freed or updated in place."""
-    kept = tuple([Node.constant(x.queue, x.shape, x.dtype, 0.0) if x.dtype.is_float else x for x in inputs])
+    kept = tuple([blank(x) if x.dtype.is_float else x for x in inputs])
     return Vertex(primitive, parents, kept, kept[0], settings)
+
+
+def saving_less(
+    primitive: Primitive, parents: tuple[Vertex | None, ...], inputs: tuple[Node, ...], result: Node, settings: Any
+) -> Vertex:
+    """For an op that does not save all. Its gradient is given blanks for the rest."""
+    is_product = primitive.saves is Saves.FACTORS
+    kept = [x if is_product and parents[1 - k] else blank(x) for k, x in enumerate(inputs)]
+    return Vertex(primitive, parents, tuple(kept), blank(result), settings)
 
 
 class Sparse(NamedTuple):
     """A gradient that is zero outside a small part. `added_to(total)` costs only that part. None is zeros."""
 
     added_to: Callable[[Tensor | None], Tensor]
+    piece: Any  # that part, if it is a large share of the whole
+    joined: Callable[[list[Any]], Tensor | None]  # the whole gradient from such pieces, if they fill it
+
+
+def _with_sparse(total: Any, parts: Sequence[Sparse]) -> Any:
+    pieces = [part.piece for part in parts]
+    if len(pieces) > 1 and all(pieces) and (whole := parts[0].joined(pieces)) is not None:
+        return whole if total is None else total + whole
+    for part in parts:
+        total = part.added_to(total)
+    return total
 
 
 class Opaque(Vertex):
@@ -140,9 +161,10 @@ def backpropagate(
     """
     sums: dict[Vertex, Any] = dict(seeds)
     pending, found = sorted((-vertex.age, vertex) for vertex in seeds), {}
+    sparse: dict[Vertex, list[Sparse]] = {}
     while pending:
         _, vertex = heapq.heappop(pending)
-        grad = sums.pop(vertex)
+        grad = _with_sparse(sums.pop(vertex), sparse.pop(vertex)) if vertex in sparse else sums.pop(vertex)
         is_end = vertex in ends or vertex.is_leaf
         if is_end or (vertex.holder is not None and vertex.holder() is not None):
             found[vertex] = grad
@@ -156,8 +178,11 @@ def backpropagate(
             if parent not in sums:
                 heapq.heappush(pending, (-parent.age, parent))
             if type(part) is Sparse:
-                sums[parent] = part.added_to(sums.get(parent))
-            elif parent not in sums:
+                sums.setdefault(parent, None)
+                sparse.setdefault(parent, []).append(part)
+                if part.piece is None or len(sparse[parent]) == _MAX_PIECES:
+                    sums[parent] = _with_sparse(sums[parent], sparse.pop(parent))
+            elif sums.get(parent) is None:
                 sums[parent] = part
             else:
                 sums[parent] = sums[parent] | part if type(part) is dict else sums[parent] + part

@@ -34,7 +34,7 @@ from cubepy.kernels.formula import identity
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import SYMBOLIC, Real, always_equal, current, python_type
-from cubepy.tensors.graph import Elementwise
+from cubepy.tensors.graph import Elementwise, Saves
 from cubepy.tensors.handle import active_mode
 from cubepy.tensors.ops import bounds, checks, creation, overflow, sizes, views
 from cubepy.tensors.ops.operators import BITS, FLOATS, INTEGERS, NEXT_BF16, NUMBERS, PRIMITIVES
@@ -62,6 +62,7 @@ CAST = Elementwise(
     lambda x, dtype: x,
     lambda grad, y, x, dtype: (grad.astype(x.dtype),),
     identity,
+    saves=Saves.NOTHING,
 )
 
 

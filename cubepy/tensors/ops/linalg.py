@@ -15,7 +15,7 @@ from cubepy.errors import DTypeError, ShapeError
 from cubepy.kernels import matmul as kernels
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.symbols import always_equal
-from cubepy.tensors.graph import WithEpilogue
+from cubepy.tensors.graph import Saves, WithEpilogue
 from cubepy.tensors.ops import arithmetic, integer_totals, joining, splitting, views
 from cubepy.tensors.tensor import Tensor, apply
 
@@ -27,11 +27,19 @@ def _in_numpy(a: HostArray, b: HostArray) -> Any:
     return a @ b
 
 
+def _right_gradient(grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """That of `weight.T` is laid out like `weight`, so that an optimizer reads both in vectors."""
+    with b._node.queue.lock:
+        is_transposed = b.ndim == 2 and b._node.primitive is views.PERMUTE
+    return (grad.mT @ a).mT if is_transposed else a.mT @ grad
+
+
 MATMUL: WithEpilogue = WithEpilogue(
     "matmul",
     result=lambda a, b: ((*a.shape[:-1], b.shape[-1]), a.dtype),
     numpy=_in_numpy,
-    gradient=lambda grad, y, a, b: (lambda: grad @ b.mT, lambda: a.mT @ grad),
+    gradient=lambda grad, y, a, b: (lambda: grad @ b.mT, lambda: _right_gradient(grad, a, b)),
+    saves=Saves.FACTORS,
     launch=kernels.matmul,
     weight_rows=kernels.weight_rows,
     fuses_row=kernels.fused_gemv.fuses_row,

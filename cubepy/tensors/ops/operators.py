@@ -24,7 +24,7 @@ from cubepy.dsl.types import (
     widened,
 )
 from cubepy.kernels.formula import Reduction, add
-from cubepy.tensors.graph import Elementwise
+from cubepy.tensors.graph import Elementwise, Saves
 from cubepy.tensors.ops import composite, creation
 
 # Which dtypes an op works in. FLOATS converts the others, and the rest refuse them.
@@ -32,16 +32,17 @@ ANY, NUMBERS, FLOATS, BITS, INTEGERS = "any", "numbers", "floats", "bools and in
 
 PRIMITIVES: dict[str, tuple[Elementwise, str]] = {}  # each with the dtypes that it takes
 
+_SAVES = {"multiply": Saves.FACTORS, **dict.fromkeys(("add", "subtract", "negative"), Saves.NOTHING)}
 _MANY_CHOICES = 2048  # from which `where` is worth a second look
 
 
 def _declare(
     name: str, takes: str, function: Any, numpy: Any, gradient: Any = None, gives: ScalarType | None = None
 ) -> None:
-    primitive = Elementwise(
-        name, lambda *sources: (sources[0].shape, gives or sources[-1].dtype), numpy, gradient, function
-    )
-    PRIMITIVES[name] = primitive, takes
+    def result(*sources: Any) -> Any:
+        return sources[0].shape, gives or sources[-1].dtype
+
+    PRIMITIVES[name] = Elementwise(name, result, numpy, gradient, function, saves=_SAVES.get(name, Saves.ALL)), takes
 
 
 def _math(name: str, gradient: Any = None, takes: str = FLOATS, gives: ScalarType | None = None) -> None:

@@ -13,7 +13,7 @@ from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import BOOL, I32, HostArray, ScalarType, widened
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.kernels.layout import Shape
-from cubepy.tensors.graph import Reducing
+from cubepy.tensors.graph import Reducing, Saves
 from cubepy.tensors.ops import checks, creation, cumulative, integer_totals, operators, views
 from cubepy.tensors.tensor import Axes, Tensor, apply
 
@@ -23,7 +23,7 @@ def _reduced_shape(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
 
 
-def _reducing(name: str, numpy: Any, gradient: Any) -> Reducing:
+def _reducing(name: str, numpy: Any, gradient: Any, saves: Saves = Saves.ALL) -> Reducing:
     """Its settings are the axes, the dtype and `keepdims`. `gradient` sees the reduced axes kept in any case."""
 
     def kept_gradient(
@@ -39,6 +39,7 @@ def _reducing(name: str, numpy: Any, gradient: Any) -> Reducing:
         numpy=numpy,
         gradient=kept_gradient,
         reduction=lambda dtype: operators.combination(name, dtype),
+        saves=saves,
     )
 
 
@@ -66,6 +67,7 @@ SUM = _reducing(
     "sum",
     numpy=_sum_in_numpy,
     gradient=lambda grad, y, x, axes, dtype: views.broadcast_to(grad.astype(x.dtype), x.shape),
+    saves=Saves.NOTHING,
 )
 PROD = _reducing(
     "prod",

@@ -98,7 +98,7 @@ def matrix_norm(x: Tensor, *, ord: float | str = "fro", keepdims: bool = False) 
     return _like(x, vector_norm(sums, (-2, -1), ord=math.copysign(math.inf, ord), keepdims=keepdims))
 
 
-def _peak(values: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
+def peak_of(values: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
     """What to subtract so that `exp` cannot overflow. It cancels out, and so needs no gradient."""
     if not highest(count):
         return creation.constant(values._node.queue, (), values.dtype, 0)
@@ -108,21 +108,21 @@ def _peak(values: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     """`exp(x) / sum(exp(x))`."""
     values, axes, count = _prepared("softmax", x, axis)
-    weights = exp(values - _peak(values, axes, count))
+    weights = exp(values - peak_of(values, axes, count))
     return _like(x, weights / weights.sum(axes, keepdims=True))
 
 
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     """`x - log(sum(exp(x)))`."""
     values, axes, count = _prepared("log_softmax", x, axis)
-    shifted = values - _peak(values, axes, count)
+    shifted = values - peak_of(values, axes, count)
     return _like(x, shifted - log(exp(shifted).sum(axes, keepdims=True)))
 
 
 def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     values, axes, count = _prepared("logsumexp", x, axis)
-    peak = _peak(values, axes, count)
+    peak = peak_of(values, axes, count)
     shift = where(isinf(peak), 0, peak)
     result = _like(x, log(exp(values - shift).sum(axes, keepdims=True)) + shift)
     return result if keepdims else views.with_shape(result, tuple(n for k, n in enumerate(x.shape) if k not in axes))

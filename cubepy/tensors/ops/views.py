@@ -27,11 +27,13 @@ from cubepy.runtime.sizes.symbols import (
 from cubepy.tensors.aliases import Alias, ViewStep
 from cubepy.tensors.autodiff.backward import Sparse, recording
 from cubepy.tensors.graph import Rearranging, Updating
-from cubepy.tensors.ops import arithmetic, creation
+from cubepy.tensors.ops import arithmetic, creation, joining
 from cubepy.tensors.ops.checks import as_axes, as_axis, require_tensor
 from cubepy.tensors.tensor import Tensor, apply, apply_update
 
 Spans = tuple[Span, ...]
+
+_LARGE_SHARE = 8  # a slice with one element in so many may be one of a few that make up the whole
 
 _BROADCAST = "a broadcast tensor cannot be written, since its elements repeat. Write to a `.copy()` of it."
 _ELEMENT = (
@@ -64,7 +66,22 @@ def _slice_gradient(grad: Tensor, result: Tensor, x: Tensor, spans: Spans) -> tu
             return _overwritten(creation.zeros_like(x), spans, grad)
         return _overwritten(total, spans, _part(SLICE, total, spans) + grad)
 
-    return (Sparse(added_to),)
+    piece = (spans, grad) if _LARGE_SHARE * highest(grad.size) >= highest(x.size) else None
+    return (Sparse(added_to, piece, lambda pieces: _joined(x.shape, pieces)),)
+
+
+def _joined(shape: Shape, pieces: list[tuple[Spans, Tensor]]) -> Tensor | None:
+    """None unless the slices lie end to end along one axis, and fill the shape."""
+    cut = {k for _, piece in pieces for k, size in enumerate(piece.shape) if not always_equal(size, shape[k])}
+    if len(cut) != 1 or any(span.step != 1 for spans, _ in pieces for span in spans):
+        return None
+    axis, end = cut.pop(), 0
+    pieces = sorted(pieces, key=lambda piece: highest(piece[0][axis].start))
+    for spans, _ in pieces:
+        if not always_equal(spans[axis].start, end):
+            return None
+        end += spans[axis].length
+    return joining.concat([piece for _, piece in pieces], axis) if always_equal(end, shape[axis]) else None
 
 
 def _overwrite_gradient(grad: Tensor, result: Tensor, base: Tensor, values: Tensor, spans: Spans) -> tuple[Any, ...]:
