@@ -143,6 +143,20 @@ def test_the_parts_of_a_launch_see_the_positions_of_the_whole(device, monkeypatc
     assert [each.flops for each in profile.dispatches if each.kernel == "number_cubes"] == [400, 400, 400, 300]
 
 
+@cb.kernel
+def number_tiles(out: cb.Array[cb.i32]) -> None:
+    i, j = cb.index()
+    out[i, j, :4] = 10 * i + j
+
+
+def test_the_parts_of_a_launch_of_tiles_see_the_grid_of_the_whole(device, monkeypatch):
+    slowed(monkeypatch, device._queue, 410)
+    with cb.profile() as profile:
+        described(number_tiles.tiles(5, 3), flops=1500)(out := cb.tensor(np.zeros((5, 3, 4), np.int32)))
+    assert out.tolist() == [[[10 * i + j] * 4 for j in range(3)] for i in range(5)]
+    assert [each.flops for each in profile.dispatches if each.kernel == "number_tiles"] == [400, 400, 400, 300]
+
+
 def test_cut_products_are_right_when_run_replayed_and_exported(gpu, monkeypatch, tmp_path):
     a, b = np.random.default_rng(0).standard_normal((2, 331, 331), np.float32)  # a size with no plan yet
     wanted = np.maximum(a.astype(np.float64) @ b, 0) + a

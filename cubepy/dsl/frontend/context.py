@@ -109,6 +109,7 @@ class Context(abc.ABC):
         self.bindings_read: dict[Value, Any] = {}  # two reads of one binding are equal
         self.greatest: dict[Value, int] = {}  # of each length in a tile's shape
         self.counts: set[Value] = set()  # the items of ranges that rise from zero or more
+        self.broadcast: dict[Value, frozenset[Value]] = {}  # the lengths of tiles that each length was broadcast from
         self.multiples: dict[int, int] = {}  # what divides each of the launch's scalars
         self.copied_slices: dict[Any, Location] = {}  # where a variable was read that holds a copy of each array
 

@@ -118,6 +118,8 @@ def clip(context: Context, given: Slice, length: Value) -> Clipped:
     if is_exact and found[0] > 0 and start in context.counts:  # the usual slice of a loop, in fewer instructions
         first = build.apply(Op.MIN, build.apply(Op.MAX, start, 0), length)  # a prefetch beyond the loop may wrap
         count = build.apply(Op.MIN, build.sub(length, first), min(most, I32.highest))
+    elif isinstance(start, Constant) and not start.value:
+        first, count = start, _position(context, stop, length)
     else:
         first = _position(context, start, length)
         count = build.apply(Op.MAX, build.sub(_position(context, stop, length), first), 0)

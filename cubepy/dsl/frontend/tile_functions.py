@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cubepy.dsl import intrinsics, mathematics
+from cubepy.dsl import intrinsics, mathematics, tile_intrinsics
 from cubepy.dsl.frontend import arrays, numerics, slices, tile_indexing, tile_products, tiles
 from cubepy.dsl.frontend.comparisons import compare
 from cubepy.dsl.frontend.context import Context
@@ -199,6 +199,20 @@ def _elementwise(context: Context, callee: Any, *operands: Any) -> Tile:
     return tiles.elementwise(context, lambda *elements: context.call(callee, list(elements), {}), *operands)
 
 
+def _as_strided(context: Context, array: Any, offset: Any, shape: Any, strides: Any) -> Tile:
+    sizes = [_length(context, 0, size) for size in items_of(shape) or ()]
+    return tile_indexing.strided(context, arrays.require_array(array, "`as_strided`"), offset, sizes, strides)
+
+
+_INTRINSICS: dict[Any, Callable[..., Any]] = {
+    tile_intrinsics.matmul: tile_products.matmul,
+    tile_intrinsics.arange: _arange,
+    tile_intrinsics.as_strided: _as_strided,
+    tile_intrinsics.copyto: tile_indexing.overwrite,
+    tile_intrinsics.vectorized: _elementwise,
+}
+
+
 def tensor_op_name(callee: Any) -> str:
     """Empty for anything else."""
     return getattr(callee, "__name__", "") if str(getattr(callee, "__module__", "")).startswith(_TENSOR_OPS) else ""
@@ -210,6 +224,8 @@ def find(callee: Any, args: list[Any]) -> tuple[Callable[..., Any], list[Any]] |
         return None
     if callee in _METHODS.values():
         return callee, []
+    if callee in _INTRINSICS:
+        return _INTRINSICS[callee], []
     if (name := tensor_op_name(callee)) in _FUNCTIONS:
         return _FUNCTIONS[name], []
     if callee in _ATOMICS and (Tile in map(type, args[:1]) or any(map(tile_indexing.selects_tile, args[1:2]))):

@@ -155,17 +155,26 @@ def _select(context: Context, array: ArrayView, index: Any, keeps_last: bool = F
     return _Positions(flat, (build.select(is_valid, flat.lengths[0], 0), flat.lengths[1]))
 
 
-def _view(context: Context, array: ArrayView, offset: Value, axes: list[_Axis], is_valid: Value) -> Tile:
+def _view(
+    context: Context, array: ArrayView, offset: Value, axes: list[_Axis], is_valid: Value, is_exact: bool = False
+) -> Tile:
     build = context.build
     rows, columns = [_Axis(build.constant(I32, 0), tiles.one(context), 1), *axes][-2:]
     axis = int(not rows.is_contiguous)
     inner, outer = (columns, rows) if axis else (rows, columns)
     lanes = min(slices.alignment(context, each, {}) for each in (offset, outer.stride, inner.length))
     lengths = build.select(is_valid, rows.length, 0), columns.length
-    access = Access(axis, lanes if inner.is_contiguous else 1)
+    access = Access(axis, lanes if inner.is_contiguous else 1, is_exact=is_exact)
     window = Window(array.memory, offset, (rows.stride, columns.stride), lengths, access)
     value = tiles.read_window(context, window, (rows.greatest, columns.greatest))
     return Tile(value, (rows.length, columns.length), len(axes), frozenset([array.memory]), window)
+
+
+def strided(context: Context, array: ArrayView, offset: Any, sizes: list[tuple[Value, int]], strides: Any) -> Tile:
+    """A view with these lengths and greatest lengths."""
+    steps = [coerce(context, stride, I32) for stride in items_of(strides) or ()]
+    axes = [_Axis(step, *size, getattr(step, "value", 0) == 1) for step, size in zip(steps, sizes, strict=True)]
+    return _view(context, array, coerce(context, offset, I32), axes, context.build.all_of([]), is_exact=True)
 
 
 def load(context: Context, array: ArrayView, index: Any) -> Tile:
@@ -201,6 +210,10 @@ def _write(context: Context, memory: Any, selected: Tile | _Positions, value: An
 
 def store(context: Context, array: ArrayView, index: Any, value: Any) -> None:
     _write(context, array.memory, _select(context, array, index, keeps_last=True), value, None)
+
+
+def overwrite(context: Context, view: Any, value: Any) -> None:
+    _write(context, view.window.memory, view, value, None)
 
 
 def update(context: Context, name: str, array: Any, *rest: Any) -> None:

@@ -90,11 +90,17 @@ def common_shape(shapes: Sequence[Shape]) -> Shape | None:
 def _common_length(context: Context, left: Value, right: Value) -> Value:
     build = context.build
     left_is_one, right_is_one = (build.apply(Op.EQ, length, 1) for length in (left, right))
-    if left is right or (isinstance(right_is_one, Constant) and right_is_one.value):
+    of_left, of_right = (context.broadcast.get(length, frozenset([length])) for length in (left, right))
+    if of_right <= of_left or (isinstance(right_is_one, Constant) and right_is_one.value):
         return left
+    if of_left <= of_right:  # which was checked then
+        return right
     fits = build.apply(Op.OR, build.apply(Op.OR, left_is_one, right_is_one), are_equal(context, left, right))
     require_at_run_time(context, fits, "tiles with axes of length {} and {} do not broadcast", left, right)
-    return build.select(left_is_one, right, left)
+    common = build.select(left_is_one, right, left)
+    if common is not left and common is not right:
+        context.broadcast[common] = of_left | of_right
+    return common
 
 
 def mapped(context: Context, function: Callable[..., Any], operands: Sequence[Any], shape: Shape) -> Value:

@@ -37,3 +37,4 @@ class Access(NamedTuple):
     axis: int  # the one with the smaller stride
     lanes: int  # along it, the elements are in whole, aligned vectors of this many
     atomic: str | None = None
+    is_exact: bool = False  # whether the kernel promises to broadcast no axis of it that was clipped to 1

@@ -98,9 +98,9 @@ class Assignment:
 
     def _factor(self, user: Instruction, k: int) -> Layout | None:
         product, operand = self.plan.products[user], user.args[k]
-        if k in product.residents or k in product.streamed:
+        if k in product.streamed or (k in product.residents and k not in product.computed):
             return None
-        if k not in product.transients:
+        if k == 0 and product.left_layout:
             return product.left_layout
         if operand in self.anchors and self.anchors[operand].covers(product.shapes[k]):
             return self.anchors[operand]

@@ -22,7 +22,7 @@ Pending: TypeAlias = frozenset[tuple[Memory, bool]] | None
 class Cube:
     def __init__(self, build: Builder, plan: Plan) -> None:
         self.build, self.plan = build, plan
-        self.plane_bits = (plan.machine.plane_size or 1).bit_length() - 1
+        self.plane_bits = (plan.plane_size or 1).bit_length() - 1
         self.pending: Pending = frozenset()
         self.uniform: set[Value] = set()  # values that later passes can see to be the same in all units
         self._scratch: dict[tuple[ScalarType, str], Memory] = {}
@@ -120,17 +120,32 @@ class Cube:
         self.touch(memory)
         return self.from_cell(build.load(memory, self.number(0)), value.type)
 
-    def among(self, values: Sequence[Value], bits: Sequence[int], of_first: bool = False) -> list[list[Value]]:
-        """For each value, those of all the units that differ from this one only in `bits`, in order.
+    def of_first(self, values: Sequence[Value], bits: Sequence[int]) -> list[list[Value]]:
+        """As `among`, where the other bits make no difference. So a few units write, and all read the same places."""
+        build, cell, count = self.build, cell_of(values[0].type), 1 << len(bits)
+        numbering = Spread(tuple((bit, 1 << k) for k, bit in enumerate(bits)))
+        at_once, gathered = self.plan.partials // count, []
+        for start in range(0, len(values), at_once):
+            batch = values[start : start + at_once]
+            memory = self.scratch(cell, len(batch) * count, "partials")
+            self.touch(memory, writes=True)
+            with build.when(self.is_owner(Layout(Spread(), numbering))):
+                for k, value in enumerate(batch):
+                    build.store(memory, self.coordinate(numbering, k * count), self.to_cell(value, cell))
+            self.touch(memory)
+            for k, value in enumerate(batch):
+                loaded = (build.load(memory, self.number(k * count + n)) for n in range(count))
+                gathered.append([self.from_cell(each, value.type) for each in loaded])
+        return gathered
 
-        With `of_first`, the other bits make no difference, so every unit reads what the first does.
-        """
+    def among(self, values: Sequence[Value], bits: Sequence[int]) -> list[list[Value]]:
+        """For each value, those of all the units that differ from this one only in `bits`, in order."""
         build, units, cell = self.build, self.plan.units, cell_of(values[0].type)
         if len(bits) == 1 and bits[0] < self.plane_bits and cell is U32:
             lane = build.convert(self.position("UNIT_POS_PLANE"), U32)
             lanes = build.apply(Op.AND, lane, ~(1 << bits[0])), build.apply(Op.OR, lane, 1 << bits[0])
             return [[build.emit(Op.PLANE_SHUFFLE, value.type, (value, each)) for each in lanes] for value in values]
-        first = self.number(0) if of_first else build.apply(Op.AND, self.unit, ~sum(1 << bit for bit in bits))
+        first = build.apply(Op.AND, self.unit, ~sum(1 << bit for bit in bits))
         distances = functools.reduce(lambda found, bit: found + [d + (1 << bit) for d in found], bits, [0])
         at_once, gathered = self.plan.partials // units, []
         for start in range(0, len(values), at_once):

@@ -126,11 +126,17 @@ def balanced(cells: Shape, count: int) -> Shape:
     return down, across
 
 
-def blocked(shape: Shape, units: int) -> Layout:
-    """Each unit holds blocks of up to 4 by 4 sums, so that it uses each operand that it reads several times."""
+def blocked(shape: Shape, units: int, row_units: int | None = None) -> Layout:
+    """Each unit holds blocks of up to 4 by 4 sums, so that it uses each operand that it reads several times.
+
+    With `row_units`, a row is shared by that many neighbouring units, unless there are too few rows for the rest.
+    """
     down, across = balanced(shape, units)
+    if row_units and units // row_units <= power_of_two(shape[0]) and row_units <= power_of_two(shape[1]):
+        down, across = units // row_units, row_units
+    width = min(across, row_units or _PATCH_WIDTH)
     rows, columns = (min(4, power_of_two(-(-size // count))) for size, count in zip(shape, (down, across), strict=True))
     # A plane gets a compact patch, and so reads fewer operands.
-    patch = min(down, _COALESCED // min(across, _PATCH_WIDTH)), min(across, _PATCH_WIDTH)
+    patch = min(down, _COALESCED // width), width
     cell = grid((1, 1), _block(rows, columns), 0, patch)
     return grid(shape, cell, math.prod(patch).bit_length() - 1, (down // patch[0], across // patch[1]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any, cast
 
@@ -30,7 +29,7 @@ from cubepy.dsl.tiles.cube import Cube, Elements
 from cubepy.dsl.tiles.exponentials import use_hardware_exp
 from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.machine import Machine
-from cubepy.dsl.tiles.planning import Plan, Staged
+from cubepy.dsl.tiles.planning import Plan
 from cubepy.dsl.tiles.prefetching import Lookahead
 from cubepy.dsl.tiles.simplifying import simplify
 from cubepy.dsl.types import I32, U32, TileType
@@ -51,11 +50,6 @@ class _Lowering(Rewriter):
         super().__init__(module)
         self.plan, self.assignment, self.cube = plan, assignment, Cube(self.build, plan)
         self.variables: dict[Variable, dict[Any, Variable]] = {}
-        # For each slice that products read from shared memory: where, and along which axis they sum.
-        self.residents: dict[Any, list[tuple[Staged, int]]] = defaultdict(list)
-        for instruction, product in plan.products.items():
-            for k, staged in product.residents.items():
-                self.residents[instruction.args[k]].append((staged, 1 - k))
         self.left_fragments: dict[Instruction, Elements] = {}  # by product, if they could be made ahead of it
         self.prefetched: dict[Instruction, tuple[Lookahead, list[Any]]] = {}
 
@@ -67,7 +61,7 @@ class _Lowering(Rewriter):
         if old in self.prefetched:
             lookahead, fetched = self.prefetched[old]
             fetched += self.fetch(old, lookahead.operands(self, old, is_next=True))
-        elif old in self.residents:
+        elif old in self.plan.stagings:
             self.stage(self.fetch(old, [self.value(arg) for arg in old.args]))
         made = {layout: self.compute(old, layout) for layout in self.assignment.made_in(old)}
         if (own := self.assignment.anchors.get(old)) is not None:
@@ -150,9 +144,13 @@ class _Lowering(Rewriter):
 
     def fetch(self, load: Instruction, window: list[Value]) -> list[Any]:
         """Reads a slice that products will use. Returns the arguments with which to stage it."""
-        uses = self.residents[load]
         return [
-            (staged, *products.fetch(self.cube, staged, load, window), axis, window[3 + axis]) for staged, axis in uses
+            (
+                staged,
+                *products.fetch(self.cube, staged, load, window),
+                {axis: window[3 + axis] for axis in sorted(axes)},
+            )
+            for staged, axes in self.plan.stagings[load].items()
         ]
 
     def stage(self, fetched: list[Any]) -> None:
@@ -180,8 +178,11 @@ class _Lowering(Rewriter):
 
     def index(self, axis: int) -> Value:
         """The last axis of the grid varies fastest."""
-        build, rest = self.build, self.build.convert(self.cube.position("CUBE_POS"), U32)
-        sizes = [build.emit(Op.PARAMETER, U32, detail=SHAPE_PARAMETER + k) for k in range(self.module.geometry.rank)]
+        build, geometry = self.build, self.module.geometry
+        rest = build.convert(self.cube.position("CUBE_POS"), U32)
+        if geometry.is_part:
+            rest = build.add(rest, build.emit(Op.PARAMETER, U32, detail=geometry.scalars - 1))
+        sizes = [build.emit(Op.PARAMETER, U32, detail=SHAPE_PARAMETER + k) for k in range(geometry.rank)]
         for size in reversed(sizes[axis + 1 :]):
             rest = build.apply(Op.QUOTIENT, rest, size)
         if axis:
@@ -213,7 +214,7 @@ class _Lowering(Rewriter):
         NVIDIA's compiler would put the loads off until then."""
         lookahead, fetched = Lookahead(loop), list[Any]()
         # With few registers, those that hold the next operands would make others spill.
-        loads = [load for load in self.residents if load in lookahead.known and self.plan.is_roomy]
+        loads = [load for load in self.plan.stagings if load in lookahead.known and self.plan.is_roomy]
         self.stage([each for load in loads for each in self.fetch(load, lookahead.operands(self, load, is_next=False))])
         self.prefetched.update(dict.fromkeys(loads, (lookahead, fetched)))
         self.cube.pending = None

@@ -73,12 +73,13 @@ def fetch(cube: Cube, staged: Staged, load: Instruction, window: Sequence[Value]
 def _stage(cube: Cube, staged: Staged, operand: Held | Streamed, axis: int, depth: Value, first: Value) -> None:
     build = cube.build
     if isinstance(operand, Held):
-        shared_memory.stage(cube, staged, *operand, axis, depth, getattr(first, "value", first))
+        start = getattr(first, "value", first)
+        shared_memory.stage(cube, staged, *operand, {axis: depth}, _oriented(1 - axis, 0, start))
         return
     window = list(operand.window)
     window[0] = build.add(window[0], build.mul(first, window[1 + axis]))
     window[3 + axis] = build.sub(window[3 + axis], first)
-    shared_memory.stage(cube, staged, *fetch(cube, staged, operand.load, window), axis, window[3 + axis])
+    shared_memory.stage(cube, staged, *fetch(cube, staged, operand.load, window), {axis: window[3 + axis]})
 
 
 def _repeat(
@@ -102,10 +103,13 @@ def _repeat(
 
 
 def multiply(cube: Cube, instruction: Instruction, operands: Sequence[Any], depth: Value, sums: Elements) -> Elements:
-    """`sums` plus the product. An operand that is not resident is `Held`, `Streamed` or `left_fragments`."""
+    """`sums` plus the product. An operand that is not a resident slice is `Held`, `Streamed` or `left_fragments`."""
     build, product = cube.build, cube.plan.products[instruction]
     chunk, end = _chunk_depth(cube, instruction, operands), product.shapes[0][1]
     transients = _chunks(cube, product, operands, chunk)
+    cube.touch(*(product.residents[k].memory for k in product.computed), writes=True)
+    for k in sorted(product.computed):
+        _stage(cube, product.residents[k], operands[k], 1 - k, depth, cube.number(0))
 
     def turn(first: Any, sums: Elements) -> Elements:
         if not isinstance(first, Constant):

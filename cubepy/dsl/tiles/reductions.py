@@ -54,10 +54,10 @@ def reduce(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements,
         partner = build.apply(Op.XOR, build.convert(cube.position("UNIT_POS_PLANE"), U32), 1 << bit)
         totals = [_combined(build, name, own, build.emit(Op.PLANE_SHUFFLE, dtype, (own, partner))) for own in totals]
     for first in range(0, len(far), _BITS_AT_ONCE):
+        bits = far[first : first + _BITS_AT_ONCE]
         is_final = not layout.rows.bits and first + _BITS_AT_ONCE >= len(far) and far[first] >= cube.plane_bits
-        totals = [
-            _tree(build, name, parts) for parts in cube.among(totals, far[first : first + _BITS_AT_ONCE], is_final)
-        ]
+        found = cube.of_first(totals, bits) if is_final else cube.among(totals, bits)
+        totals = [_tree(build, name, parts) for parts in found]
         cube.uniform.update(totals if is_final else ())
     return {(row, 0): total for row, total in zip(layout.rows.offsets, totals, strict=True)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,18 +90,21 @@ def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Va
 
 
 def stage(
-    cube: Cube, staged: Staged, layout: Layout, elements: Elements, axis: int, depth: Value, first: Value | int = 0
+    cube: Cube, staged: Staged, layout: Layout, elements: Elements, depths: dict[int, Value], corner: Corner = (0, 0)
 ) -> None:
-    """An operand of a product from `first` along `axis`, with zeros beyond its depth."""
-    build, corner = cube.build, (0, first) if axis else (first, 0)
+    """An operand of products from `corner` on, with zeros beyond its depth along each axis that one of them sums."""
+    build, vectors = cube.build, _vectors(cube, staged, layout, elements, corner)
 
-    def mask(place: Place, vector: Value) -> Value:
+    def mask(axis: int, place: Place, vector: Value) -> Value:
         offsets = (place[axis] + k * (axis == staged.axis) for k in itertools.count())
-        pairs = zip(offsets, build.lanes(vector), strict=False)
-        return build.construct([build.select(cube.is_before(layout[axis], at, depth), lane, 0) for at, lane in pairs])
+        tests = (cube.is_before(layout[axis], at, depths[axis]) for at in offsets)
+        return build.construct(
+            [build.select(test, lane, 0) for lane, test in zip(build.lanes(vector), tests, strict=False)]
+        )
 
-    is_edge = build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), first))
-    vectors = _at_edges(cube, is_edge, _vectors(cube, staged, layout, elements, corner), mask)
+    for axis, depth in depths.items():
+        is_edge = build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), corner[axis]))
+        vectors = _at_edges(cube, is_edge, vectors, functools.partial(mask, axis))
     _write(cube, staged, layout, vectors, corner)
 
 

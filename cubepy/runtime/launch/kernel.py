@@ -251,13 +251,13 @@ class Launcher:
     def _parts(self, queue: Queue, arrays: list[Any]) -> list[Launcher]:
         """Launchers for ranges of its cubes, if all of them would take too long for one submission."""
         work, (token, cubes, *shape) = metadata.for_launch(self._metadata, arrays, is_direct=False), self._scalars
-        most = highest(cubes)
-        if not isinstance(self._layout, tuple) or (step := queue.pace.cubes_at_once(work, most)) >= most:
+        most, whole = highest(cubes), Geometry(self._layout) if isinstance(self._layout, tuple) else self._layout
+        if isinstance(whole, int) or whole.is_part or (step := queue.pace.cubes_at_once(work, most)) >= most:
             return []
         parts, flops, traffic = [], highest(work.flops) // most, highest(work.bytes) // most
         for first in range(0, most, step):
             count = minimum(step, maximum(0, cubes - first))
-            part = Launcher(self._kernel, Geometry(self._layout, is_part=True), [token, count, *shape, first])
+            part = Launcher(self._kernel, dataclasses.replace(whole, is_part=True), [token, count, *shape, first])
             part._metadata = work._replace(flops=flops * count, bytes=traffic * count)
             parts.append(part)
         return parts

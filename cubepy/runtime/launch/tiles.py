@@ -31,7 +31,7 @@ def aligned(geometry: TileGeometry, arrays: Sequence[Any]) -> TileGeometry:
     alignments = tuple(
         next((n for n in _ALIGNMENTS if shape and always_equal(shape[-1] % n, 0)), 1) for shape in shapes
     )
-    return TileGeometry(geometry.cube, geometry.rank, alignments=alignments)
+    return TileGeometry(geometry.cube, geometry.rank, geometry.is_part, alignments=alignments)
 
 
 def _machine(label: str, limits: Limits, features: Sequence[str]) -> Machine:
