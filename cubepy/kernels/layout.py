@@ -113,6 +113,7 @@ class Arrangement(NamedTuple):
 
     inputs: tuple[Shape | None, ...]
     result: Shape | None
+    results: tuple[Shape | None, ...] = ()  # instead, if it has several
 
 
 class View(NamedTuple):

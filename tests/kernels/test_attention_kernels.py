@@ -83,6 +83,11 @@ def test_a_cache_is_read_only_as_far_as_it_is_filled(library_device, rng, querie
     require_cached(rng, queries, cb.f32)
 
 
+@pytest.mark.parametrize(("queries", "features", "kernel"), [(1, 256, "decode"), (19, 6, "block")])
+def test_a_cache_with_many_features_or_odd_ones(vulkan, rng, queries, features, kernel):
+    assert f"{kernel}_attention" in require_cached(rng, queries, cb.f32, features)
+
+
 @pytest.mark.parametrize(
     ("queries", "method"), [(1, decode.Tiling(256, 16, 8)), (19, registers.Tiling(4)), (19, tiles.Tiling(8))], ids=str
 )

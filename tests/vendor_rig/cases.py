@@ -59,9 +59,15 @@ def _assumed_layout(driver, kinds, k):
     return FragmentLayout.inferred(kinds[k], [range(lane, size, lanes) for lane in range(lanes)]) if k else None
 
 
-def _launch_tiles(launcher, *arguments):
+def _with_tiles(run, *arguments):
     with mock.patch("cubepy.runtime.launch.tiles._probe", _assumed_layout):
-        _launch(launcher, *arguments)
+        run(*arguments)
+
+
+def _train_attention(dtype, features, dropout_p):
+    operands = [cb.tensor(np.zeros((1, 8, 1024, features), dtype), requires_grad=True) for _ in range(3)]
+    grads = F.scaled_dot_product_attention(*operands, dropout_p=dropout_p, is_causal=True).sum().backward()
+    cb.realize(*(grads[x] for x in operands))
 
 
 def _load_exported(profile, model, *example):
@@ -105,9 +111,20 @@ _TILES = {
     },
     "attention": (tiles.attend.tiles(2, 4), *[_HEADS] * 4, 64),
 }
+# Features, and the rate of dropout.
+_TRAINED = {"attention64": (64, 0), "attention128": (128, 0), "attention256": (256, 0), "dropout64": (64, 0.1)}
 
 CASES = {
-    **{f"tiles/{name}": (None, functools.partial(_launch_tiles, *launch)) for name, launch in _TILES.items()},
+    **{f"tiles/{name}": (None, functools.partial(_with_tiles, _launch, *launch)) for name, launch in _TILES.items()},
+    **{
+        f"training/{name}/{dtype}-{profile or 'native'}": (
+            profile,
+            functools.partial(_with_tiles, _train_attention, _DTYPES[dtype], *settings),
+        )
+        for profile in (None, "portable")
+        for name, settings in _TRAINED.items()
+        for dtype in _DTYPES
+    },
     **{
         f"{name}/{dtype}/{profile or 'native'}": (profile, functools.partial(_run_op, _DTYPES[dtype], *op))
         for profile in (None, "portable", "mobile")
@@ -126,6 +143,8 @@ CASES = {
     },
     "bundle/maxima/portable": (None, functools.partial(_load_exported, "portable", _maxima, np.zeros(1024, np.int32))),
 }
+# Those of training take minutes, so they must be named.
+USUAL = tuple(name for name in CASES if not name.startswith("training/"))
 # For a GPU under qemu, unless cases are named.
 SAMPLE = (
     "matmul/f32/native", "matmul/f16/mobile", "conv/f32/portable", "attention64/f16/native", "gemv/f16/native",

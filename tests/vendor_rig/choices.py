@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.kernels.forcing import for_hardware
 from tests.kernels.test_other_gpus import WITH_FRAGMENTS
 from tests.vendor_rig import table
 from tests.vendor_rig.gpus import GPUS, ROOT, command_on
@@ -36,7 +37,21 @@ def test_first_choices_spill_nothing_and_are_not_tiny(name):
 def test_the_tutorials_tile_kernels_spill_nothing(name):
     rows = table.compile_on(name, ["tiles/*"])
     spilled = {row["case"] for row in rows if row["loop_scratch"]}
-    assert spilled == ({"tiles/attention"} if name in ("xe-lp", "arc", "xe2") else set()), table.render(rows)
+    assert not spilled, table.render(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        *((name, "training/attention64/f16-native") for name in ("arc", "xe2")),
+        *(for_hardware(name, "training/*-native") for name in GPUS if not GPUS[name].is_emulated),
+    ],
+)
+def test_attentions_tile_kernels_spill_nothing(name, cases):
+    rows = table.compile_on(name, [cases])
+    assert not table.failures(rows), "\n".join(table.failures(rows))
+    assert any(row["kernel"] == "key_value_gradients" for row in rows)
+    assert not any(row["loop_scratch"] for row in rows), table.render(rows)
 
 
 @pytest.mark.parametrize(("name", "posed"), [("rdna3", "rdna3"), ("rdna4", "rdna3"), ("arc", "arc"), ("xe2", "xe2")])

@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.vendor_rig.cases import CASES, SAMPLE
+from tests.vendor_rig.cases import CASES, SAMPLE, USUAL
 from tests.vendor_rig.gpus import GPUS, ROOT, command_on
 
 _TIMEOUT_SECONDS = 1800
@@ -29,7 +29,7 @@ def matching(names, patterns):
 
 
 def compile_on(gpu, patterns=(), dump=None, has_workaround=True):
-    cases = list(dict.fromkeys(matching(CASES, patterns or (SAMPLE if GPUS[gpu].is_emulated else ["*"]))))
+    cases = list(dict.fromkeys(matching(CASES, patterns or (SAMPLE if GPUS[gpu].is_emulated else USUAL))))
     with tempfile.TemporaryDirectory() as scratch:
         python, environment = command_on(gpu, Path(scratch))
         result = Path(scratch, "rows.json")

@@ -10,8 +10,10 @@ import math
 from typing import Any
 
 from cubepy.backends.driver import Limits
-from cubepy.kernels.attention import decode as decode
-from cubepy.kernels.attention.problem import Method, Problem, describe, has_tokens_first
+from cubepy.dsl.types import F32
+from cubepy.kernels.attention import decode, forward
+from cubepy.kernels.attention.gradients import operand_orders
+from cubepy.kernels.attention.problem import Method, Problem, describe, order_like
 from cubepy.kernels.heuristics import attention as heuristics
 from cubepy.kernels.heuristics.occupancy import limits_of, usual_cube_size
 from cubepy.kernels.layout import Arrangement, View
@@ -20,29 +22,39 @@ from cubepy.runtime.sizes.ranges import by_range
 from cubepy.runtime.sizes.symbols import lowest
 from cubepy.runtime.tuning import bucket, choose
 
-MAX_FEATURES = 128  # beyond which a query's sums do not fit in registers
+MAX_FEATURES = 256
 _SHORT = 16  # tokens, below which variable lengths share a kernel
-_TOKENS_FIRST = (0, 2, 1, 3)
 
 
 def arrange(*given: Any) -> Arrangement:
-    """Features must lie in whole, aligned vectors."""
-    *layouts, _ = given
-    aligned = [layout.longest_run(3) > 1 for layout in layouts[:3]]
-    orders = [None if is_aligned else (0, 1, 2, 3) for is_aligned in aligned] + [None] * len(layouts[3:])
-    # A query that is not aligned arrives as a dense copy.
-    return Arrangement(tuple(orders), _TOKENS_FIRST if aligned[0] and has_tokens_first(layouts[0]) else None)
+    return Arrangement((*operand_orders(given[:3]), *[None] * len(given[3:-1])), order_like(given[0]))
+
+
+def arrange_with_statistics(*given: Any) -> Arrangement:
+    inputs, result, _ = arrange(*given)
+    return Arrangement(inputs, None, (result, None))
 
 
 def attend(query: View, key: View, value: View, *rest: Any) -> Dense:
     """Each is `(batch, heads, length, features)`. Then come the others that `describe` takes, and the `Scoring`."""
+    return _attend((), query, key, value, *rest)
+
+
+def attend_with_statistics(query: View, *rest: Any) -> tuple[Dense, Dense]:
+    statistics = Dense.empty(query.data.stream, F32, (2 * math.prod(query.layout.shape[:3]),))
+    return _attend((statistics,), query, *rest), statistics
+
+
+def _attend(statistics: tuple[Any, ...], query: View, key: View, value: View, *rest: Any) -> Dense:
     size = math.prod(query.layout.shape[:3]) * value.layout.shape[3]
     out = Dense.empty(query.data.stream, query.data.dtype, (size,))
-    problem = describe(out, query, key, value, rest[:-1], rest[-1])
+    problem = describe(out, query, key, value, rest[:-1], rest[-1])._replace(statistics=statistics)
     features, extras = (problem.key.features, problem.value.features), (len(problem.masks), len(problem.lasts))
 
     def choose_at(_: int, is_decoding: bool, typical: Problem) -> Method | None:
         sizes = typical.batch * typical.heads, typical.query.length, typical.key.length
+        if heuristics.needs_tiles(typical, is_decoding):
+            return forward.Tiling(heuristics.blocks(typical, features[1]))
         if is_decoding and sizes[1] > decode.MAX_QUERIES:  # only the number of keys is typical
             return heuristics.decode_tiling(typical, usual_cube_size(out), limits_of(out))
         key_of_kind = out.dtype.name, *map(bucket, sizes), features, problem.is_causal, extras

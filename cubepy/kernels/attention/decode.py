@@ -49,13 +49,18 @@ def own_quad(heads: Heads, batch: int, head: int, token: int, quad: int) -> Any:
 
 @func
 def numbers_at(array: Array[f32], first_quad: int, count: int) -> Any:
+    if count < QUAD:
+        return tuple(array[first_quad * QUAD + n] for n in range(count))
     return tuple(number for n in range(count // QUAD) for number in array.vectors(QUAD)[first_quad + n])
 
 
 @func
-def store_result(problem: Problem, task: int, quad: int, sums: Any, total: float) -> None:
-    at = problem.result_row(*unravel(task, (0, problem.heads, problem.query.length))) // QUAD + quad
+def store_result(problem: Problem, task: int, quad: int, sums: Any, reference: float, total: float) -> None:
+    batch, head, token = unravel(task, (0, problem.heads, problem.query.length))
+    at = problem.result_row(batch, head, token) // QUAD + quad
     problem.out.vectors(QUAD)[at] = vector_type(problem.out.dtype, QUAD)(sums * share_of_total(total))
+    if quad == 0:
+        problem.keep(batch, head, token, reference, total)
 
 
 @func
@@ -111,7 +116,7 @@ def decode_attention(
         total = fold(numbers_at(totals, 0, groups), SUM)
         sums = fold(tuple(exchanged[other * group_size + quad] for other in range(groups)), SUM)
         if splits == 1:
-            store_result(problem, task, quad, sums, total)
+            store_result(problem, task, quad, sums, peak, total)
         else:
             partial[0].vectors(QUAD)[CUBE_POS * (quads + 1) + quad] = sums
             if quad == 0:
@@ -129,4 +134,4 @@ def merge_attention(problem: Problem, partial: Array[f32], splits: Const[int]) -
     for start, end in zip(starts, ends, strict=True):
         share = weight(end[0], peak)
         total, sums = fma(end[1], share, total), fma(partial.vectors(QUAD)[start + quad], share, sums)
-    store_result(problem, task, quad, sums, total)
+    store_result(problem, task, quad, sums, peak, total)

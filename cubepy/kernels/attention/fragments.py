@@ -235,6 +235,9 @@ def fragment_attention(whole: Problem, tiling: Const[Tiling]) -> None:
             pass_sums(sums, scores, _scale, (shrink,), True, tiling)
 
     add_values(sums, weights, staged, values_start, tiling)
-    factor = share_of_total(over_group(total, add, tiling))
+    total = over_group(total, add, tiling)
+    if member == 0 and part == 0:
+        problem.keep(batch, head, top + row, reference, total)
+    factor = share_of_total(total)
     first_result = problem.result_row(batch, head, top + row) * tiling.parts + part * value.features
     pass_sums(sums, scores, _store, (factor, problem.out, first_result, top + row < query.length), False, tiling)

@@ -10,8 +10,9 @@ from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
 from cubepy.dsl.mathematics import maximum
+from cubepy.dsl.tile_intrinsics import as_strided
 from cubepy.dsl.types import F16
-from cubepy.kernels.layout import QUAD, Layout, Strided, View, read_run, strided
+from cubepy.kernels.layout import QUAD, Layout, Shape, Strided, View, read_run, strided
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import Launcher
 from cubepy.runtime.profiling.metadata import described
@@ -20,12 +21,24 @@ LOG2_E = math.log2(math.e)
 # What a mask's huge constant becomes in f16, with room for a score to be added; and what attention takes that for.
 # A row that is all masked then has equal weights, as it has in f32.
 HALF_MASKED, WIDE_MASKED = -64000.0, -1e30
+_TOKENS_FIRST = (0, 2, 1, 3)
 
 
 class Scoring(NamedTuple):
     scale: float
     is_causal: bool
     is_cached: bool = False  # whether the last operand has the place of each row's last key
+    dropout: float = 0.0  # if there is any, the last operand has the three words of a random draw
+
+    @property
+    def scale_of_kept(self) -> float:
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+class Dropout(NamedTuple):
+    seeds: Strided
+    rate: f32
+    scale: f32  # of the weights that are kept
 
 
 class Heads(NamedTuple):
@@ -51,6 +64,22 @@ class Heads(NamedTuple):
     def read(self, row: int, feature: int, dtype: Any) -> Any:
         return read_run(self.data, self.run, row + feature // self.run, dtype)
 
+    @func
+    def part(self, batch: int, head: int, first: int, count: int, number: int, width: int) -> Any:
+        """A tile of some tokens, with one of the parts into which `width` cuts their features."""
+        start = number * width if width < self.features else 0
+        shape = (
+            min(self.length - first, count),
+            width if self.features % width == 0 else min(self.features - start, width),
+        )
+        # These are multiples of a run, which the compiler has to see in order to load vectors.
+        offset, stride = self.row(batch, head, first) * self.run + start, self.strides[2] // self.run * self.run
+        return as_strided(self.data, offset, shape, (stride, 1))
+
+    @func
+    def tile(self, batch: int, head: int, first: int, count: int) -> Any:
+        return self.part(batch, head, first, count, 0, self.features)
+
 
 class Problem(NamedTuple):
     out: Array[Any]
@@ -64,6 +93,10 @@ class Problem(NamedTuple):
     scale: f32
     is_causal: Const[bool]
     has_tokens_first: Const[bool]  # whether `out` is `(batch, queries, heads, features)`
+    dropouts: tuple[Dropout, ...] = ()  # none or one
+    # The same, for a backward pass: `(batch, heads, 2, queries)`, with each query's reference and 1 over its total. One
+    # logsumexp would not do, since a mask's huge constant leaves no bits for the total.
+    statistics: tuple[Array[f32], ...] = ()
 
     def in_quads(self) -> Problem:
         query, key, value = (heads._replace(run=QUAD) for heads in (self.query, self.key, self.value))
@@ -72,9 +105,9 @@ class Problem(NamedTuple):
     def cubes(self, queries_each: int) -> int:
         return self.batch * self.heads * -(-self.query.length // queries_each)
 
-    def described(self, launcher: Launcher, tiling: str) -> Launcher:
+    def described(self, launcher: Launcher, tiling: str, products: int = 2) -> Launcher:
         sizes = self.batch, self.heads, self.query.length, self.key.length
-        flops = 2 * math.prod(sizes) * (self.key.features + self.value.features)
+        flops = products * math.prod(sizes) * (self.key.features + self.value.features)
         return described(launcher, flops, "{}x{}x{}x{}, " + tiling, sizes=sizes)
 
     @func
@@ -97,10 +130,8 @@ class Problem(NamedTuple):
             is_seen &= key <= self.own_key(query)
         for mask in self.masks:
             found = mask.at(batch, head, min(query, self.query.length - 1), min(key, self.key.length - 1))
-            if mask.data.dtype is F16:
-                score += WIDE_MASKED if f32(found) == HALF_MASKED else f32(found)
-            elif mask.data.dtype.is_float:
-                score += f32(found)
+            if mask.data.dtype.is_float:
+                score += added_by(found, mask.data.dtype)
             else:
                 is_seen &= found
         return score if is_seen else -math.inf
@@ -115,11 +146,37 @@ class Problem(NamedTuple):
             return ((batch * self.query.length + query) * self.heads + head) * self.value.features
         return ((batch * self.heads + head) * self.query.length + query) * self.value.features
 
+    @func
+    def result(self) -> Heads:
+        queries, features = self.query.length, self.value.features
+        strides = (features, self.heads * features) if self.has_tokens_first else (queries * features, features)
+        run = math.gcd(features, 2 * QUAD)
+        return Heads(self.out, 0, (self.heads * queries * features, *strides), queries, features, run, 1)
+
+    @func
+    def keep(self, batch: int, head: int, query: int, reference: float, total: float) -> None:
+        for statistics in self.statistics:
+            if query < self.query.length:
+                at = (batch * self.heads + head) * 2 * self.query.length + query
+                statistics[at], statistics[at + self.query.length] = reference, share_of_total(total)
+
+    @func
+    def made_up(self, kept: Any) -> Any:
+        """Scaled to make up for what dropout took."""
+        for dropout in self.dropouts:
+            kept = kept * dropout.scale
+        return kept
+
 
 class Method(Protocol):
     """A kernel with its settings."""
 
     def launch(self, problem: Problem) -> None: ...
+
+
+@func
+def added_by(mask: float, dtype: Any) -> Any:
+    return WIDE_MASKED if dtype is F16 and f32(mask) == HALF_MASKED else f32(mask)
 
 
 @func
@@ -143,23 +200,28 @@ def share_of_total(total: float) -> Any:
 LOWEST = -3.4028234663852886e38  # the reference of a query that has seen no key
 
 
-def has_tokens_first(query: Layout) -> bool:
+def order_like(operand: Layout) -> Shape | None:
     """The result lies as a projection gave the query, and so as the projection after it reads."""
-    return not query.is_dense
+    return _TOKENS_FIRST if operand.longest_run(3) > 1 and not operand.is_dense else None
 
 
-def _heads(view: View, query_heads: int) -> Heads:
+def heads_of(view: View, query_heads: int) -> Heads:
     shape, strides, offset = view.layout
     group = 1 if shape[1] == query_heads else query_heads // shape[1]
     return Heads(view.array, offset, strides[:3], shape[2], shape[3], view.longest_run(3), group)
 
 
 def describe(out: Dense, query: View, key: View, value: View, others: Sequence[View], scoring: Scoring) -> Problem:
-    """The others are a mask, if there is one, and then a cache's lasts, if there is one."""
+    """The others are a mask, if there is one, and then a cache's lasts or dropout's seeds."""
     batch, heads, queries, _ = query.layout.shape
-    count, scores = len(others) - scoring.is_cached, (batch, heads, queries, key.layout.shape[2])
+    count, scores = (
+        len(others) - bool(scoring.is_cached or scoring.dropout),
+        (batch, heads, queries, key.layout.shape[2]),
+    )
     masks = tuple(strided(view, scores) for view in others[:count])
-    lasts = tuple(strided(view, (batch,)) for view in others[count:])
-    operands = _heads(query, heads), _heads(key, heads), _heads(value, heads)
-    settings = scoring.scale, scoring.is_causal, has_tokens_first(query.layout)
-    return Problem(cast("Array[Any]", out), *operands, masks, lasts, batch, heads, *settings)
+    lasts = tuple(strided(view, (batch,)) for view in others[count:] if scoring.is_cached)
+    rate = scoring.dropout
+    dropouts = tuple(Dropout(strided(view), rate, scoring.scale_of_kept) for view in others[count:] if rate)
+    operands = heads_of(query, heads), heads_of(key, heads), heads_of(value, heads)
+    settings = scoring.scale, scoring.is_causal, order_like(query.layout) is not None
+    return Problem(cast("Array[Any]", out), *operands, masks, lasts, batch, heads, *settings, dropouts)

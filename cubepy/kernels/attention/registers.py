@@ -84,6 +84,8 @@ def merge(
         peak = greater(statistics[0, member * across + own], peak)
     for member in range(group_size):
         total += statistics[1, member * across + own] * weight(statistics[0, member * across + own], peak)
+    if across > UNIT_POS:
+        problem.keep(batch, head, first + own, peak, total)
     factor = weight(reference, peak) * share_of_total(total)
     for start in unroll(range(0, len(sums), MERGED)):
         count = min(MERGED, len(sums) - start)

@@ -114,6 +114,8 @@ def tiled_attention(whole: Problem, tiling: Const[Tiling]) -> None:
     for other in range(size):
         total += exchanged[group * size + other]
     for i, own_total in enumerate(tuple(total)):
+        if member == 0:
+            problem.keep(batch, head, top + group * QUAD + i, reference[i], own_total)
         if member == own_quad and top + group * QUAD + i < query.length:
             at = problem.result_row(batch, head, top + group * QUAD + i) // QUAD + member
             problem.out.vectors(QUAD)[at] = vector_type(problem.out.dtype, QUAD)(sums[i] * share_of_total(own_total))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from cubepy.backends.driver import Limits
 from cubepy.dsl.types import F16
 from cubepy.kernels.attention import decode, fragments, registers, tiles
+from cubepy.kernels.attention.blocks import Blocks
 from cubepy.kernels.attention.problem import Method, Problem
 from cubepy.kernels.heuristics.occupancy import (
     has_registers,
@@ -15,12 +18,51 @@ from cubepy.kernels.heuristics.occupancy import (
 )
 from cubepy.kernels.layout import QUAD
 from cubepy.kernels.matmul.fragments import LANES, largest_fragment
+from cubepy.runtime.arrays import Dense
+from cubepy.runtime.launch.tiles import machine_of
 
+FEW_QUERIES = 16  # which would leave most of a tile idle, and whose scores take about the memory of the keys
 FRAGMENT_SHAPES = ((4, 2), (2, 4))  # planes and fragments of keys, with the most queries first
 _LEAN_SHAPE, _MOST_PARTS = (8, 1), 4  # where registers are too few for those
 _TILED_GROUPS = (8, 16, 32)
 _SMALLEST_DECODE_GROUP = 16
 _FEWEST_SPLITS, _MOST_SPLITS = 8, 32
+_ROWS, _WIDEST, _FEWEST_SUMS = 64, 128, 2048  # of the results of a cube, in tiles
+_MOST_HELD = 128  # features, beyond which a query's sums do not fit in a unit's registers
+
+
+def needs_tiles(problem: Problem, is_decoding: bool) -> bool:
+    """The other kernels have no dropout, and hold a few whole quads of features."""
+    sizes = problem.key.features, problem.value.features
+    return bool(problem.dropouts) or any(size % QUAD or (size > _MOST_HELD and not is_decoding) for size in sizes)
+
+
+def _most_sums(problem: Problem) -> int:
+    """That a cube of a tile kernel holds beside its scores, with no spills in the vendor rig."""
+    registers = machine_of(cast(Dense, problem.out).stream.queue).registers
+    return _FEWEST_SUMS * (4 if registers > 128 else 2 if registers > 64 else 1)
+
+
+def joins_gradients(problem: Problem) -> bool:
+    """Whether one kernel gives those of the keys and the values, which saves one product in five."""
+    return 2 * _ROWS * power_of_two_from(problem.key.features) <= _most_sums(problem)
+
+
+def _on_matrix_units(problem: Problem) -> bool:
+    return problem.out.dtype is F16 and machine_of(cast(Dense, problem.out).stream.queue).fragment is not None
+
+
+def blocks(problem: Problem, features: int, results: int = 1) -> Blocks:
+    """For a tile kernel with so many results of that many features. None of these choices was timed."""
+    most = _most_sums(problem)
+    parts = -(-features // min(_WIDEST, 2 * most // _ROWS))
+    width = features if parts == 1 else -(-features // (16 * parts)) * 16
+    side = _ROWS if most > _FEWEST_SUMS else _ROWS // 2
+    rows = min(side, most // power_of_two_from(width))
+    depth = max(problem.key.features, problem.value.features)
+    if _on_matrix_units(problem):  # whose units also hold their operands
+        return Blocks(rows, 64 if 2 * results * depth * _ROWS <= most else 32, width)
+    return Blocks(rows, side, width)
 
 
 def choose(problem: Problem, cube_size: int, limits: Limits) -> Method:

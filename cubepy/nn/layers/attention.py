@@ -5,11 +5,13 @@ from __future__ import annotations
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.kernels.attention.problem import Scoring
 from cubepy.kernels.layout import Shape
+from cubepy.nn.arguments import as_probability
 from cubepy.nn.layers.dropout import dropout
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.arithmetic import common_shape
-from cubepy.tensors.ops.attention import attend, leading_axes, repeated, wide_weights
+from cubepy.tensors.ops.attention import attend
 from cubepy.tensors.ops.checks import require_tensor
+from cubepy.tensors.ops.composed_attention import leading_axes, repeated, wide_weights
 
 
 def require_mask(name: str, mask: Tensor) -> None:
@@ -38,10 +40,10 @@ def attention(
     scale: float | None = None,
     need_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The result and the weights. These take memory only if they are needed, or dropped out."""
+    """The result and the weights. These take memory only if they are needed."""
     scoring = Scoring(max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal))
-    if not need_weights and dropout_p == 0:
-        return attend(query, key, value, masks, scoring), None
+    if not need_weights:
+        return attend(query, key, value, masks, scoring._replace(dropout=as_probability(dropout_p))), None
     weights = dropout(wide_weights(query, key, masks, scoring).astype(query.dtype), dropout_p)
     return weights @ repeated(value, query), weights
 

@@ -18,8 +18,8 @@ from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import recording
 from cubepy.tensors.handle import active_mode
 from cubepy.tensors.jit.tracing import expect_constant
-from cubepy.tensors.ops.attention import causal_mask
 from cubepy.tensors.ops.checks import as_integer, require_tensor
+from cubepy.tensors.ops.composed_attention import causal_mask
 from cubepy.tensors.ops.creation import zeros
 from cubepy.tensors.ops.distributions import normal, uniform
 from cubepy.tensors.ops.joining import concat, pad

@@ -1,103 +1,33 @@
-"""Attention, composed of other ops and as one primitive."""
+"""Attention as one primitive, and its gradients as three. None of them stores the scores."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cubepy.dsl.mathematics import exp, where
-from cubepy.dsl.types import F16, F64, HostArray, widened
+from cubepy.dsl.mathematics import where
+from cubepy.dsl.types import F16, F32, F64, U32, HostArray
 from cubepy.kernels import attention as kernels
+from cubepy.kernels.attention import gradients
 from cubepy.kernels.attention.problem import HALF_MASKED, WIDE_MASKED, Scoring
-from cubepy.kernels.layout import Shape
+from cubepy.kernels.heuristics.attention import FEW_QUERIES
+from cubepy.kernels.layout import QUAD
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import always_equal, highest, proving
-from cubepy.tensors.graph import Launching
-from cubepy.tensors.ops import filling, reductions, views
+from cubepy.tensors.autodiff.backward import recording
+from cubepy.tensors.graph import Launching, MultiResult
+from cubepy.tensors.jit.functionalization import live
+from cubepy.tensors.ops import composed_attention as composed
+from cubepy.tensors.ops import filling, randomness, views
 from cubepy.tensors.ops.arithmetic import common_shape
-from cubepy.tensors.ops.creation import flat_index
-from cubepy.tensors.ops.joining import repeat
-from cubepy.tensors.tensor import Tensor, apply
-
-
-def _group(x: Tensor, query: Tensor) -> int:
-    """How many of the query's heads share each of a key's or a value's, unless broadcasting sees to that."""
-    if min(x.ndim, query.ndim) < 3 or highest(x.shape[-3]) < 2 or always_equal(x.shape[-3], query.shape[-3]):
-        return 1
-    return query.shape[-3] // x.shape[-3] if 1 < x.shape[-3] < query.shape[-3] else 1
-
-
-def leading_axes(x: Tensor, query: Tensor) -> Shape:
-    """Those of a key or a value, as if its heads were repeated for their groups."""
-    return x.shape[:-2] if _group(x, query) == 1 else (*x.shape[:-3], query.shape[-3])
-
-
-def repeated(x: Tensor, query: Tensor) -> Tensor:
-    return x if (group := _group(x, query)) == 1 else repeat(x, group, axis=-3)
-
-
-def causal_mask(queue: Queue, queries: int, keys: int) -> Tensor:
-    """True where query `i` may see key `j`, which is for `j <= i`."""
-    return flat_index(queue, (keys,)) <= flat_index(queue, (queries, 1))
-
-
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    """A row that is all masked gives zeros. The NaN of a plain softmax would spread to every gradient."""
-    if not highest(scores.shape[-1]):
-        return scores
-    peak = reductions.extreme_or_neutral(reductions.MAX, scores.detach(), (scores.ndim - 1,), True)
-    weights: Tensor = exp(scores - where(peak == -math.inf, 0, peak))
-    total = weights.sum(-1, keepdims=True)
-    return weights / (total + (total == 0).astype(total.dtype))
-
-
-def _wide_mask(mask: Tensor) -> Tensor:
-    wide = mask.astype(widened(mask.dtype))
-    return where(wide == HALF_MASKED, WIDE_MASKED, wide) if mask.dtype is F16 else wide
-
-
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    return where(mask, scores, -math.inf) if mask.dtype.is_bool else scores + _wide_mask(mask).astype(scores.dtype)
-
-
-def wide_weights(query: Tensor, key: Tensor, masks: Sequence[Tensor], scoring: Scoring) -> Tensor:
-    """How much each query takes from each key. Scores have at least 32 bits, since those of halves overflow."""
-    wide = widened(query.dtype)
-    scores = query.astype(wide) @ repeated(key, query).astype(wide).mT * scoring.scale
-    for mask in masks:
-        scores = _masked(scores, mask)
-    if scoring.is_causal:
-        scores = _masked(scores, causal_mask(query._node.queue, query.shape[-2], key.shape[-2]))
-    return _softmax_or_zeros(scores)
-
-
-def _gradient(grad: Tensor, result: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """The weights are computed again, so they take memory for one layer at a time."""
-    *masks, scoring = rest
-    if scoring.is_cached:
-        lasts = masks.pop()
-        key, value = filling.filled(key, lasts), filling.filled(value, lasts)
-        visible = filling.visible(lasts, query.shape[2] if scoring.is_causal else 1, key.shape[2])
-        weights = wide_weights(query, key, [*masks, visible], Scoring(scoring.scale, False))
-    else:
-        weights = wide_weights(query, key, masks, scoring)
-    of_weights = (grad @ repeated(value, query).mT).astype(weights.dtype)
-    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True))
-    scaled = (of_scores * scoring.scale).astype(query.dtype)
-    return (
-        lambda: scaled @ repeated(key, query),
-        lambda: _by_group(scaled.mT @ query, key),
-        lambda: _by_group(weights.astype(value.dtype).mT @ grad, value),
-        *(lambda mask=mask: views.sum_to(of_scores, mask.shape).astype(mask.dtype) for mask in masks),
-        *[None] * scoring.is_cached,
-    )
-
-
-def _by_group(grad: Tensor, x: Tensor) -> Tensor:
-    return grad if grad.shape == x.shape else grad.reshape(*x.shape[:2], -1, *x.shape[2:]).sum(2)
+from cubepy.tensors.ops.composed_attention import group_of, leading_axes
+from cubepy.tensors.ops.creation import flat_index, zeros_like
+from cubepy.tensors.ops.joining import concat
+from cubepy.tensors.tensor import Tensor, apply, apply_multiple
 
 
 def _attend_in_numpy(query: HostArray, key: HostArray, value: HostArray, *rest: Any) -> HostArray:
@@ -129,10 +59,63 @@ ATTENTION = Launching(
     "attention",
     result=lambda query, key, value, *_: ((*query.shape[:3], value.shape[3]), query.dtype),
     numpy=_attend_in_numpy,
-    gradient=_gradient,
+    gradient=composed.gradient,
     launch=kernels.attend,
     arrange=kernels.arrange,
 )
+
+
+def _gradients(grads: dict[int, Tensor], results: list[Tensor], *inputs: Any) -> tuple[Any, ...]:
+    (result, statistics), (*operands, scoring), grad = results, inputs, grads[0]
+    if recording.get():  # the kernels' results have no gradients of their own
+        return composed.gradient(grad, result, *inputs)
+    means = (grad.astype(F32) * result.astype(F32)).sum(-1)
+    given = [grad, concat([statistics, means[:, :, None]], 2), *operands]
+    pair = functools.cache(lambda: apply_multiple(_OF_KEYS_AND_VALUES, given, scoring))
+
+    def of_mask() -> Tensor:
+        """What is added to all of a query's scores changes none of its weights."""
+        is_flat = always_equal((1, *operands[3].shape)[-1], 1)
+        return zeros_like(operands[3]) if is_flat else apply(_OF_MASK, given, scoring)
+
+    parts = lambda: apply(_OF_QUERY, given, scoring), lambda: pair()[0], lambda: pair()[1], of_mask, None
+    return parts[: len(operands)]
+
+
+def _with_statistics(query: Any, *rest: Any) -> list[Any]:
+    return [ATTENTION.result(query, *rest), ((*query.shape[:2], 2, query.shape[2]), F32)]
+
+
+def _like(x: Any) -> tuple[Any, ...]:
+    return x.shape, x.dtype
+
+
+def _unrecorded(*_: Any) -> Any:
+    raise AssertionError("a gradient that is recorded is composed of other ops")
+
+
+_NAME = "attention_gradient"
+_FOR_TRAINING = MultiResult(
+    "attention", _with_statistics, None, _gradients, kernels.attend_with_statistics, kernels.arrange_with_statistics
+)
+# Their inputs are the result's gradient, three numbers for each query, and then attention's own.
+_OF_QUERY = Launching(_NAME, lambda *x: _like(x[2]), None, _unrecorded, gradients.of_query, gradients.arrange_query)
+_OF_MASK = Launching(_NAME, lambda *x: _like(x[5]), None, _unrecorded, gradients.of_mask, gradients.arrange_mask)
+_OF_KEYS_AND_VALUES = MultiResult(
+    _NAME,
+    lambda *x: [_like(x[3]), _like(x[4])],
+    None,
+    _unrecorded,
+    gradients.of_keys_and_values,
+    gradients.arrange_keys,
+)
+
+
+def _seeds(queue: Queue) -> Tensor:
+    """The draw that `dropout` would take, in one buffer."""
+    place, (low, high, draw) = flat_index(queue, (3,)), live(queue, U32, 3, randomness.generator.draw, (3,))
+    seeds: Tensor = where(place == 0, low, where(place == 1, high, draw))
+    return seeds
 
 
 def _one_mask(masks: Sequence[Tensor]) -> list[Tensor]:
@@ -141,7 +124,7 @@ def _one_mask(masks: Sequence[Tensor]) -> list[Tensor]:
         return []
     added, *others = sorted(masks, key=lambda mask: mask.dtype.is_bool)
     for mask in others:
-        added = added & mask if added.dtype.is_bool else _masked(_wide_mask(added), mask)
+        added = added & mask if added.dtype.is_bool else composed.masked(composed.wide_mask(added), mask)
     return [added]
 
 
@@ -153,11 +136,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], s
     leading = common_shape("attention", [leading_axes(x, query) for x in (query, key, value)])
     queue, is_empty = query._node.queue, not all(highest(x.size) for x in (query, key, value))
     is_empty = is_empty or (query.dtype is F16 and not key.shape[-2])  # the matrix units' kernel fetches keys ahead
-    is_narrow = all(0 < x.shape[-1] <= kernels.MAX_FEATURES and x.shape[-1] % 4 == 0 for x in (key, value))
+    is_few = highest(query.shape[-2]) <= FEW_QUERIES
+    is_narrow = all(0 < x.shape[-1] <= kernels.MAX_FEATURES for x in (key, value))
+    is_narrow = is_narrow and not (is_few and (scoring.dropout or any(x.shape[-1] % QUAD for x in (key, value))))
     is_fused = not queue.runs_numpy and is_narrow and not is_empty and query.dtype is not F64
+    seeds = [_seeds(queue)] if scoring.dropout else []
     if (
         (is_fused or queue.runs_numpy)
-        and not (is_empty or scoring.is_causal)
+        and not (is_empty or scoring.is_causal or seeds)
         and always_equal(query.shape[:-2], leading)
     ):
         with queue.lock, proving():
@@ -166,7 +152,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], s
             inputs = [query, cached.key, cached.value, *_one_mask(cached.masks), cached.lasts]
             return apply(ATTENTION, inputs, Scoring(scoring.scale, cached.is_causal, is_cached=True))
     if not is_fused:
-        return wide_weights(query, key, masks, scoring).astype(query.dtype) @ repeated(value, query)
+        spread = views.broadcast_to(query, (*leading, *query.shape[-2:])) if seeds else query  # as the kernels draw
+        weights = composed.dropped(composed.wide_weights(spread, key, masks, scoring), seeds, scoring)
+        return weights.astype(query.dtype) @ composed.repeated(value, query)
     batch, heads = math.prod(leading[:-1]), math.prod(leading[-1:])
 
     def as_heads(x: Tensor, group: int = 1) -> Tensor:
@@ -175,5 +163,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], s
 
     # A mask is not broadcast any further than it must be, since the scores may be more than a tensor can have.
     joined = [as_heads(mask) if len(leading) > 2 else mask for mask in _one_mask(masks)]
-    result = apply(ATTENTION, [*(as_heads(x, _group(x, query)) for x in (query, key, value)), *joined], scoring)
+    inputs = [*(as_heads(x, group_of(x, query)) for x in (query, key, value)), *joined, *seeds]
+    is_tracked = recording.get() and any(x.requires_grad for x in inputs)
+    if is_tracked and not is_few and gradients.have_buffers(queue.limits, len(inputs)):
+        result = apply_multiple(_FOR_TRAINING, inputs, scoring)[0]
+    else:
+        result = apply(ATTENTION, inputs, scoring)
     return result if len(leading) == 2 else result.reshape(*leading, *result.shape[2:]).copy()

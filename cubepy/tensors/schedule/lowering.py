@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.types import ScalarType, widened
 from cubepy.kernels.formula import identity
-from cubepy.kernels.layout import Layout, Shape, inverse
+from cubepy.kernels.layout import Arrangement, Layout, Shape, inverse
 from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import highest, varies
 from cubepy.tensors.graph import (
@@ -142,6 +142,7 @@ class _Lowering:
     ) -> None:
         self.fuses = queue.fuses
         self.ops: list[Op] = []
+        self.result_orders: dict[Op, tuple[Shape | None, ...]] = {}
         self.sunk: dict[Input, Input] = {}
         self.copies: dict[Input, Input] = {}
         self.stored: dict[Any, Op] = {}
@@ -192,7 +193,8 @@ class _Lowering:
             assert viewed is not None
             return viewed._replace(is_arranged=True) if primitive is ARRANGED else viewed
         if primitive is RESULT:
-            return self.add_in(None, entry, inputs)
+            orders = self.result_orders[inputs[0].op]
+            return self.add_in(orders[settings[0]] if orders else None, entry, inputs)
         if isinstance(primitive, Updating):
             base = inputs[0] if inputs[0].is_whole and not inputs[0].op.is_generated else self.copy(inputs[0])
             return self.add_in(None, entry, [base, *inputs[1:]])
@@ -219,14 +221,13 @@ class _Lowering:
             packed = _packed(weight, primitive.weight_rows(layout))
             if packed is None and len(layout.shape) == 2 and (packed := _packed(weight, layout)):
                 packed = packed._replace(is_transposed=True)
-        orders: Sequence[Shape | None] = (None,) * len(inputs)
-        result = None
+        orders, result, results = Arrangement((None,) * len(inputs), None)
         if primitive.arrange is not None:
-            orders, result = primitive.arrange(*(value.layout for value in inputs), *entry.settings)
+            orders, result, results = primitive.arrange(*(value.layout for value in inputs), *entry.settings)
         if packed:
             inputs, orders = [inputs[0], *inputs[1].op.inputs], (orders[0], *[None] * len(inputs[1].op.inputs))
         value = self.add_in(result, entry, [self.in_memory(*each) for each in zip(inputs, orders, strict=True)])
-        value.op.packed = packed
+        value.op.packed, self.result_orders[value.op] = packed, results
         return value
 
     def in_memory(self, value: Input, order: Shape | None) -> Input:

@@ -13,7 +13,7 @@ from cubepy.importers.torch.registry import op
 from cubepy.nn.layers.attention import for_each_head, scaled_dot_product_attention
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops import statistics
-from cubepy.tensors.ops.attention import causal_mask
+from cubepy.tensors.ops.composed_attention import causal_mask
 
 op("scaled_dot_product_attention", Kind.PRODUCT, operands=(0, 1, 2))(scaled_dot_product_attention)
 
