@@ -40,6 +40,7 @@ nav:
       - kernels/language.md
       - kernels/vectors.md
       - kernels/tiles.md
+      - kernels/differentiation.md
       - kernels/math.md
       - kernels/departures.md
       - Glossary: kernels/glossary.md

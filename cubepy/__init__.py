@@ -172,6 +172,7 @@ from cubepy.tensors.autodiff.backward import Gradients as Gradients
 from cubepy.tensors.autodiff.backward import no_grad as no_grad
 from cubepy.tensors.autodiff.checkpoints import checkpoint as checkpoint
 from cubepy.tensors.autodiff.custom import custom_op as custom_op
+from cubepy.tensors.autodiff.gradcheck import gradcheck as gradcheck
 from cubepy.tensors.autodiff.transforms import grad as grad
 from cubepy.tensors.autodiff.transforms import value_and_grad as value_and_grad
 from cubepy.tensors.dlpack import from_dlpack as from_dlpack

@@ -43,6 +43,10 @@ class DeviceArray:
         """A buffer with the present contents, which `kernel` may change. It writes those `written` of its arguments."""
         return self._buffer_to_read()
 
+    def _wants_gradient(self) -> bool:
+        """If so, it has `_record_launch`."""
+        return False
+
     def _end_launch(self) -> None:
         """Called once the launch that writes it has been queued."""
 

@@ -75,15 +75,19 @@ class Specialisation:
         """A `tiles` launch has a `machine`."""
         self.name, self.is_direct, captures = function._name, not function._is_library, Captures()
         described = [captures.describe(function), *(_describe(argument, captures) for argument in arguments)]
-        self._described = described, geometry, checks, machine
-        self._machine = machine
+        self._described: tuple[Any, ...] = described, geometry, checks, machine
+        self.geometry, self._machine = geometry, machine
         self._parts = function, arguments, geometry, checks, captures
 
     @functools.cached_property
-    def module(self) -> Module:
+    def source(self) -> Module:
+        """As the front end makes it."""
         _log.debug("compiling %s", self.name)
-        module = compile_kernel(*self._parts)
-        return module if self._machine is None else lower_tiles(module, self._machine)
+        return compile_kernel(*self._parts)
+
+    @functools.cached_property
+    def module(self) -> Module:
+        return self.source if self._machine is None else lower_tiles(self.source, self._machine)
 
     def cache_path(self, target: Target, identity: str) -> Path:
         return cache.path_for(cache.key_for(repr((*self._described, target, identity))))

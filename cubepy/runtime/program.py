@@ -22,6 +22,7 @@ class Sender(NamedTuple):
 
 class Program:
     times_itself = False  # in a profile, as a graph of NumPy ops does
+    derivatives: Any = None  # made by its first launch on a tensor that wants a gradient
 
     def __init__(
         self, shader: Shader, pipeline: Any, compilation: Callable[[], Any] | None = None, is_direct: bool = True

@@ -286,6 +286,12 @@ class Tensor(Handle):
     def _buffer_to_write(self, kernel: str, arguments: Sequence[Any], written: Sequence[Any]) -> Any:
         return writes.launch_result(self, kernel, arguments, written)
 
+    def _wants_gradient(self) -> bool:
+        return self._vertex is not None and recording.get()
+
+    def _record_launch(self, *launch: Any) -> Any:
+        return launches.record(*launch)
+
     def _end_launch(self) -> None:
         if self._alias is not None:
             writes.update_bases(self)
@@ -446,6 +452,7 @@ def realize(*tensors: Tensor) -> None:
 # This import circle stays: `a + b` is an op, each op returns a `Tensor`, and ops write their gradients with one
 # another. The alternative is to attach the methods to the class later, out of sight of readers and type checkers.
 from cubepy.tensors import dlpack, gates, namespace, row_writes, writes  # noqa: E402
+from cubepy.tensors.autodiff import launches  # noqa: E402
 from cubepy.tensors.ops import (  # noqa: E402
     arithmetic,
     axes,

@@ -104,17 +104,19 @@ def launch_result(target: Tensor, kernel: str, arguments: Sequence[Any], written
     target._bind(Node(old.queue, old.shape, old.dtype, old.buffer if donates else old.queue.duplicate(old.buffer)))
     for argument in arguments:
         if getattr(argument, "_vertex", None) is not None:
-            _lose_gradient(target, kernel)
+            _lose_gradient(target, kernel)  # until `launches.record` gives it one
             break
     return state._own_node.buffer
 
 
 def _lose_gradient(target: Tensor, kernel: str) -> None:
     if recording.get() and target.dtype.is_float:
-        problem = (
-            f"the loss depends on a tensor that kernel `{kernel}` wrote, and a kernel has no gradient. "
+        advice = (
+            ", which was made with requires_grad=True. Pass its `.copy()`, or launch within `cb.no_grad()`."
+            if target._is_leaf()
+            else ", and a raw kernel has no gradient. "
             "Wrap the launch in `cb.custom_op`, or `.detach()` it, or launch within `cb.no_grad()`."
         )
-        target._set_vertex(Opaque(problem))
+        target._set_vertex(Opaque(f"the loss depends on a tensor that kernel `{kernel}` wrote{advice}"))
     elif not target._is_leaf():
         target._set_vertex(None)

@@ -1,5 +1,10 @@
-"""Differentiates a trace. The derivative is a trace too, so it can be differentiated again."""
+"""Differentiates a trace in forward mode, and a kernel in reverse mode.
 
+A trace's derivative is a trace too, so it fuses and can be differentiated again. For a kernel, `jumps` removes the
+jumps, `gradient_path` finds what has a gradient, `recomputation` what that needs, and `adjoints` writes the result.
+"""
+
+from cubepy.dsl.derivative.adjoints import Backward, differentiate
 from cubepy.dsl.derivative.tangents import vjp
 
-__all__ = ["vjp"]
+__all__ = ["Backward", "differentiate", "vjp"]

@@ -26,6 +26,7 @@ from cubepy.runtime.compiling import Specialisation, require_support
 from cubepy.runtime.device import chosen_device, queue_of
 from cubepy.runtime.launch import arguments, tiles, transfers
 from cubepy.runtime.launch.arguments import NO_ANNOTATION, Binder, HostArgument
+from cubepy.runtime.launch.backward import Derivatives, Launch, backward_kernel
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.profiling import metadata
 from cubepy.runtime.program import Program
@@ -195,7 +196,7 @@ class _Definition:
         self.outside = captures, captures.describe(self.function)
         return self.outside
 
-    def compile(self, key: tuple[Any, ...]) -> Program:
+    def specialise(self, key: tuple[Any, ...]) -> Specialisation:
         queue, layout, _, *signature = key
         geometry = _geometry(layout, queue.target)
         if geometry.units > queue.limits.max_units:
@@ -206,8 +207,11 @@ class _Definition:
             )
         checks = Checks.PYTHON if self.checked else Checks.AUDIT if queue.audits else Checks.NONE
         machine = tiles.machine_of(queue) if isinstance(geometry, TileGeometry) else None
+        return Specialisation(self.function, signature, geometry, checks, machine)
+
+    def compile(self, key: tuple[Any, ...]) -> Program:
         with gc_paused():  # until the IR has been dropped
-            program = queue.program(Specialisation(self.function, signature, geometry, checks, machine))
+            program = key[0].program(self.specialise(key))
         for stale in list(self.programs)[: -_MAX_PROGRAMS + 1] if len(self.programs) >= _MAX_PROGRAMS else ():
             self.programs.pop(stale, None)
         return self.programs.setdefault(key, program)
@@ -303,9 +307,17 @@ class Launcher:
         operands = transfers.copy_in(stream, program, arrays) if has_host_arrays else arrays
         for argument, size in program.vectors:
             operands[argument]._require_whole_vectors(definition.name, size)
+        finish = None
+        for array in arrays:
+            if type(array) is not HostArgument and array._wants_gradient():
+                if program.derivatives is None:
+                    program.derivatives = Derivatives(definition.specialise(key), len(arrays), len(scalars))
+                launch = Launch(program.derivatives, stream, scalars.copy(), cubes)
+                finish = array._record_launch(launch, operands, program.arrays, [k for _, k in program.writes])
+                break
         if stream is not stream.queue or stated is not None or metadata.are_wanted():
             scalars.append(metadata.for_launch(stated, [operands[k] for k in program.arrays], stream is stream.queue))
-        transfers.dispatch(definition.name, stream, program, operands, scalars, cubes)
+        transfers.dispatch(definition.name, stream, program, operands, scalars, cubes, finish)
         if has_host_arrays:
             transfers.copy_back(stream, program, arrays, operands)
 
@@ -320,9 +332,19 @@ class Launcher:
         code = emit_shader(self, target, args, keywords)
         return code if target == "spirv" else code.decode()
 
+    def emit_backward(self, target: str, /, *args: Any, **keywords: Any) -> str | bytes:
+        """As `emit`, the shader of the backward pass: for the arguments that require a gradient, or else for all."""
+        code = emit_shader(self, target, args, keywords, is_backward=True)
+        return code if target == "spirv" else code.decode()
+
 
 def emit_shader(
-    launcher: Launcher, language: str, args: Sequence[Any], keywords: Mapping[str, Any], profile: str | None = None
+    launcher: Launcher,
+    language: str,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    profile: str | None = None,
+    is_backward: bool = False,
 ) -> bytes:
     if language not in EMIT_TARGETS:
         raise LaunchError(f"there is no target {language!r}. Use one of {', '.join(EMIT_TARGETS)}.")
@@ -332,10 +354,12 @@ def emit_shader(
         target, limits = guaranteed.restricted(target), guaranteed.limits
     checks = Checks.PYTHON if definition.checked else Checks.NONE
     arrays: list[Any] = []
-    signature, geometry, machine = launcher._bind(args, keywords, [], arrays), _geometry(launcher._layout, target), None
+    signature = launcher._bind(args, keywords, scalars := launcher._scalars.copy(), arrays)
+    geometry, machine = _geometry(launcher._layout, target), None
     if isinstance(geometry, TileGeometry):
         geometry, machine = tiles.aligned(geometry, arrays), tiles.machine_of_profile(profile or "portable")
-    shader = build_shader(Specialisation(definition.function, signature, geometry, checks, machine).module, target)
+    source = Specialisation(definition.function, signature, geometry, checks, machine)
+    shader = build_shader((backward_kernel(source, arrays, len(scalars)) if is_backward else source).module, target)
     if limits is not None:
         require_support(shader, f"the {profile} profile", target.features, limits)
     if missing := [FEATURES[feature] for feature in shader.features if feature not in target.features]:

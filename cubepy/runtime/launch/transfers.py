@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -73,9 +73,15 @@ def _narrowed(host: HostArgument) -> HostArray:
 
 
 def dispatch(
-    kernel: str, stream: Stream, program: Program, arrays: list[Any], scalars: list[Any], cubes: int | RawLaunch
+    kernel: str,
+    stream: Stream,
+    program: Program,
+    arrays: list[Any],
+    scalars: list[Any],
+    cubes: int | RawLaunch,
+    finish: Callable[[], None] | None = None,
 ) -> None:
-    """Queues a launch whose arrays are all on the device."""
+    """Queues a launch whose arrays are all on the device. `finish` runs before the writes reach any views' bases."""
     buffers: list[Any] = [None] * len(program.arrays)
     written = [arrays[argument] for _, argument in program.writes]
     with stream.queue.lock:  # so that no other thread copies a tensor between its new buffer and the write
@@ -84,6 +90,8 @@ def dispatch(
         for position, argument in program.writes:
             buffers[position] = arrays[argument]._buffer_to_write(kernel, arrays, written)
         stream.dispatch(program, buffers, scalars, cubes)
+        if finish is not None:
+            finish()
         for array in written:
             array._end_launch()
 

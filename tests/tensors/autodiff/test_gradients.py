@@ -118,12 +118,11 @@ def negate(x: Array[f32]) -> None:
     x[cb.index()] *= -1
 
 
-def test_backward_refuses_to_cross_a_launch(cpu):
+def test_backward_crosses_a_launch(cpu):
     x = cb.ones(2, requires_grad=True)
     y = x * 2
     negate.forall(2)(y)
-    with pytest.raises(cb.CubeError, match="kernel `negate` wrote, and a kernel has no gradient"):
-        (y + x).sum().backward()
+    assert (y + x).sum().backward()[x].tolist() == [-1, -1]
 
 
 def test_a_tracked_leaf_changes_only_under_no_grad(cpu):

@@ -58,7 +58,6 @@ def test_trees_positions_and_other_results(cpu):
         (lambda: cb.grad(lambda x: x)(1), "no tensor or float to differentiate"),
         (lambda: cb.grad(lambda x: x, 1)(1.0), "there are 1 positional arguments"),
         (lambda: cb.grad(cb.ones(1)), r"use \.backward\(\)"),
-        (lambda: cb.grad(lambda x: launch_square(x).sum())(cb.ones(2)), "Wrap the launch in `cb.custom_op`"),
     ],
 )
 def test_mistakes(cpu, call, message):

@@ -1,0 +1,81 @@
+"""`cb.gradcheck`: compares a function's gradient with central differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cubepy.dsl.types import BF16, F16, F32, F64
+from cubepy.errors import ArgumentError, DTypeError, GradientError
+from cubepy.tensors import trees
+from cubepy.tensors.autodiff.backward import no_grad
+from cubepy.tensors.autodiff.transforms import grad
+from cubepy.tensors.ops.creation import tensor
+from cubepy.tensors.tensor import Tensor
+
+_EPSILON = {BF16: 2.0**-7, F16: 2.0**-10, F32: 2.0**-23, F64: 2.0**-52}
+
+
+def gradcheck(
+    function: Callable[..., Any], *args: Any, step: float | None = None, rtol: float | None = None, samples: int = 64
+) -> bool:
+    """Raise `GradientError` unless the gradient of `function(*args)` agrees with finite differences.
+
+    It checks each tensor that requires a gradient, at `samples` of its elements at most. `step` and `rtol` default to
+    what the narrowest float allows.
+    """
+    given: list[Tensor] = []
+    call = trees.flatten(args, given)
+    checked = [k for k, x in enumerate(given) if x.requires_grad]
+    if not checked or samples < 1 or (step is not None and not step > 0):
+        raise ArgumentError("gradcheck needs an argument with requires_grad=True, and a positive step and samples")
+
+    def results(changed: dict[int, Tensor]) -> list[Tensor]:
+        found: list[Tensor] = []
+        copies = (changed.get(k, x).copy() for k, x in enumerate(given))  # since it may write to them
+        trees.flatten(function(*trees.unflatten(call, copies)), found)
+        if not (floats := [y for y in found if y.dtype.is_float]):
+            raise DTypeError("gradcheck needs a function that returns a tensor of floats, or several")
+        return floats
+
+    with no_grad():
+        outputs, rng = results({}), np.random.default_rng(0)
+        # Unequal weights, so that errors do not cancel as they could in a plain sum.
+        weights = [tensor(rng.standard_normal(y.shape), y.dtype, device=y.device) for y in outputs]
+
+        def loss(inputs: list[Tensor]) -> Any:
+            return sum((y * w).sum() for y, w in zip(results(dict(zip(checked, inputs))), weights, strict=True))  # noqa: B905
+
+        gradients, flat_weights = grad(loss)([given[k].detach() for k in checked]), _joined(weights)
+        epsilon = max(_EPSILON[x.dtype] for x in (*outputs, *(given[k] for k in checked)))
+        for k, gradient in zip(checked, gradients, strict=True):
+            x, values, found = given[k], _joined([given[k]]), _joined([gradient])
+            for at in _sample(rng, found, samples):
+                nudge = np.where(np.arange(x.size) == at, step or epsilon ** (1 / 3) * max(1, abs(values[at])), 0)
+                sides = [tensor((values + s).reshape(x.shape), x.dtype, device=x.device) for s in (nudge, -nudge)]
+                width = np.subtract(*(_joined([side])[at] for side in sides))  # as it was rounded
+                above, below = (_joined(results({k: side})) * flat_weights for side in sides)
+                moved = above != below
+                expected = (above[moved] - below[moved]).sum() / width
+                noise = 4 * epsilon * np.abs(above[moved]).sum() / width
+                scale = max(abs(expected), np.abs(found[np.isfinite(found)]).max(initial=0) / 10)
+                if not abs(found[at] - expected) <= noise + scale * (2 * epsilon ** (1 / 3) if rtol is None else rtol):
+                    index = tuple(map(int, np.unravel_index(at, x.shape)))
+                    raise GradientError(
+                        f"the gradient of tensor argument {k} at {index} is {found[at]:.6g}, and finite differences "
+                        f"give {expected:.6g}. If the function has a kink or a jump within {width / 2:.2g} of "
+                        f"{values[at]:.6g}, try other values or a smaller `step`."
+                    )
+    return True
+
+
+def _joined(tensors: list[Tensor]) -> Any:
+    return np.concatenate([np.asarray(x.numpy(), np.float64).ravel() for x in tensors])
+
+
+def _sample(rng: np.random.Generator, gradient: Any, count: int) -> list[int]:
+    """Half where the gradient is largest, since it may be sparse, and half at random."""
+    order = np.argsort(-np.nan_to_num(np.abs(gradient), nan=np.inf))
+    return sorted([*order[: count // 2], *rng.permutation(order[count // 2 :])[: count - count // 2]])
