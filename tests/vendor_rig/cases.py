@@ -10,6 +10,7 @@ import numpy as np
 import cubepy as cb
 from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.nn import functional as F
+from cubepy.nn.weights import gguf
 from examples import tiles
 from tests.backends.samples import SAMPLES
 from tests.deploy import models
@@ -47,6 +48,22 @@ _DTYPES = {"f32": np.float32, "f16": np.float16}
 
 def _run_op(dtype, op, *shapes):
     op(*(cb.tensor(np.zeros(shape, dtype)) for shape in shapes)).numpy()
+
+
+# Each is a format, the rows of the input, and whether a norm comes first.
+_PACKED = {
+    **{f"{name}-{rows}": (name, rows, False) for name in ("Q4_0", "Q6_K") for rows in (1, 4, 8, 512)},
+    **{f"{name}-1": (name, 1, False) for name in ("Q8_0", "Q5_K")},
+    "Q4_K-norm": ("Q4_K", 1, True),
+}
+
+
+def _run_packed(name, rows, has_norm):
+    depth, (_, block, size, _) = 1024 if has_norm else 4096, gguf.FORMATS[name]
+    columns = 512 if has_norm else 4096
+    data, x = np.zeros(columns * depth // block * size, np.uint8), cb.tensor(np.zeros((rows, depth), np.float16))
+    weight = cb.nn.PackedWeight.from_gguf(data, name, (columns, depth), dtype=cb.f16)
+    F.linear(F.rms_norm(x, depth) if has_norm else x, weight()).numpy()
 
 
 def _launch(launcher, *arguments):
@@ -130,6 +147,11 @@ CASES = {
         for profile in (None, "portable", "mobile")
         for name, op in _OPS.items()
         for dtype in _DTYPES
+    },
+    **{
+        f"packed/{name}/{profile or 'native'}": (profile, functools.partial(_run_packed, *case))
+        for profile in (None, "mobile")
+        for name, case in _PACKED.items()
     },
     **{f"language/{name}": (None, functools.partial(_launch, *launch)) for name, launch in _KERNELS.items()},
     **{
