@@ -64,6 +64,7 @@ nav:
       - deployment/in-pytorch.md
       - deployment/onnx.md
       - deployment/export.md
+      - deployment/packed-weights.md
       - deployment/players.md
       - deployment/serving.md
   - Reference:

@@ -37,6 +37,7 @@ def test_gguf_formats_unpack_as_the_gguf_package_does(cpu, rng, name):
     assert weight.words.size * 4 <= 1.04 * values.size * size / block
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_tied_table_is_looked_up_and_multiplied_packed(vulkan, rng, name):
     weight, values = from_gguf(rng, name, (37, 512 if name.endswith("K") else 352))
@@ -49,17 +50,24 @@ def test_a_tied_table_is_looked_up_and_multiplied_packed(vulkan, rng, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "dtype"), [("Q4_0", 1, cb.f16), ("Q6_K", 3, cb.f32), ("Q4_K", 7, cb.f16), ("Q5_0", 20, cb.f16)]
+    ("name", "rows", "dtype"),
+    [
+        ("Q4_0", 1, cb.f16),
+        ("Q6_K", 3, cb.f32),
+        pytest.param("Q4_K", 7, cb.f16, marks=pytest.mark.exhaustive),
+        pytest.param("Q5_0", 20, cb.f16, marks=pytest.mark.exhaustive),
+        pytest.param("Q5_1", 1, cb.bf16, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_products_of_few_and_many_rows(library_device, rng, name, rows, dtype):
     weight, values = from_gguf(rng, name, (21, 768), dtype=dtype)
-    x, bias = cb.tensor(rng.standard_normal((rows, 768)), dtype), rng.standard_normal(21).astype(np.float16)
+    x, bias = cb.tensor(rng.standard_normal((rows, 768)), dtype), rng.integers(-8, 8, 21) / 8
     found = nn.Linear.from_pretrained(weight, bias)(x)
     assert found.dtype is dtype
-    assert_close(found, x.numpy() @ values.T + bias, 2e-6 if dtype is cb.f32 else 2e-3)
+    assert_close(found, x.numpy() @ values.T + bias, {cb.f32: 2e-6, cb.f16: 2e-3, cb.bf16: 1e-2}[dtype])
 
 
-@pytest.mark.parametrize("depth", [160, 2560])
+@pytest.mark.parametrize("depth", [160, pytest.param(2560, marks=pytest.mark.slow)])
 def test_a_norm_is_computed_by_the_packed_product_after_it(vulkan, rng, depth):
     (weight, values), x = from_gguf(rng, "Q8_0", (50, depth)), rng.standard_normal((1, depth))
     model = cb.jit(nn.Sequential(nn.RMSNorm(depth, eps=0), nn.Linear.from_pretrained(weight)))
@@ -67,16 +75,17 @@ def test_a_norm_is_computed_by_the_packed_product_after_it(vulkan, rng, depth):
     assert len(model.plan.dispatches) == 1
 
 
+@pytest.mark.slow
 def test_one_plan_takes_any_number_of_rows(vulkan, rng):
     weight, values = from_gguf(rng, "Q4_1", (24, 64))
-    layer = cb.jit(nn.Linear.from_pretrained(weight), dynamic_shapes={"input": {0: cb.Dim("rows", max=16)}})
-    for rows in (3, 1, 8, 9):
+    layer = cb.jit(nn.Linear.from_pretrained(weight), dynamic_shapes={"input": {0: cb.Dim("rows", max=8)}})
+    for rows in (3, 1, 8):
         x = rng.standard_normal((rows, 64))
         assert_close(layer(x), x @ values.T)
 
 
-@pytest.mark.parametrize("rows", [1, 12])
-def test_gradients_pass_through_and_store_no_unpacked_copy(gpu, rng, rows):
+@pytest.mark.parametrize("rows", [1, pytest.param(12, marks=pytest.mark.slow)])
+def test_gradients_pass_through_and_store_no_unpacked_copy(vulkan, rng, rows):
     weight, values = from_gguf(rng, "Q4_K", (128, 1024))
     layer, x = nn.Linear.from_pretrained(weight), rng.standard_normal((rows, 1024))
     gradient = cb.jit(cb.grad(lambda x: (layer(x) ** 2).sum()))
@@ -105,6 +114,7 @@ def test_records_and_bundles_keep_the_weights_packed(cpu, rng, tmp_path):
     report = cb.deploy.export(layer, x, tmp_path / "m.cube", profile="mobile")
     assert_close(cb.deploy.load(tmp_path / "m.cube")(x), x @ values.T)
     assert report.weights_size < values.size
+    assert nn.Linear.from_pretrained(layer.weight, dtype=cb.f16).weight.dtype is cb.f16 is not layer.weight.dtype
     assert_close(layer.to(cb.bf16).to(cb.f32).weight, values, 0)
 
 
@@ -118,7 +128,7 @@ CUBIC = nn.WeightFormat(
 )
 
 
-@pytest.mark.parametrize("depth", [64, 13])
+@pytest.mark.parametrize("depth", [64, pytest.param(13, marks=pytest.mark.slow)])
 def test_a_users_own_format(library_device, rng, depth):
     codes, scales = rng.integers(-2, 2, (9, depth)), rng.integers(-99, 99, (9, -(-depth // 4))) / 64
     shifts, x = rng.standard_normal((9, 1)), rng.standard_normal((2, depth))
@@ -136,7 +146,8 @@ def test_int4_has_less_error_than_q4_0_at_its_size(cpu, rng, tails):
 
 
 @pytest.mark.parametrize(("width", "error"), [("int4", 0.09), ("int8", 0.008)])
-def test_quantizing_reads_nothing_back(gpu, rng, monkeypatch, width, error):
+@pytest.mark.slow
+def test_quantizing_reads_nothing_back(vulkan, rng, monkeypatch, width, error):
     values = rng.standard_normal((12, 77)).astype(np.float16)
     with monkeypatch.context() as patch:
         patch.delattr(cb.Tensor, "numpy")

@@ -17,7 +17,7 @@ LIMIT, ROWS, WIDTH = 32 << 10, 301, 64
 TOKENS = np.array([0, 99, 100, 200, 300])  # which are at the ends of three parts
 
 
-@pytest.fixture(params=["cpu", "vulkan"])
+@pytest.fixture(params=["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
 def small(request, monkeypatch):
     with rigs.open_device(request.param) as device:
         monkeypatch.setattr(device._queue, "limits", dataclasses.replace(device.limits, max_array_bytes=LIMIT))
@@ -51,6 +51,7 @@ def test_a_table_loads_runs_and_saves_as_one_matrix(small, rng, tmp_path):
         model(cb.tensor([ROWS])).numpy()
 
 
+@pytest.mark.parametrize("small", ["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)], indirect=True)
 def test_its_parts_are_trained(small, rng):
     values = rng.standard_normal((ROWS, WIDTH))
     model = Tied(nn.Embedding.from_pretrained(values, freeze=False))

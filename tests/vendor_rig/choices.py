@@ -33,6 +33,12 @@ def test_first_choices_spill_nothing_and_are_not_tiny(name):
     require_good_choices(name, table.compile_on(name, TIGHTEST if GPUS[name].is_emulated else EVERY_CASE))
 
 
+@pytest.mark.parametrize("name", ["xe-lp", "adreno660"])
+def test_packed_products_spill_nothing_where_registers_are_fewest(name):
+    rows = table.compile_on(name, ["packed/Q4_0-1/native", "packed/Q6_K-8/native"])
+    assert [(row["kernel"], row["loop_scratch"]) for row in rows] == [("packed_gemv", 0)] * 2, table.render(rows)
+
+
 @pytest.mark.parametrize("name", [name for name in GPUS if not GPUS[name].is_emulated])
 def test_the_tutorials_tile_kernels_spill_nothing(name):
     rows = table.compile_on(name, ["tiles/*"])

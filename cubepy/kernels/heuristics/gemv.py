@@ -5,7 +5,7 @@ from __future__ import annotations
 from cubepy.backends.driver import Limits
 from cubepy.kernels.heuristics.occupancy import has_registers, largest_group, power_of_two_from, resident_units
 from cubepy.kernels.matmul.packed_gemv import BLOCK, NEIGHBOURS, PackedGemv
-from cubepy.kernels.matmul.weight_formats import WeightFormat
+from cubepy.kernels.matmul.weight_formats import WeightFormat, numbers_for
 
 MAX_ROWS = 4  # or columns, up to which a tile would be nearly empty
 MAX_PACKED_ROWS = 8  # up to which unpacking costs more than what a tile would save
@@ -33,7 +33,7 @@ def split_counts(units: int, loads: int, limits: Limits) -> list[int]:
 def packed_methods(rows: int, columns: int, depth: int, form: WeightFormat, limits: Limits) -> list[PackedGemv]:
     """The likeliest first. More columns for a unit share its loads of inputs, and leave fewer units to fill the GPU."""
     units, blocks = fused_cube_size(limits), depth // BLOCK
-    words = sum(-(-field.count(BLOCK) * field.bits // 32) for field in form.fields)
+    words = sum(-(-numbers_for(BLOCK, field) * field.bits // 32) for field in form.fields)
 
     def fits(method: PackedGemv) -> bool:
         registers = method.unit_columns * (words + rows + 8) + 8 * rows
@@ -49,7 +49,9 @@ def packed_methods(rows: int, columns: int, depth: int, form: WeightFormat, limi
         return -filling * busy / (3 + rows + 2 * rows / method.unit_columns), size
 
     sizes = [size for size in (NEIGHBOURS, 16, 32, 64, 128) if size <= units]
-    return sorted(filter(fits, (PackedGemv(units, size, each) for size in sizes for each in (4, 2, 1))), key=rank)
+    return sorted(
+        filter(fits, (PackedGemv(max(1, rows), units, size, each) for size in sizes for each in (4, 2, 1))), key=rank
+    )
 
 
 def is_worth_fusing(depth: int, columns: int, limits: Limits) -> bool:

@@ -17,8 +17,9 @@ from cubepy.kernels.layout import QUAD
 from cubepy.kernels.matmul.operands import A, Axis, load_lanes, with_runs
 from cubepy.kernels.matmul.packing import Packed
 from cubepy.kernels.matmul.problem import Problem, Sizes, store
+from cubepy.kernels.matmul.weight_formats import has_runs_of, scaled
 from cubepy.runtime.launch.kernel import kernel
-from cubepy.runtime.sizes.symbols import highest, minimum, varies
+from cubepy.runtime.sizes.symbols import minimum, varies
 
 BLOCK = 32
 # Neighbouring units that take neighbouring blocks: 128 bytes, at 4 bits. The next ones take the same blocks of other
@@ -27,13 +28,14 @@ NEIGHBOURS = 8
 
 
 def has_whole_blocks(b: Packed, depth: int) -> bool:
-    return not varies(depth) and depth > 0 == depth % BLOCK and b.format.has_runs_of(BLOCK)
+    return not varies(depth) and depth > 0 == depth % BLOCK and has_runs_of(b.format, BLOCK)
 
 
 @dataclass(frozen=True)
 class PackedGemv:
     """A group walks along the depth of `unit_columns` columns, for every row at once."""
 
+    rows: int  # the most
     units: int
     group_size: int
     unit_columns: int
@@ -53,7 +55,7 @@ class PackedGemv:
     def launch(self, problem: Problem, splits: int) -> None:
         rows, columns = problem.sizes[1:3]
         launcher = packed_gemv[-(-columns // self.columns) * minimum(rows, 1), self.units]
-        problem._replace(a=with_runs(problem.a, 8, Axis.DEPTH)).launch(launcher, 1, highest(rows), self)
+        problem._replace(a=with_runs(problem.a, 8, Axis.DEPTH)).launch(launcher, 1, self)
 
 
 @func
@@ -70,7 +72,23 @@ def fetch_blocks(b: Packed, k: int, method: PackedGemv) -> Any:
 
 
 @func
+def add_scaled_blocks(totals: Array[Any], a: Any, b: Packed, k: int, blocks: Any) -> None:
+    """For one row, and codes that share a factor: the factor multiplies only their sum."""
+    (codes, scales), sums = b.sections, local(f32, len(blocks))
+    values = load_lanes(a, (a.line(0, 0),), k, None, BLOCK, a.data.dtype)
+    for n, value in enumerate(values):
+        for column, block in enumerate(blocks):
+            sums[column] = fma(f32(value), codes.number(b.arrays[codes.array].dtype, block[0], n), sums[column])
+    for column, block in enumerate(blocks):
+        scale = scales.number(b.arrays[scales.array].dtype, block[1], 0)
+        totals[0, column] = fma(sums[column], scale, totals[0, column])
+
+
+@func
 def add_blocks(totals: Array[Any], a: Any, b: Packed, k: int, blocks: Any) -> None:
+    if totals.shape[0] == 1 and b.format.unpack is scaled and b.format.fields[1].shared_by % BLOCK == 0:
+        add_scaled_blocks(totals, a, b, k, blocks)
+        return
     lanes = max(a.run, QUAD)
     for first in unroll(range(0, BLOCK, lanes)):
         columns = tuple(b.weights(block, first, lanes) for block in blocks)
@@ -98,8 +116,8 @@ def store_totals(epilogue: Fused, sizes: Sizes, totals: Array[Any], method: Pack
 
 
 @kernel(checked=False)
-def packed_gemv(epilogue: Fused, sizes: Sizes, a: A, b: Packed, rows: Const[int], method: Const[PackedGemv]) -> None:
-    totals = local(f32, (rows, method.unit_columns))
+def packed_gemv(epilogue: Fused, sizes: Sizes, a: A, b: Packed, method: Const[PackedGemv]) -> None:
+    totals = local(f32, (method.rows, method.unit_columns))
     for k in range(own_place(method)[1] * BLOCK, sizes.depth, method.group_size * BLOCK):
         add_blocks(totals, a, b, k, fetch_blocks(b, k, method))
     store_totals(epilogue, sizes, totals, method)

@@ -19,7 +19,7 @@ from cubepy.dsl.types import F16, U8, U32, ScalarType
 from cubepy.kernels.elementwise import contiguous
 from cubepy.kernels.layout import QUAD, View, read_lanes, unravel
 from cubepy.kernels.matmul.operands import Axis, filled, within_edge
-from cubepy.kernels.matmul.weight_formats import ROW, WeightField, WeightFormat
+from cubepy.kernels.matmul.weight_formats import ROW, WeightField, WeightFormat, has_runs_of, numbers_for
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 
@@ -41,7 +41,7 @@ class Packing(NamedTuple):
         starts, end = [], 0
         for field in self.format.fields:
             starts.append(end + (-end % QUAD if field.shared_by == 1 else 0))
-            end = starts[-1] + -(-field.count(self.depth) * field.bits // WORD)
+            end = starts[-1] + -(-numbers_for(self.depth, field) * field.bits // WORD)
         return (*starts, end + -end % QUAD)
 
 
@@ -78,7 +78,7 @@ class Section(NamedTuple):
     def fetch(self, data: Array[Any], row_start: int, k: int, run: int) -> Any:
         """The words or floats for a run of weights, with its first number in the lowest bits."""
         field = self.field
-        count, first = field.count(run), 0 if field.shared_by == ROW else u32(k) // field.shared_by
+        count, first = numbers_for(run, field), 0 if field.shared_by == ROW else u32(k) // field.shared_by
         if data.dtype.is_float:
             return tuple(data[row_start + self.start + i32(first) + n] for n in range(count))
         per_element = data.dtype.bits // field.bits
@@ -94,7 +94,7 @@ class Section(NamedTuple):
     @func
     def number(self, dtype: Any, fetched: Any, n: int) -> f32:
         """That of the run's weight `n`, where `dtype` is the array's."""
-        place = self.field.count(n + 1) - 1
+        place = numbers_for(n + 1, self.field) - 1
         if dtype.is_float:
             return f32(fetched[place])
         word, within = divmod(place, dtype.bits // self.field.bits)
@@ -188,7 +188,7 @@ class PackedRows(NamedTuple):
             start = offsets[k] + self.first * pitches[k] + within
             lanes = math.gcd(start, pitches[k], QUAD) if arrays[k].dtype is U32 and field.shared_by == 1 else 1
             sections.append(Section(start, k, lanes, field))
-        run = next(run for run in (8, 4, 1) if depth % run == 0 and form.has_runs_of(run))
+        run = next(run for run in (8, 4, 1) if depth % run == 0 and has_runs_of(form, run))
         return Packed(cast("Any", arrays), pitches, tuple(sections), self.rows // groups, form, Axis.DEPTH, run)
 
     def second_operand(self) -> Packed | PackedColumns:

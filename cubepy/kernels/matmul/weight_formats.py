@@ -38,11 +38,6 @@ class WeightField:
         if type(self.zero) is not int or abs(self.zero) > (0 if self.is_float else 256):
             raise ArgumentError(f"only an integer field has a zero, an int from -256 to 256, and not {self.zero!r}")
 
-    @func
-    def count(self, weights: int) -> int:
-        """Of its numbers, for that many weights."""
-        return 1 if self.shared_by == ROW else -(-weights // self.shared_by)
-
 
 @dataclass(frozen=True)
 class WeightFormat:
@@ -63,9 +58,15 @@ class WeightFormat:
         if not isinstance(self.unpack, Function):
             raise ArgumentError(f"a format is unpacked by a function decorated with @cb.func, not by {self.unpack!r}")
 
-    def has_runs_of(self, run: int) -> bool:
-        """Whether so many aligned neighbours hold a whole number of each field's blocks, or lie within one."""
-        return all(each.shared_by % run == 0 or run % each.shared_by == 0 for each in self.fields)
+
+@func
+def numbers_for(weights: int, of: WeightField) -> int:
+    return 1 if of.shared_by == ROW else -(-weights // of.shared_by)
+
+
+def has_runs_of(form: WeightFormat, run: int) -> bool:
+    """Whether so many aligned neighbours hold a whole number of each field's blocks, or lie within one."""
+    return all(each.shared_by % run == 0 or run % each.shared_by == 0 for each in form.fields)
 
 
 @func

@@ -9,7 +9,7 @@ from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import F32, as_dtype
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.nn.module import Module, Parameter
-from cubepy.nn.weights.split import binding_limit, in_parts, pretrained
+from cubepy.nn.weights.split import binding_limit, in_parts, is_as_asked, pretrained
 from cubepy.runtime.device import Device, queue_of
 from cubepy.tensors import Tensor
 from cubepy.tensors.ops.checks import require_tensor
@@ -75,7 +75,7 @@ class Linear(Module):
         Another layer's weight is shared as it is, which ties the two.
         """
         layer = cls.__new__(cls)
-        is_shared = isinstance(weight, Parameter) and device is None and dtype is None and weight.ndim == 2
+        is_shared = isinstance(weight, Parameter) and weight.ndim == 2 and is_as_asked(weight, device, dtype)
         layer.weight = weight if is_shared else pretrained(_SHAPE, weight, freeze, device, dtype)
         own = layer.weight
         layer.out_features, layer.in_features = own.shape

@@ -15,7 +15,7 @@ from cubepy.dsl.types import F32, HostArray, ScalarType, as_dtype
 from cubepy.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from cubepy.kernels.layout import Shape
 from cubepy.kernels.matmul.packing import Packing
-from cubepy.kernels.matmul.weight_formats import WeightField, WeightFormat
+from cubepy.kernels.matmul.weight_formats import WeightField, WeightFormat, numbers_for
 from cubepy.nn.module import Module
 from cubepy.nn.stored import StoredWeight
 from cubepy.nn.weights import gguf, rounding
@@ -55,7 +55,7 @@ class PackedWeight(Module, StoredWeight):
             raise ArgumentError(f"{format.name} has {len(format.fields)} fields, not {len(fields)}")
         rows, depth = _matrix_shape(shape)
         numbers = [
-            _stored(f"field {k} of {format.name}", field, given, (rows, field.count(depth)))
+            _stored(f"field {k} of {format.name}", field, given, (rows, numbers_for(depth, field)))
             for k, (field, given) in enumerate(zip(format.fields, fields, strict=True))
         ]
         self._join(format, lambda start, stop: [each[start:stop] for each in numbers], (rows, depth), dtype, device)

@@ -20,6 +20,7 @@ BLOCK = 32  # int4 codes that share a scale
 FORMATS = {"int4": symmetric(4, BLOCK), "int8": symmetric(8, ROW)}
 # Where a block's largest element may fall. Beyond -8 it is clipped, which leaves finer steps for the rest.
 _PEAK_CODES = (-7.0, -7.5, -8.0, -8.5, -9.0)
+_LEAST_IMPORTANCE = 0.2  # of an element's error, where the largest one's is 1 more
 _NEIGHBOURS_CORRELATION = 0.7  # assumed of a convolution's inputs
 _MAX_TAPS = 256  # over which errors are diffused
 
@@ -37,18 +38,22 @@ def _in_groups(rows: Tensor, size: int) -> Tensor:
     return (joining.pad(rows, ((0, 0), (0, padding))) if padding else rows).reshape(len(rows), -1, size)
 
 
-def _block_scales(rows: Tensor) -> Tensor:
-    """For each block the one, of a few, with the least squared error."""
+def _block_scales(rows: Tensor, favours_large: bool) -> Tensor:
+    """For each block the one, of a few, with the least squared error.
+
+    A language model suffers when its largest weights are clipped, so their errors may count for more.
+    """
     blocks = _in_groups(rows, BLOCK)
     highest, lowest = blocks.max(axis=2), blocks.min(axis=2)
     peaks = where(highest > -lowest, highest, lowest)
     unit = _over(blocks, peaks[..., None])
+    importance = unit * unit + _LEAST_IMPORTANCE if favours_large else 1.0
     best: Any = 0.0
     best_gain: Any = 0.0
     for peak_code in _PEAK_CODES:
         codes = _nearest(unit * peak_code, 4)
-        overlap = (unit * codes).sum(axis=2)
-        fit = _over(overlap, (codes * codes).sum(axis=2))
+        overlap = (importance * unit * codes).sum(axis=2)
+        fit = _over(overlap, (importance * codes * codes).sum(axis=2))
         best, best_gain = where(fit * overlap > best_gain, fit, best), maximum(fit * overlap, best_gain)
     scales: Tensor = best * peaks
     return scales.astype(BF16)  # not f16: a channel of tiny weights still counts if a norm follows it
@@ -80,7 +85,9 @@ def _diffused(rows: Tensor, steps: Tensor, taps: Shape, bits: int) -> Tensor:
 def rounded(rows: Tensor, taps: Shape, width: str) -> tuple[Tensor, Tensor]:
     """The words and the scales. Each row holds a convolution's `taps`, if it has any, one after another."""
     rows, bits = rows.astype(F32), FORMATS[width].fields[0].bits
-    scales = _block_scales(rows) if width == "int4" else abs(rows).max(axis=1, keepdims=True) / 127
+    scales = (
+        _block_scales(rows, favours_large=not taps) if width == "int4" else abs(rows).max(axis=1, keepdims=True) / 127
+    )
     steps = joining.repeat(scales.astype(F32), BLOCK, 1)[:, : rows.shape[1]] if width == "int4" else scales
     if 1 < math.prod(taps) <= _MAX_TAPS:
         rows = _diffused(rows, steps * creation.ones_like(rows), taps, bits)

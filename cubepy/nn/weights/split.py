@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.foreign import is_bf16, is_bf16_array
-from cubepy.dsl.types import BF16
+from cubepy.dsl.types import BF16, as_dtype
 from cubepy.errors import ShapeError
 from cubepy.nn.module import Module, Parameter
 from cubepy.nn.stored import StoredWeight, as_stored
@@ -63,10 +64,16 @@ def binding_limit(device: creation.Where) -> int:
     return queue_of(device).limits.max_array_bytes
 
 
+def is_as_asked(weight: Tensor, device: creation.Where, dtype: DType) -> bool:
+    return (device is None or queue_of(device) is weight._node.queue) and (
+        dtype is None or as_dtype(dtype) is weight.dtype
+    )
+
+
 def pretrained(what: str, given: Any, freeze: bool, device: creation.Where, dtype: DType) -> Any:
-    """A layer's weight from a matrix. A stored weight is shared, and moved or converted if that is asked for."""
+    """A layer's weight from a matrix. A stored weight is shared, unless it has to be moved or converted."""
     if isinstance(held := as_stored(given), StoredWeight) and isinstance(held, Module):
-        return held if device is None and dtype is None else held.to(device, dtype)
+        return held if is_as_asked(held.forward(), device, dtype) else copy.deepcopy(held).to(device, dtype)
     if isinstance(given, Tensor):
         device, dtype = given.device if device is None else device, given.dtype if dtype is None else dtype
     elif not is_bf16_array(given):

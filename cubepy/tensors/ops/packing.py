@@ -21,7 +21,7 @@ from cubepy.dsl.types import F32, U8, U32, HostArray, ScalarType, convert, from_
 from cubepy.errors import ArgumentError, DTypeError, ShapeError
 from cubepy.kernels.layout import Shape, channels_last, inverse
 from cubepy.kernels.matmul.packing import WORD, Packing, unpack
-from cubepy.kernels.matmul.weight_formats import WeightField, WeightFormat
+from cubepy.kernels.matmul.weight_formats import WeightField, WeightFormat, numbers_for
 from cubepy.tensors.graph import Unpacking
 from cubepy.tensors.ops import splitting, views
 from cubepy.tensors.tensor import Tensor, apply
@@ -75,7 +75,7 @@ def _in_numpy(*arguments: Any) -> Any:
     for k in range(0, len(out) if depth else 0, step):
         numbers = []
         for field, array in zip(form.fields, arrays, strict=True):
-            own = _numbers(array[k : k + step], field, field.count(depth))
+            own = _numbers(array[k : k + step], field, numbers_for(depth, field))
             numbers.append(own.repeat(min(field.shared_by, depth), 1)[:, :depth] if field.shared_by > 1 else own)
         out[k : k + step] = form.unpack(*numbers)
     return out
@@ -102,9 +102,9 @@ def _require_arrays(arrays: Sequence[Tensor], rows: int, packing: Packing) -> No
         fits = [
             x.shape[:-1] == (rows,)
             and (
-                x.shape[1] == field.count(depth)
+                x.shape[1] == numbers_for(depth, field)
                 if field.is_float
-                else x.shape[1] * x.dtype.bits >= field.count(depth) * field.bits
+                else x.shape[1] * x.dtype.bits >= numbers_for(depth, field) * field.bits
             )
             for field, x in pairs
         ]
