@@ -66,6 +66,7 @@ nav:
       - deployment/export.md
       - deployment/packed-weights.md
       - deployment/players.md
+      - deployment/chat.md
       - deployment/serving.md
   - Reference:
       - reference/api.md

@@ -7,7 +7,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from cubepy.cli import bundles, cache, doctor, emit, export, player, serve
+from cubepy.cli import bundles, cache, chat, doctor, emit, export, player, serve
 from cubepy.cli.terminal import shown_lines
 from cubepy.errors import CubeError
 
@@ -15,7 +15,7 @@ from cubepy.errors import CubeError
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cubepy", description="GPU kernels as Python functions.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (doctor, cache, emit, export, player, bundles, serve):
+    for module in (doctor, cache, emit, export, player, bundles, chat, serve):
         module.add_to(commands)
     return parser
 

@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
         "player", help="write a player into an app's folder", description="Write a player's source into a folder."
     )
     parser.set_defaults(run=_write_player)
-    parser.add_argument("kind", choices=("c", "web"), help="C with its CMake file, or JavaScript with its demo page")
+    parser.add_argument("kind", choices=("c", "web"), help="C with its CMake file, or JavaScript with its two pages")
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--force", action="store_true", help="replace files that are there and differ")
 

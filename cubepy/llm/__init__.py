@@ -12,6 +12,8 @@ from cubepy.errors import ModelError as ModelError
 from cubepy.errors import ModelNotFoundError as ModelNotFoundError
 from cubepy.errors import TemplateError as TemplateError
 from cubepy.errors import UnsupportedModelError as UnsupportedModelError
+from cubepy.llm.bundled import BundledModel as BundledModel
+from cubepy.llm.bundled import load_bundle as load_bundle
 from cubepy.llm.loading import load as load
 from cubepy.llm.model import LanguageModel as LanguageModel
 from cubepy.llm.tokenizer import Tokenizer as Tokenizer

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from cubepy import nn
 from cubepy.llm.checkpoint import Checkpoint
@@ -10,6 +12,9 @@ from cubepy.llm.decoder import Decoder
 from cubepy.llm.generation import TextGenerator
 from cubepy.llm.step import DecoderStep
 from cubepy.llm.weights import WeightLoader
+
+if TYPE_CHECKING:
+    from cubepy.deploy import ExportReport
 
 
 class LanguageModel(Decoder, TextGenerator):
@@ -23,6 +28,14 @@ class LanguageModel(Decoder, TextGenerator):
     def open_step(self, batch: int) -> DecoderStep:
         """The function that generation replays, with a cache for so many rows."""
         return DecoderStep(self, batch, self.context)
+
+    def export(
+        self, path: str | os.PathLike[str], *, profile: str = "portable", metadata: Mapping[str, str] | None = None
+    ) -> ExportReport:
+        """Write a bundle with these weights, a cache of `context` tokens, the tokenizer and the chat template."""
+        from cubepy.llm.exporting import export
+
+        return export(self, self.tokenizer, self.context, self.weights, path, profile, metadata or {})
 
     def _revision(self) -> object:
         return nn.revision(self)
