@@ -76,6 +76,8 @@ def _lines() -> Iterator[str]:
         except EOFError:
             return
         except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
             _note(f"\n{_KEYS}")
             continue
         if line == "/exit":

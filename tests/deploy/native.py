@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from cubepy import cli
 from tests import rigs
 
 ARM_ROOT = rigs.ROOT / ".drivers/arm64"
@@ -61,6 +63,18 @@ def build(name):
     call("cmake", "-S", Path(__file__).with_name("c"), "-B", folder, *(f"-D{k}={v}" for k, v in options.items()))
     call("cmake", "--build", folder)
     return folder / "play"
+
+
+@functools.cache
+def generate_example():
+    """The path of examples/generate.c's program, built by the commands at its top."""
+    require_programs("cc", "bash")
+    folder = Path(_scratch().name, "example")
+    assert cli.main(["player", "c", str(folder / "cubepy")]) == 0
+    source = Path(shutil.copy(rigs.ROOT / "examples/generate.c", folder))
+    options, headers = re.search(" cc (.*)", source.read_text())[1], rigs.khronos_headers("vulkan/vulkan_core.h")
+    call("bash", "-c", f'cd "$0" && cc -Wall -Wextra -Werror -I"$1" {options}', folder, headers)
+    return folder / "generate"
 
 
 def _on_driver(manifest):

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 
 from cubepy.deploy import bundle as bundles
 from cubepy.deploy.format import writer
@@ -71,6 +72,22 @@ def test_a_conversation_is_read_once_until_it_does_not_fit(chromium):
     chromium.page("click", "#restart")
     chromium.page("click", "#send")
     assert chromium.wait() == [long, ANSWER]
+
+
+@pytest.mark.slow
+def test_digits_of_every_script_are_split_as_in_python(chromium):
+    text, vocabulary = "x²٣1", {token: k for k, token in enumerate(["x", "²", "٣", "1", "x²", "²٣"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("x", "²"), ("²", "٣")]))
+    script = """async ([tokenizer, content]) => {
+        const { TextGenerator } = await import("./chat/generator.js");
+        const chat_template = "{{ messages[0].content }}";
+        const metadata = { tokenizer, chat_template, special_tokens: "{}", stop_tokens: "", context: "9" };
+        return new TextGenerator({ metadata, entries: { prompt: {}, step: {} } }).encode([{ content }]);
+    }"""
+    chromium.open()
+    for is_individual in (True, False):
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Digits(is_individual)
+        assert chromium.page("evaluate", script, [tokenizer.to_str(), text]) == tokenizer.encode(text).ids
 
 
 @pytest.mark.slow

@@ -1,19 +1,14 @@
 """A language model's bundle writes the model's own tokens in Python, in the C example and on the chat page."""
 
-import functools
 import json
-import re
-import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy import cli, llm
+from cubepy import llm
 from cubepy.deploy import bundle as bundles
 from cubepy.runtime.queue import Queue
 from tests import rigs, test_docs
@@ -24,8 +19,6 @@ from tests.llm import tiny
 
 TOKENS = np.random.default_rng(0).integers(3, 288, 200).tolist()
 ONE_LAYER = {"num_hidden_layers": 1, "max_position_embeddings": 512}
-
-_scratch = functools.cache(tempfile.TemporaryDirectory)
 
 
 # Exporting compiles each kernel four times, and a context of 8 needs the fewest. The other takes a prompt in pieces.
@@ -63,20 +56,10 @@ def uncached(model, prompt, count):
     return text[len(prompt) :]
 
 
-@functools.cache
-def c_example():
-    """Built by the commands at its top."""
-    native.require_programs("cc", "bash")
-    source = shutil.copy(rigs.ROOT / "examples/generate.c", folder := _scratch().name)
-    assert cli.main(["player", "c", f"{folder}/cubepy"]) == 0
-    command = re.search("cc -O2 (.*)", Path(source).read_text())[1]
-    headers = rigs.khronos_headers("vulkan/vulkan_core.h")
-    native.call("bash", "-c", f'cd "$0" && cc -Wall -Wextra -Werror -I"$1" {command}', folder, headers)
-    return Path(folder, "generate")
-
-
 def in_c(path, prompt, count):
-    done = subprocess.run(list(map(str, [c_example(), path, count, *prompt])), capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, [native.generate_example(), path, count, *prompt])), capture_output=True, text=True
+    )
     assert not rigs.validation_errors(done.stdout) and bool(done.returncode) == bool(done.stderr)
     return [int(word) for word in done.stdout.split()], done.stderr
 

@@ -6,6 +6,13 @@ import { Tokenizer } from "@huggingface/tokenizers";
 /** In the order of the input `sampling`. */
 const SAMPLING = { temperature: 0.7, top_k: 0, top_p: 0.9, min_p: 0, repetition_penalty: 1 };
 
+/** The JavaScript package's `Digits` step knows only 0 to 9, and the one that models were trained with knows all. */
+function withAllDigits(_, step) {
+  if (step?.type !== "Digits") return step;
+  const Regex = step.individual_digits ? "\\p{N}" : "\\p{N}+";
+  return { type: "Split", pattern: { Regex }, behavior: "Isolated", invert: false };
+}
+
 export class TextGenerator {
   #model;
   #tokenizer;
@@ -22,7 +29,7 @@ export class TextGenerator {
     }
     if (!(tokenizer && chat_template)) throw new Error("This model has no chat template. Export an instruct model.");
     this.#model = model;
-    this.#tokenizer = new Tokenizer(JSON.parse(tokenizer), { clean_up_tokenization_spaces: false });
+    this.#tokenizer = new Tokenizer(JSON.parse(tokenizer, withAllDigits), { clean_up_tokenization_spaces: false });
     this.#template = new Template(chat_template);
     this.#specialTokens = JSON.parse(special_tokens);
     this.#stopTokens = stop_tokens.split(" ").filter(Boolean).map(Number);
@@ -30,7 +37,8 @@ export class TextGenerator {
   }
 
   encode(messages) {
-    const text = this.#template.render({ ...this.#specialTokens, messages, add_generation_prompt: true });
+    const variables = { add_generation_prompt: true, tools: null, documents: null, ...this.#specialTokens };
+    const text = this.#template.render({ ...variables, messages });
     return this.#tokenizer.encode(text, { add_special_tokens: false }).ids;
   }
 
