@@ -7,8 +7,9 @@ test, under which they run unguarded; only if it fails is each looked at by itse
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from cubepy.dsl.ir import Block, Constant, Instruction, Module, Op, Rewriter, Value, Variable
+from cubepy.dsl.ir import Block, Constant, If, Instruction, Module, Op, Rewriter, Value, Variable
 from cubepy.dsl.ir.nodes import Field, Site, ends_in_jump
 from cubepy.dsl.ir.opcodes import PURE
 from cubepy.dsl.passes.signs import is_nonnegative
@@ -34,6 +35,7 @@ class _Bounds(Rewriter):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.guards: dict[Value, _Guard] = {}
+        self.latest: tuple[Any, If] | None = None  # the last guarded access: what it was in the source, and its branch
 
     def block(self, statements: Block) -> None:
         loads: list[Instruction] = []
@@ -123,13 +125,31 @@ class _Bounds(Rewriter):
             value = build.emit(old.op, old.type, operands, old.detail, old.place)
             if result:
                 build.set(result, value)
+        condition, source = build.all_of(in_range), (old.op, old.place, old.location)
+        earlier = self.reopened(source, condition)
         with build.inside([]) as outside:
             if result:
                 build.set(result, build.zero(result.type))
-            for axis, (index, length) in enumerate(guard.axes):
+            for axis, (index, length) in enumerate(() if earlier else guard.axes):
                 with build.when(build.invert(in_range[axis]) if len(axes) > 1 else build.all_of([])):
                     build.emit(Op.REPORT, None, (index, length), self.site(guard, axis))
-        build.branch(build.all_of(in_range), access, outside)
+        if earlier:
+            access, outside = earlier.then + access, earlier.otherwise + outside
+        build.branch(condition, access, outside)
+        last = build.block[-1] if build.block else None
+        self.latest = (source, last) if type(last) is If and last.then is access else None
+
+    def reopened(self, source: Any, condition: Value) -> If | None:
+        """The numbers of one vector or matrix share a guard. Takes that of the one before out of the block."""
+        if self.latest is None or self.latest[0] != source or (branch := self.latest[1]).condition is not condition:
+            return None
+        for back, statement in enumerate(reversed(block := self.build.block), 1):
+            if statement is branch:
+                del block[-back]
+                return branch
+            if type(statement) is not Instruction or statement.op not in PURE:
+                break
+        return None
 
     def from_end(self, index: Value, length: Value) -> Value:
         if is_nonnegative(index):

@@ -100,23 +100,25 @@ def each_matrix(formula: Const[Any], size: Const[int], x: Array[Any], results: t
     rows = tuple(tuple(x[i, row, column] for column in range(size)) for row in range(size))
     answer = formula(linalg.Precision(x.dtype(1), x.dtype is F64), rows)
     for out, part in zip(results, answer if len(results) > 1 else (answer,), strict=True):
-        if out.ndim == 1:
-            out[i] = part
-        else:
-            for row, entries in enumerate(part):
-                if out.ndim == 2:
-                    out[i, row] = entries
-                else:
-                    for column, entry in enumerate(entries):
-                        out[i, row, column] = entry
+        for row, entries in enumerate(part):
+            if out.ndim == 2:
+                out[i, row] = entries
+            else:
+                for column, entry in enumerate(entries):
+                    out[i, row, column] = entry
 
 
-def _of_square(formula: Any, x: Any, ranks: Sequence[int]) -> list[Any]:
-    """Each result has so many axes of its own."""
+def _square(formula: Any, x: Any) -> Any:
     name, sizes = formula.__name__, linalg.SIZES[formula]
     (x,) = _operands(name, 2, x)
     if x.shape[-2:] not in [(size, size) for size in sizes]:
         raise ShapeError(f"{name} takes square matrices of {sizes[0]} to {sizes[-1]} rows, not shape {x.shape}")
+    return x
+
+
+def _of_square(formula: Any, x: Any, ranks: Sequence[int]) -> list[Any]:
+    """Each result has so many axes of its own."""
+    x = _square(formula, x)
     values, batch, size = _widened(x), x.shape[:-2], int(x.shape[-1])
     count = math.prod(batch)
     values = values.reshape(count, size, size)
@@ -132,7 +134,10 @@ def _of_square(formula: Any, x: Any, ranks: Sequence[int]) -> list[Any]:
 
 def det(x: Any) -> Any:
     """The determinant of each matrix of 2 to 4 rows in the last two axes."""
-    return _of_square(linalg.det, x, [0])[0]
+    values = _widened(x := _square(linalg.det, x))
+    rows = [[values[..., i, j] for j in range(x.shape[-1])] for i in range(x.shape[-1])]
+    with np.errstate(all="ignore"):  # as tensor ops, it fuses with its neighbours and has a second derivative
+        return _rounded(linalg.det(None, rows), x, 0)
 
 
 def inv(x: Any) -> Any:
