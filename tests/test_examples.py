@@ -13,7 +13,7 @@ from scipy import ndimage
 from skimage import data
 
 import cubepy as cb
-from examples import blur, histogram, mandelbrot, prefix_sum, reduction
+from examples import blur, cloth, histogram, mandelbrot, prefix_sum, ray_marcher, reduction
 from tests import rigs
 
 EXAMPLES = rigs.ROOT / "examples"
@@ -81,6 +81,36 @@ def test_mandelbrot(device):
 def test_the_mandelbrot_helper_is_plain_python_too():
     assert mandelbrot.escape_time(mandelbrot.Complex(-1.0, 0.0), 50) == math.inf
     assert mandelbrot.escape_time(mandelbrot.Complex(256.0, 0.0), 50) == pytest.approx(0)
+
+
+def test_the_cloths_gradient_is_pytorchs(cpu, rng):
+    torch = pytest.importorskip("torch")
+    first = rng.normal(size=cloth.HANGING.shape)
+    velocity = start = torch.tensor(first, requires_grad=True)
+    points, (a, b) = torch.tensor(cloth.HANGING), torch.tensor(cloth.EDGES).T
+    rest = (points[b] - points[a]).norm(dim=1, keepdim=True)
+    for _ in range(5):
+        span = points[b] - points[a]
+        force = cloth.STIFFNESS * (1 - rest / span.norm(dim=1, keepdim=True)) * span
+        forces = torch.zeros_like(points).index_add(0, a, force).index_add(0, b, -force)
+        velocity = velocity + (forces + torch.tensor([0, -9.8, 0]) - cloth.DRAG * velocity) * cloth.DT
+        points = points + velocity * cloth.DT
+    (points**3).sum().backward()
+    found = cb.grad(lambda v: (cloth.simulate(v, 5)[-1] ** 3).sum())(cb.tensor(first))
+    np.testing.assert_allclose(found.numpy(), start.grad.numpy(), atol=1e-4)
+
+
+def test_the_ray_marcher_fits_its_scene(cpu):
+    _, errors = ray_marcher.fit(ray_marcher.render(ray_marcher.spheres(*ray_marcher.WANTED), 8).detach(), 3)
+    assert errors[0] > errors[1] > errors[2]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["cloth", "ray_marcher"])
+def test_a_script_optimizes_through_its_kernels(name, tmp_path, monkeypatch):
+    before, after = map(float, re.findall(r"\d+\.\d+", run(name, tmp_path, monkeypatch)))
+    assert after < before / 20
+    assert (tmp_path / f"{name}.png").exists()
 
 
 def run(name, folder, monkeypatch):

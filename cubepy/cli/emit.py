@@ -82,9 +82,10 @@ def _array_of(element: Any) -> Any:
     return _array(find_dtype(element) or F32, 1)
 
 
-def _value(text: str, names: dict[str, Any]) -> Any:
+def _value(text: str, names: dict[str, Any], element: Any) -> Any:
     if (array := _ARRAY.fullmatch(text)) and array[1] in SCALAR_TYPES:
-        return _array(SCALAR_TYPES[array[1]], array[2].count(":"))
+        item = element.shape if isinstance(element, VectorType | MatrixType) else ()
+        return _array(SCALAR_TYPES[array[1]], array[2].count(":") - len(item), item)
     if text in names or text in SCALAR_TYPES:
         return names.get(text, SCALAR_TYPES.get(text))
     try:
@@ -101,7 +102,7 @@ def _arguments(kernel: Kernel, given: Sequence[str], names: dict[str, Any]) -> t
     for name, equals, text in (item.partition("=") for item in given):
         if name not in parameters or not equals:
             raise ArgumentError(f"--arg takes NAME=VALUE, where NAME is one of {', '.join(parameters)}")
-        values[name] = _value(text.strip(), names)
+        values[name] = _value(text.strip(), names, element_annotation(function._annotations.get(name)))
     for name, parameter in parameters.items():
         annotation = function._annotations.get(name)
         if name in values or parameter.default is not parameter.empty:

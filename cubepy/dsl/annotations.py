@@ -36,8 +36,18 @@ if TYPE_CHECKING:
     Const: TypeAlias = Annotated[T, "const"]
     TileIndex: TypeAlias = slice | tuple[int | slice | None, ...]
 
-    class _Small(Any):  # type: ignore[misc]
+    class _Small:
         def __init__(self, *parts: Any) -> None: ...
+        def __getattr__(self, name: str) -> Any: ...
+        def __len__(self) -> int: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def _unary(self) -> Any: ...
+        def _binary(self, other: Any, /) -> Any: ...
+
+        __neg__ = __pos__ = __abs__ = _unary
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _binary
+        __getitem__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
 
     vec2: TypeAlias = _Small
     vec3: TypeAlias = _Small

@@ -198,9 +198,10 @@ def svd(precision: Any, a: Any) -> Any:
     ut = vh = _identity(precision, size)
     for _ in range(1 if size == 2 else 6 if precision.is_double else 5):
         ut, b, vh = _sweep(ut, b, vh, epsilon / 4)
-    # Jacobi converges quadratically, so one more sweep from the answer has the exact gradient. It treats singular
-    # values as equal where dividing by their gap would leave mostly rounding error.
-    ut, b, vh = _sweep(ut, product(product(ut, unit), transposed(vh)), vh, epsilon ** (2 / 3))
+    # This diagonal has the gradient of the singular values. Jacobi converges quadratically, so one more sweep has that
+    # of the vectors. It treats two values as equal where dividing by their gap would magnify rounding too much.
+    b = product(product(ut, unit), transposed(vh))
+    ut, _, vh = _sweep(ut, b, vh, epsilon**0.6)
 
     signs = tuple(m.where(b[k][k] < 0, -precision.one, precision.one) for k in range(size))
     rows = tuple((b[k][k] * sign, *_times(ut[k], sign), *vh[k]) for k, sign in enumerate(signs))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubepy.dsl.small_array import frozen
-from cubepy.errors import DTypeError, ShapeError
+from cubepy.errors import DTypeError, GradientError, ShapeError
 
 HostArray: TypeAlias = NDArray[Any]
 Number: TypeAlias = bool | int | float
@@ -75,6 +75,12 @@ _LARGEST_F16 = 65504
 _FROM_PYTHON: dict[type, ScalarType] = {bool: BOOL, int: I32, float: F32}
 
 
+def _wants_gradient(value: Any) -> bool:
+    return (
+        any(map(_wants_gradient, value)) if isinstance(value, tuple | list) else getattr(value, "requires_grad", False)
+    )
+
+
 class _SmallType:
     element: ScalarType
 
@@ -84,6 +90,11 @@ class _SmallType:
 
     def __call__(self, *parts: Any) -> Any:
         """Outside a kernel, a read-only NumPy array of what a kernel would make of these."""
+        if _wants_gradient(parts):
+            raise GradientError(
+                f"{self} makes a NumPy array here, which would drop a tensor's gradient. "
+                "Pass the tensor as it is, or join several with cb.stack."
+            )
         try:
             values = np.hstack(parts) if len(parts) > 1 == len(self.shape) else np.asarray(parts)
         except ValueError:

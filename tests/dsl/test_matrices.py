@@ -91,6 +91,40 @@ def test_on_the_host_too_a_declared_vector_is_a_value():
     assert [cb.vector(*lanes).dtype for lanes in [(1, 2), (1, 0.5), (np.float16(1), 0.5)]] == ["i4", "f4", "f2"]
 
 
+def test_the_host_does_not_drop_a_gradient(cpu):
+    with pytest.raises(cb.CubeError, match="would drop a tensor's gradient"):
+        vec2(cb.tensor(1.0, requires_grad=True), 0)
+
+
+def test_the_numbers_of_an_element_share_one_bounds_check():
+    @cb.kernel
+    def copy(a: Array[mat4], b: Array[mat4]):
+        b[cb.index()] = a[cb.index()]
+
+    @cb.kernel
+    def copy_fewer(a: Array[vec2], b: Array[vec2]):
+        b[cb.index()] = a[cb.index()]
+
+    m = np.zeros((2, 4, 4), "f")
+    shaders = copy.forall(2).emit("wgsl", m, m), copy_fewer.forall(2).emit("wgsl", m[:, 0, :2], m[:, 0, :2])
+    assert len(re.findall(r"\bif\b", shaders[0])) <= 2 * len(re.findall(r"\bif\b", shaders[1]))
+
+
+def test_arrays_of_structs_take_variable_sizes(cpu, rng, traces):
+    @cb.kernel
+    def advance(rays: Array[Ray], out: Array[vec3]):
+        out[cb.index()] = rays[-1 - cb.index()].origin + rays.direction[cb.index()]
+
+    def advanced(x):
+        advance.forall(x.shape[0])(Ray(x, 2 * x), out := cb.zeros_like(x))
+        return out
+
+    replayed = cb.jit(advanced, dynamic_shapes=[{0: cb.Dim("n", max=64)}])
+    for x in (rng.normal(size=(count, 3)) for count in (5, 3, 9)):
+        np.testing.assert_allclose(replayed(cb.tensor(x)).numpy(), x[::-1] + 2 * x, atol=1e-6)
+    assert len(traces) == 1
+
+
 def test_a_rebound_constant_is_seen(cpu):
     offset = vec2(1, 2)
 

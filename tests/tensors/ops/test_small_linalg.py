@@ -11,6 +11,14 @@ SPECTRA = [(3, 2, 1, 0.5), (1, 1, 1, 1), (2, 2, 1, 1), (2, 1, 1, 1), (1, 0.9999,
 SINGULAR_SPECTRA = [(1, 1, 0, 0), (1, 0, 0, 0), (2, 1, 0, 0), (1, 1e-4, 1e-8, 0)]
 
 
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in rigs.GPU_DEVICES)])
+def any_target(request):
+    """For long kernels, which software drivers are slow to compile."""
+    with rigs.open_device(request.param) as opened:
+        yield opened
+        opened.sync()
+
+
 def with_spectra(rng, size, spectra, each=8):
     """About half are reflected."""
     u, v = np.linalg.qr(rng.normal(size=(2, each, len(spectra), size, size)))[0]
@@ -59,7 +67,7 @@ def check_det(a, found):
     assert (abs(np.asarray(found) - expected) <= bound).all()
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [3, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 4))])
 def test_tensors(device, rng, size):
     invertible = regular(rng, size)
     every = np.concatenate([invertible, singular(rng, size)])
@@ -69,8 +77,8 @@ def test_tensors(device, rng, size):
         check_svd(a := scaled(every, (1, 1e13, 1e38 / 2, 1e-13, 1e-30), "f"), cb.svd(cb.tensor(a)))
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("where", ["host", "cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("where", ["host", "cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)])
 def test_doubles(rng, size, where):
     def wrap(a):
         return a if where == "host" else cb.tensor(a, dtype=cb.f64, device=rigs.open_device(where))
@@ -79,10 +87,11 @@ def test_doubles(rng, size, where):
     every = np.concatenate([invertible, singular(rng, size)])
     check_inv(a := scaled(invertible, (1, 1e300, 1e-300), "d"), cb.inv(wrap(a)))
     check_det(a := scaled(every, (1, 1e70, 1e-70), "d"), cb.det(wrap(a)))
-    check_svd(a := scaled(every, (1, 1e100, 1e300, 1e-100, 1e-290), "d"), cb.svd(wrap(a)))
+    if size < 4:
+        check_svd(a := scaled(every, (1, 1e100, 1e300, 1e-100, 1e-290), "d"), cb.svd(wrap(a)))
 
 
-def test_in_a_kernel(device, rng):
+def test_in_a_kernel(any_target, rng):
     @cb.kernel
     def factor(a: Array[mat3], matrices: Array[mat3], vectors: Array[vec3], numbers: Array[f32]):
         i = cb.index()

@@ -1,0 +1,176 @@
+"""Gradients through vectors, matrices, arrays of structs and `svd`, against PyTorch in float64."""
+
+# ruff: noqa: F811 - the fixture is imported
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import cubepy as cb
+from cubepy import Array, f32, mat3, vec3
+from tests.tensors.ops.test_small_linalg import any_target, regular, singular, with_spectra  # noqa: F401
+
+torch = pytest.importorskip("torch")
+
+
+def gradients(function, *arrays):
+    """Of a fixed weighted sum of the result."""
+    tensors = [cb.tensor(array, requires_grad=True) for array in arrays]
+    result = function(*tensors)
+    grads = (result * cb.tensor(weights(result.shape))).sum().backward()
+    return [grads[tensor].numpy() for tensor in tensors]
+
+
+def weights(shape):
+    return np.random.default_rng(1).normal(size=shape)
+
+
+def in_pytorch(function, *arrays):
+    tensors = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    result = function(*tensors)
+    return [g.numpy() for g in torch.autograd.grad((result * torch.tensor(weights(result.shape))).sum(), tensors)]
+
+
+def check(ours, theirs, *arrays, tolerance=1e-4):
+    arrays = [array.astype(np.float32) for array in arrays]
+    for found, expected in zip(gradients(ours, *arrays), in_pytorch(theirs, *arrays), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * abs(expected).max())
+
+
+class Body(NamedTuple):
+    position: vec3
+    inertia: mat3
+    mass: f32
+
+
+@cb.kernel
+def torques(bodies: Array[Body], turn: mat3, out: Array[vec3]):
+    i = cb.index()
+    bodies[i].position += turn[0] * bodies[i].mass
+    position, inertia, mass = bodies[i]
+    m = inertia + cb.outer(position, position)
+    for _ in range(i % 3):
+        m = turn @ m.T
+    spin = cb.cross(cb.normalize(position), cb.inv(inertia) @ m[:, i % 3])
+    cb.atomic_add(out, i % 2, spin * cb.det(inertia) + mass * cb.trace(m) * cb.vector_norm(position))
+
+
+def test_through_an_array_of_structs(any_target, rng):
+    def ours(position, inertia, mass, turn):
+        out = cb.zeros((2, 3))
+        torques.forall(5)(Body(position.copy(), inertia, mass), turn, out)
+        return out
+
+    def theirs(positions, inertias, masses, turn):
+        terms = []
+        for i, (position, inertia, mass) in enumerate(zip(positions, inertias, masses, strict=True)):
+            position = position + turn[0] * mass
+            m = inertia + position.outer(position)
+            for _ in range(i % 3):
+                m = turn @ m.T
+            spin = torch.linalg.cross(position / position.norm(), inertia.inverse() @ m[:, i % 3])
+            terms.append(spin * inertia.det() + mass * m.trace() * position.norm())
+        return torch.stack([sum(terms[::2]), sum(terms[1::2])])
+
+    check(ours, theirs, *(rng.normal(size=shape) for shape in [(5, 3), (5, 3, 3), 5, (3, 3)]))
+
+
+def flow(svd):
+    """A function of all three factors, which does not depend on the signs that they are given."""
+
+    def function(a):
+        u, s, vh = svd(a)
+        return (u * (s * s)[:, None, :]) @ u.mT + (u * (s + 1)[:, None, :] ** 0.5) @ vh + vh[:, :1] * vh[:, :1]
+
+    return function
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_svd_with_distinct_values(any_target, rng, size):
+    check(flow(cb.svd), flow(torch.linalg.svd), with_spectra(rng, size, [(3, 2, 1), (1, 0.9, 0.01)]))
+
+
+def polar(a):
+    """`U @ Vh` by Newton's iteration, which has a gradient where PyTorch's `svd` has none."""
+    for _ in range(30):
+        a = (a + a.inverse().mT) / 2
+    return a
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("scale", [1, 1e25, 1e-25])
+def test_svd_with_repeated_values(cpu, rng, size, scale):
+    def rotation(a):
+        u, _, vh = cb.svd(a * scale)
+        return u @ vh
+
+    gaps = [
+        (1, 1, 1),
+        (2, 1, 1),
+        (2, 2, 1),
+        *((1, 1 - gap, 1 - 3 * gap) for gap in (1e-6, 1e-5, 5e-5, 1e-4, 2e-4, 1e-3)),
+    ]
+    special = regular(rng, size)[:6]
+    check(rotation, polar, np.concatenate([special, with_spectra(rng, size, gaps[:3])]))
+    check(rotation, polar, with_spectra(rng, size, gaps), tolerance=1e-2)
+    every = np.concatenate([regular(rng, size), singular(rng, size)])
+    check(lambda a: ((cb.svd(a * scale).S / scale) ** 2).sum(1), lambda a: (a * a).sum((1, 2)), every)
+    assert np.isfinite(gradients(flow(cb.svd), every)).all()
+
+
+def test_a_clamp_of_singular_values_at_the_identity(cpu):
+    def clamped(a):
+        u, s, vh = cb.svd(a)
+        return a + u * (cb.clip(s, 0.9, 1.1) - s)[:, None] @ vh
+
+    check(clamped, lambda a: a, np.eye(3)[None])
+
+
+def leibniz(a):
+    if a.shape[-1] == 1:
+        return a[:, 0, 0]
+    minors = (a[:, 1:][:, :, [j for j in range(a.shape[-1]) if j != k]] for k in range(a.shape[-1]))
+    return sum((-1) ** k * a[:, 0, k] * leibniz(minor) for k, minor in enumerate(minors))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_det_and_inv(cpu, rng, size):
+    check(cb.det, leibniz, np.concatenate([regular(rng, size), singular(rng, size)]))
+    check(cb.inv, torch.linalg.inv, regular(rng, size)[:10])
+
+
+def test_det_has_a_second_derivative(cpu, rng):
+    def theirs(a):
+        return torch.autograd.grad(leibniz(a).sum(), a, create_graph=True)[0]
+
+    check(cb.grad(lambda a: cb.det(a).sum()), theirs, singular(rng, 3))
+
+
+@cb.kernel
+def directions(v: Array[vec3], out: Array[cb.vec4]):
+    out[cb.index()] = cb.vec4(cb.normalize(v[cb.index()]), cb.vector_norm(v[cb.index()]))
+
+
+@pytest.mark.parametrize("scale", [1, 1e25, 1e-25, 0])
+def test_lengths_and_directions_at_any_scale(any_target, rng, scale):
+    def in_kernel(v):
+        directions.forall(len(v))(v, out := cb.zeros((len(v), 4)))
+        return out
+
+    v = rng.normal(size=(4, 3)) * scale
+    if not scale:
+        assert not np.any([gradients(in_kernel, v), gradients(cb.normalize, v)])
+        return
+    check(cb.normalize, lambda v: v / v.norm(dim=1, keepdim=True), v)
+    check(lambda v: in_kernel(v)[:, :3], lambda v: v / v.norm(dim=1, keepdim=True), v)
+    check(lambda v: in_kernel(v)[:, 3], lambda v: v.norm(dim=1), v)
+
+
+def test_products_of_tensors(cpu, rng):
+    def theirs(a, b):
+        a, b = torch.broadcast_tensors(a, b)
+        return torch.linalg.cross(a, b) * torch.einsum("...i,...i", a, b)[..., None]
+
+    arrays = rng.normal(size=(4, 1, 3)), rng.normal(size=(2, 3))
+    check(lambda a, b: cb.cross(a, b) * cb.trace(cb.outer(a, b))[..., None], theirs, *arrays)
