@@ -60,6 +60,7 @@ nav:
       - training/training.md
       - training/records.md
   - Deployment:
+      - deployment/language-models.md
       - deployment/torch.md
       - deployment/in-pytorch.md
       - deployment/onnx.md

@@ -11,7 +11,7 @@ from benchmarks import results, timing
 from benchmarks.results import OURS, Row, Target
 
 ROUNDS = 15
-PEERS = ("torch", "ncnn", "ort")
+PEERS = ("torch", "ncnn", "ort", "llama")
 
 _rows = []
 

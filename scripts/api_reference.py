@@ -23,18 +23,21 @@ MODULES = {
     "cubepy.nn.optim": "../training/training.md#optimizers",
     "cubepy.nn.optim.lr_scheduler": "../training/training.md#schedules",
     "cubepy.deploy": "../deployment/export.md",
+    "cubepy.llm": "../deployment/language-models.md",
     "cubepy.serve": "../deployment/serving.md",
 }
 # Classes that users do not call.
 UNCALLED = [
     "Array",
     "Bundle",
+    "BundledModel",
     "Const",
     "Dataset",
     "Device",
     "ExportReport",
     "Gradients",
     "Kernel",
+    "LanguageModel",
     "Model",
     "Profile",
     "Tensor",

@@ -13,9 +13,9 @@ from cubepy import cli
 from cubepy.importers.onnx.module import OnnxModule
 
 PIN = Path(__file__).with_suffix(".txt")
-ROOTS = ("cubepy", "cubepy.nn", "cubepy.deploy", "cubepy.serve")
+ROOTS = ("cubepy", "cubepy.nn", "cubepy.deploy", "cubepy.llm", "cubepy.serve")
 # Users get instances of these from the library, so their constructors are its own business.
-NOT_CONSTRUCTED = ("Device", "Gradients", "Kernel", "Profile", "Tensor")
+NOT_CONSTRUCTED = ("BundledModel", "Device", "Gradients", "Kernel", "LanguageModel", "Profile", "Tensor")
 CONSTRUCTING = ("__init__", "__post_init__", "__init_subclass__")
 
 

@@ -8,6 +8,7 @@ from cubepy.extras import require_extra as _require_extra
 _require_extra("llm", "cubepy.llm", "jinja2", "tokenizers")
 
 from cubepy.errors import ContextFullError as ContextFullError
+from cubepy.errors import ModelAccessError as ModelAccessError
 from cubepy.errors import ModelError as ModelError
 from cubepy.errors import ModelNotFoundError as ModelNotFoundError
 from cubepy.errors import TemplateError as TemplateError

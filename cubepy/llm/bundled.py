@@ -49,7 +49,7 @@ class BundledModel(TextGenerator):
             raise ModelError(f"this bundle lacks a language model's metadata ({error}). {advice}") from None
         self.device, self.metadata, self._bundle = bundle.device, bundle.metadata, bundle
 
-    def open_step(self, batch: int) -> _BundleStep:
+    def _open_step(self, batch: int) -> _BundleStep:
         """The function that generation calls, with an empty cache."""
         if batch != 1:
             raise ArgumentError(f"a bundle's cache holds one prompt, not {batch}. Give them one at a time.")

@@ -57,12 +57,12 @@ def _require_count(name: str, value: object) -> None:
 
 
 class TextGenerator:
-    """A subclass supplies `open_step`. `context` is the most tokens of a prompt and its reply together."""
+    """A subclass supplies `_open_step`. `context` is the most tokens of a prompt and its reply together."""
 
     def __init__(self, tokenizer: Tokenizer | None, context: int) -> None:
         self.tokenizer, self.context, self._progress = tokenizer, context, _Progress()
 
-    def open_step(self, batch: int) -> Step:
+    def _open_step(self, batch: int) -> Step:
         """With a cache for so many rows."""
         raise NotImplementedError
 
@@ -140,7 +140,7 @@ class TextGenerator:
         kept = progress.conversation
         if kept is None or kept.batch != batch or (is_new_call and not self._fits(kept.step)):
             kept = progress.conversation = None  # its memory may be needed
-            kept = progress.conversation = Conversation(self.open_step(batch), batch)
+            kept = progress.conversation = Conversation(self._open_step(batch), batch)
         if is_new_call and (revision := self._revision()) != progress.revision:
             kept.forget()
             progress.revision = revision

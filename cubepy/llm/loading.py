@@ -100,7 +100,7 @@ def load(
         raise ArgumentError(f"weights must be one of {', '.join(WIDTHS)}, or None for the file's own, not {weights!r}")
     if context is not None and not (isinstance(context, numbers.Integral) and context > 0):
         raise ArgumentError(f"context must be a count of tokens above 0, not {context!r}")
-    name, place = os.fspath(source), cb.zeros((), device=device).device
+    name, place = os.fspath(source), cb.device(device)
     checkpoint = _read(name, progress)
     context = _context(context, checkpoint.architecture)
     console = Console(stderr=True)

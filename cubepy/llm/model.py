@@ -25,7 +25,7 @@ class LanguageModel(Decoder, TextGenerator):
         TextGenerator.__init__(self, checkpoint.tokenizer, context)
         self.weights = weights
 
-    def open_step(self, batch: int) -> DecoderStep:
+    def _open_step(self, batch: int) -> DecoderStep:
         """The function that generation replays, with a cache for so many rows."""
         return DecoderStep(self, batch, self.context)
 

@@ -15,6 +15,7 @@ from cubepy.llm.projection import Projection
 
 FLOATS = {"F32": cb.f32, "F16": cb.f16, "BF16": cb.bf16}
 WIDTHS = ("f32", "f16", "bf16", "int8", "int4")
+WIDENING = ("cpu",)  # the kinds of device on which halves would be many times slower than f32
 
 
 class Stored(NamedTuple):
@@ -79,7 +80,7 @@ class WeightLoader:
     def _layer(self, layer: type[Projection | nn.Embedding], name: str, shape: tuple[int, int]) -> Any:
         stored = self._take(name, shape)
         kind = self._width.upper() if self._width else stored.format
-        on_cpu = self._device.kind == "cpu"  # where halves would be many times slower, and so are widened
+        on_cpu = self._device.kind in WIDENING
         place: dict[str, Any] = {"dtype": cb.f32 if on_cpu else FLOATS.get(kind, cb.f16), "device": self._device}
         self.has_halves |= place["dtype"] is not cb.f32
         try:

@@ -62,7 +62,7 @@ def test_a_cache_keeps_to_the_windows(cpu, torch, tmp_path, name):
     np.testing.assert_allclose(cached_logits(llm.load(folder)), their_logits(torch, folder), atol=3e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_gpu_agrees_through_a_cache(vulkan, torch, tmp_path):
     folder = tiny.write_folder(tmp_path, **MODELS["qwen3"])
     np.testing.assert_allclose(cached_logits(llm.load(folder)), their_logits(torch, folder), atol=3e-5)
@@ -96,18 +96,23 @@ OVERFLOWS = {
 }
 
 
-@pytest.mark.slow
+@pytest.fixture(params=["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)])
+def with_halves(request, monkeypatch):
+    """`cpu` then takes the path of a GPU."""
+    monkeypatch.setattr("cubepy.llm.weights.WIDENING", ())
+    return request.getfixturevalue(request.param)
+
+
 @pytest.mark.parametrize("where", OVERFLOWS)
-def test_f16_weights_are_right_when_activations_overflow_f16(vulkan, torch, tmp_path, where):
+def test_f16_weights_are_right_when_activations_overflow_f16(with_halves, torch, tmp_path, where):
     edit, cache_dtype = OVERFLOWS[where]
     folder = tiny.write_folder(tmp_path, edit)
     model = llm.load(folder)
     assert model.lm_head.weight.dtype is cb.f16 and model.make_cache(1, 1)[0].keys.dtype is cache_dtype
-    np.testing.assert_allclose(model(TOKENS).numpy(), their_logits(torch, folder), atol=0.03)
+    np.testing.assert_allclose(cached_logits(model), their_logits(torch, folder), atol=0.03)
 
 
-@pytest.mark.slow
-def test_bf16_weights_stay_so(vulkan, torch, tmp_path):
+def test_bf16_weights_stay_so(with_halves, torch, tmp_path):
     folder = tiny.write_folder(
         tmp_path, lambda each: each.update({k: each[k].astype(ml_dtypes.bfloat16) for k in each})
     )

@@ -36,7 +36,7 @@ def written(model, prompt, count, **options):
     return [token for (token,) in model.generate_tokens([prompt], max_tokens=count, **GREEDY | options)]
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)])
 def test_two_plans_serve_every_prompt(request, target, folder, traces):
     request.getfixturevalue(target)
     model, plain = llm.load(folder), llm.load(folder, device="cpu")
@@ -44,6 +44,13 @@ def test_two_plans_serve_every_prompt(request, target, folder, traces):
         assert written(model, prompt, 6) == greedy(plain, prompt, 6)
     written(model, [3, 4], 3, temperature=0.5, min_p=0.1, repetition_penalty=1.2)
     assert len(traces) == 2
+
+
+@pytest.mark.slow
+def test_a_gpu_decodes_as_the_cpu_does(vulkan, folder):
+    """With no prompt to speak of, since its plan would take a software driver long to compile."""
+    options = {"temperature": 0.8, "repetition_penalty": 1.3, "seed": 0}
+    assert written(llm.load(folder), [5], 30, **options) == written(llm.load(folder, device="cpu"), [5], 30, **options)
 
 
 def test_a_repetition_penalty_writes_what_transformers_does(torch, model, folder):
@@ -78,7 +85,7 @@ def test_the_cache_is_not_reused_once_the_model_changes(model):
 
 
 def test_prompts_of_any_lengths_share_a_batch(model, monkeypatch):
-    monkeypatch.setattr(llm.LanguageModel, "open_step", lambda self, batch: DecoderStep(self, batch, 96, chunk=16))
+    monkeypatch.setattr(llm.LanguageModel, "_open_step", lambda self, batch: DecoderStep(self, batch, 96, chunk=16))
     prompts = [[4], list(range(100, 190)), list(range(20, 36)), list(range(50, 83))]
     expected = [greedy(model, prompt, 7) for prompt in prompts]
     stop = expected[2][3]

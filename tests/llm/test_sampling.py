@@ -40,7 +40,7 @@ def drawn(logits, seen, settings, chances, sorts=True):
     return sample(logits, seen, cb.tensor(rows), sorts).numpy()
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)])
 def test_evenly_spaced_numbers_draw_the_distribution(request, target, torch, rng):
     request.getfixturevalue(target)
     logits, seen = rng.normal(0, 2, SIZE).astype(np.float32), rng.random(SIZE) < 0.3
