@@ -13,7 +13,7 @@ from scipy import ndimage
 from skimage import data
 
 import cubepy as cb
-from examples import blur, cloth, histogram, mandelbrot, prefix_sum, ray_marcher, reduction
+from examples import blur, cloth, histogram, mandelbrot, prefix_sum, ray_marcher, reduction, straighten
 from tests import rigs
 
 EXAMPLES = rigs.ROOT / "examples"
@@ -140,6 +140,24 @@ def test_a_script_writes_its_picture(name, shape, tmp_path, monkeypatch):
         picture = np.asarray(file)
     assert picture.shape == shape
     assert len(np.unique(picture[:, shape[1] // 2 :])) > 100
+
+
+@pytest.mark.exhaustive
+def test_a_network_learns_through_a_sampling_kernel(tmp_path, monkeypatch):
+    before, after = map(float, re.findall(r"0\.\d+", run("straighten", tmp_path, monkeypatch)))
+    assert after < before / 2
+
+
+def test_the_sampling_kernel_is_pytorchs_with_its_gradients(cpu, torch, rng):
+    images, points = rng.random((2, 5, 5), np.float32), rng.uniform(-1.5, 5.5, (2, 5, 5, 2)).astype(np.float32)
+    ours, out = [cb.tensor(each, requires_grad=True) for each in (images, points)], cb.zeros(images.shape)
+    straighten.sample.forall(2, 5, 5)(*ours, out)
+    grads = (out * out).sum().backward()
+    theirs = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in (images, points)]
+    grid = theirs[1].flip(-1) / 2 - 1
+    torch.nn.functional.grid_sample(theirs[0][:, None], grid, align_corners=True).square().sum().backward()
+    for x, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(grads[x].numpy(), expected.grad, atol=1e-5)
 
 
 def test_the_quickstart_learns_digits(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from cubepy.runtime.stream import Stream
 
 Positions = tuple[int, ...]  # among a launch's arrays
 
-_SPREAD_ELEMENTS = 1 << 16  # that the copies of a small array's gradient hold in all
+_SPREAD_ELEMENTS = 1 << 16  # that the copies of a small array's gradient hold in all, unless the launch is smaller
 _MAX_PRIVATE_ELEMENTS = 1 << 27
 # An undo log lets a unit overwrite its share of the array so many times, or have its share of so many entries.
 _LOGGED_SWEEPS, _LOGGED_ENTRIES = 4, 1 << 18
@@ -82,10 +82,9 @@ class Launch(NamedTuple):
 
     def copies(self, size: int, dtype: Any) -> int:
         """For a gradient that is spread. With no atomic sum in f64, each unit needs its own."""
-        each = 1 << (self._indices - 1).bit_length()
         if dtype is not F64:
-            return min(each, 1 << max(0, (_SPREAD_ELEMENTS // max(1, highest(size))).bit_length() - 1))
-        if each * highest(size) > _MAX_PRIVATE_ELEMENTS:
+            return 1 << max(0, (min(self._indices, _SPREAD_ELEMENTS) // max(1, highest(size))).bit_length() - 1)
+        if (each := 1 << (self._indices - 1).bit_length()) * highest(size) > _MAX_PRIVATE_ELEMENTS:
             raise GradientError(
                 f"the units of kernel `{self.name}` may share elements of an f64 array, and f64 has no atomic sum. "
                 "That has a gradient only in a smaller launch. Use f32, or give the gradient with @cb.custom_op."

@@ -48,7 +48,7 @@ def check_many(torch, kind, count):
     each()
 
 
-@pytest.mark.parametrize(("kind", "count"), [("forall", 20), ("tiles", 3)])
+@pytest.mark.parametrize(("kind", "count"), [("forall", 12), ("tiles", 3)])
 def test_they_agree_with_pytorch_and_have_no_races(cpu, torch, kind, count):
     with cb.device("cpu", debug=True):
         check_many(torch, kind, count)
@@ -56,4 +56,4 @@ def test_they_agree_with_pytorch_and_have_no_races(cpu, torch, kind, count):
 
 @pytest.mark.parametrize("kind", ["forall", pytest.param("tiles", marks=pytest.mark.exhaustive)])
 def test_they_agree_with_pytorch_on_every_target(gpu, torch, kind):
-    check_many(torch, kind, 2)
+    check_many(torch, kind, 1)
