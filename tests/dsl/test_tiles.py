@@ -277,6 +277,15 @@ def test_attention_reads_its_queries_once_and_has_two_barriers_in_its_loop(cpu):
     assert sum(i.op is Op.BARRIER for i in inner) == 2
 
 
+def test_without_matrix_units_a_row_of_sums_is_reduced_within_a_plane(cpu):
+    x = numbers(64, 64)
+    kernel = tile_programs.compiled(source_of("out[:64] = (x[:64, :16] @ x[:16, :64]).max(axis=1)"))
+    kernel.tiles(1)(x, out := np.zeros(64, np.float32))
+    np.testing.assert_array_equal(out, (x[:, :16] @ x[:16]).max(axis=1))
+    (program,) = kernel._definition.programs.values()
+    assert "partials" not in {place.name for place in places(program.awaited_pipeline().module.body)}
+
+
 def test_aligned_rows_move_as_vectors():
     def code(width):
         return tiles.softmax.tiles(1).emit("wgsl", numbers(1, width), numbers(1, width), 1024)

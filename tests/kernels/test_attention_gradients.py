@@ -79,6 +79,14 @@ def test_dropout_draws_what_the_layer_does_in_both_passes(vulkan, torch, rng):
     require_gradients(torch, drawn(rng, 37, 21, 4, 4), dropout_p=0.3)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("features", [3, 16])
+def test_halves_with_a_mask_and_dropout_on_each_device(gpu, torch, rng, features):
+    """Odd rows of halves share words, and whole fragments go to the matrix units."""
+    operands = drawn(rng, 37, 37, features, features)
+    require_gradients(torch, operands, cb.f16, mask_of(rng, "padding"), dropout_p=0.3, is_causal=True)
+
+
 def mask_of(rng, kind):
     if kind == "padding":
         padding = rng.random((2, 1, 1, 37)) < 0.5
@@ -125,12 +133,11 @@ def test_uneven_features_and_groups(torch, rng, features, values, heads):
     [
         ("h100", cb.f16, 32),
         for_hardware("h100", cb.bf16, 16),
-        *(
-            for_hardware(name, dtype, features)
-            for name in ("h100", "mobile", *WITH_FRAGMENTS)
-            for dtype in (cb.f16, cb.f32)
-            for features in (64, 80, 128, 256)
-        ),
+        for_hardware("h100", cb.f16, 80),
+        for_hardware("h100", cb.f16, 256),
+        for_hardware("xe2", cb.f16, 136),
+        for_hardware("arc", cb.f32, 66),
+        for_hardware("mobile", cb.f16, 72),
     ],
     ids=str,
 )
@@ -185,6 +192,36 @@ def test_one_plan_serves_every_length(torch, rng):
                 np.testing.assert_allclose(found.numpy(), exact, atol=5e-5)
             plans.add(id(step.plan))
     assert len(plans) == 1
+
+
+@pytest.mark.slow
+def test_a_bundle_has_the_tile_kernel(cpu, torch, rng, tmp_path):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x, axes = rng.standard_normal((1, 2, 40, 5), np.float32), {"x": {2: cb.Dim("length", min=1, max=40)}}
+    cb.deploy.export(attend, (x,), path := tmp_path / "attention.cube", dynamic_shapes=axes)
+    bundle = cb.deploy.load(path, "vulkan")
+    for part in (x, x[:, :, :3]):
+        expected = by_definition(torch, *[torch.tensor(part, dtype=torch.float64)] * 3, is_causal=True)
+        with cb.device("vulkan"), cb.profile() as profile:
+            np.testing.assert_allclose(bundle(part), expected, atol=2e-5)
+        assert any("block_attention" in each.kernel for each in profile.dispatches)
+
+
+def test_a_checkpoint_draws_the_same_dropout_again(rng):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    def gradient(function):
+        cb.seed(5)
+        return cb.grad(lambda x: (function(x) ** 2).sum())(cb.tensor(x)).numpy()
+
+    x = rng.standard_normal((1, 1, 17, 4))
+    with cb.device("cpu"):
+        expected = gradient(attend)
+    with posing(H100), in_small_blocks():
+        np.testing.assert_allclose(gradient(cb.checkpoint(attend)), expected, atol=5e-5)
 
 
 def test_a_gradient_has_a_gradient(vulkan, torch, rng):

@@ -60,9 +60,11 @@ def blocks(problem: Problem, features: int, results: int = 1) -> Blocks:
     side = _ROWS if most > _FEWEST_SUMS else _ROWS // 2
     rows = min(side, most // power_of_two_from(width))
     depth = max(problem.key.features, problem.value.features)
-    if _on_matrix_units(problem):  # whose units also hold their operands
-        return Blocks(rows, 64 if 2 * results * depth * _ROWS <= most else 32, width)
-    return Blocks(rows, side, width)
+    if not _on_matrix_units(problem):
+        return Blocks(rows, side, width)
+    if most == _FEWEST_SUMS:  # as for a software driver, which takes most of a minute to compile more fragments
+        return Blocks(16, 16, width)
+    return Blocks(rows, 64 if 2 * results * depth * _ROWS <= most else 32, width)  # a unit holds its operands too
 
 
 def choose(problem: Problem, cube_size: int, limits: Limits) -> Method:
