@@ -224,6 +224,23 @@ def test_a_checkpoint_draws_the_same_dropout_again(rng):
         np.testing.assert_allclose(gradient(cb.checkpoint(attend)), expected, atol=5e-5)
 
 
+def test_results_that_lie_tokens_first_can_be_asked_for_together(torch, rng):
+    """Each is copied into row-major order, and the first copy must wait for the kernel that gives both."""
+    operands = drawn(rng)
+    theirs = [torch.tensor(x, requires_grad=True) for x in operands]
+    expected = by_definition(torch, *theirs)
+    wanted = [expected.detach(), *torch.autograd.grad((expected**2).sum(), theirs)]
+    with posing(H100):
+        ours = [cb.tensor(x.transpose(0, 2, 1, 3), requires_grad=True).transpose(0, 2, 1, 3) for x in operands]
+        result = F.scaled_dot_product_attention(*ours)
+        cb.realize(result)
+        grads = (result**2).sum().backward()
+        found = [result, *(grads[x] for x in ours)]
+        cb.realize(*found)
+        for each, exact in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(each.numpy(), exact, atol=2e-5)
+
+
 def test_a_gradient_has_a_gradient(vulkan, torch, rng):
     query, key, value = drawn(rng, 17, 7, 4, 4)
 

@@ -97,7 +97,7 @@ def group(ops: list[Op], limits: Limits, fuses: bool) -> tuple[list[Group], set[
         if op.primitive is RESULT:  # its op's kernel stores it
             producer = op.inputs[0].op
             homes[op] = homes.setdefault(producer, Group(order, anchor=producer))
-            homes[op].stages[op] = Stage.ELEMENT
+            homes[op].order, homes[op].stages[op] = order, Stage.ELEMENT  # before a copy of any of its results
             homes[op].stored.append(op)
             continue
         if op in homes:
