@@ -53,6 +53,15 @@ def test_a_gpu_decodes_as_the_cpu_does(vulkan, folder):
     assert written(llm.load(folder), [5], 30, **options) == written(llm.load(folder, device="cpu"), [5], 30, **options)
 
 
+@pytest.mark.exhaustive
+def test_a_gpu_decodes_a_batch_with_packed_weights(vulkan, folder):
+    path = tiny.write_gguf(folder / "m.gguf", folder, "Q4_0")
+    new = np.array(list(llm.load(path).generate_tokens([[5], [77]], max_tokens=25, **GREEDY))).T
+    logits = llm.load(path, device="cpu")(np.hstack([[[5], [77]], new[:, :-1]])).numpy()
+    np.testing.assert_allclose(np.take_along_axis(logits, new[..., None], 2)[..., 0], logits.max(2), atol=0.02)
+
+
+@pytest.mark.slow
 def test_a_repetition_penalty_writes_what_transformers_does(torch, model, folder):
     import transformers
 
@@ -72,6 +81,7 @@ def test_a_conversation_runs_only_its_new_tokens(model):
     assert model.usage.cached_tokens == 12
 
 
+@pytest.mark.slow
 def test_the_cache_is_not_reused_once_the_model_changes(model):
     prompt, attention = list(range(10, 30)), model.model.layers[0].self_attn
     before = written(model, prompt, 5)
@@ -84,6 +94,7 @@ def test_the_cache_is_not_reused_once_the_model_changes(model):
     assert written(twin, prompt, 5) == greedy(twin, prompt, 5) != before
 
 
+@pytest.mark.slow
 def test_prompts_of_any_lengths_share_a_batch(model, monkeypatch):
     monkeypatch.setattr(llm.LanguageModel, "_open_step", lambda self, batch: DecoderStep(self, batch, 96, chunk=16))
     prompts = [[4], list(range(100, 190)), list(range(20, 36)), list(range(50, 83))]
@@ -117,6 +128,7 @@ def test_an_interruption_leaves_the_cache_usable(model, monkeypatch):
     assert written(model, prompt, 4) == expected
 
 
+@pytest.mark.slow
 def test_text_is_the_reply_to_the_template_or_continues_a_string(model):
     tokenizer = model.tokenizer
     chat = "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"

@@ -122,6 +122,7 @@ def test_what_is_not_supported_is_named(cpu, tmp_path, edit, message):
         llm.load(tiny.write_gguf(tmp_path / "m.gguf", tiny.write_folder(tmp_path), edit=edit))
 
 
+@pytest.mark.slow
 def test_another_weight_format_is_named_and_can_be_converted(cpu, tmp_path):
     folder = tiny.write_folder(tmp_path, hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
     path = tiny.write_gguf(tmp_path / "m.gguf", folder, "TQ2_0")
@@ -131,6 +132,7 @@ def test_another_weight_format_is_named_and_can_be_converted(cpu, tmp_path):
     np.testing.assert_allclose(converted, exact, atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_loads_or_gets_a_named_error(cpu, tmp_path, rng):
     path = tiny.write_gguf(tmp_path / "m.gguf", tiny.write_folder(tmp_path, num_hidden_layers=1), "F16")
     whole, header = path.read_bytes(), gguf.GGUFReader(path).data_offset

@@ -13,6 +13,7 @@ from tests.llm import tiny
 LESSONS = [("a", "hello"), ("the user", "no")]
 
 
+@pytest.mark.slow
 def test_the_example_teaches_answers_and_leaves_the_weights(cpu, tmp_path):
     cb.seed(0)
     model = llm.load(tiny.write_folder(tmp_path), weights="int4")
