@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 - the fixture is imported
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,9 @@ def test_through_an_array_of_structs(any_target, rng):
             terms.append(spin * inertia.det() + mass * m.trace() * position.norm())
         return torch.stack([sum(terms[::2]), sum(terms[1::2])])
 
-    check(ours, theirs, *(rng.normal(size=shape) for shape in [(5, 3), (5, 3, 3), 5, (3, 3)]))
+    has_room = any_target.limits.max_buffers >= 10
+    with contextlib.nullcontext() if has_room else pytest.raises(cb.LaunchError, match="needs 10 buffers"):
+        check(ours, theirs, *(rng.normal(size=shape) for shape in [(5, 3), (5, 3, 3), 5, (3, 3)]))
 
 
 def flow(svd):
