@@ -69,7 +69,8 @@ def _gradients(grads: dict[int, Tensor], results: list[Tensor], *inputs: Any) ->
     (result, statistics), (*operands, scoring), grad = results, inputs, grads[0]
     if recording.get():  # the kernels' results have no gradients of their own
         return composed.gradient(grad, result, *inputs)
-    means = (grad.astype(F32) * result.astype(F32)).sum(-1)
+    # With tokens before heads, as the result is stored, this is one kernel.
+    means = (grad.swapaxes(1, 2).astype(F32) * result.swapaxes(1, 2).astype(F32)).sum(-1).swapaxes(1, 2)
     given = [grad, concat([statistics, means[:, :, None]], 2), *operands]
     pair = functools.cache(lambda: apply_multiple(_OF_KEYS_AND_VALUES, given, scoring))
 

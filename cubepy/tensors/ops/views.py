@@ -51,7 +51,7 @@ def sum_to(grad: Tensor, shape: Shape) -> Tensor:
     added = grad.ndim - len(shape)
     axes = [axis for axis, size in enumerate(grad.shape) if axis < added or not always_equal(shape[axis - added], size)]
     axes = [axis for axis in axes if axis < added or highest(shape[axis - added]) == 1]
-    return grad.sum(axes).reshape(shape)
+    return (grad.sum(axes) if axes else grad).reshape(shape)
 
 
 def _overwrite_in_numpy(out: HostArray, values: HostArray, region: Layout, offset: int) -> None:
