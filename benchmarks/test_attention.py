@@ -39,7 +39,7 @@ def require_first_head(results, arrays, is_causal):
 
 @pytest.mark.parametrize("features", [64, 128, 256])
 def test_causal_grouped(compare, torch, small, features):
-    heads, shared, tokens = (2, 1, 72) if small else (32, 8, 4096)
+    heads, shared, tokens, features = (2, 1, 72, 8) if small else (32, 8, 4096, features)
     arrays, options = (
         drawn(np.float16, tokens, features, heads, shared, shared),
         {"is_causal": True, "enable_gqa": True},
@@ -76,6 +76,7 @@ CASES = {
 def test_forward_and_backward(compare, report, torch, small, case):
     """Memory is what a call adds to its operands at the peak: its results and its temporaries."""
     (heads, tokens), (dtype, features, options) = (1, 72) if small else (16, 4096), CASES[case]
+    features = 8 if small else features  # a software driver takes minutes to compile more
     arrays, has_targets = drawn(dtype, tokens, features, *[heads] * 4), case == "f16"
 
     @cb.jit

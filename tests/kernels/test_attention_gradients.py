@@ -135,7 +135,7 @@ def test_uneven_features_and_groups(torch, rng, features, values, heads):
         for_hardware("h100", cb.bf16, 16),
         for_hardware("h100", cb.f16, 80),
         for_hardware("h100", cb.f16, 256),
-        for_hardware("xe2", cb.f16, 136),
+        for_hardware("h100", cb.f16, 136),
         for_hardware("arc", cb.f32, 66),
         for_hardware("mobile", cb.f16, 72),
     ],
