@@ -137,8 +137,9 @@ def test_the_chat_page(name, model, path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("weights", "device", "bits"), [(None, "vulkan", 5), ("f16", "cpu", 17)])
+@pytest.mark.parametrize(("weights", "device", "bits"), [(None, "vulkan", 6), ("f16", "cpu", 17)])
 def test_a_gguf_file_exports_for_phones(vulkan, weights, device, bits, tmp_path):
+    """Rows as short as these are padded from 4.5 bits a weight to 6."""
     folder = tiny.write_folder(tmp_path / "tiny", **ONE_LAYER, tie_word_embeddings=True)
     model = llm.load(tiny.write_gguf(tmp_path / "tiny.gguf", folder, "Q4_0"), weights=weights, device=device)
     report = model.export(path := tmp_path / "chat.cube", profile="mobile")
