@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import graphlib
 import importlib.resources
+import re
 from collections.abc import Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -11,6 +13,8 @@ from typing import Any
 
 from cubepy.errors import ArgumentError
 from cubepy.runtime import drafts
+
+_IMPORT = re.compile(r'^import .* from "\./(?:cubepy/)?(.+)";\n', re.MULTILINE)
 
 
 def add_to(commands: Any) -> None:
@@ -23,12 +27,24 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--force", action="store_true", help="replace files that are there and differ")
 
 
+def _joined(module: Traversable, folder: Traversable) -> bytes:
+    """With the modules that it imports, so that an app ships one file. Their top-level names must differ."""
+    parts = {each.name: each.read_text(encoding="utf-8") for each in sorted(folder.iterdir(), key=str)}
+    order = graphlib.TopologicalSorter({name: _IMPORT.findall(text) for name, text in parts.items()}).static_order()
+    inner = (re.sub(r"(?m)^export ", "", parts[name]) for name in order)
+    heading, _, rest = module.read_text(encoding="utf-8").partition("\n\n")
+    return _IMPORT.sub("", "\n".join([heading + "\n", *inner, rest])).encode()
+
+
 def _files(source: Traversable, target: Path) -> Iterator[tuple[Path, bytes]]:
     if source.is_file():
         yield target, source.read_bytes()
     else:
         for each in source.iterdir():
-            yield from _files(each, target / each.name)
+            if each.name == "cubepy.js":
+                yield target / each.name, _joined(each, source / "cubepy")
+            elif each.name != "cubepy":
+                yield from _files(each, target / each.name)
 
 
 def _write_player(options: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """A page in Chromium, beside the JavaScript player's files. As for the browser rig, it has a process of its own."""
 
 import atexit
+import contextlib
 import functools
 import http.server
 import importlib.util
@@ -12,6 +13,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from cubepy.cli import main
 from tests import rigs
 from tests.browser_rig import relay
 from tests.browser_rig.driver import find_chromium
@@ -51,7 +53,8 @@ def _call(method, *arguments, **options):
 class Browser:
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp())
-        shutil.copytree(rigs.ROOT / "cubepy/deploy/players/web", self.folder, dirs_exist_ok=True)
+        with contextlib.redirect_stdout(None):
+            main(["player", "web", str(self.folder)])
         (self.folder / "blank.html").write_text('<!doctype html><link rel="icon" href="data:,">')
         self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self.folder,))
         atexit.register(shutil.rmtree, self.folder)

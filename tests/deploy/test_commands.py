@@ -145,9 +145,12 @@ def test_a_player_is_written_and_never_over_other_work(command, kind, edited):
     def files(folder):
         return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
-    folder, shipped = Path("app/cubepy"), files(rigs.ROOT / "cubepy/deploy/players" / kind)
+    folder, sources = Path("app/cubepy"), files(rigs.ROOT / "cubepy/deploy/players" / kind)
     for _ in range(2):
         assert command("player", kind, folder)[0] == 0
+    shipped = files(folder)
+    assert shipped.keys() == {path for path in sources if path.parts[0] != "cubepy"}  # which is joined to cubepy.js
+    assert all(shipped[path] == sources[path] for path in shipped if path.name != "cubepy.js")
     (folder / edited).write_text("mine")
     assert command("player", kind, folder) == (
         1,

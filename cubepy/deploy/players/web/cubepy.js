@@ -2,11 +2,13 @@
 //
 //     const model = await load("model.cube");
 //     const { output } = await model.run({ x: pixels });  // output.data, output.shape
+
 import { Download, streamOf } from "./cubepy/download.js";
+import { CubepyError } from "./cubepy/errors.js";
+import { FORMAT } from "./cubepy/format.js";
 import { Model } from "./cubepy/model.js";
 
-export { CubepyError } from "./cubepy/errors.js";
-export { FORMAT } from "./cubepy/format.js";
+export { CubepyError, FORMAT };
 
 /** A model from a URL, a Response, a Blob, a ReadableStream or bytes. It opens a GPUDevice of its own, unless it is
  *  given `device`. `onProgress` hears `{ loaded, total }` in bytes, and `signal` can abort the loading. */
