@@ -16,10 +16,11 @@ from cubepy.errors import ModelError, ModelNotFoundError, UnsupportedModelError
 from cubepy.llm.architecture import from_config
 from cubepy.llm.checkpoint import Checkpoint
 from cubepy.llm.settings import Settings
-from cubepy.llm.tokenizer import Tokenizer
+from cubepy.llm.tokenizer import Tokenizer, joined_template
 from cubepy.llm.weights import FLOATS, Stored
 
-FILES = ["*.json", "chat_template.jinja", "model.safetensors", "model-*.safetensors"]
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+FILES = ["*.json", *_TEMPLATES, "model.safetensors", "model-*.safetensors"]
 
 
 def _text(path: Path) -> str:
@@ -67,13 +68,14 @@ def _weights(folder: Path) -> dict[str, Stored]:
     return {key: each for key, each in found.items() if not key.endswith("rotary_emb.inv_freq")}  # old files have it
 
 
-def _template(folder: Path, settings: Settings) -> Any:
-    if (path := folder / "chat_template.jinja").exists():
-        return _text(path)
-    template = settings.get("chat_template", str | list, None)
+def _template(folder: Path, settings: Settings) -> str | None:
+    if any((folder / name).exists() for name in _TEMPLATES):
+        return joined_template(*(_text(path) if (path := folder / name).exists() else None for name in _TEMPLATES))
+    template: str | list[Any] | None = settings.get("chat_template", str | list, None)
     if isinstance(template, list):
-        named = (Settings(each, settings.source) for each in template)
-        return next((each.get("template", str) for each in named if each.get("name", str) == "default"), None)
+        entries = (Settings(each, settings.source) for each in template)
+        named = {each.get("name", str): each.get("template", str) for each in entries}
+        return joined_template(named.get("default"), named.get("tool_use"))
     return template
 
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from cubepy.errors import ModelError, UnsupportedModelError
 from cubepy.llm.settings import Settings
-from cubepy.llm.tokenizer import Tokenizer
+from cubepy.llm.tokenizer import Tokenizer, joined_template
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _CONTRACTIONS, _LEAD, _BLANKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -103,5 +103,7 @@ def tokenizer_of(metadata: Settings) -> Tokenizer | None:
         tokenizer.post_processor = processors.TemplateProcessing("first $A", special_tokens=[first])
     ends = [special.get(f"{key}_token") for key in ("eos", "eot", "eom")]
     ends += [token for token in _ENDS if types.get(token) == TokenType.CONTROL]
-    template = metadata.get("tokenizer.chat_template", str, None)
+    template = joined_template(
+        *(metadata.get(f"tokenizer.chat_template{name}", str, None) for name in ("", ".tool_use"))
+    )
     return Tokenizer(tokenizer.to_str(), template, special, [tokenizer.token_to_id(end) for end in ends if end])

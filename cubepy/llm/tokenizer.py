@@ -36,6 +36,15 @@ def _compiled(template: str) -> jinja2.Template:
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template))
 
 
+def joined_template(default: str | None, tool_use: str | None) -> str | None:
+    """Some models have a second template for calls with `tools`. As one, both reach a bundle and its players."""
+    if default is None or tool_use is None:
+        return tool_use if default is None else default
+    # Jinja drops a template's last newline, and the blanks on both sides of a block.
+    first, second = (re.sub(r"\r?\n\Z", "", each) + "{{ '' }}" for each in (tool_use, default))
+    return f"{{% if tools is not none %}}\n{first}{{% else %}}\n{second}{{% endif %}}"
+
+
 class Tokenizer:
     """`definition` is the text of a `tokenizer.json`, and a reply ends at any of the `stop` tokens.
 

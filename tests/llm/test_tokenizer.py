@@ -73,3 +73,24 @@ def test_text_comes_in_whole_characters():
     pieces = [stream.add(token) for token in tokenizer.encode(f"{text}<|im_start|>🙂")[:-1]]
     assert "".join(pieces) + stream.finish() == text
     assert [piece for piece in pieces if piece][:7] == list("né 世界 🙂")
+
+
+@pytest.mark.parametrize("form", ["list", "files", "gguf"])
+def test_tools_go_through_the_template_for_them(cpu, tmp_path, form):
+    default, tool_use = (
+        "\n{{ messages[1].content }} ",
+        "{% macro f(x) %}<{{ x }}>{% endmacro %}{{ f(tools[0].name) }}\n\n",
+    )
+    named = [{"name": "default", "template": default}, {"name": "tool_use", "template": tool_use}]
+    source = folder = tiny.write_folder(tmp_path)
+    if form == "list":
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    elif form == "files":
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(tool_use)
+        (folder / "chat_template.jinja").write_text(default)
+    else:
+        source = tiny.write_gguf(tmp_path / "tiny.gguf", folder, edit=lambda writer: writer.add_chat_template(named))
+    tokenizer = llm.load(source).tokenizer
+    assert tokenizer.render(MESSAGES) == "\nhello "
+    assert tokenizer.render(MESSAGES, tools=[{"name": "add"}]) == "<add>\n"
