@@ -11,12 +11,13 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - it gives NumPy the bfloat16 that safetensors asks for
 import numpy as np
 import safetensors
+from tokenizers import AddedToken
 
 from cubepy.errors import ModelError, ModelNotFoundError, UnsupportedModelError
 from cubepy.llm.architecture import from_config
 from cubepy.llm.checkpoint import Checkpoint
 from cubepy.llm.settings import Settings
-from cubepy.llm.tokenizer import Tokenizer, joined_template
+from cubepy.llm.tokenizer import Tokenizer, joined_template, with_tokens
 from cubepy.llm.weights import FLOATS, Stored
 
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
@@ -79,6 +80,17 @@ def _template(folder: Path, settings: Settings) -> str | None:
     return template
 
 
+def _added_tokens(settings: Settings) -> list[AddedToken]:
+    """In the order of their numbers."""
+    listed = settings.get("added_tokens_decoder", dict, {})
+    entries = [Settings(listed[key], settings.source) for key in sorted(listed, key=lambda key: (len(key), key))]
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    return [
+        AddedToken(each.get("content", str), **{key: each.get(key, bool) for key in flags if key in each.values})
+        for each in entries
+    ]
+
+
 def _tokenizer(folder: Path, config: Settings) -> Tokenizer | None:
     if not (path := folder / "tokenizer.json").exists():
         return None
@@ -90,9 +102,9 @@ def _tokenizer(folder: Path, config: Settings) -> Tokenizer | None:
     for each in (read_settings(folder / "generation_config.json"), config):
         ends = each.get("eos_token_id", int | list, [])
         stop += [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
-    definition, template = _text(path), _template(folder, settings)
+    definition, template, added = _text(path), _template(folder, settings), _added_tokens(settings)
     try:
-        return Tokenizer(definition, template, special, stop)
+        return Tokenizer(with_tokens(definition, added), template, special, stop)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
 

@@ -36,6 +36,25 @@ def _compiled(template: str) -> jinja2.Template:
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template))
 
 
+def _parsed(definition: str) -> Any:
+    try:
+        return tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the only class that it raises
+        raise ModelError(f"the tokenizer is damaged: {error}") from None
+
+
+def with_tokens(definition: str, added: Sequence[tokenizers.AddedToken]) -> str:
+    """The definition with those of the `added` tokens that it lacks, which `transformers` adds as it loads."""
+    if not added:
+        return definition
+    tokenizer = _parsed(definition)
+    known = {each.content for each in tokenizer.get_added_tokens_decoder().values()}
+    if not (missing := [each for each in added if each.content not in known]):
+        return definition
+    tokenizer.add_tokens(missing)
+    return str(tokenizer.to_str())
+
+
 def joined_template(default: str | None, tool_use: str | None) -> str | None:
     """Some models have a second template for calls with `tools`. As one, both reach a bundle and its players."""
     if default is None or tool_use is None:
@@ -58,10 +77,7 @@ class Tokenizer:
         special_tokens: Mapping[str, str] | None = None,
         stop: Sequence[int] = (),
     ) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the only class that it raises
-            raise ModelError(f"the tokenizer is damaged: {error}") from None
+        self._tokenizer = _parsed(definition)
         self._tokenizer.no_truncation()  # files often keep these from training
         self._tokenizer.no_padding()
         self.definition, self.template, self.special_tokens = definition, template, dict(special_tokens or {})

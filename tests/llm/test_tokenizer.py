@@ -94,3 +94,15 @@ def test_tools_go_through_the_template_for_them(cpu, tmp_path, form):
     tokenizer = llm.load(source).tokenizer
     assert tokenizer.render(MESSAGES) == "\nhello "
     assert tokenizer.render(MESSAGES, tools=[{"name": "add"}]) == "<add>\n"
+
+
+def test_tokens_that_only_the_settings_list_are_added(cpu, torch, tmp_path):
+    import transformers
+
+    added = {"289": {"content": "<end>", "special": True}, "288": {"content": "<think>", "special": False}}
+    settings = {"added_tokens_decoder": added, "eos_token": "<end>"}
+    (tiny.write_folder(tmp_path, vocab_size=290) / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours, text = llm.load(tmp_path).tokenizer, "<think>hello<end>"
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert ours.encode(text) == llm.Tokenizer(ours.definition).encode(text) == tokens
+    assert ours.decode(tokens) == "<think>hello" and ours.stop == (2, 289)
