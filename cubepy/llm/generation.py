@@ -102,7 +102,8 @@ class TextGenerator:
             tokenizer.encode(each) if isinstance(each, str) else tokenizer.encode_chat(each, **template_options or {})
             for each in prompts
         ]
-        before = [row if isinstance(each, str) else [] for each, row in zip(prompts, rows, strict=True)]
+        is_continued = (template_options or {}).get("continue_final_message")
+        before = [row if is_continued or isinstance(each, str) else [] for each, row in zip(prompts, rows, strict=True)]
         return _as_text(self.generate_tokens(rows, **options), [TextStream(tokenizer, row) for row in before])
 
     def generate_tokens(

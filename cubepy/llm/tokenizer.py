@@ -17,6 +17,8 @@ from cubepy.errors import ArgumentError, ModelError, TemplateError
 
 Messages = Sequence[Mapping[str, Any]]
 
+_CUT = "END_OF_THE_FINAL_MESSAGE"
+
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
@@ -105,10 +107,23 @@ class Tokenizer:
         if self.template is None:
             raise TemplateError("this model has no chat template. Pass a string, or set `model.tokenizer.template`.")
         variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self.special_tokens, **options}
+        if is_continued := options.get("continue_final_message"):
+            if options.get("add_generation_prompt") or not isinstance(last := messages[-1].get("content"), str):
+                raise ArgumentError(
+                    "continue_final_message needs a last message of plain text, and no add_generation_prompt"
+                )
+            messages = [*messages[:-1], {**messages[-1], "content": f"{last}{_CUT} "}]
+            variables["add_generation_prompt"] = False
         try:
-            return _compiled(self.template).render(variables, messages=messages)
+            text = _compiled(self.template).render(variables, messages=messages)
         except Exception as error:  # a template is a program, and can fail as any does
             raise TemplateError(f"the chat template failed: {error}") from None
+        if not is_continued:
+            return text
+        kept, cut, rest = text.rpartition(_CUT)
+        if not cut:
+            raise TemplateError("the chat template leaves out the last message, so it cannot be continued")
+        return kept if rest.startswith(" ") else kept.rstrip()  # as the template trims a message
 
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The tokens of `render`'s text, in which the template has put any special ones."""

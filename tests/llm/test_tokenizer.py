@@ -106,3 +106,16 @@ def test_tokens_that_only_the_settings_list_are_added(cpu, torch, tmp_path):
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
     assert ours.encode(text) == llm.Tokenizer(ours.definition).encode(text) == tokens
     assert ours.decode(tokens) == "<think>hello" and ours.stop == (2, 289)
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, FEATURES], ids=["plain", "trimming"])
+def test_a_final_message_is_continued_as_in_transformers(cpu, torch, tmp_path, template):
+    import transformers
+
+    (tiny.write_folder(tmp_path) / "chat_template.jinja").write_text(template)
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(tmp_path), llm.load(tmp_path).tokenizer
+    begun = [*MESSAGES, {"role": "assistant", "content": "hello to "}]
+    expected = theirs.apply_chat_template(begun, continue_final_message=True, tokenize=False)
+    assert ours.render(begun, continue_final_message=True) == expected
+    with pytest.raises(llm.TemplateError, match="leaves out the last message"):
+        with_template("nothing").render(begun, continue_final_message=True)
