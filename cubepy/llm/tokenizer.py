@@ -38,6 +38,10 @@ def _compiled(template: str) -> jinja2.Template:
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template))
 
 
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
+
+
 def _parsed(definition: str) -> Any:
     try:
         return tokenizers.Tokenizer.from_str(definition)
@@ -99,7 +103,7 @@ class Tokenizer:
     def render(self, messages: Messages, **options: Any) -> str:
         """The text of a conversation, up to where the reply starts. `options` are further variables of the template."""
         is_list = isinstance(messages, list | tuple) and len(messages) > 0
-        if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
+        if not is_list or not all(map(_is_message, messages)):
             raise ArgumentError(
                 f'a prompt is a string, or a list of messages like {{"role": "user", "content": "Hello"}}, '
                 f"not {messages!r:.80}"

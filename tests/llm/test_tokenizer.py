@@ -119,3 +119,8 @@ def test_a_final_message_is_continued_as_in_transformers(cpu, torch, tmp_path, t
     assert ours.render(begun, continue_final_message=True) == expected
     with pytest.raises(llm.TemplateError, match="leaves out the last message"):
         with_template("nothing").render(begun, continue_final_message=True)
+
+
+def test_a_call_of_a_tool_needs_no_content():
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
+    assert with_template("{{ messages[0].tool_calls[0].function.name }}").render([call]) == "add"
