@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cubepy as cb
@@ -81,6 +81,13 @@ class Layer(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), positions, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
+    def is_as_loaded(self) -> bool:
+        """Whether it has no module of the user's, such as an adapter, for which no bound is known."""
+        parts = (self.input_layernorm, self.post_attention_layernorm, *self.self_attn.children())
+        return isinstance(self.self_attn, Attention) and all(
+            isinstance(each, Projection | nn.RMSNorm) for each in parts
+        )
+
     def largest_activation(self) -> cb.Tensor:
         """A bound on what its norms and its attention can hold, before any rotation, whatever the input."""
         attention, norm = self.self_attn, self.input_layernorm
@@ -127,17 +134,33 @@ class Decoder(nn.Module):
                 for projection in (*layer.self_attn.children(), layer.mlp.gate_proj, layer.mlp.up_proj):
                     projection.is_bounded = True
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """As for any module. Attention changes to f32 if the new weights could overflow f16."""
+        result = super().load_state_dict(state_dict, strict)
+        if self.model.attention_dtype is cb.f16 and not self._fits_f16():
+            self.model.attention_dtype = cb.f32
+            for module in self.modules():
+                if isinstance(module, Projection):
+                    module.is_bounded = False
+        return result
+
     def _fits_f16(self) -> bool:
         """Whether the weights prove that only the gated products can overflow, which no weights would rule out."""
         limit = SAFE_IN_F16 / (math.sqrt(2) * max(self.architecture.rotary.magnitude, 1))
         with cb.no_grad():
-            fits = all(layer.largest_activation().item() < limit for layer in self.model.layers)
-            return fits and bool(largest_normed(self.model.norm).item() < limit)
+            layers = (each for each in self.modules() if isinstance(each, Layer) and each.is_as_loaded())
+            fits = all(layer.largest_activation().item() < limit for layer in layers)
+            norm = self.model.norm
+            return fits and (not isinstance(norm, nn.RMSNorm) or bool(largest_normed(norm).item() < limit))
 
     @property
     def device(self) -> cb.Device:
         """The one that holds the weights."""
         return next(self.model.norm.parameters()).device
+
+    def _cache_layout(self) -> tuple[int, Any]:
+        """How many layers need a cache, and its dtype."""
+        return len(self.model.layers), self.model.attention_dtype
 
     def make_cache(self, batch_size: int, capacity: int, *, ragged: bool = False) -> list[nn.KeyValueCache]:
         """One for each layer, to pass as `cache`."""

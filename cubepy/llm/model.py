@@ -41,4 +41,5 @@ class LanguageModel(Decoder, TextGenerator):
         return nn.revision(self)
 
     def _fits(self, step: Any) -> bool:
-        return bool(step.history.device is self.device and step.history.shape[1] == self.context)
+        is_placed = step.history.device is self.device and step.history.shape[1] == self.context
+        return bool(is_placed and step.layout == self._cache_layout())

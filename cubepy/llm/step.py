@@ -34,7 +34,7 @@ class DecoderStep:
 
     def __init__(self, decoder: Decoder, batch: int, context: int, chunk: int = CHUNK) -> None:
         self.decoder, self.chunk = decoder, min(context, max(chunk // batch, 16))
-        self.caches = decoder.make_cache(batch, context, ragged=True)
+        self.caches, self.layout = decoder.make_cache(batch, context, ragged=True), decoder._cache_layout()
         self.history = cb.zeros((batch, context), cb.i32, device=decoder.device)
         self.dynamic_shapes = {"tokens": {1: cb.Dim("length", max=self.chunk)}}
         self.prefill, self.decode = cb.jit(self.advance, dynamic_shapes=self.dynamic_shapes), cb.jit(self.advance)

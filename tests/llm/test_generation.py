@@ -193,3 +193,19 @@ def test_a_token_beyond_the_vocabulary_spoils_nothing(model):
 def test_bad_arguments_are_refused_at_the_call(model, prompt, options, message):
     with pytest.raises(cb.CubeError, match=message):
         model.generate(prompt, **options)
+
+
+@pytest.mark.slow
+def test_weights_that_come_later_cannot_overflow_f16(cpu, folder, monkeypatch):
+    plain = llm.load(folder)
+    monkeypatch.setattr("cubepy.llm.weights.WIDENING", ())
+    model, prompt = llm.load(folder, weights="f16", context=16), [5, 6, 7]
+    written(model, prompt, 1)
+    attention = model.model.layers[1].self_attn
+    projection, attention.q_proj = attention.q_proj, cb.nn.Sequential(attention.q_proj)
+    model.load_state_dict(model.state_dict())
+    assert model.model.attention_dtype is cb.f16
+    attention.q_proj = projection
+    plain.model.layers[0].self_attn.v_proj.weight[...] *= 5e4
+    model.load_state_dict({name: each.numpy() for name, each in plain.state_dict().items()})
+    assert written(model, prompt, 3) == greedy(plain, prompt, 3)
