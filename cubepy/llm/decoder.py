@@ -106,15 +106,25 @@ class Stack(nn.Module):
         self.layers: Any = nn.ModuleList(Layer(sizes, weights, f"model.layers.{n}") for n in range(len(sizes.windows)))
         self.norm = weights.norm("model.norm", sizes.hidden_size, sizes.eps)
 
+    def _windows(self) -> Sequence[int | None]:
+        """One for each layer, even if some were added or removed."""
+        windows, count = self.sizes.windows, len(self.layers)
+        if count != len(windows) and len(set(windows)) > 1:
+            raise ArgumentError(
+                f"this model's {len(windows)} layers differ in their windows, so it cannot have {count}"
+            )
+        return windows if count == len(windows) else windows[:1] * count
+
     def forward(self, tokens: cb.Tensor, cache: Sequence[nn.KeyValueCache] | None = None) -> cb.Tensor:
         length, device = tokens.shape[1], tokens.device
         places = cb.arange(length, device=device) if cache is None else cache[0].next_positions(length)
         places = places if places.ndim == 2 else places[None]
         keys = cb.arange(length if cache is None else cache[0].capacity, device=device)
         turns = self.sizes.rotary.turns(places)
-        masks = {size: keys > places[:, None, :, None] - size for size in set(self.sizes.windows) if size}
+        windows = self._windows()
+        masks = {size: keys > places[:, None, :, None] - size for size in set(windows) if size}
         x: cb.Tensor = self.embed_tokens(tokens).astype(cb.f32)
-        for n, (layer, size) in enumerate(zip(self.layers, self.sizes.windows, strict=True)):
+        for n, (layer, size) in enumerate(zip(self.layers, windows, strict=True)):
             is_cut = size is not None and (cache is None or size < cache[n].capacity)
             positions = Positions(turns, masks[size] if size and is_cut else None, self.attention_dtype)
             x = layer(x, positions, None if cache is None else cache[n])
@@ -166,7 +176,7 @@ class Decoder(nn.Module):
         """One for each layer, to pass as `cache`."""
         sizes, dtype = self.architecture, self.model.attention_dtype
         shape = batch_size, sizes.num_key_value_heads, capacity, sizes.head_dim
-        return [nn.KeyValueCache(*shape, self.device, dtype, ragged=ragged) for _ in sizes.windows]
+        return [nn.KeyValueCache(*shape, self.device, dtype, ragged=ragged) for _ in self.model.layers]
 
     def forward(self, tokens: Any, cache: Sequence[nn.KeyValueCache] | None = None) -> cb.Tensor:
         """The f32 logits of what follows each of `tokens`, which have shape `(batch, length)`."""

@@ -47,10 +47,11 @@ class DecoderStep:
         for cache in caches:
             cache.position = start.copy()  # which nothing reads afterwards, so no kernel advances it
         with cb.no_grad():
-            seen = cb.zeros((tokens.shape[0], self.decoder.architecture.vocab_size), cb.i32, device=tokens.device)
-            note_tokens.forall(*self.history.shape)(self.history, seen, tokens, start, count)
             last = cb.gather(self.decoder.model(tokens, caches), count[:, None, None] - 1, axis=1)[:, 0]
-            return sample(self.decoder.lm_head(self.decoder.model.norm(last)), seen > 0, sampling, sorts)
+            logits = self.decoder.lm_head(self.decoder.model.norm(last))
+            seen = cb.zeros(logits.shape, cb.i32, device=tokens.device)
+            note_tokens.forall(*self.history.shape)(self.history, seen, tokens, start, count)
+            return sample(logits, seen > 0, sampling, sorts)
 
     def examples(self, length: int) -> tuple[Any, ...]:
         """Arguments for `advance`."""

@@ -209,3 +209,17 @@ def test_weights_that_come_later_cannot_overflow_f16(cpu, folder, monkeypatch):
     plain.model.layers[0].self_attn.v_proj.weight[...] *= 5e4
     model.load_state_dict({name: each.numpy() for name, each in plain.state_dict().items()})
     assert written(model, prompt, 3) == greedy(plain, prompt, 3)
+
+
+@pytest.mark.slow
+def test_a_model_generates_with_fewer_layers_and_a_smaller_head(model, tmp_path):
+    prompt = list(range(10, 40))
+    written(model, prompt, 1)
+    model.model.layers = cb.nn.ModuleList([model.model.layers[0]])
+    model.lm_head = cb.nn.Linear.from_pretrained(model.lm_head.weight.numpy()[:100])
+    assert written(model, prompt, 3) == greedy(model, prompt, 3)
+    windows = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    mixed = llm.load(tiny.write_folder(tmp_path / "mixed", model_type="qwen2", **windows))
+    mixed.model.layers = model.model.layers
+    with pytest.raises(cb.errors.ArgumentError, match="differ in their windows"):
+        mixed([prompt])
