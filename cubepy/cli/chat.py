@@ -121,7 +121,9 @@ def _converse(model: TextGenerator, system: str | None, settings: dict[str, Any]
         except KeyboardInterrupt:
             _note("[stopped]")
         except ContextFullError:
-            _note(f"cubepy: the context of {model.context:,} tokens is full. Type /new to start again.")
+            is_first = is_plain or (messages is opening and not pieces)  # so that /new would free nothing
+            advice = "Write less, or give the model a larger context." if is_first else "Type /new to start again."
+            _note(f"cubepy: the context of {model.context:,} tokens is full. {advice}")
             status = 1
         if pieces:
             messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]

@@ -55,6 +55,7 @@ def test_a_bundle_of_any_name_cannot_command_the_terminal(chat, tmp_path):
     status, out, err = chat(f"hello\n{'x' * 300}\n/new\nagain", path, *GREEDY)
     assert out == "\\x1b[2J\\ra\u200d\tb\n" * 2
     assert status == 1 and "the context of 200 tokens is full. Type /new" in err
+    assert "is full. Write less" in chat("x" * 300, path, *GREEDY)[2]
 
 
 def test_a_model_with_no_template_continues_each_line(chat, tmp_path):
