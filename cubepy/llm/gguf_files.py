@@ -60,7 +60,10 @@ def _header(path: Path) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...]
     """The metadata; each tensor's name, shape, format and offset; and where these end."""
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise ModelError(f"{path} is not a GGUF file. For safetensors, give the folder that has config.json.")
+            raise ModelError(
+                f"{path} is not a GGUF file. For safetensors, give the folder that has config.json. "
+                "For a bundle, call `llm.load_bundle`."
+            )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             cursor, tensors = _Cursor(data), []
             (version,), (tensor_count, key_count) = cursor.numbers("I", 1), cursor.numbers("Q", 2)

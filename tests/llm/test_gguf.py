@@ -138,7 +138,7 @@ def test_a_damaged_file_loads_or_gets_a_named_error(cpu, tmp_path, rng):
     whole, header = path.read_bytes(), gguf.GGUFReader(path).data_offset
     for length in (0, 3, 10, 100, header - 50, header + 50, len(whole) - 1):
         (cut := tmp_path / f"{length}.gguf").write_bytes(whole[:length])
-        with pytest.raises(llm.ModelError, match=r"truncated|not a GGUF"):
+        with pytest.raises(llm.ModelError, match=r"truncated|not a GGUF.*load_bundle"):
             llm.load(cut)
     refused = 0
     for number, place in enumerate([*rng.integers(0, 700, 150), *rng.integers(700, header, 50)]):
