@@ -110,6 +110,11 @@ def _tokenizer(folder: Path, config: Settings) -> Tokenizer | None:
 
 
 def read_folder(folder: Path) -> Checkpoint:
+    if (folder / "adapter_config.json").exists():
+        raise UnsupportedModelError(
+            f"{folder} holds an adapter, which cubepy.llm does not apply. Merge it with PEFT's merge_and_unload(), "
+            "and save the result in another folder."
+        )
     if not (folder / "config.json").exists():
         raise ModelNotFoundError(f"{folder} has no config.json. For a GGUF file, give the path of the file itself.")
     config = read_settings(folder / "config.json")

@@ -90,6 +90,12 @@ def test_a_truncated_file_is_named(cpu, tmp_path, name):
         llm.load(tmp_path)
 
 
+def test_an_adapter_is_not_left_out(cpu, tmp_path):
+    (tiny.write_folder(tmp_path) / "adapter_config.json").write_text("{}")
+    with pytest.raises(llm.UnsupportedModelError, match="holds an adapter"):
+        llm.load(tmp_path)
+
+
 def test_what_is_missing_is_named(cpu, tmp_path):
     for source, message in (
         (tmp_path / "none", "no file or folder"),

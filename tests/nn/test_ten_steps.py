@@ -137,5 +137,5 @@ def test_they_hold_every_layer_and_loss_that_pytorch_can_match(cpu):
     held = {base for make in (*NETWORKS, losses) for module in make(nn).modules() for base in type(module).__mro__}
     public = {name: getattr(nn, name) for name in nn.__all__}
     absent = {name for name, each in public.items() if isinstance(each, type) and issubclass(each, nn.Module)}
-    absent -= {cls.__name__ for cls in held}
+    absent -= {cls.__name__ for cls in held} | {"PackedWeight"}  # which is no layer, and which PyTorch lacks
     assert absent == {"Dropout1d", "Dropout2d", "Dropout3d", "ModuleDict", "RotaryEmbedding", "SinusoidalEmbedding"}
