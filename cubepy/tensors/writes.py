@@ -110,6 +110,7 @@ def launch_result(target: Tensor, kernel: str, arguments: Sequence[Any], written
 
 
 def _lose_gradient(target: Tensor, kernel: str) -> None:
+    """Under `no_grad` it keeps its history, as it does through an assignment."""
     if recording.get() and target.dtype.is_float:
         advice = (
             ", which was made with requires_grad=True. Pass its `.copy()`, or launch within `cb.no_grad()`."
@@ -118,5 +119,3 @@ def _lose_gradient(target: Tensor, kernel: str) -> None:
             "Wrap the launch in `cb.custom_op`, or `.detach()` it, or launch within `cb.no_grad()`."
         )
         target._set_vertex(Opaque(f"the loss depends on a tensor that kernel `{kernel}` wrote{advice}"))
-    elif not target._is_leaf():
-        target._set_vertex(None)

@@ -374,3 +374,29 @@ def test_gradcheck_tells_a_right_gradient_from_a_wrong_one(cpu, rng):
     with pytest.raises(cb.CubeError, match="needs an argument with requires_grad=True"):
         cb.gradcheck(cubed, x.detach(), 3.0)
     assert cb.gradcheck(lambda angle, rate: (swung(angle, rate, 3), angle > 0), *tracked(ANGLES, RATE))
+
+
+@cb.kernel
+def pin(x: Array[f32]) -> None:
+    x[0] = 0
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, cb.jit, cb.checkpoint], ids=["eager", "jit", "checkpoint"])
+def test_a_launch_within_no_grad_keeps_the_history_of_what_it_writes(cpu, torch, wrap):
+    @wrap
+    def pinned(y):
+        with cb.no_grad():
+            pin.forall(1)(y)
+
+    def function(x):
+        y = x * x
+        pinned(y)
+        return y * x
+
+    def reference(x):
+        y = x * x
+        with torch.no_grad():
+            y[0] = 0
+        return y * x
+
+    assert_like_torch(torch, function, reference, np.float32([1, 2, 3]))
