@@ -72,7 +72,10 @@ OF_TWO_VALUES: dict[Any, tuple[Any, ...]] = {
         lambda a, b, y: b / m.where(a * a + b * b == 0, math.inf, a * a + b * b),
         lambda a, b, y: -a / m.where(a * a + b * b == 0, math.inf, a * a + b * b),
     ),
-    "hypot": (lambda a, b, y: a / y, lambda a, b, y: b / y),
+    "hypot": (  # flat there too, as every other length is
+        lambda a, b, y: a / m.where(y == 0, math.inf, y),
+        lambda a, b, y: b / m.where(y == 0, math.inf, y),
+    ),
 }
 
 # The quotient is taken from the result, so that it is the one that the operation used.

@@ -400,3 +400,14 @@ def test_a_launch_within_no_grad_keeps_the_history_of_what_it_writes(cpu, torch,
         return y * x
 
     assert_like_torch(torch, function, reference, np.float32([1, 2, 3]))
+
+
+def test_a_distance_of_zero_has_a_gradient_of_zero(device, torch):
+    @cb.kernel
+    def distances(points: Array[cb.vec2], out: Array[f32]) -> None:
+        i, j = cb.index()
+        out[i, j] = math.dist(points[i], points[j])
+
+    points = np.float32([[0, 0], [3, 4], [1, -1]])
+    assert_like_torch(torch, launched(distances.forall(3, 3), (3, 3)), lambda p: torch.cdist(p, p), points)
+    assert_like_torch(torch, lambda p: cb.hypot(p[:, 0], p[:, 1]), lambda p: torch.view_as_complex(p).abs(), points)
