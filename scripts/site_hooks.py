@@ -8,15 +8,15 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[1]
-LINKED_FILE = re.compile(r"\]\(\.\./\.\./([\w/]+\.py)\)")
+LINKED_FILE = re.compile(r"\]\(\.\./\.\./([\w/]+\.(?:py|c))\)")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """Adds a page under `repository/` for the changelog, and for each Python file that a page links to."""
+    """Adds a page under `repository/` for the changelog, and for each source file that a page links to."""
     sources = {name for page in files.documentation_pages() for name in LINKED_FILE.findall(page.content_string)}
     for name in sorted(sources):
         code = (ROOT / name).read_text(encoding="utf-8")
-        page = f"---\nsearch:\n  exclude: true\n---\n# {name}\n\n```python\n{code}```\n"
+        page = f"---\nsearch:\n  exclude: true\n---\n# {name}\n\n```{Path(name).suffix[1:]}\n{code}```\n"
         files.append(File.generated(config, f"repository/{name}.md", content=page))
     changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](../")
     files.append(File.generated(config, "repository/CHANGELOG.md", content=changelog))
