@@ -77,7 +77,7 @@ def _query(device, what, info, item):
 
     def call(items):
         result = function(_address(device.owner), ctypes.byref(info), ctypes.byref(count), items)
-        assert result >= 0, f"vkGetPipelineExecutable{what}KHR gave {result}"
+        assert result == 0, f"vkGetPipelineExecutable{what}KHR gave {result}"  # VK_INCOMPLETE would cut a listing
         return items
 
     call(None)

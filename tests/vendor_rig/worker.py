@@ -48,9 +48,10 @@ class Watcher:
         compile_, dispatch, lock = VulkanDriver.compile, Queue.dispatch, threading.Lock()
 
         def compile_and_read(driver, shader, saved):
-            with lock, _printed_into(printed := {}):
-                made, _ = compile_(driver, shader, b"")
-            executable = executable_of(driver._device, made.handle)
+            with lock:  # Intel's listings change in length when two threads ask for them
+                with _printed_into(printed := {}):
+                    made, _ = compile_(driver, shader, b"")
+                executable = executable_of(driver._device, made.handle)
             self.compiled[made] = shader, executable._replace(listings=executable.listings | printed)
             self.used.setdefault(made, "")
             return made, b""
