@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cubepy.dsl.derivative import tile_rules
 from cubepy.dsl.derivative.activity import rules_of
 from cubepy.dsl.derivative.arguments import Arguments
-from cubepy.dsl.derivative.checkpoints import Checkpoints, each_index, reverse_turns
+from cubepy.dsl.derivative.checkpoints import MOST_UNROLLED, Checkpoints, reverse_turns
 from cubepy.dsl.derivative.gradient_arrays import GradientArrays
 from cubepy.dsl.derivative.gradient_path import ASSIGNMENTS, GradientPath, refuse
 from cubepy.dsl.derivative.jumps import JumpFree
@@ -104,7 +104,7 @@ class _Sweep:
         for variable in (*self.variables.values(), *saved):
             build.set(variable, self.zero(variable.type))
         for gradient in self.arrays.gradients.values():
-            for k in each_index(build, gradient.length):
+            for k in build.each_index(gradient.length, MOST_UNROLLED):
                 build.store(gradient, k, build.zero(gradient.element))
         for log in self.logs.values():
             log.start()

@@ -7,7 +7,7 @@ C(s + r, r) turns take `r` repetitions. So memory is fixed, and a loop may have 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cubepy.dsl.derivative.arguments import Arguments
@@ -22,20 +22,7 @@ from cubepy.errors import GradientError
 
 _FEWEST_SLOTS, _MOST_SLOTS, _TILE_SLOTS = 4, 16, 8
 _LOCAL_WORDS = 512  # that one loop's checkpoints may take in a unit, unless that leaves too few
-_UNROLLED = 32
-
-
-def each_index(build: Builder, length: int) -> Iterator[Value]:
-    """Unrolled if it is short, which lets a driver keep an array in registers."""
-    if length <= _UNROLLED:
-        yield from (build.constant(I32, k) for k in range(length))
-        return
-    cursor = Variable("cursor", I32)
-    build.set(cursor, 0)
-    with build.loop() as label:
-        build.break_if(build.apply(Op.EQ, at := build.get(cursor), length), label)
-        yield at
-        build.set(cursor, build.add(at, 1))
+MOST_UNROLLED = 32  # elements of an array that is copied or cleared
 
 
 class Checkpoints:
@@ -82,7 +69,7 @@ class Checkpoints:
             elif isinstance(place, Variable):
                 build.store(room, slot, build.get(place))
             else:
-                for k in each_index(build, place.length):
+                for k in build.each_index(place.length, MOST_UNROLLED):
                     build.store(room, build.add(build.mul(slot, place.length), k), build.load(place, k))
 
     def restore(self, slot: Value) -> None:
@@ -95,7 +82,7 @@ class Checkpoints:
             elif isinstance(place, Variable):
                 build.set(place, build.load(room, slot))
             else:
-                for k in each_index(build, place.length):
+                for k in build.each_index(place.length, MOST_UNROLLED):
                     build.store(place, k, build.load(room, build.add(build.mul(slot, place.length), k)))
         for log in self.logs:
             log.rewind()

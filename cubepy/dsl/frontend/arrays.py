@@ -31,7 +31,7 @@ from cubepy.dsl.frontend.values import (
     items_of,
     struct_array,
 )
-from cubepy.dsl.ir import Memory, Op, Space, Value, Variable
+from cubepy.dsl.ir import Memory, Op, Space, Value
 from cubepy.dsl.ir.nodes import Check
 from cubepy.dsl.types import I32, FragmentType, MatrixType, ScalarType, VectorType, find_dtype
 
@@ -250,16 +250,8 @@ def _clear(context: Context, memory: Memory) -> None:
     zero = build.zero(memory.element)
     if memory.length <= _CLEARED_UNROLLED:
         context.charge_budget(memory.length // 8)
-        for position in range(memory.length):
-            build.store(memory, build.constant(I32, position), zero)
-        return
-    cursor = Variable("cleared", I32)
-    build.set(cursor, 0)
-    with build.loop() as label:
-        at = build.get(cursor)
-        build.break_if(build.apply(Op.EQ, at, memory.length), label)
-        build.store(memory, at, zero)
-        build.set(cursor, build.add(at, 1))
+    for position in build.each_index(memory.length, _CLEARED_UNROLLED, "cleared"):
+        build.store(memory, position, zero)
 
 
 @lowers(intrinsics.sync_cube)

@@ -24,7 +24,7 @@ from cubepy.dsl.ir.nodes import (
 from cubepy.dsl.ir.opcodes import ARITHMETIC, COMPARISONS, PURE, Op
 from cubepy.dsl.ir.semantics import meaning
 from cubepy.dsl.location import Location
-from cubepy.dsl.types import BOOL, U32, U64, Number, ScalarType, Type, VectorType, convert
+from cubepy.dsl.types import BOOL, I32, U32, U64, Number, ScalarType, Type, VectorType, convert
 
 Operand: TypeAlias = Value | Number
 
@@ -204,6 +204,18 @@ class Builder:
         with self.inside(loop.body):
             yield loop.label
         self.block.append(loop)
+
+    def each_index(self, length: int, most_unrolled: int, name: str = "cursor") -> Iterator[Value]:
+        """Unrolled if it is short, which lets a driver keep an array in registers. Otherwise it builds a loop."""
+        if length <= most_unrolled:
+            yield from (self.constant(I32, k) for k in range(length))
+            return
+        cursor = Variable(name, I32)
+        self.set(cursor, 0)
+        with self.loop() as label:
+            self.break_if(self.apply(Op.EQ, at := self.get(cursor), length), label)
+            yield at
+            self.set(cursor, self.add(at, 1))
 
     def _typed(self, operand: Operand, type_: Any) -> Value:
         return operand if isinstance(operand, Value) else self.constant(type_, operand)
