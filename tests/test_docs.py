@@ -144,6 +144,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
+def test_the_index_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(\w+/(.*?)\)", prose(PAGES["index.md"]), re.MULTILINE)
+    assert sorted(listed) == sorted(PAGES.keys() - {"README.md", "CHANGELOG.md", "index.md"})
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_every_name_in_the_prose_exists(page):
     # The first column of this page's tables is PyTorch's.
