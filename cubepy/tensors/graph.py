@@ -31,6 +31,7 @@ class Saves(enum.Enum):
 
     ALL = "the inputs and the result"
     FACTORS = "of two inputs, each one if the other is tracked"
+    POSITIONS = "the inputs that are not floats"
     NOTHING = "only shapes and dtypes"
 
 
@@ -75,6 +76,7 @@ class Rearranging(Primitive):
     """On a GPU it changes the `layout` through which the next kernel reads."""
 
     layout: Callable[..., Layout | None]
+    saves: Saves = field(default=Saves.POSITIONS, kw_only=True)
     stays_pending = True
 
 
@@ -115,6 +117,7 @@ class Updating(Launching):
     """
 
     launch: Callable[..., Any]
+    saves: Saves = field(default=Saves.POSITIONS, kw_only=True)  # so that the base can be donated
 
 
 @dataclass(frozen=True, eq=False)

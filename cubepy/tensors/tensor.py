@@ -23,12 +23,11 @@ from cubepy.tensors.autodiff.backward import (
     Vertex,
     backpropagate,
     no_grad,
+    recorded,
     recording,
-    saving_less,
-    shapes_only,
 )
 from cubepy.tensors.autodiff.kept_losses import losses
-from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging, Saves, Updating
+from cubepy.tensors.graph import CONSTANT, RESULT, MultiResult, Node, Primitive, Rearranging, Updating
 from cubepy.tensors.handle import Handle, active_mode
 from cubepy.tensors.pytorch_hints import NO_STORED_GRADIENTS, redirect
 from cubepy.tensors.schedule.execution import download, realise
@@ -61,10 +60,7 @@ def apply_to_nodes(
         node = Node(first.queue, shape, dtype, None, primitive, sources, settings)
     if not (any(parents) and dtype.is_float and primitive.gradient is not None and recording.get()):
         return _new(Tensor)._start(node, None)
-    if type(primitive) is Rearranging:
-        return _new(Tensor)._start(node, shapes_only(primitive, parents, sources, settings))
-    make = Vertex if primitive.saves is Saves.ALL else saving_less
-    return _new(Tensor)._start(node, make(primitive, parents, sources, node, settings))
+    return _new(Tensor)._start(node, recorded(primitive, parents, sources, node, settings))
 
 
 def apply_update(
@@ -78,7 +74,7 @@ def apply_update(
     node.number = number
     node.follow_parts(base.owner)
     is_tracked = any(parents) and primitive.gradient is not None and recording.get()
-    return _new(Tensor)._start(node, shapes_only(primitive, parents, sources, for_gradient) if is_tracked else None)
+    return _new(Tensor)._start(node, recorded(primitive, parents, sources, node, for_gradient) if is_tracked else None)
 
 
 def apply_multiple(primitive: MultiResult, inputs: Sequence[Tensor], *settings: Any) -> list[Tensor]:

@@ -61,20 +61,16 @@ class Vertex:
         return self.primitive is None and type(self) is Vertex
 
 
-def shapes_only(
-    primitive: Primitive, parents: tuple[Vertex | None, ...], inputs: tuple[Node, ...], settings: tuple[Any, ...]
-) -> Vertex:
-    """For an op that only moves floats. Its vertex keeps none of them, so they can be freed or updated in place."""
-    kept = tuple([blank(x) if x.dtype.is_float else x for x in inputs])
-    return Vertex(primitive, parents, kept, kept[0], settings)
-
-
-def saving_less(
+def recorded(
     primitive: Primitive, parents: tuple[Vertex | None, ...], inputs: tuple[Node, ...], result: Node, settings: Any
 ) -> Vertex:
-    """For an op that does not save all. Its gradient is given blanks for the rest."""
-    is_product = primitive.saves is Saves.FACTORS
-    kept = [x if is_product and parents[1 - k] else blank(x) for k, x in enumerate(inputs)]
+    """It keeps what the op saves. The gradient is given blanks for the rest."""
+    if (saves := primitive.saves) is Saves.ALL:
+        return Vertex(primitive, parents, inputs, result, settings)
+    if saves is Saves.FACTORS:
+        kept = [x if other else blank(x) for x, other in zip(inputs, reversed(parents), strict=True)]
+    else:
+        kept = [x if saves is Saves.POSITIONS and not x.dtype.is_float else blank(x) for x in inputs]
     return Vertex(primitive, parents, tuple(kept), blank(result), settings)
 
 
