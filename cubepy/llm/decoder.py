@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cubepy as cb
@@ -20,7 +20,27 @@ class Positions(NamedTuple):
 
     turns: tuple[cb.Tensor, cb.Tensor]
     window: cb.Tensor | None  # false for the keys that are too far back
-    dtype: Any  # of queries, keys and values
+
+
+def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """No bound is known for a module of the user's, such as an adapter, or for what a hook gives."""
+    # A layer with a packed or split weight is of a subclass.
+    return isinstance(module, kind) and getattr(module.forward, "__func__", None) is kind.forward and not module._hooks
+
+
+def _is_plain_norm(module: Any) -> bool:
+    return _is_plain(module, nn.RMSNorm) and module.weight is not None
+
+
+def _is_bounded(cache: nn.KeyValueCache | None) -> bool:
+    """A cache is f16 only while the weights bound the activations: see `Decoder._cache_dtype`."""
+    return cache is not None and cache.keys.dtype is cb.f16
+
+
+def _applied(module: nn.Module, x: cb.Tensor, is_bounded: bool) -> Any:
+    """`module(x)`, which is told if `x` is known to fit f16."""
+    is_told = is_bounded and (_is_plain(module, Projection) or _is_plain(module, FeedForward))
+    return module(x, is_bounded) if is_told else module(x)
 
 
 class Attention(nn.Module):
@@ -36,16 +56,16 @@ class Attention(nn.Module):
             for each in "qk"
         )
 
-    def forward(self, x: cb.Tensor, positions: Positions, cache: nn.KeyValueCache | None) -> cb.Tensor:
+    def forward(self, x: cb.Tensor, positions: Positions, cache: nn.KeyValueCache | None) -> Any:
+        is_bounded = _is_bounded(cache)
         query, key, value = (
-            (y := projection(x)).reshape(*x.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
+            (y := _applied(projection, x, is_bounded)).reshape(*x.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = rotate(query, positions.turns), rotate(key, positions.turns)
-        is_trained = cache is None and any(each.requires_grad for each in (query, key, value))
-        dtype = cb.f32 if is_trained else positions.dtype  # small gradients would vanish in f16
+        dtype = cb.f32 if cache is None else cache.keys.dtype
         query, key, value = (cb.swapaxes(each.astype(dtype), 1, 2) for each in (query, key, value))
         mask = positions.window
         if cache is not None:
@@ -54,7 +74,7 @@ class Attention(nn.Module):
         heads = nn.functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=cache is None, enable_gqa=True
         )
-        return self.o_proj(cb.rearrange(heads, "b h l d -> b l (h d)"))
+        return _applied(self.o_proj, cb.rearrange(heads, "b h l d -> b l (h d)"), is_bounded)
 
 
 class FeedForward(nn.Module):
@@ -66,8 +86,9 @@ class FeedForward(nn.Module):
         self.up_proj = weights.projection(f"{name}.up_proj", width, inner, sizes.has_mlp_bias)
         self.down_proj = weights.projection(f"{name}.down_proj", inner, width, sizes.has_mlp_bias)
 
-    def forward(self, x: cb.Tensor) -> Any:
-        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+    def forward(self, x: cb.Tensor, is_bounded: bool = False) -> Any:
+        gate = ACTIVATIONS[self.activation](_applied(self.gate_proj, x, is_bounded))
+        return self.down_proj(gate * _applied(self.up_proj, x, is_bounded))
 
 
 class Layer(nn.Module):
@@ -79,13 +100,15 @@ class Layer(nn.Module):
 
     def forward(self, x: cb.Tensor, positions: Positions, cache: nn.KeyValueCache | None) -> Any:
         x = x + self.self_attn(self.input_layernorm(x), positions, cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return x + _applied(self.mlp, self.post_attention_layernorm(x), _is_bounded(cache))
 
-    def is_as_loaded(self) -> bool:
-        """Whether it has no module of the user's, such as an adapter, for which no bound is known."""
-        parts = (self.input_layernorm, self.post_attention_layernorm, *self.self_attn.children())
-        return isinstance(self.self_attn, Attention) and all(
-            isinstance(each, Projection | nn.RMSNorm) for each in parts
+    def has_bound(self) -> bool:
+        """Whether `largest_activation` knows all that leads to its queries, keys, values and norms."""
+        if not _is_plain(attention := self.self_attn, Attention):
+            return False
+        norms = (self.input_layernorm, self.post_attention_layernorm, attention.q_norm, attention.k_norm)
+        return all(each is None or _is_plain_norm(each) for each in norms) and all(
+            _is_plain(each, Projection) for each in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
 
     def largest_activation(self) -> cb.Tensor:
@@ -101,7 +124,7 @@ class Stack(nn.Module):
     """From tokens to the features that the last layer gives them."""
 
     def __init__(self, sizes: Architecture, weights: WeightLoader) -> None:
-        self.sizes, self.attention_dtype = sizes, cb.f32
+        self.sizes = sizes
         self.embed_tokens = weights.embedding("model.embed_tokens", sizes.vocab_size, sizes.hidden_size)
         self.layers: Any = nn.ModuleList(Layer(sizes, weights, f"model.layers.{n}") for n in range(len(sizes.windows)))
         self.norm = weights.norm("model.norm", sizes.hidden_size, sizes.eps)
@@ -126,7 +149,7 @@ class Stack(nn.Module):
         x: cb.Tensor = self.embed_tokens(tokens).astype(cb.f32)
         for n, (layer, size) in enumerate(zip(self.layers, windows, strict=True)):
             is_cut = size is not None and (cache is None or size < cache[n].capacity)
-            positions = Positions(turns, masks[size] if size and is_cut else None, self.attention_dtype)
+            positions = Positions(turns, masks[size] if size and is_cut else None)
             x = layer(x, positions, None if cache is None else cache[n])
         return x
 
@@ -138,43 +161,35 @@ class Decoder(nn.Module):
             self.lm_head = Projection.from_pretrained(self.model.embed_tokens.weight)
         else:
             self.lm_head = weights.projection("lm_head", architecture.hidden_size, architecture.vocab_size, False)
-        if weights.has_halves and self._fits_f16():
-            self.model.attention_dtype, self.lm_head.is_bounded = cb.f16, True
-            for layer in self.model.layers:
-                for projection in (*layer.self_attn.children(), layer.mlp.gate_proj, layer.mlp.up_proj):
-                    projection.is_bounded = True
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
-        """As for any module. Attention changes to f32 if the new weights could overflow f16."""
-        result = super().load_state_dict(state_dict, strict)
-        if self.model.attention_dtype is cb.f16 and not self._fits_f16():
-            self.model.attention_dtype = cb.f32
-            for module in self.modules():
-                if isinstance(module, Projection):
-                    module.is_bounded = False
-        return result
+    def _cache_dtype(self) -> Any:
+        """f16 if products take halves, and the weights prove that only the gated products can overflow it.
 
-    def _fits_f16(self) -> bool:
-        """Whether the weights prove that only the gated products can overflow, which no weights would rule out."""
+        The proof holds only until a weight or a layer changes.
+        """
+        layers, norm = self.model.layers, self.model.norm
+        if not (
+            _is_plain_norm(norm)
+            and all(_is_plain(layer, Layer) and layer.has_bound() for layer in layers)
+            and any(layer.self_attn.q_proj.weight.dtype is not cb.f32 for layer in layers)
+        ):
+            return cb.f32
         limit = SAFE_IN_F16 / (math.sqrt(2) * max(self.architecture.rotary.magnitude, 1))
         with cb.no_grad():
-            layers = (each for each in self.modules() if isinstance(each, Layer) and each.is_as_loaded())
             fits = all(layer.largest_activation().item() < limit for layer in layers)
-            norm = self.model.norm
-            return fits and (not isinstance(norm, nn.RMSNorm) or bool(largest_normed(norm).item() < limit))
+            return cb.f16 if fits and largest_normed(norm).item() < limit else cb.f32
 
     @property
     def device(self) -> cb.Device:
         """The one that holds the weights."""
         return next(self.model.norm.parameters()).device
 
-    def _cache_layout(self) -> tuple[int, Any]:
-        """How many layers need a cache, and its dtype."""
-        return len(self.model.layers), self.model.attention_dtype
-
     def make_cache(self, batch_size: int, capacity: int, *, ragged: bool = False) -> list[nn.KeyValueCache]:
-        """One for each layer, to pass as `cache`."""
-        sizes, dtype = self.architecture, self.model.attention_dtype
+        """One for each layer, to pass as `cache`. It is f32, so it suits whatever the weights become."""
+        return self._caches(batch_size, capacity, cb.f32, ragged)
+
+    def _caches(self, batch_size: int, capacity: int, dtype: Any, ragged: bool) -> list[nn.KeyValueCache]:
+        sizes = self.architecture
         shape = batch_size, sizes.num_key_value_heads, capacity, sizes.head_dim
         return [nn.KeyValueCache(*shape, self.device, dtype, ragged=ragged) for _ in self.model.layers]
 
@@ -185,4 +200,8 @@ class Decoder(nn.Module):
             raise ShapeError(f"a language model takes tokens of shape (batch, length), not {tokens.shape}")
         if cache is not None and len(cache) != len(self.model.layers):
             raise ArgumentError(f"this model needs {len(self.model.layers)} caches, from its `make_cache`")
-        return self.lm_head(self.model.norm(self.model(tokens, cache)))
+        return self._logits(self.model(tokens, cache), cache)
+
+    def _logits(self, features: cb.Tensor, cache: Sequence[nn.KeyValueCache] | None) -> cb.Tensor:
+        logits: cb.Tensor = _applied(self.lm_head, self.model.norm(features), _is_bounded(cache[0] if cache else None))
+        return logits

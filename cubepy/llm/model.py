@@ -42,4 +42,4 @@ class LanguageModel(Decoder, TextGenerator):
 
     def _fits(self, step: Any) -> bool:
         is_placed = step.history.device is self.device and step.history.shape[1] == self.context
-        return bool(is_placed and step.layout == self._cache_layout())
+        return bool(is_placed and step.suits_decoder())

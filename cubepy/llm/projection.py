@@ -30,13 +30,12 @@ def _(grad: cb.Tensor, result: cb.Tensor, x: cb.Tensor, weight: Callable[[], cb.
 class Projection(nn.Linear):
     """A linear layer with an f32 result. Its input is rounded to the weight's dtype, which matrix units need."""
 
-    is_bounded = False  # whether every possible input fits f16. Otherwise a row that would not is scaled down.
-
-    def forward(self, input: cb.Tensor) -> cb.Tensor:
+    def forward(self, input: cb.Tensor, is_bounded: bool = False) -> cb.Tensor:
+        """Unless the input `is_bounded` to fit f16, a row that would not is scaled down."""
         weight = self.weight
         if weight.dtype is cb.f16 and input.requires_grad and not weight.requires_grad:
             product = _frozen_product(input, lambda: self.weight)
-        elif weight.dtype is cb.f16 and not self.is_bounded:
+        elif weight.dtype is cb.f16 and not is_bounded:
             product = _rescaled_product(input, weight.T, 1)
         else:
             product = cb.matmul(input.astype(weight.dtype), weight.T, dtype=cb.f32)

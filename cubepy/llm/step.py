@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import cubepy as cb
-from cubepy import Array, i32
+from cubepy import Array, i32, nn
 from cubepy.llm.decoder import Decoder
 from cubepy.llm.sampling import SETTINGS, sample
 
@@ -34,10 +34,20 @@ class DecoderStep:
 
     def __init__(self, decoder: Decoder, batch: int, context: int, chunk: int = CHUNK) -> None:
         self.decoder, self.chunk = decoder, min(context, max(chunk // batch, 16))
-        self.caches, self.layout = decoder.make_cache(batch, context, ragged=True), decoder._cache_layout()
+        self._dtype, self._proved_at = decoder._cache_dtype(), nn.revision(decoder)
+        self.caches = decoder._caches(batch, context, self._dtype, ragged=True)
         self.history = cb.zeros((batch, context), cb.i32, device=decoder.device)
         self.dynamic_shapes = {"tokens": {1: cb.Dim("length", max=self.chunk)}}
         self.prefill, self.decode = cb.jit(self.advance, dynamic_shapes=self.dynamic_shapes), cb.jit(self.advance)
+
+    def suits_decoder(self) -> bool:
+        """Whether its cache is still right for the weights and layers, which may have been trained or replaced."""
+        decoder = self.decoder
+        if (revision := nn.revision(decoder)) != self._proved_at:
+            if len(self.caches) != len(decoder.model.layers) or self._dtype is not decoder._cache_dtype():
+                return False
+            self._proved_at = revision
+        return True
 
     def advance(
         self, tokens: cb.Tensor, start: cb.Tensor, count: cb.Tensor, sampling: cb.Tensor, sorts: bool = True
@@ -48,7 +58,7 @@ class DecoderStep:
             cache.position = start.copy()  # which nothing reads afterwards, so no kernel advances it
         with cb.no_grad():
             last = cb.gather(self.decoder.model(tokens, caches), count[:, None, None] - 1, axis=1)[:, 0]
-            logits = self.decoder.lm_head(self.decoder.model.norm(last))
+            logits = self.decoder._logits(last, caches)
             seen = cb.zeros(logits.shape, cb.i32, device=tokens.device)
             note_tokens.forall(*self.history.shape)(self.history, seen, tokens, start, count)
             return sample(logits, seen > 0, sampling, sorts)

@@ -43,7 +43,6 @@ class WeightLoader:
         self, source: str, stored: dict[str, Stored], width: str | None, device: cb.Device, report: Callable[[int], Any]
     ) -> None:
         self._source, self._left, self._width, self._device, self._report = source, dict(stored), width, device, report
-        self.has_halves = False  # whether any product takes them
 
     def projection(self, name: str, inputs: int, outputs: int, has_bias: bool) -> Projection:
         layer = self._layer(Projection, f"{name}.weight", (outputs, inputs))
@@ -82,7 +81,6 @@ class WeightLoader:
         kind = self._width.upper() if self._width else stored.format
         on_cpu = self._device.kind in WIDENING
         place: dict[str, Any] = {"dtype": cb.f32 if on_cpu else FLOATS.get(kind, cb.f16), "device": self._device}
-        self.has_halves |= place["dtype"] is not cb.f32
         try:
             if kind not in FLOATS:
                 return layer.from_pretrained(self._packed(name, stored, place))

@@ -6,6 +6,7 @@ import pytest
 
 import cubepy as cb
 from cubepy import llm
+from cubepy.llm.step import DecoderStep
 from tests.llm import tiny
 
 ODD = {"vocab_size": 291, "hidden_size": 35, "intermediate_size": 51, "num_attention_heads": 6, "head_dim": 10}
@@ -51,8 +52,8 @@ def test_the_logits_are_those_of_transformers(cpu, torch, tmp_path, name):
     np.testing.assert_allclose(llm.load(folder)(TOKENS).numpy(), their_logits(torch, folder), atol=3e-5)
 
 
-def cached_logits(model):
-    cache = model.make_cache(2, 24)
+def cached_logits(model, cache=None):
+    cache = cache or model.make_cache(2, 24)
     return cb.concat([model(part, cache) for part in np.split(TOKENS, [9, 18], axis=1)], axis=1).numpy()
 
 
@@ -108,8 +109,25 @@ def test_f16_weights_are_right_when_activations_overflow_f16(with_halves, torch,
     edit, cache_dtype = OVERFLOWS[where]
     folder = tiny.write_folder(tmp_path, edit)
     model = llm.load(folder)
-    assert model.lm_head.weight.dtype is cb.f16 and model.make_cache(1, 1)[0].keys.dtype is cache_dtype
-    np.testing.assert_allclose(cached_logits(model), their_logits(torch, folder), atol=0.03)
+    cache = DecoderStep(model, 2, 24).caches
+    assert model.lm_head.weight.dtype is cb.f16 and cache[0].keys.dtype is cache_dtype
+    np.testing.assert_allclose(cached_logits(model, cache), their_logits(torch, folder), atol=0.03)
+
+
+def test_packed_weights_have_a_bound_too(with_halves, tmp_path):
+    assert DecoderStep(llm.load(tiny.write_folder(tmp_path), weights="int4"), 1, 8).caches[0].keys.dtype is cb.f16
+
+
+@pytest.mark.parametrize("where", ["values", "keys", "norms"])
+def test_a_plan_and_a_cache_stay_right_when_the_weights_grow(with_halves, torch, tmp_path, where):
+    model, later = llm.load(tiny.write_folder(tmp_path / "first", scaling())), tmp_path / "later"
+    grown, cache = llm.load(tiny.write_folder(later, OVERFLOWS[where][0])), model.make_cache(2, 24)
+    (planned := cb.jit(model))(TOKENS)
+    for weight, new in zip(model.parameters(), grown.parameters(), strict=True):
+        weight[...] = new
+    expected = their_logits(torch, later)
+    np.testing.assert_allclose(planned(TOKENS).numpy(), expected, atol=0.03)
+    np.testing.assert_allclose(cached_logits(model, cache), expected, atol=0.03)
 
 
 def test_bf16_weights_stay_so(with_halves, torch, tmp_path):

@@ -195,19 +195,37 @@ def test_bad_arguments_are_refused_at_the_call(model, prompt, options, message):
         model.generate(prompt, **options)
 
 
+def train(attention):
+    """One step, which makes the values 50,000 times as large."""
+    weight = attention.v_proj.requires_grad_().weight
+    cb.nn.optim.SGD([weight], lr=5e4).step((weight.astype(cb.f32) ** 2 / -2).sum().backward())
+
+
+def merge(attention):
+    attention.v_proj.weight[...] *= 5e4
+
+
+def load_state(attention):
+    attention.v_proj.load_state_dict({"weight": attention.v_proj.weight.numpy() * 5e4})
+
+
+def adapt(attention):
+    attention.v_proj = cb.nn.Sequential(attention.v_proj, cb.nn.Linear.from_pretrained(np.eye(32) * 5e4))
+
+
+def hook(attention):
+    attention.v_proj.register_forward_hook(lambda module, arguments, result: result * 5e4)
+
+
 @pytest.mark.slow
-def test_weights_that_come_later_cannot_overflow_f16(cpu, folder, monkeypatch):
+@pytest.mark.parametrize("change", [train, merge, load_state, adapt, hook])
+def test_later_changes_cannot_overflow_f16(cpu, folder, monkeypatch, change):
     plain = llm.load(folder)
     monkeypatch.setattr("cubepy.llm.weights.WIDENING", ())
-    model, prompt = llm.load(folder, weights="f16", context=16), [5, 6, 7]
+    model, prompt = llm.load(folder, weights="f16", context=16), [5]
     written(model, prompt, 1)
-    attention = model.model.layers[1].self_attn
-    projection, attention.q_proj = attention.q_proj, cb.nn.Sequential(attention.q_proj)
-    model.load_state_dict(model.state_dict())
-    assert model.model.attention_dtype is cb.f16
-    attention.q_proj = projection
-    plain.model.layers[0].self_attn.v_proj.weight[...] *= 5e4
-    model.load_state_dict({name: each.numpy() for name, each in plain.state_dict().items()})
+    for each in (model, plain):
+        change(each.model.layers[0].self_attn)
     assert written(model, prompt, 3) == greedy(plain, prompt, 3)
 
 
