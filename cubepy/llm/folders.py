@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import safetensors
 from tokenizers import AddedToken
 
-from cubepy.errors import ModelError, ModelNotFoundError, UnsupportedModelError
+from cubepy.errors import MissingExtraError, ModelError, ModelNotFoundError, UnsupportedModelError
 from cubepy.llm.architecture import from_config
 from cubepy.llm.checkpoint import Checkpoint
 from cubepy.llm.settings import Settings
@@ -21,7 +22,7 @@ from cubepy.llm.tokenizer import Tokenizer, joined_template, with_tokens
 from cubepy.llm.weights import FLOATS, Stored
 
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
-FILES = ["*.json", *_TEMPLATES, "model.safetensors", "model-*.safetensors"]
+FILES = ["*.json", "tokenizer.model", *_TEMPLATES, "model.safetensors", "model-*.safetensors"]
 
 
 def _text(path: Path) -> str:
@@ -91,18 +92,38 @@ def _added_tokens(settings: Settings) -> list[AddedToken]:
     ]
 
 
+def _converted(path: Path) -> tuple[str, dict[str, Any]]:
+    """SentencePiece's file as the text of a `tokenizer.json`, and its special tokens."""
+    try:
+        *_, transformers = map(importlib.import_module, ("sentencepiece", "google.protobuf", "transformers"))
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{path.parent} has a {path.name} and no tokenizer.json, so `transformers` must convert it ({error}). "
+            "Run: pip install transformers sentencepiece protobuf"
+        ) from None
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
+        return theirs.backend_tokenizer.to_str(), theirs.special_tokens_map
+    except Exception as error:  # it raises whatever its parsers do
+        raise ModelError(f"`transformers` cannot convert {path}: {error}") from None
+
+
 def _tokenizer(folder: Path, config: Settings) -> Tokenizer | None:
-    if not (path := folder / "tokenizer.json").exists():
+    if (path := folder / "tokenizer.json").exists():
+        definition, usual = _text(path), dict[str, Any]()
+    elif (path := folder / "tokenizer.model").exists():
+        definition, usual = _converted(path)
+    else:
         return None
     settings = read_settings(folder / "tokenizer_config.json")
-    named = {**settings.values, **read_settings(folder / "special_tokens_map.json").values}
+    named = {**usual, **settings.values, **read_settings(folder / "special_tokens_map.json").values}
     texts = {key: each.get("content") if isinstance(each, dict) else each for key, each in named.items()}
     special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
     stop = []
     for each in (read_settings(folder / "generation_config.json"), config):
         ends = each.get("eos_token_id", int | list, [])
         stop += [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
-    definition, template, added = _text(path), _template(folder, settings), _added_tokens(settings)
+    template, added = _template(folder, settings), _added_tokens(settings)
     try:
         return Tokenizer(with_tokens(definition, added), template, special, stop)
     except ModelError as error:

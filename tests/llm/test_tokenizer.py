@@ -1,12 +1,14 @@
 """Chat templates and streams of text."""
 
 import json
+import sys
 
 import pytest
 import tokenizers
 
 from cubepy import llm
 from cubepy.llm.tokenizer import TextStream
+from tests import rigs
 from tests.llm import tiny
 
 MESSAGES = [{"role": "system", "content": " <b>é {{ 7 * 7 }}"}, {"role": "user", "content": "hello"}]
@@ -65,6 +67,38 @@ def test_older_files_spell_tokens_and_templates_otherwise(cpu, tmp_path):
     (tiny.write_folder(tmp_path) / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
     tokenizer = llm.load(tmp_path).tokenizer
     assert tokenizer.encode_chat(MESSAGES) == [0] and tokenizer.stop == (2, 0)
+
+
+def with_only_sentencepiece(folder):
+    """The path of its `tokenizer.model`, which is not one yet."""
+    (tiny.write_folder(folder) / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True}))
+    (path := folder / "tokenizer.model").write_bytes(b"damaged")
+    return path
+
+
+def test_sentencepieces_own_file_is_converted(cpu, torch, tmp_path):
+    try:
+        import sentencepiece
+    except ImportError:
+        rigs.lacking("agreement with SentencePiece", "run `python3 scripts/run.py install peers`")
+    path = with_only_sentencepiece(tmp_path)
+    with pytest.raises(llm.ModelError, match=r"cannot convert .*tokenizer\.model"):
+        llm.load(tmp_path)
+    as_llama = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    with path.open("wb") as file:
+        lines = iter(["the user and the assistant say hello to the world"])
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, vocab_size=288, **as_llama)
+    ours, theirs = llm.load(tmp_path).tokenizer, sentencepiece.SentencePieceProcessor(str(path))
+    for text in ("the assistant", "hello, wörld\n😀 12"):
+        assert ours.encode(text) == theirs.encode(text, add_bos=True) and ours.decode(ours.encode(text)) == text
+    assert (ours.special_tokens["bos_token"], ours.stop) == ("<s>", (theirs.eos_id(),))
+
+
+def test_the_packages_that_convert_it_are_named(cpu, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(ImportError, match="pip install transformers sentencepiece protobuf"):
+        llm.load(with_only_sentencepiece(tmp_path).parent)
 
 
 def test_text_comes_in_whole_characters():
