@@ -14,7 +14,7 @@ from cubepy.nn import functional
 pytestmark = [pytest.mark.headline, pytest.mark.parametrize("gpu", ["vulkan"], indirect=True)]
 
 DTYPES = {"f16": np.float16, "f32": np.float32}
-TOLERANCES = {"f16": 1e-3, "f32": 1e-5}  # of the largest element
+TOLERANCES = {"f16": 1e-3, "bf16": 8e-3, "f32": 1e-5}  # of the largest element
 # The batch if there is one, and then M, K and N.
 SHAPES = {
     "odd": [(1000, 1000, 1000), (2047, 2049, 2051), (777, 3333, 1111)],
@@ -45,6 +45,16 @@ def test_square(compare, torch, small, dtype, target):
     peer = on_cuda(torch, "cuBLAS", lambda a, b: a @ b, left, right)
     options = {"repeats": 20 if dtype == "f16" else 10, "work": 2 * size**3 / 1e12, "unit": "TFLOP/s"}
     compare(f"matmul {size}, {dtype}", lambda: cb.realize(a @ b), peer, target=target, **options)
+
+
+def test_square_in_bf16(compare, gpu, small):
+    size = 64 if small else 4096
+    drawn = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+    (a, b), (x, y) = ([cb.tensor(each, dtype) for each in drawn] for dtype in (cb.bf16, cb.f16))
+    require_matmul(a @ b, a.numpy(), b.numpy(), "bf16")
+    peer, target = ("our f16", lambda: cb.realize(x @ y), gpu.sync), 0.9 if "bf16_fragments" in gpu.features else None
+    options = {"repeats": 20, "work": 2 * size**3 / 1e12, "unit": "TFLOP/s"}
+    compare(f"matmul {size}, bf16", lambda: cb.realize(a @ b), peer, target=target, **options)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from cubepy.backends.raw import RawLaunch, RawLimits
 from cubepy.backends.shader import FragmentShape, Shader, build_shader
 from cubepy.dsl.ir import Module
 from cubepy.dsl.target import Target
-from cubepy.dsl.types import HostArray
+from cubepy.dsl.types import BF16, F16, HostArray, ScalarType
 
 # Every allocation is a multiple of this, so the last vector of an array is always inside it.
 GRANULE = 256
@@ -47,8 +47,13 @@ class Limits:
     max_buffers: int  # per kernel
     max_array_bytes: int
     plane_size: int | None  # None where the driver chooses it kernel by kernel
-    fragments: tuple[FragmentShape, ...]
+    fragments: tuple[FragmentShape, ...]  # with operands of f16
     hardware: Hardware
+    bf16_fragments: tuple[FragmentShape, ...] = ()
+
+
+def fragments_of(limits: Limits, operands: ScalarType) -> tuple[FragmentShape, ...]:
+    return {F16: limits.fragments, BF16: limits.bf16_fragments}.get(operands, ())
 
 
 @dataclass(frozen=True)

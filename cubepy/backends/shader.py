@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +17,7 @@ from cubepy.dsl.ir.verifier import verify
 from cubepy.dsl.passes.launch import read_variable_sizes, spill_parameters
 from cubepy.dsl.passes.pipeline import lower_for_execution, lower_for_shaders
 from cubepy.dsl.target import Target
-from cubepy.dsl.types import F32, FragmentType, ScalarType, VectorType, element_of
+from cubepy.dsl.types import BF16, F32, FragmentType, ScalarType, VectorType, element_of
 
 # Each has `emit(module, target) -> bytes`.
 EMITTERS = {
@@ -34,12 +35,16 @@ class Binding(NamedTuple):
 
 
 class FragmentShape(NamedTuple):
-    """A product that the matrix units do: (rows x depth) @ (depth x columns), f16 into `total`."""
+    """A product that the matrix units do: (rows x depth) @ (depth x columns), summed in `total`."""
 
     rows: int
     columns: int
     depth: int
     total: str
+
+
+def listed(shapes: Iterable[FragmentShape]) -> str:
+    return ", ".join(f"{m}x{n}x{k} into {total}" for m, n, k, total in shapes)
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,9 @@ class Shader:
     # The launch's scalars that it reads, in the order in which they are packed, with their dtypes.
     scalars: tuple[tuple[int, str], ...]
     features: tuple[str, ...]
-    # Each fragment's role, dtype, rows and columns, and each product.
+    # Each fragment's role, dtype, rows and columns, and each product with its operands' dtype.
     fragments: tuple[tuple[str, str, int, int], ...] = ()
-    products: tuple[FragmentShape, ...] = ()
+    products: tuple[tuple[str, FragmentShape], ...] = ()
     sites: tuple[Site, ...] = ()
     entry_point: str = "main"  # another only in a raw kernel
     is_raw: bool = False  # whether it is the user's own code, which none of our passes has guarded
@@ -83,7 +88,7 @@ class Shader:
             scalars=tuple(map(tuple, metadata["scalars"])),
             features=tuple(metadata["features"]),
             fragments=tuple(map(tuple, metadata["fragments"])),
-            products=tuple(FragmentShape(*product) for product in metadata["products"]),
+            products=tuple((dtype, FragmentShape(*shape)) for dtype, shape in metadata["products"]),
             sites=tuple(sites),
         )
 
@@ -106,11 +111,8 @@ def build_shader(module: Module, target: Target) -> Shader:
     written = {i.place for i in used if i.op in WRITES}
     shared = [p for p in places(module.body) if isinstance(p, Memory) and p.space is Space.SHARED]
     fragments = {i.type for i in used if isinstance(i.type, FragmentType)}
-    products = {
-        (i.type.rows, i.type.columns, cast(FragmentType, i.args[0].type).columns, i.type.element.name)
-        for i in used
-        if i.op is Op.FRAGMENT_MMA
-    }
+    factors = {(cast(FragmentType, i.args[0].type), i.type) for i in used if i.op is Op.FRAGMENT_MMA}
+    products = {(a.element.name, FragmentShape(c.rows, c.columns, a.columns, c.element.name)) for a, c in factors}
     features = features_used(module)
     can_emit = set(features) <= set(target.features)
     return Shader(
@@ -124,7 +126,7 @@ def build_shader(module: Module, target: Target) -> Shader:
         scalars=tuple((scalar.detail, scalar.type.name) for scalar in scalars),
         features=features,
         fragments=tuple(sorted((f.role, f.element.name, f.rows, f.columns) for f in fragments)),
-        products=tuple(FragmentShape(*product) for product in sorted(products)),
+        products=tuple(sorted(products)),
         sites=tuple(module.sites),
     )
 
@@ -154,6 +156,8 @@ def features_used(module: Module) -> tuple[str, ...]:
             features.add("planes")
         elif op in FRAGMENT_OPS:
             features.add("fragments")
+            if isinstance(instruction.type, FragmentType) and instruction.type.element is BF16:
+                features.add("bf16_fragments")
         elif op is Op.ATOMIC and instruction.type is F32:
             features.add("float_atomics")
     return tuple(sorted(feature for feature in features if feature))

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from cubepy.backends.driver import HOST, SOFTWARE
+from cubepy.backends.shader import listed
 from cubepy.cli import cache
 from cubepy.errors import DeviceError
 from cubepy.runtime import device as devices
@@ -60,7 +61,6 @@ def _print_setting() -> None:
 
 def _print_device(device: devices.Device) -> None:
     limits, hardware = device.limits, device.limits.hardware
-    shapes = ", ".join(f"{m}x{n}x{k} into {total}" for m, n, k, total in limits.fragments)
     for label, text in {
         "hardware": f"{hardware.vendor} {hardware.family}".strip(),
         "driver": hardware.driver,
@@ -70,7 +70,8 @@ def _print_device(device: devices.Device) -> None:
         "limits": f"{limits.max_units:,} units, {limits.max_shared_bytes >> 10} KiB of shared memory, "
         f"{limits.max_buffers} buffers, {limits.max_array_bytes >> 20:,} MiB in an array",
         "planes": limits.plane_size and f"{limits.plane_size} units",
-        "fragments": shapes,
+        "fragments": listed(limits.fragments),
+        "bf16 fragments": listed(limits.bf16_fragments),
     }.items():
         if text:
             print(f"  {label}: {text}")

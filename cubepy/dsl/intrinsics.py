@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from cubepy.dsl.annotations import Array, DType
-from cubepy.dsl.types import F16, F32, FragmentType, MatrixType, VectorType, as_dtype
+from cubepy.dsl.types import BF16, F16, F32, FragmentType, MatrixType, VectorType, as_dtype
 from cubepy.errors import ArgumentError, CompileError
 
 T = TypeVar("T")
@@ -264,16 +264,16 @@ def plane_elect() -> bool:
 def fragment_type(role: str, dtype: DType, rows: int, columns: int) -> Any:
     """The type of a matrix that a plane holds jointly. `role` is "a", "b" or "sum".
 
-    `device.limits.fragments` lists the sizes that a device multiplies. In a kernel, call the type
-    with a number to fill a fragment, or with a fragment to convert it.
+    `device.limits.fragments` lists the sizes that a device multiplies in f16, and `bf16_fragments` those in bf16. In a
+    kernel, call the type with a number to fill a fragment, or with a fragment to convert it.
     """
     if role not in ("a", "b", "sum"):
         raise ArgumentError(f'a fragment\'s role is "a", "b" or "sum", not {role!r}')
     if not all(type(size) is int and 0 < size <= 256 for size in (rows, columns)):
         raise ArgumentError(f"a fragment has 1 to 256 rows and columns, not {rows!r} by {columns!r}")
     element = as_dtype(dtype)
-    if element is not F16 and (element is not F32 or role != "sum"):
-        raise ArgumentError(f'an "a" or "b" fragment holds f16, and a "sum" f32 or f16, not {element}')
+    if element not in (F16, F32 if role == "sum" else BF16):
+        raise ArgumentError(f'an "a" or "b" fragment holds f16 or bf16, and a "sum" f32 or f16, not {element}')
     return FragmentType(role, element, rows, columns)
 
 

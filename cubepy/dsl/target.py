@@ -11,6 +11,7 @@ FEATURES = {
     "f64": "64-bit floats",
     "planes": "plane operations",
     "fragments": "matrix fragments",
+    "bf16_fragments": "matrix fragments of bf16",
     "float_atomics": "atomic float addition",
 }
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cubepy.backends.driver import Driver, Limits
-from cubepy.backends.shader import Shader
+from cubepy.backends.driver import Driver, Limits, fragments_of
+from cubepy.backends.shader import Shader, listed
 from cubepy.dsl.captures import Captures
 from cubepy.dsl.frontend import compile_kernel
 from cubepy.dsl.function import Function
@@ -20,6 +20,7 @@ from cubepy.dsl.ir.nodes import Geometry
 from cubepy.dsl.signature import Argument, Checks, ConstArgument, StructArgument
 from cubepy.dsl.target import FEATURES, Target
 from cubepy.dsl.tiles import Machine, lower_tiles
+from cubepy.dsl.types import BF16, F16
 from cubepy.errors import DeviceError, LaunchError
 from cubepy.runtime import cache
 from cubepy.runtime.program import Program
@@ -124,13 +125,16 @@ def require_support(shader: Shader, device: str, features: Sequence[str], limits
     ):
         if need > limit:
             raise LaunchError(f"{kernel} needs {need:,} {what}, and {device} allows {limit:,}")
+    products = {(dtype.name, shape) for dtype in (F16, BF16) for shape in fragments_of(limits, dtype)}
     offered = {
         fragment
-        for m, n, k, total in limits.fragments
-        for fragment in (("a", "f16", m, k), ("b", "f16", k, n), ("sum", total, m, n))
+        for dtype, (m, n, k, total) in products
+        for fragment in (("a", dtype, m, k), ("b", dtype, k, n), ("sum", total, m, n))
     }
-    if not offered.issuperset(shader.fragments) or not set(limits.fragments).issuperset(shader.products):
-        shapes = ", ".join(f"{m}x{n}x{k} into {total}" for m, n, k, total in limits.fragments)
+    if not offered.issuperset(shader.fragments) or not products.issuperset(shader.products):
+        shapes = listed(limits.fragments)
+        if "bf16_fragments" in shader.features:
+            shapes += f" for f16, and {listed(limits.bf16_fragments)} for bf16"
         raise DeviceError(
             f"{kernel} uses a fragment size that {device} lacks. It has (rows x columns x depth) {shapes}."
         )

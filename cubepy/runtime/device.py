@@ -74,7 +74,7 @@ class Device:
 
     @property
     def features(self) -> frozenset[str]:
-        """Which of "f16", "i64", "f64", "planes", "fragments" and "float_atomics" it has."""
+        """Which of "f16", "i64", "f64", "planes", "fragments", "bf16_fragments" and "float_atomics" it has."""
         own = frozenset(self._queue.target.features)
         return own.intersection(find_profile(self._profile).features) if self._profile else own
 

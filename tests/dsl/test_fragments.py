@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy import Array, Const, f16, f32, i32
+from cubepy import Array, Const, bf16, f16, f32, i32
 from tests import rigs
 
 TOTALS = {"f16": f16, "f32": f32}
@@ -163,7 +163,10 @@ A, B, SUM = (cb.fragment_type(role, f16, 16, 16) for role in ("a", "b", "sum"))
         (cb.func(lambda x: cb.mma(A(0), B(0), 0.0)), "expected a fragment, not"),
         (cb.func(lambda x: SUM(0) * 2), "fragments have no arithmetic"),
         (cb.func(lambda x: B(A(0))), "A conversion changes only the dtype"),
-        (cb.func(lambda x: cb.fragment_type("a", f32, 16, 16)(0)), 'an "a" or "b" fragment holds f16'),
+        (cb.func(lambda x: cb.fragment_type("a", f32, 16, 16)(0)), 'an "a" or "b" fragment holds f16 or bf16'),
+        (cb.func(lambda x: cb.fragment_type("sum", bf16, 16, 16)(0)), "f32 or f16, not bf16"),
+        (cb.func(lambda x: cb.mma(cb.fragment_type("a", bf16, 16, 16)(0), B(0), SUM(0))), "Give both the same dtype"),
+        (cb.func(lambda x: cb.fragment_type("a", bf16, 16, 16)(A(0))), "into a shared array of bf16, and load"),
         (cb.func(lambda x: cb.local(cb.fragment_type("sum", i32, 16, 16), 2)), "f32 or f16, not i32"),
         (cb.func(lambda x: cb.fragment_type("c", f16, 16, 16)), "a fragment's role is"),
         (cb.func(lambda x: cb.load_fragment(A, x, 0, 20)), "multiples of 8 elements"),

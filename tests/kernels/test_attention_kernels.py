@@ -25,7 +25,7 @@ def require_attention(query, key, value, dtype, mask=None, is_causal=False):
     expected = by_definition(*(x.numpy().astype(np.float64) for x in operands), mask, is_causal)
     attend = cb.jit(scaled_dot_product_attention)
     result = attend(*operands, None if mask is None else cb.tensor(mask), is_causal=is_causal)
-    np.testing.assert_allclose(result.numpy(), expected, atol=3e-3 if dtype is cb.f16 else 2e-5)
+    np.testing.assert_allclose(result.numpy(), expected, atol={cb.f32: 2e-5, cb.f16: 3e-3, cb.bf16: 2e-2}[dtype])
     return attend.plan
 
 
@@ -73,7 +73,7 @@ def require_cached(rng, queries, dtype, features=16, capacity=200):
     for row, end in enumerate(lengths):
         seen = (x[row, :, :end].repeat(2, 0) for x in (key, value))
         expected = by_definition(query[row], *seen, np.tri(queries, end, end - queries, bool))
-        np.testing.assert_allclose(result[row], expected, atol=3e-3 if dtype is cb.f16 else 2e-5)
+        np.testing.assert_allclose(result[row], expected, atol={cb.f32: 2e-5, cb.f16: 3e-3, cb.bf16: 2e-2}[dtype])
     assert not any("filled" in name for name in attend.plan.kernels)
     return " ".join(attend.plan.kernels)
 

@@ -21,19 +21,21 @@ from tests.kernels.forcing import REGISTER_TILINGS, multiplying_by, patched, slo
 from tests.kernels.test_attention_kernels import drawn, require_attention
 
 
-def limits_for(name, plane_sizes, plane_size, shared_kib, shape=None, totals=("f16", "f32")):
+def limits_for(name, plane_sizes, plane_size, shared_kib, shape=None, totals=("f16", "f32"), has_bf16=True):
     offered = tuple(FragmentShape(*shape, total) for total in totals) if shape else ()
     hardware = identify(Adapter(name, DISCRETE), "", plane_sizes=plane_sizes)
-    return Limits(1024, shared_kib << 10, 32, 1 << 30, plane_size, offered, hardware)
+    for_bf16 = tuple(shape for shape in offered if has_bf16 and shape.total == "f32")
+    return Limits(1024, shared_kib << 10, 32, 1 << 30, plane_size, offered, hardware, for_bf16)
 
 
-# The vendor rig checks its own against what their drivers report. RDNA4's are those of RDNA3.
+# The vendor rig checks its own against what their drivers report.
 WITH_FRAGMENTS = {
-    "rdna3": limits_for("AMD Radeon RX 7900 XTX", (32, 64), 64, 64, (16, 16, 16)),
+    "rdna3": limits_for("AMD Radeon RX 7900 XTX", (32, 64), 64, 64, (16, 16, 16), has_bf16=False),
     "arc": limits_for("Intel Arc A770", (8, 32), 16, 48, (8, 8, 16), ("f32",)),
     "xe2": limits_for("Intel Arc B580", (16, 32), 16, 48, (8, 16, 16)),
-    "apple": limits_for("Apple M1", (32, 32), 32, 32, (8, 8, 8)),
+    "apple": limits_for("Apple M1", (32, 32), 32, 32, (8, 8, 8), has_bf16=False),
 }
+RDNA4 = limits_for("AMD Radeon RX 9070 XT", (32, 64), 64, 64, (16, 16, 16))
 H100 = limits_for("NVIDIA H100", (32, 32), 32, 48, (16, 16, 16))
 
 

@@ -20,7 +20,7 @@ from tests.vendor_rig import maxima
 
 def _gradient(of, function):
     def gradient(*operands):
-        operands = [cb.tensor(x.numpy(), requires_grad=k == of) for k, x in enumerate(operands)]
+        operands = [cb.tensor(x.numpy(), x.dtype, requires_grad=k == of) for k, x in enumerate(operands)]
         return function(*operands).sum().backward()[operands[of]]
 
     return gradient
@@ -43,11 +43,11 @@ _OPS = {
     "softmax": (lambda x: F.softmax(x, -1), (1024, 1024)),
     "layer-norm": (lambda x, w, b: F.layer_norm(x, 1024, w, b), (1024, 1024), (1024,), (1024,)),
 }
-_DTYPES = {"f32": np.float32, "f16": np.float16}
+_DTYPES = {"f32": cb.f32, "f16": cb.f16}
 
 
 def _run_op(dtype, op, *shapes):
-    op(*(cb.tensor(np.zeros(shape, dtype)) for shape in shapes)).numpy()
+    op(*(cb.tensor(np.zeros(shape, dtype.dtype), dtype) for shape in shapes)).numpy()
 
 
 # Each is a format, the rows of the input, and whether a norm comes first.
@@ -81,8 +81,12 @@ def _with_tiles(run, *arguments):
         run(*arguments)
 
 
+def _launch_in_bf16(launcher, *arguments):
+    launcher(*(cb.tensor(x, cb.bf16) if isinstance(x, np.ndarray) else x for x in arguments))
+
+
 def _train_attention(dtype, features, dropout_p):
-    operands = [cb.tensor(np.zeros((1, 8, 1024, features), dtype), requires_grad=True) for _ in range(3)]
+    operands = [cb.tensor(np.zeros((1, 8, 1024, features)), dtype, requires_grad=True) for _ in range(3)]
     grads = F.scaled_dot_product_attention(*operands, dropout_p=dropout_p, is_causal=True).sum().backward()
     cb.realize(*(grads[x] for x in operands))
 
@@ -123,7 +127,7 @@ _TILES = {
     "softmax": (tiles.softmax.tiles(64), _ROWS, _ROWS, 1024),
     "layer-norm": (tiles.layer_norm.tiles(64), _ROWS, _ROW, _ROW, _ROWS, 1024),
     **{
-        f"matmul-{name}": (tiles.matmul.tiles(4, 4), *[np.zeros((256, 256), dtype)] * 3, 64, 64, 16)
+        f"matmul-{name}": (tiles.matmul.tiles(4, 4), *[np.zeros((256, 256), dtype.dtype)] * 3, 64, 64, 16)
         for name, dtype in _DTYPES.items()
     },
     "attention": (tiles.attend.tiles(2, 4), *[_HEADS] * 4, 64),
@@ -153,6 +157,16 @@ CASES = {
         for profile in (None, "mobile")
         for name, case in _PACKED.items()
     },
+    **{
+        f"bf16/{name}": (None, functools.partial(_run_op, cb.bf16, *op))
+        for name, op in _OPS.items()
+        if name.startswith(("matmul", "conv", "attention"))
+    },
+    "bf16/tiles-matmul": (None, functools.partial(_with_tiles, _launch_in_bf16, *_TILES["matmul-f16"])),
+    **{
+        f"bf16/training-{name}": (None, functools.partial(_with_tiles, _train_attention, cb.bf16, *settings))
+        for name, settings in _TRAINED.items()
+    },
     **{f"language/{name}": (None, functools.partial(_launch, *launch)) for name, launch in _KERNELS.items()},
     **{
         f"maxima/{name}": (None, functools.partial(_launch, kernel[1, maxima.UNITS], np.zeros(1024, np.int32)))
@@ -165,8 +179,8 @@ CASES = {
     },
     "bundle/maxima/portable": (None, functools.partial(_load_exported, "portable", _maxima, np.zeros(1024, np.int32))),
 }
-# Those of training take minutes, so they must be named.
-USUAL = tuple(name for name in CASES if not name.startswith("training/"))
+# Those of training take minutes, and few of the GPUs have matrix units for bf16, so they must be named.
+USUAL = tuple(name for name in CASES if not name.startswith(("training/", "bf16/")))
 # For a GPU under qemu, unless cases are named.
 SAMPLE = (
     "matmul/f32/native", "matmul/f16/mobile", "conv/f32/portable", "attention64/f16/native", "gemv/f16/native",

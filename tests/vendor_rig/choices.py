@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.kernels.forcing import for_hardware
-from tests.kernels.test_other_gpus import WITH_FRAGMENTS
+from tests.kernels.test_other_gpus import RDNA4, WITH_FRAGMENTS
 from tests.vendor_rig import table
 from tests.vendor_rig.gpus import GPUS, ROOT, command_on
 
@@ -60,10 +60,22 @@ def test_attentions_tile_kernels_spill_nothing(name, cases):
     assert not any(row["loop_scratch"] for row in rows), table.render(rows)
 
 
-@pytest.mark.parametrize(("name", "posed"), [("rdna3", "rdna3"), ("rdna4", "rdna3"), ("arc", "arc"), ("xe2", "xe2")])
-def test_the_cpu_device_poses_with_what_the_driver_reports(name, posed, tmp_path):
-    facts = "x.plane_size, x.fragments, x.max_shared_bytes, x.hardware.registers, x.hardware.has_matrix_units"
+@pytest.mark.parametrize(
+    ("name", "cases"), [("rdna4", "bf16/matmul"), for_hardware("rdna4", "bf16"), for_hardware("xe2", "bf16")]
+)
+def test_bf16_goes_to_the_matrix_units_and_spills_nothing(name, cases):
+    rows = table.compile_on(name, [cases])
+    assert not table.failures(rows), "\n".join(table.failures(rows))
+    products = [row for row in rows if row["kernel"].endswith(("matmul", "attention", "gradient", "gradients"))]
+    assert {row["case"] for row in products} == {row["case"] for row in rows}
+    assert all(row["matrix"] and not row["loop_scratch"] for row in products), table.render(products)
+
+
+@pytest.mark.parametrize("name", ["rdna3", "rdna4", "arc", "xe2"])
+def test_the_cpu_device_poses_with_what_the_driver_reports(name, tmp_path):
+    facts = "x.plane_size, x.fragments, x.bf16_fragments, x.max_shared_bytes, "
+    facts += "x.hardware.registers, x.hardware.has_matrix_units"
     python, environment = command_on(name, tmp_path)
     command = [*python, "-c", f"import cubepy as cb; x = cb.device('vulkan').limits; print(({facts}))"]
     found = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=120).stdout
-    assert found.strip() == str(eval(facts, {"x": WITH_FRAGMENTS[posed]}))
+    assert found.strip() == str(eval(facts, {"x": RDNA4 if name == "rdna4" else WITH_FRAGMENTS[name]}))

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubepy.backends.cpu.batch import Batch, Mask
 from cubepy.dsl.ir import Instruction, Op
-from cubepy.dsl.types import HostArray, ScalarType
+from cubepy.dsl.types import HostArray, ScalarType, from_storage, to_storage
 
 PLANE_SIZE = 32
 
@@ -79,12 +79,14 @@ def step(instruction: Instruction) -> Callable[..., Any]:
         return np.broadcast_to(_per_plane(batch, value), (type_.rows, type_.columns, batch.size // PLANE_SIZE))
 
     def load(batch: Batch, mask: Mask, offset: Any, stride: Any) -> Any:
-        return batch.memories[instruction.place].data[_tile(batch, mask, instruction, type_, offset, stride)]
+        addresses = _tile(batch, mask, instruction, type_, offset, stride)
+        return from_storage(batch.memories[instruction.place].data[addresses], type_.element)
 
     def store(batch: Batch, mask: Mask, offset: Any, stride: Any, value: HostArray) -> None:
         addresses = _tile(batch, mask, instruction, instruction.args[2].type, offset, stride)
         running = _per_plane(batch, mask.bits)
-        batch.memories[instruction.place].data[addresses[..., running]] = value[..., running]
+        stored = to_storage(value[..., running], instruction.place.element)
+        batch.memories[instruction.place].data[addresses[..., running]] = stored
 
     def multiply(batch: Batch, mask: Mask, a: HostArray, b: HostArray, total: HostArray) -> Any:
         left, right = (np.moveaxis(operand, -1, 0).astype(np.float32, order="C") for operand in (a, b))

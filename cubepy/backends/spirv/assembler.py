@@ -12,11 +12,12 @@ from cubepy.backends.spirv.spec import (
     VERSION_1_3,
     Capability,
     CooperativeMatrixUse,
+    FPEncoding,
     Opcode,
     Scope,
     StorageClass,
 )
-from cubepy.dsl.types import F16, F64, U32, FragmentType, Number, ScalarType, Type, VectorType
+from cubepy.dsl.types import BF16, F16, F64, U32, FragmentType, Number, ScalarType, Type, VectorType, to_storage
 
 # In the order that the specification gives them.
 _SECTIONS = ("capabilities", "extensions", "imports", "header", "names", "decorations", "globals", "prologue", "code")
@@ -26,6 +27,8 @@ _EXTENSIONS = {
     Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
+    Capability.BFloat16TypeKHR: "SPV_KHR_bfloat16",
+    Capability.BFloat16CooperativeMatrixKHR: "SPV_KHR_bfloat16",
     Capability.AtomicFloat32AddEXT: "SPV_EXT_shader_atomic_float_add",
 }
 _USES = {
@@ -102,11 +105,16 @@ class Assembler:
             return self.fresh_type(Opcode.TypeVector, self.type(type_.element), type_.lanes)
         if isinstance(type_, FragmentType):
             self.require(Capability.CooperativeMatrixKHR)
+            if type_.element is BF16:
+                self.require(Capability.BFloat16CooperativeMatrixKHR)
             shape = map(self.word, (Scope.Subgroup, type_.rows, type_.columns, _USES[type_.role]))
             return self.fresh_type(Opcode.TypeCooperativeMatrixKHR, self.type(type_.element), *shape)
         assert isinstance(type_, ScalarType)
         if type_.is_bool:
             return self.fresh_type(Opcode.TypeBool)
+        if type_ is BF16:  # which float controls do not cover
+            self.require(Capability.BFloat16TypeKHR)
+            return self.fresh_type(Opcode.TypeFloat, type_.bits, FPEncoding.BFloat16KHR)
         if type_.size != 4:
             self.require({F16: Capability.Float16, F64: Capability.Float64}.get(type_, Capability.Int64))
         if type_.is_float:
@@ -115,7 +123,7 @@ class Assembler:
         return self.fresh_type(Opcode.TypeInt, type_.bits, type_.is_signed)
 
     def constant(self, type_: ScalarType, value: Number) -> int:
-        data = np.array(value, type_.dtype.newbyteorder("<")).tobytes().ljust(4, b"\0")
+        data = to_storage(np.array(value, type_.dtype.newbyteorder("<")), type_).tobytes().ljust(4, b"\0")
         if (type_, data) not in self._declared:
             if type_.is_bool:
                 opcode, words = Opcode.ConstantTrue if value else Opcode.ConstantFalse, ()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubepy.backends import footprints
-from cubepy.backends.spirv.spec import GLSL, VERSION_1_3, Opcode
+from cubepy.backends.spirv.spec import GLSL, VERSION_1_3, FPEncoding, Opcode
 from cubepy.errors import CompileError
 
 Words = tuple[int, ...]
@@ -103,6 +103,8 @@ class Binary:
         match self.types.get(type_id):
             case (Opcode.TypeFloat, (bits,)):
                 return f"f{bits}"
+            case (Opcode.TypeFloat, (16, FPEncoding.BFloat16KHR)):
+                return "bf16"
             case (Opcode.TypeInt, (bits, is_signed)):
                 return f"{'i' if is_signed else 'u'}{bits}"
         return None

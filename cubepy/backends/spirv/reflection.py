@@ -37,6 +37,8 @@ _FEATURES: dict[int, str | None] = {
     Capability.Int64: "i64",
     Capability.VulkanMemoryModel: "fragments",
     Capability.CooperativeMatrixKHR: "fragments",
+    Capability.BFloat16TypeKHR: "bf16_fragments",
+    Capability.BFloat16CooperativeMatrixKHR: "bf16_fragments",
     Capability.AtomicFloat32AddEXT: "float_atomics",
     **{capability: "planes" for capability in Capability if capability.name.startswith("GroupNonUniform")},
 }

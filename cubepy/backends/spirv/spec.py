@@ -174,6 +174,8 @@ class Capability(IntEnum):
     StorageBuffer16BitAccess = 4433
     SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
+    BFloat16TypeKHR = 5116
+    BFloat16CooperativeMatrixKHR = 5118
     VulkanMemoryModel = 5345
     CooperativeMatrixKHR = 6022
     AtomicFloat32AddEXT = 6033
@@ -255,6 +257,10 @@ class LoopControl(IntEnum):
 
 class MemoryAccess(IntEnum):
     NonPrivatePointer = 1 << 5
+
+
+class FPEncoding(IntEnum):
+    BFloat16KHR = 0
 
 
 class CooperativeMatrixUse(IntEnum):

@@ -50,6 +50,7 @@ enum VkConstant {
     VK_SUBGROUP_FEATURE_SHUFFLE_BIT = 0x10,
     VK_COMPONENT_TYPE_FLOAT16_KHR = 0,
     VK_COMPONENT_TYPE_FLOAT32_KHR = 1,
+    VK_COMPONENT_TYPE_BFLOAT16_KHR = 1000141000,
     VK_SCOPE_SUBGROUP_KHR = 3,
     VK_DESCRIPTOR_TYPE_STORAGE_BUFFER = 7,
     VK_DESCRIPTOR_UPDATE_TEMPLATE_TYPE_DESCRIPTOR_SET = 0,
@@ -116,6 +117,7 @@ enum VkConstant {
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD = 1000227000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_BUILTINS_PROPERTIES_ARM = 1000497001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES = 1000413001,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR = 1000141000,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR = 1000506000,
     VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR = 1000506001
 };
@@ -193,6 +195,9 @@ typedef struct {
     int sType; void *pNext; uint32_t vulkanMemoryModel, vulkanMemoryModelDeviceScope, unused;
 } VkPhysicalDeviceVulkanMemoryModelFeatures;
 typedef struct { int sType; void *pNext; uint32_t cooperativeMatrix, unused; } VkPhysicalDeviceCooperativeMatrixFeaturesKHR;
+typedef struct {
+    int sType; void *pNext; uint32_t shaderBFloat16Type, unused, shaderBFloat16CooperativeMatrix;
+} VkPhysicalDeviceShaderBfloat16FeaturesKHR;
 typedef struct {
     int sType; void *pNext; uint32_t shaderBufferFloat32Atomics, shaderBufferFloat32AtomicAdd, unused0[2];
     uint32_t shaderSharedFloat32Atomics, shaderSharedFloat32AtomicAdd, unused1[6];

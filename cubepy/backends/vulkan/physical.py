@@ -32,6 +32,12 @@ _NEEDS: dict[str, dict[str, tuple[str | None, tuple[str, ...]]]] = {
             ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
         ),
     },
+    "bf16_fragments": {
+        "ShaderBfloat16FeaturesKHR": (
+            "VK_KHR_shader_bfloat16",
+            ("shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"),
+        ),
+    },
     "float_atomics": {
         "ShaderAtomicFloatFeaturesEXT": (
             "VK_EXT_shader_atomic_float",
@@ -146,13 +152,18 @@ class PhysicalDevice:
         self.tick_nanoseconds: float = limits.timestampPeriod
         self.tick_bits: int = _families(handle)[self.family or 0].timestampValidBits  # 0 where there is no clock
         planes = self._properties("SubgroupProperties")
-        fragments = self._fragment_shapes()
+        fragments = self._fragment_shapes(VK.COMPONENT_TYPE_FLOAT16_KHR) if _has_plane_operations(planes) else ()
+        if not fragments and "bf16_fragments" in self._optional:
+            self._optional.remove("bf16_fragments")
+        has_bf16 = "bf16_fragments" in self._optional
+        bf16_fragments = self._fragment_shapes(VK.COMPONENT_TYPE_BFLOAT16_KHR) if has_bf16 else ()
         flags = {
             "f16": "f16" in self._optional,
             "i64": self._core.features.shaderInt64,
             "f64": self._core.features.shaderFloat64 and self._core.features.shaderInt64,
             "planes": _has_plane_operations(planes),
-            "fragments": fragments and _has_plane_operations(planes),
+            "fragments": fragments,
+            "bf16_fragments": bf16_fragments,
             "float_atomics": "float_atomics" in self._optional,
         }
         features = tuple(name for name, present in flags.items() if present)
@@ -184,8 +195,9 @@ class PhysicalDevice:
             max_buffers=min(_MAX_BINDINGS, buffers),
             max_array_bytes=largest // GRANULE * GRANULE,
             plane_size=plane_size if flags["planes"] else None,
-            fragments=fragments if flags["fragments"] else (),
+            fragments=fragments,
             hardware=hardware,
+            bf16_fragments=bf16_fragments,
         )
         push_bytes = min(256, limits.maxPushConstantsSize)
         version = (
@@ -237,7 +249,7 @@ class PhysicalDevice:
         modes = ("SignedZeroInfNanPreserve", "RoundingModeRTE")
         return all(getattr(controls, f"shader{mode}Float{width}") for mode in modes for width in widths)
 
-    def _fragment_shapes(self) -> tuple[FragmentShape, ...]:
+    def _fragment_shapes(self, operands: int) -> tuple[FragmentShape, ...]:
         # Before SPIR-V 1.6, a pipeline with fragments must ask for full planes.
         if not {"fragments", "f16", "plane_size_control"} <= set(self._optional):
             return ()
@@ -251,7 +263,7 @@ class PhysicalDevice:
         return tuple(
             FragmentShape(offer.MSize, offer.NSize, offer.KSize, totals[offer.CType])
             for offer in offers
-            if offer.AType == offer.BType == VK.COMPONENT_TYPE_FLOAT16_KHR
+            if offer.AType == offer.BType == operands
             and offer.CType == offer.ResultType
             and offer.CType in totals
             and offer.scope == VK.SCOPE_SUBGROUP_KHR

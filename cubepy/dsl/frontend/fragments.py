@@ -12,7 +12,7 @@ from cubepy.dsl.frontend.positions import require_cubes
 from cubepy.dsl.frontend.promotion import coerce, require_integer
 from cubepy.dsl.frontend.values import ArrayView, Diagnostic, Dynamic, constant_int, describe, known
 from cubepy.dsl.ir import Op, Space, Value, Variable
-from cubepy.dsl.types import FRAGMENT_ALIGNMENT, I32, FragmentType, find_dtype
+from cubepy.dsl.types import BF16, FRAGMENT_ALIGNMENT, I32, FragmentType, find_dtype
 from cubepy.errors import ArgumentError
 
 
@@ -41,7 +41,14 @@ def construct_fragment(context: Context, kind: FragmentType, source: Any) -> Dyn
         return Dynamic(build.emit(Op.FRAGMENT_FILL, kind, [coerce(context, source, kind.element)]))
     if source.type != FragmentType(kind.role, source.type.element, kind.rows, kind.columns):
         raise Diagnostic(f"{source.type} cannot become {kind}", "A conversion changes only the dtype.")
-    return source if source.type == kind else Dynamic(build.emit(Op.FRAGMENT_CONVERT, kind, [source.value]))
+    if source.type == kind:
+        return source
+    if BF16 in (source.type.element, kind.element):  # no mode says how a driver rounds it
+        raise Diagnostic(
+            f"{source.type} cannot become {kind}",
+            f"Convert the elements into a shared array of {kind.element}, and load the fragment from that.",
+        )
+    return Dynamic(build.emit(Op.FRAGMENT_CONVERT, kind, [source.value]))
 
 
 def _placement(
@@ -125,4 +132,6 @@ def _mma(context: Context, a: Any, b: Any, total: Any) -> Dynamic:
             f"{left} times {right} cannot be added to {result}",
             'Give an "a" of M by K, a "b" of K by N and a "sum" of M by N.',
         )
+    if left.element is not right.element:
+        raise Diagnostic(f"{left} cannot be multiplied by {right}", "Give both the same dtype.")
     return Dynamic(context.build.emit(Op.FRAGMENT_MMA, result, operands))

@@ -195,5 +195,6 @@ def _is_valid_fragment_op(instruction: Instruction, types: list[Any]) -> bool:
         case Op.FRAGMENT_STORE, [offset, stride, FragmentType()]:
             return offset is stride is I32
         case Op.FRAGMENT_MMA, [FragmentType("a") as a, FragmentType("b") as b, FragmentType("sum") as total]:
-            return result == total and (a.rows, a.columns, b.columns) == (total.rows, b.rows, total.columns)
+            fits = (a.rows, a.columns, b.columns) == (total.rows, b.rows, total.columns)
+            return result == total and fits and a.element is b.element
     return False

@@ -1,6 +1,7 @@
 """Computes i8, u8, bf16, and f16 where the device lacks it, in 32 bits.
 
-A register always holds a value that the narrow type could: each result is wrapped or rounded.
+A register always holds a value that the narrow type could: each result is wrapped or rounded. Only fragments, and
+the shared memory that they are loaded from, keep real bf16. What enters those is already rounded, so the cast is exact.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any
 
 from cubepy.dsl.ir import Constant, Instruction, Memory, Module, Op, Rewriter, Space, Value, Variable, instructions
 from cubepy.dsl.ir.nodes import types_in
+from cubepy.dsl.ir.opcodes import FRAGMENT_OPS
 from cubepy.dsl.passes.arithmetic import LoweringBuilder, inline_polyfill
 from cubepy.dsl.polyfills import halves
 from cubepy.dsl.target import Target
@@ -42,6 +44,7 @@ class _Narrow(Rewriter):
         self.build = LoweringBuilder(self.target, in_polyfill=True)
         self.emulated = {I8, U8, BF16} | ({F16} if "f16" not in target.features else set())
         self.places: dict[Any, Any] = {None: None}
+        self.fragment_memories = {i.place for i in instructions(module.body) if i.op in FRAGMENT_OPS} - {None}
 
     def wide(self, type_: Any) -> Any:
         return widened(type_) if type_ in self.emulated else type_
@@ -56,6 +59,8 @@ class _Narrow(Rewriter):
             return self.to_bits(args[0], old.args[0].type)
         if _is_shared_bool(old.place):
             return self.through_words(old, args)
+        if old.op in FRAGMENT_OPS or old.place in self.fragment_memories:
+            return self.as_it_is(old, args)
         if old.place not in self.places:
             field = "type" if isinstance(old.place, Variable) else "element"
             self.places[old.place] = replace(old.place, **{field: self.wide(getattr(old.place, field))})
@@ -63,6 +68,12 @@ class _Narrow(Rewriter):
         if old.type in self.emulated and old.op in _MAY_LEAVE_RANGE:
             return self.from_bits(self.to_bits(result, old.type), old.type)
         return result
+
+    def as_it_is(self, old: Instruction, args: list[Value]) -> Value:
+        build = self.build
+        args = [build.cast(arg, BF16) if was.type is BF16 else arg for arg, was in zip(args, old.args, strict=True)]
+        result = build.emit(old.op, old.type, args, old.detail, old.place)
+        return build.cast(result, F32) if old.type is BF16 else result
 
     def through_words(self, access: Instruction, args: list[Value]) -> Value | None:
         build, words = self.build, self.places.setdefault(access.place, replace(access.place, element=U32))

@@ -77,9 +77,10 @@ class _Storage(Rewriter):
         if any(use.op is Op.ATOMIC for use in uses):
             return element
         if element.size < 4:
-            is_native = element is F16 and self.has_f16
+            feeds_fragments = memory.space is Space.SHARED and any(use.op in FRAGMENT_OPS for use in uses)
+            is_native = self.has_f16 if element is F16 else feeds_fragments
             if (is_native and narrowest_write < 4) or (memory.space is Space.SHARED and widest < 4):
-                return element  # in shared memory, a later pass widens it
+                return element  # a later pass widens one that is not native
             if narrowest_write < 4:
                 return U32  # written with atomics
             element = U32

@@ -12,7 +12,7 @@ from cubepy.dsl.ir.opcodes import PURE, WRITES
 from cubepy.dsl.tiles import layouts
 from cubepy.dsl.tiles.layouts import Layout, Shape, power_of_two
 from cubepy.dsl.tiles.machine import Machine, MatrixUnits
-from cubepy.dsl.types import F16, F32, U32, ScalarType, TileType
+from cubepy.dsl.types import F32, U32, ScalarType, TileType, element_of
 from cubepy.errors import CompileError
 
 MAX_ELEMENTS_PER_UNIT = 256
@@ -90,9 +90,7 @@ class Plan:
         products = [i for i in tiles if i.op is Op.TILE_MATMUL]
         moved = [i.place.element.size for i in used if i.op in (Op.TILE_LOAD, Op.TILE_STORE)]
         self.lanes = min(8, VECTOR_BYTES // min(moved, default=4))
-        of_halves = [i for i in products if _suits_matrix_units(i, machine)]
-        self.matrix_units = machine.find_matrix_units() if of_halves else None
-        on_units = of_halves if self.matrix_units else []
+        on_units = {i: units for i in products if (units := _matrix_units_for(i, machine))}
         # Whole rows in each plane make row-wise work need no barrier, and let sums be the next product's operand.
         flows = flows_in(used, lambda i: i.args if isinstance(i.type, TileType) else ())
         results, sums = reached(flows, set(on_units)), reached(flows, set(products))
@@ -106,7 +104,9 @@ class Plan:
         self.max_elements = self.units * MAX_ELEMENTS_PER_UNIT
         for tile in tiles:
             self._require_fit(tile)
-        self.products = {i: self._on_matrix_units(i) if i in on_units else self._in_registers(i) for i in products}
+        self.products = {
+            i: self._on_matrix_units(i, on_units[i]) if i in on_units else self._in_registers(i) for i in products
+        }
         self.cells = {U32, *(cell_of(i.type.element) for i in tiles)}
         has_partials = any(i.op in (Op.TILE_REDUCE, Op.TILE_SCAN, Op.TILE_ITEM, Op.ATOMIC) for i in used)
         self.partials = max(self.units, machine.shared_bytes // 64) * has_partials  # elements, for each kind of cell
@@ -121,13 +121,15 @@ class Plan:
         assert instruction.location is not None
         return instruction.location.error(f"{problem} on {self.machine.label}", advice)
 
-    def _choose_units(self, tiles: list[Instruction], products: list[Instruction], on_units: list[Instruction]) -> int:
+    def _choose_units(
+        self, tiles: list[Instruction], products: list[Instruction], on_units: dict[Instruction, MatrixUnits]
+    ) -> int:
         machine = self.machine
         largest = max((math.prod(i.type.shape) for i in tiles), default=1)
         sums = max((math.prod(i.type.shape) for i in products), default=0)
         roomy = min(128, machine.registers // 2)  # elements of one tile that a unit can hold beside the rest
-        if on_units and self.by_rows and self.matrix_units and machine.plane_size:
-            fragments = -(-max(i.type.shape[0] for i in on_units) // self.matrix_units.sums.type.rows)
+        if on_units and self.by_rows and machine.plane_size:
+            fragments = max(-(-i.type.shape[0] // units.sums.type.rows) for i, units in on_units.items())
             wanted = min(256, fragments * machine.plane_size)
         elif on_units:
             wanted = max(min(128, sums // 8), sums // power_of_two(roomy))
@@ -161,9 +163,9 @@ class Plan:
         step = REGISTER_STEP
         return Product(layout, None, cell_of(product.type.element), step, _padded(product, layout, step))
 
-    def _on_matrix_units(self, product: Instruction) -> Product:
-        units, plane_size, shape = self.matrix_units, self.machine.plane_size, product.type.shape
-        assert units is not None and plane_size is not None
+    def _on_matrix_units(self, product: Instruction, units: MatrixUnits) -> Product:
+        plane_size, shape = self.machine.plane_size, product.type.shape
+        assert plane_size is not None
         cells = -(-shape[0] // units.sums.type.rows), -(-shape[1] // units.sums.type.columns)
         planes, first_bit = self.units // plane_size, plane_size.bit_length() - 1
         down = min(planes, power_of_two(cells[0]))
@@ -171,7 +173,9 @@ class Plan:
             (down, min(planes // down, power_of_two(cells[1]))) if self.by_rows else layouts.balanced(cells, planes)
         )
         layout = layouts.grid(shape, units.sums.layout, first_bit, groups)
-        plan = Product(layout, units, F16, units.depth, _padded(product, layout, units.depth))
+        plan = Product(
+            layout, units, element_of(product.args[0].type), units.depth, _padded(product, layout, units.depth)
+        )
         if self.by_rows and groups[1] == 1 and units.left is not None:
             left = layouts.grid(plan.shapes[0], units.left.layout, first_bit, groups)
             plan.left_layout = None if self._is_slice(product.args[0]) and left.size > _MOST_HELD_HALVES else left
@@ -244,8 +248,9 @@ def _transposes(block: Block) -> dict[Instruction, Instruction]:
     return found
 
 
-def _suits_matrix_units(product: Instruction, machine: Machine) -> bool:
-    return machine.fragment is not None and (product.args[0].type.element, product.type.element) == (F16, F32)  # type: ignore[union-attr]
+def _matrix_units_for(product: Instruction, machine: Machine) -> MatrixUnits | None:
+    dtype = element_of(product.args[0].type)
+    return machine.find_matrix_units(dtype) if dtype in machine.fragments and product.type.element is F32 else None
 
 
 def _padded(product: Instruction, layout: Layout, step: int) -> tuple[Shape, Shape]:

@@ -14,7 +14,7 @@ from cubepy.dsl.tiles.cube import Cube, Elements, Place
 from cubepy.dsl.tiles.layouts import Layout, Spread, coalesced, transposing
 from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Product, Staged, pitch_of
-from cubepy.dsl.types import F16, I32, FragmentType, ScalarType, with_lanes
+from cubepy.dsl.types import I32, FragmentType, ScalarType, with_lanes
 
 _MAX_UNROLLED = 2048  # multiply-adds
 
@@ -181,8 +181,9 @@ def _packed(cube: Cube, kind: FragmentLayout, elements: Elements, corner: Place)
 def left_fragments(cube: Cube, product: Product, elements: Elements, depth: Value) -> Elements:
     """Of a left operand that stays in registers, by their corners."""
     assert product.matrix_units and product.matrix_units.left and product.left_layout
-    kind, halves = product.matrix_units.left, {place: cube.to_cell(value, F16) for place, value in elements.items()}
-    halves = shared_memory.masked(cube, product.left_layout, halves, 1, depth, cube.build.zero(F16))
+    kind, cell = product.matrix_units.left, product.cell
+    halves = {place: cube.to_cell(value, cell) for place, value in elements.items()}
+    halves = shared_memory.masked(cube, product.left_layout, halves, 1, depth, cube.build.zero(cell))
     corners = (place for place in halves if place[0] % kind.type.rows == place[1] % kind.type.columns == 0)
     return {corner: _packed(cube, kind, halves, corner) for corner in corners}
 
@@ -193,7 +194,7 @@ def _on_matrix_units(
     build, layout, units = cube.build, product.layout, product.matrix_units
     assert units is not None
     rows, columns = units.sums.type.rows, units.sums.type.columns
-    types = FragmentType("a", F16, rows, units.depth), FragmentType("b", F16, units.depth, columns)
+    types = FragmentType("a", product.cell, rows, units.depth), FragmentType("b", product.cell, units.depth, columns)
     tops, lefts = (
         [at for at in spread.offsets if at % size == 0] for spread, size in zip(layout, (rows, columns), strict=True)
     )

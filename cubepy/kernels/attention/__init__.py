@@ -20,7 +20,7 @@ from cubepy.kernels.layout import Arrangement, View
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.sizes.ranges import by_range
 from cubepy.runtime.sizes.symbols import lowest
-from cubepy.runtime.tuning import bucket, choose
+from cubepy.runtime.tuning import bucket, choose, dtype_key
 
 MAX_FEATURES = 256
 _SHORT = 16  # tokens, below which variable lengths share a kernel
@@ -57,7 +57,7 @@ def _attend(statistics: tuple[Any, ...], query: View, key: View, value: View, *r
             return forward.Tiling(heuristics.blocks(typical, features[1]))
         if is_decoding and sizes[1] > decode.MAX_QUERIES:  # only the number of keys is typical
             return heuristics.decode_tiling(typical, usual_cube_size(out), limits_of(out))
-        key_of_kind = out.dtype.name, *map(bucket, sizes), features, problem.is_causal, extras
+        key_of_kind = dtype_key(out.dtype, limits_of(out)), *map(bucket, sizes), features, problem.is_causal, extras
         flops, units = 2 * math.prod(sizes) * sum(features), usual_cube_size(out)
 
         def ranked(limits: Limits) -> list[Method]:

@@ -1,4 +1,4 @@
-"""Attention of f16 on the matrix units.
+"""Attention of f16 or bf16 on the matrix units.
 
 Each plane takes a few queries. Which unit holds which element of a fragment is the driver's secret, so scores pass
 through shared memory to the units that own their rows, and come back as weights. Scaling the sums takes the same
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.backends.driver import Limits
-from cubepy.dsl.annotations import Array, Const, f16, f32, i32
+from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import (
     CUBE_POS,
@@ -85,8 +85,8 @@ class Tiling:
 
 @func
 def fetch_tokens(heads: Heads, batch: int, head: int, first: int, count: int, start: int = 0) -> Any:
-    places = vector_positions(count, heads.features, LANES)
-    return tuple(heads.read(heads.row(batch, head, first + line), start + along, f16) for line, along in places)
+    places, half = vector_positions(count, heads.features, LANES), heads.data.dtype
+    return tuple(heads.read(heads.row(batch, head, first + line), start + along, half) for line, along in places)
 
 
 @func
@@ -140,13 +140,13 @@ def _store(
     quads: Array[Any], place: int, feature: int, factor: float, out: Array[Any], first: int, is_real: bool
 ) -> None:
     if is_real:
-        out.vectors(QUAD)[(first + feature) // QUAD] = vector_type(f16, QUAD)(quads[place] * factor)
+        out.vectors(QUAD)[(first + feature) // QUAD] = vector_type(out.dtype, QUAD)(quads[place] * factor)
 
 
 @func
 def add_values(sums: Array[Any], weights: Array[Any], staged: Array[Any], start: int, tiling: Tiling) -> None:
     (m, n, depth), pitch = tiling.fragment, len(sums) * tiling.fragment[1] + PADDING
-    a_type, b_type = fragment_type("a", f16, m, depth), fragment_type("b", f16, depth, n)
+    a_type, b_type = fragment_type("a", staged.dtype, m, depth), fragment_type("b", staged.dtype, depth, n)
     for k in unroll(range(0, tiling.keys, depth)):
         shares = load_fragment(a_type, weights, *place_of(weights, k, tiling))
         for j in unroll(range(len(sums))):
@@ -157,7 +157,8 @@ def add_values(sums: Array[Any], weights: Array[Any], staged: Array[Any], start:
 def fragment_attention(whole: Problem, tiling: Const[Tiling]) -> None:
     query, key = whole.query, whole.key  # keys are fetched ahead, even from an empty cache, and hidden by their scores
     (m, size, depth), keys, blocks = tiling.fragment, tiling.keys, (query.length - 1) // tiling.rows + 1
-    a_type, b_type = fragment_type("a", f16, m, depth), fragment_type("b", f16, depth, size)
+    half = whole.out.dtype
+    a_type, b_type = fragment_type("a", half, m, depth), fragment_type("b", half, depth, size)
     sum_type = fragment_type("sum", f32, m, size)
     cube, part = divmod(CUBE_POS, tiling.parts) if tiling.parts > 1 else (CUBE_POS, 0)
     batch, head, block = unravel(cube, (0, whole.heads, blocks))
@@ -167,8 +168,8 @@ def fragment_attention(whole: Problem, tiling: Const[Tiling]) -> None:
     key_pitch, values_start = key.features + PADDING, keys * (key.features + PADDING)
     values_end = values_start + keys * (value.features + PADDING)
     queries_start = 0 if tiling.holds_queries else values_end
-    staged = shared(f16, max(values_end, queries_start + tiling.rows * key_pitch))
-    scores, weights = shared(f32, (tiling.rows, keys + QUAD)), shared(f16, (tiling.rows, keys + PADDING))
+    staged = shared(half, max(values_end, queries_start + tiling.rows * key_pitch))
+    scores, weights = shared(f32, (tiling.rows, keys + QUAD)), shared(half, (tiling.rows, keys + PADDING))
     last_rise = shared(i32, 1)
     if UNIT_POS == 0:
         last_rise[0] = -1
@@ -185,7 +186,7 @@ def fragment_attention(whole: Problem, tiling: Const[Tiling]) -> None:
     own = keys // tiling.group_size  # of the keys in a step
     own_weights = row * ((keys + PADDING) // LANES) + member * (own // LANES)
     stage_tile(staged, 0, (keys, key.features), next_keys)
-    zeros, turns = vector_type(f16, LANES)(0), len(vector_positions(keys, value.features, LANES))
+    zeros, turns = vector_type(half, LANES)(0), len(vector_positions(keys, value.features, LANES))
     stage_tile(staged, values_start, (keys, value.features), (zeros,) * turns)
     for n in unroll(range(own // LANES)):
         weights.vectors(LANES)[own_weights + n] = zeros
@@ -229,7 +230,7 @@ def fragment_attention(whole: Problem, tiling: Const[Tiling]) -> None:
             shares = tuple(weight(score, reference) for score in found)
         total = total * shrink + sum(shares)
         for n in unroll(range(own // LANES)):
-            weights.vectors(LANES)[own_weights + n] = vector_type(f16, LANES)(*shares[n * LANES : (n + 1) * LANES])
+            weights.vectors(LANES)[own_weights + n] = vector_type(half, LANES)(*shares[n * LANES : (n + 1) * LANES])
         sync_cube()
         if last_rise[0] == first:
             pass_sums(sums, scores, _scale, (shrink,), True, tiling)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import cast
 
 from cubepy.backends.driver import Limits
-from cubepy.dsl.types import F16
 from cubepy.kernels.attention import decode, fragments, registers, tiles
 from cubepy.kernels.attention.blocks import Blocks
 from cubepy.kernels.attention.problem import Method, Problem
@@ -49,7 +48,7 @@ def joins_gradients(problem: Problem) -> bool:
 
 
 def _on_matrix_units(problem: Problem) -> bool:
-    return problem.out.dtype is F16 and machine_of(cast(Dense, problem.out).stream.queue).fragment is not None
+    return problem.out.dtype in machine_of(cast(Dense, problem.out).stream.queue).fragments
 
 
 def blocks(problem: Problem, features: int, results: int = 1) -> Blocks:
@@ -91,12 +90,12 @@ def decode_tiling(problem: Problem, cube_size: int, limits: Limits) -> decode.Ti
 
 def fragment_tiling(problem: Problem, limits: Limits) -> fragments.Tiling | None:
     """The largest that gives each core two cubes, or else the smallest."""
-    fragment, operands = largest_fragment(limits), (problem.query, problem.key, problem.value)
+    fragment, operands = largest_fragment(limits, problem.out.dtype), (problem.query, problem.key, problem.value)
     if fragment is None or limits.plane_size is None or not limits.hardware.has_matrix_units:
         return None
     size, features = max(fragment), max(heads.features for heads in operands)
     is_aligned = all(heads.run == LANES and heads.features % size == 0 for heads in operands)
-    if problem.out.dtype is not F16 or problem.query.length < fragment[0] or not is_aligned:
+    if problem.query.length < fragment[0] or not is_aligned:
         return None
     usual = [fragments.Tiling(fragment, limits.plane_size, *shape) for shape in FRAGMENT_SHAPES]
     lean = [

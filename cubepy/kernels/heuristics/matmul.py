@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from cubepy.backends.driver import Hardware, Limits
+from cubepy.backends.driver import Hardware, Limits, fragments_of
 from cubepy.dsl.types import F16, F32, ScalarType
 from cubepy.kernels.heuristics import gemv
 from cubepy.kernels.heuristics.occupancy import has_registers, is_timed
@@ -124,11 +124,11 @@ def register_tilings(limits: Limits, dtype: ScalarType) -> dict[Tiling, Rates]:
     return {tiling: rates for tiling, rates in rated.items() if tiling.fits(limits, dtype)}
 
 
-def fragment_tilings(limits: Limits, result: ScalarType = F16) -> dict[Tiling, Rates]:
-    fragment = fragments.largest_fragment(limits)
+def fragment_tilings(limits: Limits, dtype: ScalarType = F16, result: ScalarType = F16) -> dict[Tiling, Rates]:
+    fragment = fragments.largest_fragment(limits, dtype)
     if fragment is None or limits.plane_size is None:
         return {}
-    size, has_f16_sums = limits.plane_size, (*fragment, "f16") in limits.fragments
+    size, has_f16_sums = limits.plane_size, (*fragment, "f16") in fragments_of(limits, dtype)
     shapes = FRAGMENT_SHAPES if is_timed(limits) else FRAGMENT_SHAPES | LEAN_FRAGMENT_SHAPES
     rated = {fragments.Tiling(fragment, size, *shape, has_f16_sums): rates for shape, rates in shapes.items()}
     return {tiling: rates for tiling, rates in rated.items() if tiling.fits(limits, result)}
@@ -136,9 +136,7 @@ def fragment_tilings(limits: Limits, result: ScalarType = F16) -> dict[Tiling, R
 
 def _tiled(problem: Problem, limits: Limits, within: Range) -> list[Choice]:
     plain = _ranked(problem, register_tilings(limits, problem.dtype), limits, within)
-    matrix = (
-        _ranked(problem, fragment_tilings(limits, problem.result_dtype), limits, within) if problem.dtype is F16 else []
-    )
+    matrix = _ranked(problem, fragment_tilings(limits, problem.dtype, problem.result_dtype), limits, within)
     likely, others = (matrix, plain) if matrix and limits.hardware.has_matrix_units else (plain, matrix)
     # The record may be wrong about matrix units, so tuning soon tries the best of the other kind.
     place = len(likely) if is_timed(limits) else 1

@@ -16,7 +16,7 @@ from cubepy.kernels.matmul.problem import Problem, Sizes
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.sizes.ranges import by_range
 from cubepy.runtime.sizes.symbols import highest, maximum, varies
-from cubepy.runtime.tuning import bucket, choose
+from cubepy.runtime.tuning import bucket, choose, dtype_key
 
 
 def multiply(shape: Shape, a: Operand, b: Operand, dtype: ScalarType, epilogue: Recipe, is_interleaved: bool) -> None:
@@ -35,7 +35,7 @@ def multiply(shape: Shape, a: Operand, b: Operand, dtype: ScalarType, epilogue: 
 
     def choose_at(top: int, sizes: Sizes, a: Operand, b: Operand) -> heuristics.Choice | None:
         typical, shape = problem._replace(sizes=sizes, a=a, b=b), sizes[:4]
-        key = dtype.name if result is dtype else f"{dtype} to {result}", *map(bucket, shape), *kinds
+        key = dtype_key(dtype, queue.limits) + f" to {result}" * (result is not dtype), *map(bucket, shape), *kinds
         most = top if is_by_rows else rows
         within = heuristics.Range(most, most * highest(batches * columns), larger[-1].method if larger else None)
 

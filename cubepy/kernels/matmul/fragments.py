@@ -1,4 +1,4 @@
-"""Matmuls of f16 on the matrix units, with f32 sums.
+"""Matmuls of f16 or bf16 on the matrix units, with f32 sums.
 
 A cube computes one tile of the result, and each of its planes a block of fragments within it. Tiles
 of the operands pass through shared memory in the orientation that they have in the buffer, so every
@@ -11,8 +11,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from cubepy.backends.driver import Limits
-from cubepy.dsl.annotations import Array, Const, f16, f32
+from cubepy.backends.driver import Limits, fragments_of
+from cubepy.dsl.annotations import Array, Const, f32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import (
     CUBE_DIM,
@@ -94,24 +94,24 @@ class Tiling:
         launcher = fragment_matmul[problem.splits * problem.tiles(self), self.units]
         is_whole = lowest(sizes.depth) >= _MANY_STEPS * self.depth and sizes.depth % self.depth == 0
         if self.slices > 1:
-            problem.launch(launcher, 1 if sizes.columns % QUAD else QUAD, self, is_whole, False, result)
+            problem.launch(launcher, 1 if sizes.columns % QUAD else QUAD, self, is_whole, False, problem.dtype, result)
             return
         if problem.splits == 1:
             most = min(epilogue.lanes_for(problem.size), LANES if result is F16 else QUAD)  # sums are read in 16 bytes
             lanes = next(n for n in (most, QUAD, 1) if sizes.columns % n == 0)
-            problem.launch(launcher, lanes, self, is_whole, False, result)
+            problem.launch(launcher, lanes, self, is_whole, False, problem.dtype, result)
             return
         rows, columns = (_rounded_up(n, size) for n, size in zip(sizes[1:3], self.fragment, strict=False))
         partial = problem.partial_sums(sizes.batches * rows * columns)
         launcher = sizes.described(launcher, problem.method)
-        launcher(writing(partial).bind(1), sizes, problem.a, problem.b, self, is_whole, True, result)
+        launcher(writing(partial).bind(1), sizes, problem.a, problem.b, self, is_whole, True, problem.dtype, result)
         padded = Layout.dense((problem.splits, sizes.batches, rows, columns))
         real = padded._replace(shape=(problem.splits, *sizes[:3]))
         problem.reduce_splits(partial, real.permuted((0, 2, 1, 3)) if sizes.is_interleaved else real)
 
 
-def largest_fragment(limits: Limits) -> tuple[int, int, int] | None:
-    shapes = [(m, n, k) for m, n, k, total in limits.fragments if total == "f32" and not (m | n | k) % LANES]
+def largest_fragment(limits: Limits, dtype: ScalarType) -> tuple[int, int, int] | None:
+    shapes = [(m, n, k) for m, n, k, total in fragments_of(limits, dtype) if total == "f32" and not (m | n | k) % LANES]
     return max(shapes, key=math.prod) if shapes and limits.plane_size else None
 
 
@@ -198,11 +198,12 @@ def fragment_matmul(
     tiling: Const[Tiling],
     is_whole: Const[bool],
     is_partial: Const[bool],
+    half: Const[Any],
     result: Const[Any],
 ) -> None:
     m, n, k = tiling.fragment
     down, across, deep = tiling.block
-    a_type, b_type = fragment_type("a", f16, m, k), fragment_type("b", f16, k, n)
+    a_type, b_type = fragment_type("a", half, m, k), fragment_type("b", half, k, n)
     tile = own_tile(sizes, tiling)
     start, end = own_depths(sizes, tile.split)
     own_slice, plane = divmod(PLANE_POS, tiling.planes[0] * tiling.planes[1]) if tiling.slices > 1 else (0, PLANE_POS)
@@ -210,14 +211,14 @@ def fragment_matmul(
     a_shape = shared_tile_shape(a, tiling.rows, tiling.depth)
     b_shape = shared_tile_shape(b, tiling.columns, tiling.depth)
     b_start = a_shape[0] * (a_shape[1] + PADDING)
-    staged = shared(f16, max(b_start + b_shape[0] * (b_shape[1] + PADDING), tiling.strip))
+    staged = shared(half, max(b_start + b_shape[0] * (b_shape[1] + PADDING), tiling.strip))
     a_staged = staged, 0, a_shape[1], a.inner is Axis.DEPTH
     b_staged = staged, b_start, b_shape[1], b.inner is Axis.DEPTH
     a_share = own_share(a, tile.batch, tile.top, tiling.rows, tiling.depth, LANES)
     b_share = own_share(b, tile.batch, tile.left, tiling.columns, tiling.depth, LANES)
     sums = local(fragment_type("sum", f32, m, n), (down, across))
 
-    a_next, b_next = fetch_share(a, a_share, start, end, LANES, f16), fetch_share(b, b_share, start, end, LANES, f16)
+    a_next, b_next = fetch_share(a, a_share, start, end, LANES, half), fetch_share(b, b_share, start, end, LANES, half)
     stage_tile(staged, 0, a_shape, a_next)
     stage_tile(staged, b_start, b_shape, b_next)
     sync_cube()
@@ -225,8 +226,8 @@ def fragment_matmul(
         # Where all steps are whole, the last step fetches its own again, so that no load needs a condition.
         ahead = min(first + tiling.depth, end - tiling.depth) if is_whole else first + tiling.depth
         limit = None if is_whole else end
-        a_next = fetch_share(a, a_share, ahead, limit, LANES, f16)
-        b_next = fetch_share(b, b_share, ahead, limit, LANES, f16)
+        a_next = fetch_share(a, a_share, ahead, limit, LANES, half)
+        b_next = fetch_share(b, b_share, ahead, limit, LANES, half)
         for at in tuple((own_slice * deep + step) * k for step in range(deep)):
             b_fragments = tuple(read_fragment(b_type, *b_staged, (own_column + j * n, at), True) for j in range(across))
             for i in unroll(range(down)):

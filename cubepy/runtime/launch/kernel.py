@@ -51,9 +51,7 @@ EMIT_TARGETS = {
         loses_loop_values=True,
         miscompiles_signed_max=True,
     ),
-    "msl": Target(
-        "msl", tuple(f for f in FEATURES if f not in ("f64", "float_atomics")), 128, 4096, has_fast_math=True
-    ),
+    "msl": Target("msl", ("f16", "i64", "planes", "fragments"), 128, 4096, has_fast_math=True),
 }
 
 Dimensions = int | tuple[int, ...]

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.backends.driver import GRANULE, Driver, Limits
+from cubepy.backends.driver import GRANULE, Driver, Limits, fragments_of
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import Geometry, TileGeometry
 from cubepy.dsl.tiles.machine import FragmentLayout, Machine, MatrixUnits
-from cubepy.dsl.types import F16, F32, I32, FragmentType
+from cubepy.dsl.types import BF16, F16, F32, I32, FragmentType, ScalarType, convert, to_storage
 from cubepy.runtime.launch.arguments import HostArgument
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.queue import Queue
@@ -54,22 +54,26 @@ def machine_of(queue: Destination) -> Machine:
     machine = replace(machine, rounds_to_even=is_host or is_strict, has_accurate_exp2=has_accurate_exp2)
     if queue.driver.is_software:
         machine = replace(machine, registers=_SOFTWARE_REGISTERS)
-    shapes = [
-        shape[:3] for shape in limits.fragments if shape.total == "f32" and not math.gcd(*shape[:3]) % _ROW_MULTIPLE
-    ]
     # Metal's language has no documented way to reach a fragment's elements.
     has_fragments = "fragments" in target.features and target.language != "msl" and limits.hardware.has_matrix_units
-    if not (has_fragments and shapes and machine.plane_size):
+    if not (has_fragments and machine.plane_size):
         return machine
-    fragment = max(shapes, key=math.prod)
-    return replace(machine, fragment=fragment, find_matrix_units=functools.partial(_matrix_units, queue, *fragment))
+    shapes = {dtype: shape for dtype in (F16, BF16) if (shape := _largest_shape(limits, dtype))}
+    return replace(
+        machine, fragments=shapes, find_matrix_units=lambda dtype: _matrix_units(queue, dtype, *shapes[dtype])
+    )
+
+
+def _largest_shape(limits: Limits, dtype: ScalarType) -> tuple[int, int, int] | None:
+    shapes = (shape[:3] for shape in fragments_of(limits, dtype) if shape.total == "f32")
+    return max((shape for shape in shapes if not math.gcd(*shape) % _ROW_MULTIPLE), key=math.prod, default=None)
 
 
 @functools.cache
-def _matrix_units(queue: Queue, rows: int, columns: int, depth: int) -> MatrixUnits | None:
+def _matrix_units(queue: Queue, dtype: ScalarType, rows: int, columns: int, depth: int) -> MatrixUnits | None:
     kinds = (
-        FragmentType("a", F16, rows, depth),
-        FragmentType("b", F16, depth, columns),
+        FragmentType("a", dtype, rows, depth),
+        FragmentType("b", dtype, depth, columns),
         FragmentType("sum", F32, rows, columns),
     )
     with queue.lock:
@@ -116,7 +120,8 @@ def _probe(driver: Driver, kinds: Sequence[FragmentType], k: int) -> FragmentLay
     pipeline, found = driver.compile(shader, b"")[0], np.empty(size, np.float32)
     allocations = [driver.allocate(-(-found.nbytes // GRANULE) * GRANULE) for _ in range(2)]
     try:
-        driver.write(allocations[0], np.arange(size, dtype=kind.element.dtype).view(np.uint8))
+        # Positions that the dtype has to round come back twice, and so give no layout.
+        driver.write(allocations[0], to_storage(convert(np.arange(size), kind.element), kind.element).view(np.uint8))
         driver.record(pipeline, allocations, np.ones(len(shader.scalars), np.uint32).tobytes(), 1)
         driver.read([(allocations[1], found.view(np.uint8))])
     finally:

@@ -14,7 +14,7 @@ It may ask while a plan is being made or a function captured. Plans remember its
 they must be made again.
 """
 
-from cubepy.runtime.tuning.library import choose, default_tuning, tuned_plan, tunes_by_default
+from cubepy.runtime.tuning.library import choose, default_tuning, dtype_key, tuned_plan, tunes_by_default
 from cubepy.runtime.tuning.session import ON_NEW_EPOCH, bucket, epoch, load_tuning, save_tuning, tuning
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "bucket",
     "choose",
     "default_tuning",
+    "dtype_key",
     "epoch",
     "load_tuning",
     "save_tuning",

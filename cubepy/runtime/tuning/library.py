@@ -16,7 +16,7 @@ import numpy as np
 from cubepy.backends.driver import Limits
 from cubepy.backends.hardware import lacks_measured_defaults
 from cubepy.dsl.classes import is_named_tuple
-from cubepy.dsl.types import from_storage, storage_dtype
+from cubepy.dsl.types import BF16, ScalarType, from_storage, storage_dtype
 from cubepy.errors import CubeError, OutOfMemoryError
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.queue import Queue
@@ -87,11 +87,16 @@ def choose(
     return own[0] if chosen is None else chosen
 
 
+def dtype_key(dtype: ScalarType, limits: Limits) -> str:
+    """A winner that was stored for bf16 without matrix units must not keep a device from them."""
+    return "bf16 on matrix units" if dtype is BF16 and limits.bf16_fragments else dtype.name
+
+
 def shortlist(ranked: Callable[[Limits], Sequence[C]], limits: Limits) -> list[C]:
     """The first choice, and what it would be for GPUs of other sizes or without matrix units."""
     hardware = replace(limits.hardware, has_matrix_units=True)
     guesses = [replace(hardware, vendor=v, cores=c, bandwidth=b, registers=r) for v, c, b, r in _GUESSES]
-    others = [*(replace(limits, hardware=guess) for guess in guesses), replace(limits, fragments=())]
+    others = [*(replace(limits, hardware=guess) for guess in guesses), replace(limits, fragments=(), bf16_fragments=())]
     own = ranked(limits)
     found = {repr(each): each for each in (own[0], *(ranked(other)[0] for other in others))}
     runners_up = own[: _SHORT_LIST - len(found) + 1] if len(found) < _SHORT_LIST else ()

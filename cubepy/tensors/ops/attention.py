@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.backends.driver import fragments_of
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.types import F16, F32, F64, U32, HostArray
 from cubepy.kernels import attention as kernels
@@ -136,7 +137,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], s
     """
     leading = common_shape("attention", [leading_axes(x, query) for x in (query, key, value)])
     queue, is_empty = query._node.queue, not all(highest(x.size) for x in (query, key, value))
-    is_empty = is_empty or (query.dtype is F16 and not key.shape[-2])  # the matrix units' kernel fetches keys ahead
+    may_use_fragments = query.dtype is F16 or bool(fragments_of(queue.limits, query.dtype))
+    is_empty = is_empty or (may_use_fragments and not key.shape[-2])  # their kernel fetches keys ahead
     is_few = highest(query.shape[-2]) <= FEW_QUERIES
     is_narrow = all(0 < x.shape[-1] <= kernels.MAX_FEATURES for x in (key, value))
     is_narrow = is_narrow and not (is_few and (scoring.dropout or any(x.shape[-1] % QUAD for x in (key, value))))
