@@ -33,7 +33,9 @@ def optimized(path):
 
 
 def require_ops(path, names):
-    assert set(names.split()) <= {node.op_type for node in onnx.load(path).graph.node}
+    """`A|B` is for a pattern that releases of ONNX Runtime fuse differently."""
+    found = {node.op_type for node in onnx.load(path).graph.node}
+    assert not [name for name in names.split() if found.isdisjoint(name.split("|"))]
 
 
 def errors_between_quantizers(source, inputs):
@@ -193,7 +195,7 @@ def tiny(torch, family, path):
 @on_two_devices
 @pytest.mark.parametrize(
     ("family", "fused"),
-    [("bert", "LayerNormalization BiasGelu FusedMatMul"), ("llama", "SimplifiedLayerNormalization")],
+    [("bert", "LayerNormalization BiasGelu|Gelu FusedMatMul"), ("llama", "SimplifiedLayerNormalization")],
 )
 def test_an_optimized_transformer(family, fused, device, torch, tools, tmp_path):
     path, inputs = tiny(torch, family, tmp_path / "net.onnx")
