@@ -2,11 +2,15 @@
 
 A vector here is a tuple of entries, and a matrix a tuple of rows. An entry is a number in a kernel, and a NumPy array
 of the whole batch on the host, so choices are made with `where`. What is not chosen is kept finite, for the gradient.
+A plain function that they call is the host's form of something that `frontend.matrices` compiles.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.function import func
@@ -24,6 +28,41 @@ class SVD(NamedTuple):
     U: Any
     S: Any
     Vh: Any
+
+
+def split_factors(entries: Sequence[Any], size: int) -> SVD:
+    """From the entries of `U`, `S` and `Vh`, row by row."""
+    rows = tuple(tuple(entries[k : k + size]) for k in range(0, len(entries), size))
+    return SVD(rows[:size], rows[size], rows[size + 1 :])
+
+
+def anywhere(condition: Any) -> Any:
+    """Whether it holds for some matrix of the batch. Only then is a rare and costly path worth taking."""
+    return np.any(condition)
+
+
+def frexp(x: Any) -> Any:
+    return np.frexp(x)
+
+
+def power_of_two(like: Any, exponent: Any) -> Any:
+    """The nearest one that is a normal number, in the dtype of `like`."""
+    return np.ldexp(1.0, np.clip(exponent, -1022, 1022))
+
+
+def straight_through(value: Any, surrogate: Any) -> Any:
+    """`value`, with the gradient of `surrogate`."""
+    return value
+
+
+def as_factors_of(a: Any, factors: SVD) -> SVD:
+    """`factors`, with the gradient that `derivative.singular_values` gives them."""
+    return factors
+
+
+@func
+def _detached(a: Any) -> Any:
+    return tuple(tuple(straight_through(x, 0) for x in row) for row in a)
 
 
 @func
@@ -95,20 +134,70 @@ def normalize(precision: Any, v: Any) -> Any:
 
 
 @func
+def _shifted(x: Any, exponent: Any) -> Any:
+    """`x * 2 ** exponent`. Unlike `ldexp` it has a gradient, since it does not touch the bits of `x`."""
+    return x * power_of_two(x, exponent >> 1) * power_of_two(x, exponent - (exponent >> 1))
+
+
+_EXPONENT_OF_ZERO = -(1 << 20)
+
+
+class _Wide(NamedTuple):
+    """`fraction * 2 ** exponent`, which rounds as a float does and neither overflows nor underflows."""
+
+    fraction: Any
+    exponent: Any
+
+    @func
+    def __mul__(self, other: Any) -> Any:
+        return _Wide(self.fraction * other.fraction, self.exponent + other.exponent)
+
+    @func
+    def __add__(self, other: Any) -> Any:
+        top = m.maximum(self.exponent, other.exponent)
+        total = sum(x.fraction * power_of_two(x.fraction, x.exponent - top) for x in (self, other))
+        return _Wide(total, m.where(total == 0, _EXPONENT_OF_ZERO, top))
+
+    @func
+    def __sub__(self, other: Any) -> Any:
+        return self + _Wide(-other.fraction, other.exponent)
+
+
+@func
+def _wide(x: Any) -> Any:
+    fraction, exponent = frexp(straight_through(x, 0))
+    return _Wide(fraction, m.where(fraction == 0, _EXPONENT_OF_ZERO, exponent))
+
+
+@func
 def _minor(a: Any, i: Any, j: Any) -> Any:
     """Of columns `i` and `j` of two rows."""
     return a[0][i] * a[1][j] - a[0][j] * a[1][i]
 
 
 @func
-def det(precision: Any, a: Any) -> Any:
-    """By cofactors: a polynomial, so its gradient is right at singular matrices too."""
+def cofactor_expansion(a: Any) -> Any:
+    """The determinant as a polynomial, so its gradient is right at singular matrices too."""
     if len(a) == 2:
         return _minor(a, 0, 1)
     if len(a) == 3:
         return dot(a[0], cross(a[1], a[2]))
     pairs = ((0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2), (1, 2, 0, 3), (1, 3, 2, 0), (2, 3, 0, 1))
-    return sum(_minor(a[:2], i, j) * _minor(a[2:], p, q) for i, j, p, q in pairs)
+    return dot(tuple(_minor(a[:2], i, j) for i, j, _, _ in pairs), tuple(_minor(a[2:], p, q) for _, _, p, q in pairs))
+
+
+@func
+def det(precision: Any, a: Any) -> Any:
+    value = plain = cofactor_expansion(a)
+    # A minor that underflowed matters only if the entries that multiply it could lift it to the result's last digit.
+    least = precision.one * 2.0 ** (-960 if precision.is_double else -96)
+    for _ in unroll(range(len(a) - 2)):
+        least = least * _peak(sum(a, ()))
+    is_doubtful = (m.isfinite(plain) ^ True) | (abs(plain) < least)
+    if anywhere(is_doubtful):
+        wide = cofactor_expansion(tuple(tuple(_wide(x) for x in row) for row in a))
+        value = m.where(is_doubtful, _shifted(wide.fraction, wide.exponent), plain)
+    return straight_through(value, plain)
 
 
 @func
@@ -134,8 +223,8 @@ def _minus(v: Any, factor: Any, w: Any) -> Any:
 
 
 @func
-def inv(precision: Any, a: Any) -> Any:
-    """Gauss-Jordan elimination with row pivots. Cofactors would lose twice the digits, and overflow far sooner."""
+def _eliminated(precision: Any, a: Any) -> Any:
+    """Gauss-Jordan elimination with row pivots. Cofactors would lose twice the digits."""
     size = len(a)
     rows = tuple(left + right for left, right in zip(a, _identity(precision, size), strict=True))
     for k in unroll(range(size)):  # each step drops the column that it has cleared
@@ -144,6 +233,39 @@ def inv(precision: Any, a: Any) -> Any:
         pivot = tuple(x / rows[k][0] for x in rows[k][1:])
         rows = tuple(pivot if i == k else _minus(row[1:], row[0], pivot) for i, row in enumerate(rows))
     return rows
+
+
+@func
+def _greatest(exponents: Any) -> Any:
+    greatest = exponents[0]
+    for exponent in exponents[1:]:
+        greatest = m.maximum(greatest, exponent)
+    return greatest
+
+
+@func
+def _divided(a: Any, rows: Any, columns: Any) -> Any:
+    """Each row and each column by a power of two."""
+    return tuple(tuple(_shifted(x, -rows[i] - columns[j]) for j, x in enumerate(row)) for i, row in enumerate(a))
+
+
+@func
+def inv(precision: Any, a: Any) -> Any:
+    """A matrix with a very large or small row or column is equilibrated first, so that each peaks near 1."""
+    limit, peaks = 2.0 ** (160 if precision.is_double else 20), tuple(_peak(line) for line in (*a, *transposed(a)))
+    is_extreme = _peak(peaks) > limit
+    for peak in peaks:
+        is_extreme = is_extreme | (peak < 1 / limit)
+    rows = columns = (0,) * len(a)
+    if anywhere(is_extreme):
+        exponents = tuple(tuple(m.where(is_extreme, _wide(x).exponent, 0) for x in row) for row in a)
+        rows = tuple(_greatest(row) for row in exponents)
+        columns = tuple(_greatest(_minus(column, 1, rows)) for column in transposed(exponents))
+        a = _divided(a, rows, columns)
+    inverse = _eliminated(precision, a)
+    if anywhere(is_extreme):
+        inverse = _divided(inverse, columns, rows)
+    return inverse
 
 
 @func
@@ -167,8 +289,7 @@ def _rotated(a: Any, p: Any, q: Any, cosine: Any, sine: Any) -> Any:
 def _sweep(ut: Any, b: Any, vh: Any, least: Any) -> Any:
     """Two-sided Jacobi rotations, which keep `ut.T @ b @ vh` and make `b` more nearly diagonal.
 
-    A 2x2 block is a scaled rotation plus a scaled reflection. Where its singular values are equal, one of the two
-    vanishes, and the other's angle is still smooth. So `U @ Vh` has the right gradient there.
+    A 2x2 block is a scaled rotation plus a scaled reflection, and half of each one's angle makes it diagonal.
     """
     for p, q in ((0, 1), (0, 2), (1, 2))[: 2 * len(b) - 3]:
         c, s = _half_turn(b[p][p] + b[q][q], b[q][p] - b[p][q], least)
@@ -180,35 +301,25 @@ def _sweep(ut: Any, b: Any, vh: Any, least: Any) -> Any:
 
 
 @func
-def _without_gradient(x: Any) -> Any:
-    """For `x` within [-1, 1]. Rounding is flat, and at this scale it changes nothing that counts."""
-    return m.round(x * 2.0**70) * 2.0**-70
-
-
-@func
 def svd(precision: Any, a: Any) -> Any:
     size, epsilon = len(a), 2.0 ** (-52 if precision.is_double else -23)
-    peak = _peak(sum(a, ()))
+    given = _detached(a)  # the path to the answer is no part of its gradient, and is badly conditioned
+    peak = _peak(sum(given, ()))
     factor = range_factor(precision, peak)
     scale = m.where(peak == 0, 1, peak * factor)
-    unit = tuple(tuple(x * factor / scale for x in row) for row in a)
-
-    # The path to the answer is no part of its gradient, and is badly conditioned, so it is not differentiated.
-    b = tuple(tuple(_without_gradient(x) for x in row) for row in unit)
+    b = unit = tuple(tuple(x * factor / scale for x in row) for row in given)
     ut = vh = _identity(precision, size)
     for _ in range(1 if size == 2 else 6 if precision.is_double else 5):
         ut, b, vh = _sweep(ut, b, vh, epsilon / 4)
-    # This diagonal has the gradient of the singular values. Jacobi converges quadratically, so one more sweep has that
-    # of the vectors. It treats two values as equal where dividing by their gap would magnify rounding too much.
     b = product(product(ut, unit), transposed(vh))
-    ut, _, vh = _sweep(ut, b, vh, epsilon**0.6)
 
     signs = tuple(m.where(b[k][k] < 0, -precision.one, precision.one) for k in range(size))
     rows = tuple((b[k][k] * sign, *_times(ut[k], sign), *vh[k]) for k, sign in enumerate(signs))
     for p, q in ((0, 1), (1, 2), (0, 1))[: 2 * size - 3]:
         rows = _swapped_if(rows[p][0] < rows[q][0], rows, p, q)
     values = tuple(row[0] * scale / factor for row in rows)
-    return SVD(transposed(tuple(row[1 : 1 + size] for row in rows)), values, tuple(row[1 + size :] for row in rows))
+    u = transposed(tuple(row[1 : 1 + size] for row in rows))
+    return as_factors_of(a, SVD(u, values, tuple(row[1 + size :] for row in rows)))
 
 
 # The functions of one square matrix, and the sizes that each takes.

@@ -26,6 +26,15 @@ def active_values(trace: Trace, operand: int) -> set[Any]:
     body = instructions(trace.body)
     floats, integers = _flows(body, lambda dtype: dtype.is_float), _flows(body, lambda dtype: dtype.is_integer)
     active = reached(floats, [i for i in body if i.op is Op.PARAMETER and i.detail == operand])
+    for factors in body:
+        if factors.op is Op.FACTORS and factors in active:
+            assert factors.location is not None
+            raise GradientError(
+                factors.location.explain(
+                    f"`{trace.name}` has no derivative: `svd` has none in an elementwise function",
+                    "Call it in a kernel that is launched with `forall`.",
+                )
+            )
     for cast in body:
         if cast.op in _FROM_FLOAT_BITS and cast.args[0] in active:
             bits = reached(integers, [cast])

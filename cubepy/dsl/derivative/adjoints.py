@@ -19,6 +19,7 @@ from cubepy.dsl.derivative.gradient_path import ASSIGNMENTS, GradientPath, refus
 from cubepy.dsl.derivative.jumps import JumpFree
 from cubepy.dsl.derivative.partials import partial_of
 from cubepy.dsl.derivative.recomputation import Recomputation, Region, exit_of, is_buffer
+from cubepy.dsl.derivative.singular_values import SingularValues
 from cubepy.dsl.derivative.undo_log import UndoLog
 from cubepy.dsl.derivative.visibility import restore_visibility
 from cubepy.dsl.gc_pause import gc_paused
@@ -81,6 +82,7 @@ class _Sweep:
         self.arguments, self.build, self.path, self.plan = arguments, arguments.build, path, plan
         body = plan.kernel.body
         self.arrays = GradientArrays(arguments, body, path, wanted, self.value)
+        self.singular_values = SingularValues(self.build, path)
         self.values: dict[Value, Value] = {}  # as last computed
         # An adjoint is a value while its parts come from its own block, and those from others meet in a variable.
         self.sums: dict[tuple[Any, int], Value] = {}
@@ -145,6 +147,9 @@ class _Sweep:
                 self.branch(old, lambda arm: self.forward(arm, kept, records))
             elif isinstance(old, Loop):
                 self.loop(old, kept, self.plan.turns.get(old) if records else None)
+            elif isinstance(old, Instruction) and old.op is Op.FACTORS:
+                build.location = old.location
+                self.values[old] = self.singular_values.forward(old, [*map(self.value, old.args)])
             elif isinstance(old, Instruction) and old.op is not Op.LOCATE:
                 build.location = old.location
                 if old.op is Op.STORE and old.place in self.logs:
@@ -230,6 +235,9 @@ class _Sweep:
                 return [(arg, 0, grads[k]) for k, arg in operands]
             case Op.EXTRACT:
                 return [(old.args[0], old.detail, grad)]
+            case Op.FACTORS:
+                parts = self.singular_values.backward(old, self.value(old), grads)
+                return [(arg, 0, part) for arg, part in zip(old.args, parts, strict=False)]
             case Op.SELECT:
                 condition, zero = self.value(old.args[0]), build.zero(grad.type)
                 return [(arg, 0, build.select(condition, *(grad, zero)[:: 3 - 2 * k])) for k, arg in operands]

@@ -46,13 +46,14 @@ class GradientPath:
 
     def __init__(self, body: Block, wanted: Collection[int], seeded: Collection[int]) -> None:
         self.used, arrays = instructions(body), buffers(body)
-        floats = self._flows(lambda dtype: dtype.is_float)
+        floats = self.flows = self._flows(lambda dtype: dtype.is_float)
+        self.results = [array for array in arrays if array.argument in seeded]
         sources: dict[Any, list[Any]] = defaultdict(list)
         for source, targets in floats.items():
             for target in targets:
                 sources[target].append(source)
         varied = reached(floats, [array for array in arrays if array.argument in wanted])
-        useful = reached(sources, [array for array in arrays if array.argument in seeded])
+        useful = reached(sources, self.results)
         self.active = varied & useful
         self._refuse_bits(varied, useful)
         self.reversed: set[Statement] = set()

@@ -63,7 +63,7 @@ class Recomputation:
         if statement.op is Op.TILE_MAP or rules_of(statement):
             operands = [k for k, arg in enumerate(statement.args) if arg in self.path.active]
             return [value for k in operands if (part := partial_of(statement, k)) for value in part.values(statement)]
-        if statement.op is Op.TILE_REDUCE and statement.detail[0] != "sum":
+        if statement.op is Op.FACTORS or (statement.op is Op.TILE_REDUCE and statement.detail[0] != "sum"):
             return [statement]
         needed: list[Any] = [arg for arg in statement.args if not element_of(arg.type).is_float]
         if statement.op is Op.TILE_MATMUL:

@@ -95,6 +95,7 @@ _FORMULAS: dict[Op | str, tuple[Any, ...]] = {
         lambda a, b, y: m.where((a == 0) & (b >= 0), 0, y * m.log(a)),
     ),
     Op.FLOOR_DIV: (None, None),
+    Op.STRAIGHT_THROUGH: (None, lambda value, surrogate, y: 1),
     **dict.fromkeys((Op.MOD, "fmod", "remainder"), _REMAINDER),
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "modf_whole"), (None,)),
     "abs": (lambda x, y: _sign(x),),

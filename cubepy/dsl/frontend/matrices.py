@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from cubepy.dsl import linalg
 from cubepy.dsl.frontend import numerics, tile_functions, vectors
 from cubepy.dsl.frontend.context import Context, lowers
 from cubepy.dsl.frontend.operators import binary
-from cubepy.dsl.frontend.promotion import Typing, as_float
+from cubepy.dsl.frontend.promotion import Typing, as_float, coerce
 from cubepy.dsl.frontend.values import (
     Diagnostic,
     Dynamic,
@@ -26,7 +27,40 @@ from cubepy.dsl.frontend.values import (
     small_type,
 )
 from cubepy.dsl.frontend.vectors import entries, from_entries
-from cubepy.dsl.types import F32, F64, widened
+from cubepy.dsl.ir import Op
+from cubepy.dsl.polyfills import layout
+from cubepy.dsl.types import F32, F64, I32, VectorType, widened
+
+
+@lowers(linalg.anywhere)
+def _anywhere(context: Context, condition: Any) -> Any:
+    return condition
+
+
+@lowers(linalg.frexp)
+def _frexp(context: Context, x: Any) -> Any:
+    return context.call(math.frexp, [x], {})
+
+
+@lowers(linalg.power_of_two)
+def _power_of_two(context: Context, like: Dynamic, exponent: Any) -> Any:
+    build, most = context.build, 1022 if like.type is F64 else 126
+    clamped = build.apply(Op.MIN, build.apply(Op.MAX, coerce(context, exponent, I32), -most), most)
+    return context.call(layout.power_of_two, [Dynamic(build.zero(like.type)), Dynamic(clamped)], {})
+
+
+@lowers(linalg.straight_through)
+def _straight_through(context: Context, value: Dynamic, surrogate: Any) -> Dynamic:
+    operands = value.value, coerce(context, surrogate, value.type)
+    return Dynamic(context.build.emit(Op.STRAIGHT_THROUGH, value.type, operands))
+
+
+@lowers(linalg.as_factors_of)
+def _as_factors_of(context: Context, a: Any, factors: Struct) -> Struct:
+    (u, s, vh), size = factors.fields, len(a)
+    operands = [entry.value for row in (*a, *u, s, *vh) for entry in row]
+    whole = context.build.emit(Op.FACTORS, VectorType(s[0].type, size * (2 * size + 1)), operands, size)
+    return Struct(linalg.SVD, linalg.split_factors([*map(Dynamic, context.build.lanes(whole))], size))
 
 
 def _vector(context: Context, name: str, value: Any, lanes: int | None = None) -> tuple[Any, ...]:

@@ -49,6 +49,10 @@ class Op(enum.Enum):
     FROM_BITS = "from_bits"  # the narrow scalar in the low bits of a u32
     TO_BITS = "to_bits"
 
+    # Values with a gradient of their own. To all but `dsl.derivative` they only pass their operands on.
+    STRAIGHT_THROUGH = "straight_through"  # a value, and the surrogate whose gradient it takes
+    FACTORS = "factors"  # the entries of a matrix, then of its U, S and Vh, which it gives as lanes; detail: its size
+
     # Inputs.
     PARAMETER = "parameter"  # detail: its index among the launch's scalars
     POSITION = "position"  # detail: a name such as UNIT_POS

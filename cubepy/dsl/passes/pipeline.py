@@ -12,6 +12,7 @@ from cubepy.dsl.passes.constant_indices import clamp_constant_indices
 from cubepy.dsl.passes.dead_code import remove_dead_code
 from cubepy.dsl.passes.fast_math import withstand_fast_math
 from cubepy.dsl.passes.float_atomics import lower_float_atomics
+from cubepy.dsl.passes.gradient_marks import remove_gradient_marks
 from cubepy.dsl.passes.launch import lower_positions
 from cubepy.dsl.passes.loop_exits import add_loop_exits
 from cubepy.dsl.passes.narrow import widen_narrow_types
@@ -27,7 +28,7 @@ from cubepy.dsl.target import Target
 
 def lower_for_execution(module: Module, has_loop_faults: bool = False) -> Module:
     """What every device needs. The `cpu` device runs the result as it is."""
-    module = dissolve_scopes(module)
+    module = dissolve_scopes(remove_gradient_marks(module))
     verify(module)
     check_uniformity(module)
     module = lower_positions(lower_reports(check_bounds(module), has_loop_faults))

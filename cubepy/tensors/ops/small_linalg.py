@@ -20,6 +20,7 @@ from cubepy.dsl.types import F32, F64, widened
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.tensors.ops import arithmetic, checks, contractions, creation, joining, statistics
+from cubepy.tensors.ops.elementwise_function import elementwise
 from cubepy.tensors.tensor import Tensor
 
 
@@ -100,7 +101,9 @@ def each_matrix(formula: Const[Any], size: Const[int], x: Array[Any], results: t
     rows = tuple(tuple(x[i, row, column] for column in range(size)) for row in range(size))
     answer = formula(linalg.Precision(x.dtype(1), x.dtype is F64), rows)
     for out, part in zip(results, answer if len(results) > 1 else (answer,), strict=True):
-        for row, entries in enumerate(part):
+        if out.ndim == 1:
+            out[i] = part
+        for row, entries in enumerate(part if out.ndim > 1 else ()):
             if out.ndim == 2:
                 out[i, row] = entries
             else:
@@ -132,12 +135,19 @@ def _of_square(formula: Any, x: Any, ranks: Sequence[int]) -> list[Any]:
     return [_rounded(part.reshape((*batch, *part.shape[1:])), x, part.ndim - 1) for part in results]
 
 
+@elementwise
+def _straight_through(value: Any, surrogate: Any) -> Any:
+    return linalg.straight_through(value, surrogate)
+
+
 def det(x: Any) -> Any:
     """The determinant of each matrix of 2 to 4 rows in the last two axes."""
-    values = _widened(x := _square(linalg.det, x))
-    rows = [[values[..., i, j] for j in range(x.shape[-1])] for i in range(x.shape[-1])]
-    with np.errstate(all="ignore"):  # as tensor ops, it fuses with its neighbours and has a second derivative
-        return _rounded(linalg.det(None, rows), x, 0)
+    x = _square(linalg.det, x)
+    if not getattr(x, "requires_grad", False):
+        return _of_square(linalg.det, x, [0])[0]
+    values = _widened(x)  # the gradient comes from tensor ops, which have a second derivative
+    expansion = linalg.cofactor_expansion([[values[..., i, j] for j in range(x.shape[-1])] for i in range(x.shape[-1])])
+    return _rounded(_straight_through(det(values.detach()), expansion), x, 0)
 
 
 def inv(x: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from cubepy.dsl.mathematics import exp, isinf, log, sqrt, where
-from cubepy.dsl.types import F32, U8, U32, U64, widened
+from cubepy.dsl.types import F16, F32, F64, U8, U32, U64, widened
 from cubepy.errors import ArgumentError, ShapeError
 from cubepy.runtime.sizes.symbols import highest, lowest, maximum, minimum
 from cubepy.tensors.ops import creation, reductions, views
@@ -60,13 +60,29 @@ def std(x: Tensor, axis: Axes = None, *, correction: float = 0, keepdims: bool =
     return _like(x, _power(_variance("std", x, axis, correction, keepdims), 0.5))
 
 
+def _range_factor(values: Tensor, axes: tuple[int, ...], order: float) -> Any:
+    """After it, the largest power neither overflows nor underflows. It cancels out, and so needs no gradient."""
+    extreme = reductions.MAX if order > 0 else reductions.MIN
+    size = reductions.extreme_or_neutral(extreme, abs(values.detach()), axes, True)
+    limit = 2.0 ** ((720 if values.dtype is F64 else 88) / max(2, abs(order)))
+    return where(
+        (size <= 0) | isinf(size), 1, where(size > limit, limit, where(size < 1 / limit, 1 / limit, size)) / size
+    )
+
+
+def _norm_on_host(given: Any, axis: Any, order: float, keepdims: bool) -> Any:
+    sizes = abs(np.asarray(given, np.float64))
+    peak = sizes.max(axis, keepdims=True, initial=0) if order > 0 else sizes.min(axis, keepdims=True, initial=np.inf)
+    scale = np.ldexp(1.0, np.frexp(peak)[1] - 1) if order else np.ones_like(peak)
+    with np.errstate(over="ignore"):
+        norm = np.linalg.vector_norm(sizes / scale, axis=axis, ord=order, keepdims=True) * scale
+        return (norm if keepdims else norm.squeeze(axis))[()].astype(given.dtype if given.dtype.kind == "f" else float)
+
+
 def vector_norm(x: Tensor, axis: Axes = None, *, ord: float = 2, keepdims: bool = False) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)`. Order 0 counts what is not zero, and ±inf takes the extreme size."""
     if isinstance(given := cast(Any, x), np.ndarray):  # as a helper has it, when it runs on the host
-        wide: Any = np.linalg.vector_norm(
-            np.asarray(given, np.float64), axis=cast(Any, axis), ord=ord, keepdims=keepdims
-        )
-        return cast(Tensor, wide.astype(given.dtype) if given.dtype.kind == "f" else wide)
+        return cast(Tensor, _norm_on_host(given, axis, ord, keepdims))
     values, axes, count = _prepared("vector_norm", x, axis)
     if not isinstance(ord, numbers.Real) or math.isnan(ord):
         raise ArgumentError(f"vector_norm's ord must be a number, not {ord!r}")
@@ -80,8 +96,12 @@ def vector_norm(x: Tensor, axis: Axes = None, *, ord: float = 2, keepdims: bool 
     elif math.isinf(ord):
         norm = (reductions.max if ord > 0 else reductions.min)(abs(values), axes, keepdims=keepdims)
     else:
+        always_fits = (x.dtype is F16 and ord == 2) or not highest(count)
+        factor = 1 if always_fits else _range_factor(values, axes, ord)
+        values = values * factor
         powers = values * values if ord == 2 else _power(abs(values), float(ord))
-        norm = _power(powers.sum(axes, keepdims=keepdims), 1 / float(ord))
+        norm = _power(powers.sum(axes, keepdims=True), 1 / float(ord)) / factor
+        norm = norm if keepdims else views.with_shape(norm, tuple(n for k, n in enumerate(x.shape) if k not in axes))
     return _like(x, norm)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import cubepy as cb
 from cubepy import Array, f32, mat3, vec3
+from tests import rigs
 from tests.tensors.ops.test_small_linalg import any_target, regular, singular, with_spectra  # noqa: F401
 
 torch = pytest.importorskip("torch")
@@ -115,19 +116,113 @@ def test_svd_with_repeated_values(cpu, rng, size, scale):
         *((1, 1 - gap, 1 - 3 * gap) for gap in (1e-6, 1e-5, 5e-5, 1e-4, 2e-4, 1e-3)),
     ]
     special = regular(rng, size)[:6]
-    check(rotation, polar, np.concatenate([special, with_spectra(rng, size, gaps[:3])]))
-    check(rotation, polar, with_spectra(rng, size, gaps), tolerance=1e-2)
+    check(rotation, polar, np.concatenate([special, with_spectra(rng, size, gaps)]))
     every = np.concatenate([regular(rng, size), singular(rng, size)])
     check(lambda a: ((cb.svd(a * scale).S / scale) ** 2).sum(1), lambda a: (a * a).sum((1, 2)), every)
-    assert np.isfinite(gradients(flow(cb.svd), every)).all()
 
 
-def test_a_clamp_of_singular_values_at_the_identity(cpu):
-    def clamped(a):
+def test_a_rotation_with_two_values_near_zero(cpu, rng):
+    def rotation(a):
+        u, _, vh = cb.svd(a)
+        return u @ vh
+
+    for spectrum in [(1, 1e-5, 1e-5), (1, 3e-6, 1e-6), (1e-5, 1, -2e-5)]:
+        check(rotation, polar, np.diag(spectrum)[None])
+    check(rotation, polar, with_spectra(rng, 3, [(1, 5e-5, 5e-5)]), tolerance=1e-2)  # rounding moves them by 0.2%
+
+
+@cb.func
+def softened(s):
+    return cb.log1p(s)
+
+
+@cb.func
+def logarithm(s):
+    return cb.log(s)
+
+
+@cb.func
+def corotated(s):
+    return 2 * (s - 1) + 3 * (s[0] * s[1] * s[-1] - 1) * s[0] * s[1] * s[-1] / s
+
+
+@cb.func
+def clamped(s):
+    return cb.minimum(cb.maximum(s, 0.975), 1.0075)
+
+
+@cb.kernel
+def spectral(f: cb.Const, size: cb.Const[int], a: Array, out: Array):
+    i = cb.index()
+    entries = tuple(a[i, k // size, k % size] for k in range(size * size))
+    u, s, vh = cb.svd(cb.matrix_type(a.dtype, size, size)(*entries))
+    result = u * f(s) @ vh
+    for k in cb.unroll(range(size * size)):
+        out[i, k // size, k % size] = result[k // size, k % size]
+
+
+def spectral_errors(f, a):
+    """For each matrix, against central differences of NumPy in float64, relative to the largest entry."""
+
+    def total(a):
+        u, s, vh = np.linalg.svd(a)
+        return (u * f(s.T).T[:, None] @ vh * weights(a.shape)).sum((1, 2))
+
+    x, out, size = cb.tensor(a, a.dtype, requires_grad=True), cb.zeros(a.shape, a.dtype), a.shape[-1]
+    spectral.forall(len(a))(f, size, x, out)
+    found = (out * cb.tensor(weights(a.shape), a.dtype)).sum().backward()[x].numpy().reshape(len(a), -1)
+    steps = np.eye(size * size).reshape(-1, size, size) * 1e-7
+    expected = np.stack([total(a + step) - total(a - step) for step in steps], 1) / 2e-7
+    return abs(found - expected).max(1) / np.maximum(abs(expected).max(1), 1)
+
+
+NEAR_REST = [(1, 1 - gap, 1 - 2 * gap) for gap in (0, 1e-7, 1e-6, 1e-5, 1e-4, 5e-4, 1e-3, 3e-3, 1e-2)]
+
+
+@pytest.mark.parametrize(
+    ("f", "size", "dtype"),
+    [
+        (corotated, 3, "f"),
+        (logarithm, 2, "f"),
+        (softened, 3, "f"),
+        *(pytest.param(f, 3, t, marks=pytest.mark.exhaustive) for f, t in [(clamped, "f"), (logarithm, "d")]),
+    ],
+)
+def test_a_function_of_equal_singular_values(any_target, rng, f, size, dtype):
+    a = np.concatenate([regular(rng, size), with_spectra(rng, size, NEAR_REST)])
+    a = np.concatenate([a, singular(rng, size)]) if f is softened else a  # the others are not smooth there
+    with rigs.needing(any_target, "f64") if dtype == "d" else contextlib.nullcontext():
+        assert spectral_errors(f, a.astype(dtype)).max() < (5e-3 if dtype == "f" else 1e-5)
+
+
+@cb.kernel
+def split(a: Array[mat3], left: Array[mat3], right: Array[mat3]):
+    u, s, vh = cb.svd(a[cb.index()])
+    left[cb.index()], right[cb.index()] = u * cb.sqrt(s), (vh.T * cb.sqrt(s)).T
+
+
+def test_factors_that_meet_after_their_launch_are_refused_at_equal_values(cpu):
+    def of_tensors(a):
         u, s, vh = cb.svd(a)
-        return a + u * (cb.clip(s, 0.9, 1.1) - s)[:, None] @ vh
+        return u * (s - 1)[:, None] @ vh
 
-    check(clamped, lambda a: a, np.eye(3)[None])
+    def of_a_kernel(a):
+        split.forall(1)(a, left := cb.zeros(a.shape), right := cb.zeros(a.shape))
+        return left @ right
+
+    check(of_a_kernel, lambda a: a, np.diag([3, 2, 1])[None])
+    for function in (of_tensors, of_a_kernel, lambda a: cb.svd(a).U @ cb.svd(a).Vh):
+        with pytest.raises(cb.KernelAssertionError, match=r"(?s)two equal singular values.*in the kernel that"):
+            gradients(function, np.eye(3, dtype="f")[None])
+
+
+def test_svd_in_an_elementwise_function_is_refused(cpu):
+    @cb.elementwise
+    def stretch(a, b):
+        return cb.svd(cb.mat2(a, b, 0, 1)).S[0]
+
+    with pytest.raises(cb.CubeError, match="`svd` has none in an elementwise function"):
+        gradients(stretch, np.ones(2, "f"), np.ones(2, "f"))
 
 
 def leibniz(a):
@@ -141,6 +236,13 @@ def leibniz(a):
 def test_det_and_inv(cpu, rng, size):
     check(cb.det, leibniz, np.concatenate([regular(rng, size), singular(rng, size)]))
     check(cb.inv, torch.linalg.inv, regular(rng, size)[:10])
+
+
+@pytest.mark.parametrize("scales", [(1e-25, 1e-25, 1e30), (1e-15, 1e-15, 1e-15)])
+def test_det_and_inv_of_rows_of_any_scale(cpu, rng, scales):
+    a = with_spectra(rng, 3, [(3, 2, 1)]) * np.array(scales)[:, None]
+    check(cb.det, leibniz, a)
+    check(lambda b: cb.inv(b * 1e30) * 1e30, torch.linalg.inv, regular(rng, 3)[:10])
 
 
 def test_det_has_a_second_derivative(cpu, rng):
@@ -167,6 +269,7 @@ def test_lengths_and_directions_at_any_scale(any_target, rng, scale):
         return
     check(cb.normalize, lambda v: v / v.norm(dim=1, keepdim=True), v)
     check(lambda v: in_kernel(v)[:, :3], lambda v: v / v.norm(dim=1, keepdim=True), v)
+    check(lambda v: cb.vector_norm(v, 1), lambda v: v.norm(dim=1), v)
     check(lambda v: in_kernel(v)[:, 3], lambda v: v.norm(dim=1), v)
 
 

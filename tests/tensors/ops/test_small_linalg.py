@@ -91,6 +91,53 @@ def test_doubles(rng, size, where):
         check_svd(a := scaled(every, (1, 1e100, 1e300, 1e-100, 1e-290), "d"), cb.svd(wrap(a)))
 
 
+@pytest.mark.parametrize(
+    ("size", "dtype", "where"),
+    [
+        *((size, "d", "host") for size in (2, 3, 4)),
+        (4, "f", "cpu"),
+        *(pytest.param(3, "f", name, marks=pytest.mark.exhaustive) for name in rigs.GPU_DEVICES),
+        pytest.param(4, "d", "vulkan", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_rows_and_columns_of_any_scale(rng, size, dtype, where):
+    """Powers of two change no digits, so the answers are those of the unscaled matrices, shifted."""
+    info, plain = np.finfo(dtype), with_spectra(rng, size, [(3, 2, 1.5, 1)], 3000).astype(dtype)
+    most = info.maxexp - 8
+    rows, columns = (rng.integers(-most, most, (len(plain), size)) * rng.integers(0, 2, (len(plain), 1)) for _ in "rc")
+    shifts = rows[:, :, None] + columns[:, None]
+    fit = (abs(shifts).max((1, 2)) < most) & (abs(plain).min((1, 2)) > 1 / 32)
+    plain, shifts, total = plain[fit].astype("d"), shifts[fit], (rows + columns)[fit].sum(1)
+    a = np.ldexp(plain, shifts).astype(dtype)
+    given = a if where == "host" else cb.tensor(a, a.dtype, device=rigs.open_device(where))
+    inverses = np.ldexp(np.asarray(cb.inv(given), "d"), shifts.mT)
+    errors = abs(inverses - np.linalg.inv(plain)).max((1, 2))
+    assert np.median(errors) < 2 * info.eps and errors.max() < 1000 * info.eps  # scales choose the pivots
+    found, fits = np.asarray(cb.det(given), "d"), abs(total) < most
+    np.testing.assert_allclose(np.ldexp(found, -total)[fits], np.linalg.det(plain)[fits], rtol=16 * info.eps)
+    assert (found == np.copysign(np.inf, np.linalg.det(plain)))[total > info.maxexp].all()
+
+
+def test_terms_that_overflow_and_cancel(cpu):
+    big = np.float32(1e20)
+    triangle = np.eye(4) + np.eye(4, k=1) * 1e30
+    assert cb.det(cb.full((3, 3), 1e30)).item() == 0 and cb.det(cb.tensor(triangle)).item() == 1
+    assert cb.det(cb.tensor([[big, big], [big, big * 1.01]])).item() == pytest.approx(1e38, rel=1e-4)
+    inverse = cb.inv(cb.tensor([[1e-30, 1e30], [0, 1e30]])).numpy()
+    np.testing.assert_allclose(inverse, [[1e30, -1e30], [0, 1e-30]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("order", [2, 3, 20, -2])
+def test_norms_of_any_scale(cpu, rng, order):
+    v = rng.uniform(0.5, 1, (5, 7))
+    expected = np.linalg.vector_norm(v, axis=1, ord=order)
+    for dtype, scales in [("f", [1, 1e37, 1e-35, 1e15, 1e-15]), ("d", [1, 1e307, 1e-305, 1e160, 1e-160])]:
+        given = (v * np.array(scales)[:, None]).astype(dtype)
+        for x in (given, cb.tensor(given, given.dtype)):
+            found = np.asarray(cb.vector_norm(x, 1, ord=order), "d")
+            np.testing.assert_allclose(found / scales, expected, rtol=64 * np.finfo(dtype).eps)  # 1 / 3 is rounded
+
+
 def test_in_a_kernel(any_target, rng):
     @cb.kernel
     def factor(a: Array[mat3], matrices: Array[mat3], vectors: Array[vec3], numbers: Array[f32]):
