@@ -52,6 +52,7 @@ class Backward(NamedTuple):
     inputs: tuple[int, ...]  # the arrays whose values from before the launch it needs
     gradients: tuple[int, ...]  # those whose gradients it reads or changes
     spread: tuple[int, ...]  # those whose gradients may have a power of two of copies, to be summed
+    claimed: tuple[int, ...]  # those that need a zeroed i32 for each element
     logs: dict[int, int]  # for each array with an undo log, how many stores write to that
     scratch_words: int  # for each index of the launch, apart from those logs
 
@@ -72,6 +73,7 @@ def differentiate(
         tuple(k for k in bound if k < arrays),
         tuple(k - arrays for k in bound if arrays <= k < 2 * arrays),
         tuple(sorted(array.argument for array in sweep.arrays.spread)),
+        tuple(k - 2 * arrays - 1 for k in bound if k > 2 * arrays),
         {array.argument: len(log.latest) for array, log in sweep.logs.items()},
         sweep.arguments.scratch_words,
     )

@@ -1,7 +1,7 @@
 """What a backward kernel takes after the launch's own arrays and scalars.
 
-Its further arrays are a gradient for each array, and then scratch memory. Its further scalars are each array's size,
-the number of copies of each gradient, and the capacity of an undo log.
+Its further arrays are a gradient for each array, scratch memory, and zeroed claims for each array. Its further scalars
+are each array's size, the number of copies of each gradient, and the capacity of an undo log.
 """
 
 from __future__ import annotations
@@ -20,6 +20,9 @@ class Arguments:
     def gradient(self, array: Memory) -> Memory:
         dtype = widened(element_of(array.element))
         return Memory(f"d_{array.name}", Space.BUFFER, dtype, argument=self._arrays + array.argument)
+
+    def claims(self, array: Memory) -> Memory:
+        return Memory(f"{array.name}_claims", Space.BUFFER, I32, argument=2 * self._arrays + 1 + array.argument)
 
     def size(self, array: Memory) -> Value:
         return self._scalar(array.argument)

@@ -34,6 +34,7 @@ class GradientArrays:
         self.private: set[Memory] = set()
         self.spread: set[Memory] = set()  # whose sums go to one of several copies, so that few units meet in each
         self.final: set[Memory] = set()  # whose gradient nothing needs once a store has taken it
+        self.claims: dict[Memory, Memory] = {}  # in f64, which has no exchange: whether each gradient was taken
         for array, its in accesses.items():
             if not is_buffer(array):
                 length = array.length * lanes_of(array.element)
@@ -48,10 +49,12 @@ class GradientArrays:
                 self.private.add(array)
             elif array not in written and not has_tiles:
                 self.spread.add(array)
-            elif reads and self.gradients[array].element is not F32:
-                refuse(reads[0], "units may share this element, and f64 has no atomic sum", "Use f32.")
+            elif self.gradients[array].element is not F32:
+                for access in (*reads, *(i for i in its if i.op in TILE_OPS)):
+                    refuse(access, "units may share this element, and f64 has no atomics", "Use f32.")
+                self.claims[array] = arguments.claims(array)
             is_written_once = not reads and repeated.isdisjoint(its) and addresses.are_distinct(its)
-            if is_written_once and array.argument not in wanted and (has_tiles or array in self.private):
+            if is_written_once and array.argument not in wanted and array in self.private:
                 self.final.add(array)
 
     def _elements(self, access: Instruction) -> list[tuple[Value, Value]]:
@@ -77,6 +80,12 @@ class GradientArrays:
                 with build.when(build.all_of([fits, build.apply(Op.NE, grad, 0)])):
                     build.atomic("add", gradient, position, grad)
 
+    def _claim(self, array: Memory, position: Value) -> Value:
+        """Whether this is the first store to ask for the element's gradient."""
+        if array not in self.claims:
+            return self.build.all_of([])
+        return self.build.apply(Op.EQ, self.build.atomic("exchange", self.claims[array], position, 1), 0)
+
     def take(self, write: Instruction) -> list[Value]:
         build, gradient, taken = self.build, self.gradients[write.place], []
         for position, fits in self._elements(write):
@@ -87,8 +96,9 @@ class GradientArrays:
                 if self.must_clear(write) and write.place not in self.private and gradient.element is F32:
                     build.set(grad, build.atomic("exchange", gradient, position, 0))
                 else:
-                    build.set(grad, build.load(gradient, position))
-                    if self.must_clear(write):
-                        build.store(gradient, position, build.zero(gradient.element))
+                    with build.when(self._claim(write.place, position)):
+                        build.set(grad, build.load(gradient, position))
+                        if self.must_clear(write):
+                            build.store(gradient, position, build.zero(gradient.element))
             taken.append(build.get(grad))
         return taken

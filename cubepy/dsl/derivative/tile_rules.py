@@ -42,11 +42,16 @@ def _reduced(build: Builder, tile: Any, axis: int, length: Value | None = None, 
     return build.emit(Op.TILE_REDUCE, type_, (tile, length or build.constant(I32, tile.type.shape[axis])), (name, axis))
 
 
+def _numbers(build: Builder, shape: Any, axis: int) -> Value:
+    """0, 1, 2, ... along an axis."""
+    row = build.emit(Op.TILE_RANGE, TileType(I32, (1, shape[axis])))
+    return row if axis else _transposed(build, row)
+
+
 def _within(build: Builder, grad: Any, axis: int, length: Value, shape: Any = None) -> Value:
     """Broadcast to `shape`, and zero from `length` on."""
     shape = shape or grad.type.shape
-    numbers = build.emit(Op.TILE_RANGE, TileType(I32, (1, shape[axis])))
-    numbers = numbers if axis else _transposed(build, numbers)
+    numbers = _numbers(build, shape, axis)
     return mapped(build, lambda b, g, k, n: b.select(b.apply(Op.LT, k, n), g, 0), grad, numbers, length, shape=shape)
 
 
@@ -139,12 +144,19 @@ def take_from_array(build: Builder, write: Instruction, gradient: Memory, clears
     where, stored = [value(arg) for arg in write.args[:-1]], write.args[-1].type
     assert isinstance(stored, TileType)
     type_ = TileType(element_of(gradient.element), stored.shape)
+    if clears:  # where several tiles stored the same value, one of them gets its gradient
+        positions = where[0]
+        if write.op is Op.TILE_STORE:
+            numbers = (_numbers(build, stored.shape, axis) for axis in (0, 1))
+            positions = mapped(build, _position, *where[:3], *numbers)
+        return build.emit(Op.TILE_TAKE, type_, (positions, *where[-2:]), None, gradient)
     if write.op is Op.TILE_STORE:
         grad = build.emit(Op.TILE_LOAD, type_, where, write.detail._replace(atomic=None), gradient)
     else:
         grad = build.emit(Op.TILE_GATHER, type_, where, None, gradient)
         grad = mapped(build, lambda b, g, position: b.select(b.apply(Op.GE, position, 0), g, 0), grad, where[0])
-    grad = _within(build, _within(build, grad, 0, where[-2]), 1, where[-1])
-    if clears:
-        build.emit(write.op, None, (*where, zeros(build, type_)), write.detail, gradient)
-    return grad
+    return _within(build, _within(build, grad, 0, where[-2]), 1, where[-1])
+
+
+def _position(build: Builder, offset: Value, down: Value, across: Value, row: Value, column: Value) -> Value:
+    return build.add(offset, build.add(build.mul(row, down), build.mul(column, across)))

@@ -94,6 +94,7 @@ class Op(enum.Enum):
     TILE_STORE = "tile_store"  # the same, and the tile
     TILE_GATHER = "tile_gather"  # positions, rows, columns
     TILE_SCATTER = "tile_scatter"  # the same, and the tile; detail: an atomic or None. Skips negative positions.
+    TILE_TAKE = "tile_take"  # as a gather, but each element is exchanged for zero, atomically
     TILE_CHECK = "tile_check"  # indices, rows, columns, the length that they index; detail: a `Site`
 
     # A message for the host; detail: its `Site`.
@@ -116,5 +117,5 @@ TILE_OPS = _span(Op.TILE_MAP, Op.TILE_CHECK)
 
 # These depend on their operands alone, so they can be shared and moved.
 PURE = ARITHMETIC | {Op.PARAMETER, Op.POSITION}
-WRITES = frozenset({Op.STORE, Op.ATOMIC, Op.FRAGMENT_STORE, Op.TILE_STORE, Op.TILE_SCATTER})
+WRITES = frozenset({Op.STORE, Op.ATOMIC, Op.FRAGMENT_STORE, Op.TILE_STORE, Op.TILE_SCATTER, Op.TILE_TAKE})
 EFFECTS = WRITES | {Op.SET, Op.BARRIER, Op.REPORT, Op.TILE_CHECK}

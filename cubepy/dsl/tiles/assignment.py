@@ -56,7 +56,7 @@ class Assignment:
                 return self.plan.products[tile].layout
             case Op.TILE_REDUCE:
                 return self._own(tile.args[0]).projected(shape)
-            case Op.TILE_SCAN:
+            case Op.TILE_SCAN | Op.TILE_TAKE:
                 return self.plan.coalesced(shape)
             case Op.TILE_TRANSPOSE if tile.args[0] in anchors:
                 return anchors[tile.args[0]].transposed

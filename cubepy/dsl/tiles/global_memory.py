@@ -112,6 +112,20 @@ def scatter(
                 _write(cube, access, access.detail, position, elements[place])
 
 
+def take(cube: Cube, access: Instruction, positions: Elements, lengths: Sequence[Value], layout: Layout) -> Elements:
+    """Of the units that hold an element, only its owner gets it."""
+    build, taken = cube.build, {}
+    cube.touch(access.place, writes=True)
+    for place, position in positions.items():
+        element = Variable("element", access.place.element)
+        build.set(element, 0)
+        is_real = cube.is_inside(layout, place, lengths), build.apply(Op.GE, position, 0)
+        with build.when(build.all_of([cube.is_owner(layout), *is_real])):
+            build.set(element, build.atomic("exchange", access.place, position, 0))
+        taken[place] = build.get(element)
+    return taken
+
+
 def check(cube: Cube, site: Any, indices: Elements, lengths: Sequence[Value], layout: Layout, bound: Value) -> None:
     """Reports an index that is out of range, counted from either end."""
     build, stray, has_stray = cube.build, cube.number(0), cube.build.constant(BOOL, False)

@@ -113,6 +113,11 @@ class _Lowering(Rewriter):
                 return global_memory.gather(cube, old, args[0], args[1:], layout)
             case Op.TILE_SCATTER:
                 global_memory.scatter(cube, old, args[0], args[1:3], first, args[3])
+            case Op.TILE_TAKE:
+                taken = global_memory.take(cube, old, args[0], args[1:], layout)
+                if isinstance(cube.is_owner(layout), Constant):
+                    return taken
+                return shared_memory.exchange(cube, old.type.shape, layout, taken, layout)  # from each one's owner
             case Op.TILE_CHECK:
                 global_memory.check(cube, old.detail, args[0], args[1:3], first, args[3])
         return None

@@ -98,6 +98,7 @@ class Launch(NamedTuple):
         sizes: Sequence[int],
         inputs: Mapping[int, Any],
         gradients: Mapping[int, Any],
+        claims: Mapping[int, Any],
     ) -> None:
         """A gradient that is spread has its copies along a first axis."""
         backward, stream, count = self.derivatives.backward(wanted, seeded), self.stream, len(sizes)
@@ -114,6 +115,7 @@ class Launch(NamedTuple):
             raise GradientError(f"the backward pass of kernel `{self.name}` needs too much memory. Split the launch.")
         if 2 * count in program.arrays:
             operands[-1] = Dense.empty(stream, I32, (words * self._indices,))
+        operands += map(claims.get, range(count))
         if stream is not stream.queue or metadata.are_wanted():
             scalars.append(metadata.for_launch(None, [operands[k] for k in program.arrays], stream is stream.queue))
         transfers.dispatch(program.shader.name, stream, program, operands, scalars, self.cubes)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cubepy.dsl.types import widened
+from cubepy.dsl.types import I32, widened
 from cubepy.errors import GradientError
 from cubepy.runtime.launch.backward import Launch
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, grad_mode, recording
@@ -77,7 +77,8 @@ class _Step:
                 shape = (self.launch.copies(sizes[k], dtype), *shape)
             gradients[k] = grads[k].astype(dtype).detach() if k in grads else zeros(shape, dtype, device=self.device)
         inputs = {k: Tensor._of(self.inputs[k]) for k in backward.inputs}
-        self.launch.run_backward(wanted, seeded, sizes, inputs, gradients)
+        claims = {k: zeros(self.shapes[k], I32, device=self.device) for k in backward.claimed}
+        self.launch.run_backward(wanted, seeded, sizes, inputs, gradients, claims)
         return {k: self._total(k, gradients[k]).astype(self.dtypes[k]) for k in wanted}
 
     def _total(self, k: int, gradient: Tensor) -> Tensor:

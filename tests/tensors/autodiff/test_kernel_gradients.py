@@ -9,6 +9,7 @@ import pytest
 import cubepy as cb
 from cubepy import Array, f32
 from examples import tiles
+from tests import rigs
 from tests.dsl import modules
 
 
@@ -185,13 +186,35 @@ def test_a_launch_of_cubes_whose_units_work_alone(device, torch, rng):
 
 
 @cb.kernel
-def all_write(x: Array[f32], out: Array[f32]) -> None:
+def all_write(x: Array, out: Array) -> None:
     out[0] = 3 * x[0]
 
 
-def test_units_that_store_one_value_count_once(device):
-    (x,) = tracked(np.float32([1]))
-    assert launched(all_write.forall(100), 1)(x).sum().backward()[x].tolist() == [3]
+@cb.kernel
+def all_write_a_slice(x: Array[f32], out: Array[f32]) -> None:
+    out[:4] = 3 * x[:4]
+
+
+@cb.kernel
+def all_scatter(x: Array[f32], out: Array[f32]) -> None:
+    out[2 - cb.arange(3)] = 3 * x[:3]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "size", "dtype"),
+    [
+        (all_write.forall(100), 1, cb.f32),
+        (all_write.forall(100), 1, cb.f64),
+        (all_write.tiles(100), 1, cb.f32),
+        (all_write_a_slice.tiles(100), 3, cb.f32),
+        (all_scatter.tiles(100), 3, cb.f32),
+    ],
+    ids=["units", "f64", "tiles", "slices", "positions"],
+)
+def test_those_that_store_one_value_count_once(device, launcher, size, dtype):
+    with rigs.needing(device, *["f64"] * (dtype is cb.f64)):
+        x = cb.tensor(np.ones(size), dtype, requires_grad=True)
+        assert launched(launcher, size)(x).sum().backward()[x].tolist() == [3] * size
 
 
 def test_views_one_tensor_twice_and_numpy_arguments(device):
