@@ -24,13 +24,40 @@ def share_buffers(
         start += len(level)
     homes: dict[int, int] = {}
     capacities: list[int] = []
-    taken: list[int] = []
+    blocks = _Blocks(len(lives))
     # The largest first, or a small value that lives long could keep a large block from all others.
     for buffer in sorted(lives, key=sizes.__getitem__, reverse=True):
-        life = lives[buffer]
-        home = homes[buffer] = next((k for k in reversed(range(len(taken))) if not taken[k] & life), len(taken))
-        if home == len(taken):
+        if (home := blocks.last_free(lives[buffer])) is None:
+            home = len(capacities)
             capacities.append(sizes[buffer])
-            taken.append(0)
-        taken[home] |= life
+        blocks.take(home, lives[buffer])
+        homes[buffer] = home
     return homes, capacities
+
+
+class _Blocks:
+    """A binary tree. A leaf has the times when its block is taken, and any other node those when all below it are.
+
+    A backward pass keeps a value of every step alive at once, so a search of each block would be quadratic.
+    """
+
+    _UNOPENED = -1
+
+    def __init__(self, most: int) -> None:
+        self.leaves = 1 << most.bit_length()
+        self.taken = [self._UNOPENED] * (2 * self.leaves)
+
+    def last_free(self, life: int) -> int | None:
+        pending = [1]
+        while pending:
+            if not self.taken[node := pending.pop()] & life:
+                if node >= self.leaves:
+                    return node - self.leaves
+                pending += 2 * node, 2 * node + 1
+        return None
+
+    def take(self, block: int, life: int) -> None:
+        taken, node = self.taken, self.leaves + block
+        taken[node] = life if taken[node] == self._UNOPENED else taken[node] | life
+        while node := node // 2:
+            taken[node] = taken[2 * node] & taken[2 * node + 1]

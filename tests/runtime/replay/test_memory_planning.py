@@ -1,6 +1,7 @@
 """How a plan's temporaries share buffers."""
 
 import itertools
+import sys
 
 from cubepy.runtime.replay.memory import share_buffers
 from cubepy.runtime.replay.plan import Dispatch
@@ -27,3 +28,22 @@ def test_small_values_that_live_long_do_not_take_the_large_buffers():
     uses = [*([slot] for pair in zip(large, small, strict=True) for slot in pair), small]
     _, capacities = share_buffers(steps_using(uses), [1000] * 10 + [1] * 10, apart=())
     assert sum(capacities) <= 1010
+
+
+def test_the_work_is_about_linear_in_the_steps_of_a_backward_pass():
+    def lines_run(steps):
+        uses = [*([k, k + 1] for k in range(steps)), *([k, 2 * steps - k] for k in reversed(range(steps)))]
+        count, earlier = itertools.count(), sys.gettrace()
+
+        def trace(*_):
+            next(count)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            share_buffers(steps_using(uses), [8192] * (2 * steps + 1), apart=())
+        finally:
+            sys.settrace(earlier)
+        return next(count)
+
+    assert lines_run(1000) < 15 * lines_run(100)

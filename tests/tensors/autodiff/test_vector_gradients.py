@@ -195,6 +195,30 @@ def test_a_function_of_equal_singular_values(any_target, rng, f, size, dtype):
         assert spectral_errors(f, a.astype(dtype)).max() < (5e-3 if dtype == "f" else 1e-5)
 
 
+@cb.func
+def relaxed(f: mat3, steps: int) -> mat3:
+    for _ in range(steps):
+        u, s, vh = cb.svd(f)
+        f = f - 0.05 * (u * cb.log(s) @ u.T @ f + 2 * (f - u @ vh))
+    return f
+
+
+@cb.kernel
+def relax(f: Array[mat3], steps: int):
+    f[cb.index()] = relaxed(f[cb.index()], steps)
+
+
+def test_a_simulation_that_starts_at_rest(any_target):
+    def ours(f):
+        relax.forall(1)(f := f.copy(), 6)
+        return f
+
+    def linearised(f):  # a turn stays, and a strain decays
+        return (f - f.mT) / 2 + (f + f.mT) / 2 * 0.85**6
+
+    check(ours, linearised, np.eye(3)[None], tolerance=5e-3)
+
+
 @cb.kernel
 def split(a: Array[mat3], left: Array[mat3], right: Array[mat3]):
     u, s, vh = cb.svd(a[cb.index()])
