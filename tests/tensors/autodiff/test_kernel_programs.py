@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
+from cubepy.errors import GradientError
 from tests.tensors.autodiff import kernel_programs
 
 COUNT = int(os.environ.get("CUBEPY_GRADIENT_PROGRAMS", "0"))
@@ -33,6 +34,10 @@ def check(torch, program):
     except cb.LaunchError as error:
         assert f"allows {cb.device().limits.max_buffers}" in str(error)
         hypothesis.event("refused: too many buffers")
+        return
+    except GradientError as error:
+        assert program.launch == "tiles" and "overwrites `out`, whose old values a loop needs" in str(error)
+        hypothesis.event("refused: a loop needs a tile that is overwritten")
         return
     for name in expected:
         assert is_close(found[name], expected[name], TOLERANCE), (name, found[name], expected[name])
