@@ -63,6 +63,7 @@ class Algebra:
     def forget(self) -> None:
         """All that was worked out from the facts."""
         self._bounds: dict[Polynomial, Bounds] = {}
+        self.results: dict[tuple[Any, ...], Any] = {}  # of operators, which a model's layers repeat
         self._on_grid = self.evaluator(grid(self._domains), on_arrays=True)
 
     def evaluator(self, sizes: Sequence[Any], on_arrays: bool = False) -> Evaluator:
@@ -126,6 +127,8 @@ class Algebra:
         old = self.bounds(part)
         self._facts[part] = self._bounds[part] = max(old[0], -(-first // factor)), min(old[1], last // factor)
         self._bounds.pop(terms, None)
+        if self._facts[part] != old:
+            self.results.clear()
 
     def assume(self, condition: Polynomial) -> None:
         """That it is not zero, from now on."""

@@ -144,7 +144,22 @@ def _refuse(value: object, need: str, advice: str) -> NoReturn:
 def _binary(function: Callable[[Any, Any], Any], combine: Any = None) -> tuple[Any, Any]:
     """An operator and its reflection. `combine` takes the symbols and two polynomials, where both are integers."""
 
+    # To divide by a size may add a guard, or under `proving` none, so that is not remembered.
+    never_guards = function in (operator.add, operator.sub, operator.mul)
+
     def apply(left: Any, right: Any) -> Any:
+        size, other = (left, right) if type(left) is Size else (right, left)
+        if not (combine and type(size) is Size and size.symbols.is_open and (never_guards or type(right) is int)):
+            return work_out(left, right)
+        if type(other) is Size and other.symbols is size.symbols:
+            other = other.terms
+        elif type(other) is not int:
+            return work_out(left, right)
+        if (result := size.symbols.results.get(key := (function, size is left, size.terms, other))) is None:
+            result = size.symbols.results[key] = work_out(left, right)
+        return result
+
+    def work_out(left: Any, right: Any) -> Any:
         if not (isinstance(left, _OPERANDS) and isinstance(right, _OPERANDS)):
             return NotImplemented
         left, right = current(left), current(right)
@@ -435,6 +450,8 @@ minimum, maximum = _extreme(Operation.MIN, min), _extreme(Operation.MAX, max)
 def substituted(value: T, evaluate: Evaluator) -> T:
     """With a number for each symbol, at any depth of tuples and dataclasses. What has none stays the same object."""
     given: Any = value
+    if type(given) is int:  # the commonest
+        return value
     if type(given) is Size:
         given = evaluate(given.terms)
     elif type(given) is Real:
