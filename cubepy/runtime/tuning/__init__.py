@@ -14,11 +14,12 @@ It may ask while a plan is being made or a function captured. Plans remember its
 they must be made again.
 """
 
-from cubepy.runtime.tuning.library import choose, default_tuning, dtype_key, tuned_plan, tunes_by_default
+from cubepy.runtime.tuning.library import awaits_tuning, choose, default_tuning, dtype_key, tuned_plan, tunes_by_default
 from cubepy.runtime.tuning.session import ON_NEW_EPOCH, bucket, epoch, load_tuning, save_tuning, tuning
 
 __all__ = [
     "ON_NEW_EPOCH",
+    "awaits_tuning",
     "bucket",
     "choose",
     "default_tuning",

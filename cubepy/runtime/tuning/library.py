@@ -123,6 +123,11 @@ def tunes_by_default(queue: Destination) -> bool:
     return is_wanted and isinstance(queue, Queue) and lacks_measured_defaults(queue.limits.hardware)
 
 
+def awaits_tuning() -> bool:
+    """Whether the plan that is being made has met a problem to tune, and so will be made again."""
+    return bool(_untuned.get())
+
+
 def tuned_plan(queue: Queue, make_plan: Callable[[], C]) -> C:
     """Plans once to learn which problems dominate and, if any is new, again with their winners."""
     untuned: dict[str, _Untuned] = {}

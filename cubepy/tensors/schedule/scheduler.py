@@ -21,6 +21,7 @@ from cubepy.tensors.graph import CONSTANT, FLAT_INDEX, RESULT, Elementwise, Laun
 from cubepy.tensors.schedule.fusion import Group, Stage, group
 from cubepy.tensors.schedule.lowering import GIVEN, Entry, Input, Op, lower
 from cubepy.tensors.schedule.ordering import by_memory
+from cubepy.tensors.schedule.repeats import Repeats
 from cubepy.tensors.schedule.tasks import Output, Recorder, Schedule, Task, Update, prepared
 
 
@@ -30,7 +31,8 @@ def schedule(queue: Queue, entries: Sequence[Entry], roots: Sequence[int], const
     groups, given = by_memory(groups), [op for op in ops if op.primitive is GIVEN]
     recorder = Recorder(queue, [math.prod(entry.shape) * entry.dtype.size for entry in entries])
     buffers = {op: op.places[0] for op in given}
-    tasks = tuple(_Planner(each, recorder, buffers).task() for each in groups)
+    repeats = Repeats(recorder.plan)
+    tasks = tuple(_Planner(each, recorder, buffers).task(repeats) for each in groups)
     last_use = {
         buffer: task
         for each, task in zip(groups, tasks, strict=True)
@@ -62,10 +64,11 @@ class _Planner:
         """`buffers` has those of the ops in memory, and gets those of the group's outputs."""
         self.group, self.recorder, self.buffers = fused, recorder, buffers
 
-    def task(self) -> Task:
+    def task(self, repeats: Repeats) -> Task:
         plan = self.recorder.plan
         buffer_count, dispatch_count = len(plan.sizes), len(plan.dispatches)
-        self.buffers.update(zip(self.group.outputs, (out.buffer for out in self.launch()), strict=True))
+        outputs = repeats.outputs(self.group, self.buffers, lambda: [out.buffer for out in self.launch()])
+        self.buffers.update(zip(self.group.outputs, outputs, strict=True))
         update, anchor = None, self.group.anchor
         if anchor and isinstance(anchor.primitive, Updating):
             base = anchor.inputs[0].op
