@@ -200,6 +200,26 @@ def test_a_run_ends_where_only_a_submission_reveals_finished_work(chromium):
     assert found == {"ended": True, "submissions": 0}
 
 
+def test_a_long_run_leaves_few_submissions_pending(chromium):
+    """Chromium would spend on them the time that the run needs."""
+    submissions = chromium.script(
+        """
+        const [model, { mapAsync }] = [await load(given), GPUBuffer.prototype];
+        const inputs = { image: new Float32Array(384), columns: new Int32Array(2) };
+        await model.run(inputs);
+        let submissions = 0;
+        GPUQueue.prototype.submit = () => submissions++;
+        GPUBuffer.prototype.mapAsync = function (mode) {
+          return Promise.all([mapAsync.call(this, mode), new Promise((resolve) => setTimeout(resolve, 1000))]);
+        };
+        await model.run(inputs);
+        return submissions;
+        """,
+        chromium.serve(models.FORMAT_1),
+    )
+    assert 1 < submissions < 100
+
+
 @pytest.mark.parametrize("has_entries", [False, True])
 def test_the_demo_classifies_the_middle_of_a_photograph(has_entries, chromium, tmp_path):
     metadata = {"labels": "red\r\n<b>green</b>\r\nblue", "mean": "0.5, 0, 0", "std": "1, 0.5, 1"}

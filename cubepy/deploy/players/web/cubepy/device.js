@@ -93,8 +93,14 @@ export async function compile(device, { name, written, code }) {
   }
 }
 
-/** Firefox looks for finished work only every 100 ms, and whenever something is submitted. */
+/** Firefox looks for finished work only every 100 ms, and whenever something is submitted. Chromium slows down with
+ *  each submission that is pending, so the reminders thin out as the wait goes on. */
 export function finished(device, promise) {
-  const reminder = setInterval(() => device.queue.submit([]), 1);
-  return promise.finally(() => clearInterval(reminder));
+  const start = performance.now();
+  let reminder = setTimeout(remind, 1);
+  function remind() {
+    device.queue.submit([]);
+    reminder = setTimeout(remind, Math.max(1, (performance.now() - start) / 8));
+  }
+  return promise.finally(() => clearTimeout(reminder));
 }
