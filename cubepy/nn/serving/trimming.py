@@ -20,7 +20,8 @@ from cubepy.nn.serving.axes import Axes
 from cubepy.nn.serving.batches import PaddedBatch, Piece
 from cubepy.nn.serving.runners import Runner
 
-_TOLERANCE = 0.05  # of the root mean square. It is far above the rounding of halves, which differs between sizes.
+_TOLERANCE = 0.05  # of the values' spread. It is far above the rounding of halves, which differs between sizes.
+_LEAST_SPREAD = 0.2  # of their magnitude, since rounding grows with an offset
 _SHAPES_KEPT = 1 << 14
 
 
@@ -121,11 +122,15 @@ def _agree(alone: HostArray, padded: HostArray, all_rows: HostArray) -> bool:
     is_finite = np.isfinite(alone)
     if not np.array_equal(alone[~is_finite], padded[~is_finite], equal_nan=True):
         return False
+    if not is_finite.any():
+        return True
     with np.errstate(all="ignore"):
-        own, others = alone[is_finite].astype(np.complex128), all_rows[np.isfinite(all_rows)]
-        scale = max(_root_mean_square(own), float(np.median(np.abs(others))) if others.size else 0)
-        return _root_mean_square(own - padded[is_finite]) <= _TOLERANCE * scale
+        own, others = alone[is_finite].astype(np.complex128), np.abs(all_rows[np.isfinite(all_rows)])
+        typical, variation = (np.median(others), others.std(dtype=np.float64)) if others.size else (0, 0)
+        magnitude = max(_root_mean_square(own), float(typical))
+        spread = max(float(own.std()), float(variation), _LEAST_SPREAD * magnitude)
+        return _root_mean_square(own - padded[is_finite]) <= _TOLERANCE * min(spread, magnitude)
 
 
 def _root_mean_square(values: HostArray) -> float:
-    return float(np.linalg.norm(values) / max(values.size, 1) ** 0.5)
+    return float(np.linalg.norm(values) / values.size**0.5)

@@ -35,7 +35,7 @@ def mixed_shapes(model):
 
 class Branching(nn.Module):
     def forward(self, x):
-        return x * 1.01 if x.shape[1] > 40 else x + 0  # too little for a spot check to see
+        return x * 1.005 if x.shape[1] > 40 else x + 0  # too little for a spot check to see
 
 
 @pytest.mark.parametrize("form", ["module", "jit", "bundle"])
@@ -48,17 +48,17 @@ def test_no_request_is_padded_across_a_branch(cpu, tmp_path, form):
     serving = padding_serving(model, batch_size=2, dynamic_shapes=shapes if form == "module" else None)
     lengths = (39, 40, 39, 41)
     for length, found in zip(lengths, answers(serving, [np.ones((1, n), np.float32) for n in lengths]), strict=True):
-        same(found, np.full((1, length), 1.01 if length > 40 else 1, np.float32))
+        same(found, np.full((1, length), 1.005 if length > 40 else 1, np.float32))
 
 
 def test_more_padding_than_before_is_checked_again(cpu):
-    serving, lengths = padding_serving(lambda x: x.mean(axis=1), batch_size=2), (62, 63, 33, 63)
+    serving, lengths = padding_serving(lambda x: x.mean(axis=1) + 1, batch_size=2), (62, 63, 33, 63)
     with serving:
         first = [serving.submit(np.ones((1, n), np.float32)) for n in lengths[:2]]
-        assert first[0].result(PATIENCE) > 0.95
+        assert first[0].result(PATIENCE) > 1.95
         with pytest.warns(UserWarning, match="padding changes"):
             later = [serving.submit(np.ones((1, n), np.float32)) for n in lengths[2:]]
-            assert later[0].result(PATIENCE) == 1
+            assert later[0].result(PATIENCE) == 2
 
 
 def test_nothing_is_padded_unasked():
@@ -140,6 +140,7 @@ def test_several_dims_and_inputs_by_name():
     "model",
     [
         lambda x: x.mean(1),
+        lambda x: x.mean(1) + 100,
         lambda x: x[:, -1],
         lambda x: x[:, ::-1],
         lambda x: np.concatenate([x, x], 1),
