@@ -17,9 +17,9 @@ from cubepy.deploy.linking import Unlinked, UnlinkedEntry, link
 from cubepy.deploy.planning import Planner
 from cubepy.deploy.playback import Playback
 from cubepy.dsl.types import HostArray
-from cubepy.errors import ArgumentError, DeviceError, DTypeError, LaunchError
+from cubepy.errors import ArgumentError, BoundsError, DeviceError, DTypeError, KernelAssertionError, LaunchError
 from cubepy.nn.files import PathName, as_path, replace_file
-from cubepy.nn.inference import Evaluating
+from cubepy.nn.inference import Evaluating, Result
 from cubepy.quantize.choosing import Quantization, require_widths
 from cubepy.quantize.report import Deviation, ExportReport, deviations
 from cubepy.quantize.splitting import with_splits
@@ -70,6 +70,7 @@ def export(
     )
     inferences = {each.name: each.inference for each in functions}
     found, originals = find_weights(inferences)
+    expected = [_expected(*pair) for pair in zip(functions, originals, strict=True)]
     names = [port_names("output", x.given_output_names, y.names) for x, y in zip(functions, originals, strict=True)]
     # Weights are rounded on `cpu`, so that the file is the same whatever GPU is here.
     smaller, cpu = found if weights != "f32" or widths else {}, find_device("cpu")
@@ -85,15 +86,27 @@ def export(
     contents = reader.decode(file := Source.of(*parts))
 
     trial, errors, ran_bundle = _Trial(contents), dict[str, Deviation](), True
-    for number, (function, original) in enumerate(zip(functions, originals, strict=True)):
+    for number, function in enumerate(functions):
         if (outputs := trial.outputs(number, function, variants[number][0])) is None:
             result, _ = function.inference.run(Evaluating(quantization.substitutes))
             outputs, ran_bundle = [x.numpy() for x in result.tensors], False
         labels = [f"{function.name}.{name}" if function.name else name for name in names[number]]
-        errors |= deviations(labels, outputs, function.inference.own_outputs(original))
+        errors |= deviations(labels, outputs, expected[number])
     replace_file(path, parts)
     sizes = file.size, sum(len(buffer.data) for buffer in contents.buffers), contents.memory
     return ExportReport(*sizes, len(contents.kernels), quantization.widths, errors, ran_bundle)
+
+
+def _expected(function: Function, result: Result) -> list[HostArray]:
+    try:
+        return function.inference.own_outputs(result)
+    except (BoundsError, KernelAssertionError) as error:
+        if function.name:
+            error.args = (
+                f"the entry `{function.name}` fails on its example: {error}\nEach example runs alone, on the state "
+                "that the bundle will start with. If it needs another entry first, call that one before you export.",
+            )
+        raise
 
 
 class _Trial:

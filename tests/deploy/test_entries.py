@@ -162,6 +162,19 @@ def noise():
     return cb.uniform(5), cb.uniform((2, 3))
 
 
+def test_an_entry_that_needs_another_first_is_named_with_advice_that_works(cpu, path, rng):
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    cache = decoder.make_cache(1, 4, memory_capacity=6)
+    entries = {"start": lambda memory: decoder.remember(memory, cache), "step": lambda x: decoder(x, None, cache=cache)}
+    memory, x = cb.tensor(rng.normal(size=(1, 3, 8))), cb.tensor(rng.normal(size=(1, 1, 8)))
+    with pytest.raises(cb.BoundsError, match=r"(?s)the entry `step` fails.*no memory.*call that one before you export"):
+        cb.deploy.export(entries, {"start": memory, "step": x}, path)
+    entries["start"](memory * 0)
+    cb.deploy.export(entries, {"start": memory, "step": x}, path)
+    (bundle := cb.deploy.load(path))["start"](memory.numpy())
+    np.testing.assert_allclose(bundle["step"](x.numpy()), decoder(x, memory).numpy(), atol=1e-5)
+
+
 def test_random_numbers_are_those_of_python(device, path):
     functions = {"noise": noise, "jitter": lambda x: x + cb.uniform(3)}
 
