@@ -91,8 +91,9 @@ def _listed(users: dict[str, None]) -> str:
 
 
 def _user_of(node: Any) -> str:
-    """The innermost module that was running."""
-    path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    """The innermost module that was running, or whose gradient was."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path, kind = [("", ""), *stack.values()][-1]
     path = f"{path}.".removeprefix(f"{WRAPPED}.").removesuffix(".")
     kind = str(getattr(kind, "__name__", kind)).rpartition(".")[2]
     return f"`{path}` ({kind})" if path else "the model's own forward"

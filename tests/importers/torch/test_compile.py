@@ -339,6 +339,30 @@ def test_an_index_out_of_range_raises(vulkan):
     assert fast(torch.tensor([2])).shape == (1, 2)
 
 
+@pytest.mark.filterwarnings("ignore:torch.compile cannot trace")
+def test_a_compiled_function_may_call_backward(cpu):
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+
+    def step(x):
+        layer.zero_grad()
+        layer(x).square().mean().backward()
+        return layer.weight.grad
+
+    assert_close(compiled(step, fullgraph=False)(x), step(x))
+
+
+def test_gradients_that_need_sizes_and_strides(cpu):
+    def loss(x, target):
+        y = (x * 2).permute(2, 0, 1).clone()
+        y[:, 0] *= 3
+        return F.mse_loss(y, target) + F.huber_loss(y, target) + torch.cdist(x[0], x[1], 3).sum()
+
+    fast = compiled(loss, dynamic=True)
+    for shape in [(3, 6, 4), (5, 2, 7)]:
+        x, target = torch.randn(shape, requires_grad=True), torch.randn(shape).permute(2, 0, 1)
+        assert_close(*(torch.autograd.grad(each(x, target), x) for each in (fast, loss)))
+
+
 def test_graph_breaks_are_reported_once(cpu):
     def branching(x):
         x = x + 1 if x.sum() > 0 else x - 1

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from torch._dynamo import callback_handler
+from torch._dynamo import callback_handler, convert_frame, disable
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.utils import counters
 
@@ -20,7 +20,7 @@ def _breaks() -> Counter[str]:
 def _compiling_for() -> Any:
     """What one call of `torch.compile` made of its backend and options. None if a break is an error there."""
     frame = inspect.currentframe()
-    while frame and (frame.f_code.co_name, frame.f_globals["__name__"]) != ("_compile", "torch._dynamo.convert_frame"):
+    while frame and not (frame.f_globals is vars(convert_frame) and frame.f_code.co_name == "_compile"):
         frame = frame.f_back
     found = frame.f_locals if frame else {}
     return None if found.get("one_graph") else innermost_backend(found.get("compiler_fn"))
@@ -35,6 +35,7 @@ class GraphBreaks:
         if self not in callback_handler.end_callbacks:
             callback_handler.register_end_callback(self)
 
+    @disable  # type: ignore[untyped-decorator]  # it also runs within a compiled function that calls `backward()`
     def __call__(self, unused: Any) -> None:
         """After dynamo has traced a function, for any backend."""
         before, self._seen = self._seen, _breaks()

@@ -99,7 +99,7 @@ def subtract(a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1) -> Any:
     return a - b if factor * alpha == 1 else a - b * (factor * alpha)
 
 
-@elementwise("div div.Tensor_mode div.Scalar_mode")
+@elementwise("div true_divide div.Tensor_mode div.Scalar_mode")
 def divide(a: Any, b: Any, *, rounding_mode: str | None = None, dtype: ScalarType) -> Any:
     if rounding_mode != "trunc":
         return a / b if rounding_mode is None else a // b

@@ -212,8 +212,17 @@ def _memory_order(node: Any) -> dict[str, Any]:
     whole = example.untyped_storage().nbytes() == example.numel() * example.element_size()
     if not (whole and torch._prims_common.is_non_overlapping_and_dense_or_false(example)):
         raise Unsupported(" of a part of a tensor")
-    strides = [getattr(getattr(stride, "node", None), "hint", stride) for stride in example.stride()]
-    return {"order": sorted(range(example.ndim), key=lambda axis: -strides[axis])}
+    strides, sizes = _as_traced(example.stride()), _as_traced(example.shape)
+    return {"order": sorted(range(example.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))}
+
+
+def _as_traced(sizes: Sequence[Any]) -> list[int]:
+    return [getattr(getattr(size, "node", None), "hint", size) for size in sizes]
+
+
+@moves("sym_stride.int", prepare=_memory_order)
+def stride(x: Tensor, axis: int, *, order: list[int]) -> int:
+    return math.prod(x.shape[inner] for inner in order[order.index(axis % x.ndim) + 1 :])
 
 
 def _addresses(x: Tensor, shape: list[int], strides: list[int], offset: int | None) -> Tensor:
