@@ -47,5 +47,6 @@ def _next_sizes(plans: Sequence[Symbols]) -> tuple[int, ...] | None:
     ((line, _),) = Counter(line for plan in plans for line in plan.guards.values()).most_common(1)
     raise ExportError(
         f"{line}: the model branches on a variable size in more ways than a bundle's {MAX_PLANS} plans can cover. "
-        "Narrow the bounds, or choose between values with cb.where."
+        "A loop over a size, or its use as a Python number, is a branch for each size. "
+        "Narrow the bounds, or choose between values with `where`."
     )

@@ -48,6 +48,7 @@ class Trace:
     result_shapes: list[tuple[int | str, ...] | None]
     result_dtypes: list[ScalarType | None]
     changed: tuple[str, ...] = ()  # arguments that it changes, such as a cache. Then `results` has them too.
+    fixed_at: str = ""  # the line at which a size that should vary became a plain number
 
 
 def _graphs(module: Any) -> Iterator[Any]:

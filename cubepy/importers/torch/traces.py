@@ -96,8 +96,9 @@ class Traces:
         if fixed and not self._has_warned:
             self._has_warned, name = True, inputs.leaf_names(given.arguments)[fixed[0][0]]
             warnings.warn(
-                f"the model uses axis {fixed[0][1]} of `{name}` as a Python int, as `len(x)` and loops do, so it is "
-                "traced again for each size",
+                f"the model uses axis {fixed[0][1]} of `{name}` as a Python int{trace.fixed_at and ' at '}"
+                f"{trace.fixed_at}, so it is traced again for each size. Loops over a size do that. So do `len(x)` "
+                "and `math.sqrt(n)`, for which you can write `x.shape[0]` and `n**0.5`.",
                 stacklevel=2,
             )
         return trace

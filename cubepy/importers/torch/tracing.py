@@ -149,10 +149,12 @@ class Tracer:
     ) -> Trace:
         """For these shapes, and for as many other sizes of the `dims` as the model treats alike."""
         found: dict[str, Any] = {}
+        symbols: list[Any] = []
         seen: list[hidden_state.Attributes] = []  # before and after each call
 
         def call(tensors: list[Any]) -> list[Any]:
             _tell_sizes(tensors, dims)
+            symbols.extend(size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
             seen.append(hidden_state.attributes(self._module))
             with Assignments(self._module, tensors) as assignments:
                 outputs, found["results"], found["changed"] = self._call(arguments, tensors)
@@ -179,6 +181,7 @@ class Tracer:
         with _lock, torch.inference_mode(False), torch.enable_grad(), shape_config.patch(backed_size_oblivious=True):
             program = self._exported(setting, call, examples(), (hints,) if any(dims) else None)
             _guard_squeezes(program.graph)
+            found["fixed_at"] = _fixed_at(symbols)
             trace = dataclasses.replace(
                 exported.read(program, self._ops, True, self._originals.items()), arguments=arguments, **found
             )
@@ -213,7 +216,8 @@ class Tracer:
 
     def _exported(self, setting: Setting, call: Any, example: list[Any], sizes: Any) -> Any:
         def in_modes(tensors: list[Any]) -> Any:
-            with self._explaining(), hidden_state.restoring(self._module):  # or PyTorch would print the graph so far
+            # Errors are explained in here too, or PyTorch would print the graph so far.
+            with self._explaining(), hidden_state.restoring(self._module), _unvalidated():
                 self._set_modes(setting.modes)
                 return call(tensors)
 
@@ -228,6 +232,17 @@ class Tracer:
             raise
         except Exception as error:
             raise failure(self._module, error) from error
+
+
+@contextlib.contextmanager
+def _unvalidated() -> Iterator[None]:
+    """Distributions branch on their arguments' values to check them. `torch.compile` turns that off too."""
+    kind = torch.distributions.Distribution
+    before, kind._validate_args = kind._validate_args, False
+    try:
+        yield
+    finally:
+        kind._validate_args = before
 
 
 def _weights(module: Any) -> dict[str, tuple[int, int, bool]]:
@@ -248,6 +263,14 @@ def _tell_sizes(tensors: Sequence[Any], dims: Sequence[Mapping[int, Dim]]) -> No
         for axis, dim in own.items():
             torch._check(tensor.shape[axis] == first.setdefault(dim, tensor.shape[axis]))
             torch._check(tensor.shape[axis] % dim.multiple_of == 0)
+
+
+def _fixed_at(symbols: Sequence[Any]) -> str:
+    """The first line that took one of these sizes for a plain number."""
+    for each in symbols:
+        if each.expr.is_Integer and (place := each.shape_env.replacements_slocs.get(each._expr)):
+            return f"{place.framework_loc.filename}:{place.framework_loc.lineno}"
+    return ""
 
 
 def _guard_squeezes(graph: Any) -> None:

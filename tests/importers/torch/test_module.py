@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -332,3 +333,49 @@ def test_weights_that_are_reached_by_other_ways_are_still_the_weights(cpu):
     model.listed, x = [layer.weight], torch.randn(4, 2, 3)
     assert_close((net := load_torch(model, (x,)))(x), model(x))
     assert_same_gradients(net, model, x)
+
+
+@pytest.mark.filterwarnings("error:the model uses axis")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("LSTM", {"proj_size": 2, "bidirectional": True, "batch_first": True}), ("GRU", {"num_layers": 2}), ("RNN", {})],
+)
+def test_one_trace_of_a_recurrent_layer_serves_every_length(cpu, kind, settings):
+    def joined(m, x):
+        y, state = m.layer(x)
+        return torch.cat([each.flatten() for each in (y, *state)])
+
+    model, axis = Of(joined, layer=getattr(torch.nn, kind)(3, 4, **settings)), int("batch_first" in settings)
+    inputs = [torch.randn(length, 2, 3).movedim(0, axis) for length in (5, 3, 8)]
+    net = load_torch(model, (inputs[0],), dynamic_shapes={"x": {axis: cb.Dim("length", min=2, max=8)}})
+    for x in inputs:
+        assert_close(net(x), model(x))
+    assert_same_gradients(net, model, x)
+
+
+def test_a_size_that_becomes_a_python_number_is_reported_with_its_line(cpu):
+    model = Of(lambda m, x: x / math.sqrt(x.shape[0]))
+    with pytest.warns(UserWarning, match=rf"axis 0 of `x` .* at .*module.py:{model.function.__code__.co_firstlineno},"):
+        net = load_torch(model, (torch.ones(4),), dynamic_shapes={"x": {0: cb.Dim("n", max=9)}})
+    assert_close(net(torch.ones(9)), torch.full((9,), 1 / 3))
+
+
+def test_distributions(cpu, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # which dynamo turns off for good
+    model, x = Of(lambda m, x: torch.distributions.Normal(x, x.exp()).log_prob(2 * x)), torch.randn(2, 3)
+    assert_close(load_torch(model, (x,))(x), model(x))
+    with pytest.raises(ValueError, match="scale"):  # PyTorch's own checks are on again
+        torch.distributions.Normal(0.0, -1.0)
+
+
+def test_a_forward_that_takes_a_gradient_is_right_or_refused_by_name(cpu):
+    def with_slope(function):
+        def forward(m, x):
+            return torch.autograd.grad(function(y := m.layer(x)).sum(), y, create_graph=True)[0]
+
+        return Of(forward, layer=torch.nn.Linear(3, 3))
+
+    model, x = with_slope(lambda y: y * y), torch.randn(2, 3)
+    assert_close(load_torch(model, (x,))(x), model(x))
+    with pytest.raises(TorchError, match=r"torch\.autograd\.grad.*cb\.grad"):
+        load_torch(with_slope(torch.tanh), (x,))

@@ -9,6 +9,7 @@ from typing import Any
 from cubepy.dsl.mathematics import rsqrt
 from cubepy.dsl.types import F32, I64, ScalarType
 from cubepy.importers.torch.graph import Kind
+from cubepy.importers.torch.ops.gradients import pulled_back
 from cubepy.importers.torch.ops.shapes import iota
 from cubepy.importers.torch.registry import Unsupported, op
 from cubepy.nn import functional as F
@@ -111,10 +112,15 @@ def distances(a: Tensor, b: Tensor, order: float, compute_mode: Any = None) -> T
     return statistics.vector_norm(a[..., :, None, :] - b[..., None, :, :], -1, ord=order)
 
 
+@op("_cdist_backward")
+def distances_gradient(grad: Tensor, a: Tensor, b: Tensor, order: float, result: Tensor) -> Tensor:
+    return pulled_back(lambda a: distances(a, b, order), [a], grad)[0]
+
+
 def _recurrent(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, state, *rest: function(x, tuple(state) if isinstance(state, list) else state, *rest)
 
 
 for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-    product(f"{_name}.input", operands=(0, 1, 2))(_recurrent(getattr(F, _name)))
+    product(f"{_name}.input cubepy_import::{_name}.input", operands=(0, 1, 2))(_recurrent(getattr(F, _name)))
     product(f"{_name}_cell", operands=(0, 1, 2, 3, 4, 5))(_recurrent(getattr(F, f"{_name}_cell")))
