@@ -355,7 +355,9 @@ def test_gradients_that_need_sizes_and_strides(cpu):
     def loss(x, target):
         y = (x * 2).permute(2, 0, 1).clone()
         y[:, 0] *= 3
-        return F.mse_loss(y, target) + F.huber_loss(y, target) + torch.cdist(x[0], x[1], 3).sum()
+        weight = x[:, 0, :, None] * x[:, 1, None]
+        others = torch.cdist(x[0], x[1], 3), F.pad(x, (2, 1), "replicate"), F.bilinear(x[0], x[1], weight / 9)
+        return F.mse_loss(y, target) + F.huber_loss(y, target) + sum(each.sin().sum() for each in others)
 
     fast = compiled(loss, dynamic=True)
     for shape in [(3, 6, 4), (5, 2, 7)]:

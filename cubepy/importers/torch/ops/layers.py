@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,14 @@ def summed_products(base: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = contractions.einsum("...i,oij,...j->...o", a, weight, b)
     return y if bias is None else y + bias
+
+
+@product("_trilinear", operands=(0, 1, 2))
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """`bilinear` and its gradients under `torch.compile`. `axes` has those that each factor lacks, then the summed."""
+    letters = string.ascii_lowercase[: a.ndim + len(axes[0])]
+    *factors, result = ("".join(x for k, x in enumerate(letters) if k not in own) for own in axes[:4])
+    return contractions.einsum(f"{','.join(factors)}->{result}", a, b, c)
 
 
 def _require_rows_in_groups(node: Any) -> dict[str, Any]:

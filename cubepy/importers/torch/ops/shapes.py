@@ -13,6 +13,7 @@ import torch
 from cubepy.dsl.mathematics import where
 from cubepy.errors import BoundsError, ShapeError
 from cubepy.importers.torch.graph import Kind
+from cubepy.importers.torch.ops.gradients import pulled_back
 from cubepy.importers.torch.registry import Unsupported, op
 from cubepy.kernels.layout import Layout
 from cubepy.nn.layers import padding, resampling
@@ -167,6 +168,11 @@ def pad_reflecting(x: Tensor, widths: list[int]) -> Tensor:
 @moves("replication_pad1d replication_pad2d replication_pad3d")
 def pad_replicating(x: Tensor, widths: list[int]) -> Tensor:
     return padding.pad(x, widths, "replicate")
+
+
+@op("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def replicated_gradient(grad: Tensor, x: Tensor, widths: list[int]) -> Tensor:
+    return pulled_back(lambda x: pad_replicating(x, widths), [x], grad)[0]
 
 
 view("pixel_shuffle")(resampling.pixel_shuffle)
