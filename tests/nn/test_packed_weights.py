@@ -150,7 +150,7 @@ def test_int4_has_less_error_than_q4_0_at_its_size(cpu, rng, tails):
 def test_quantizing_reads_nothing_back(vulkan, rng, monkeypatch, width, error):
     values = rng.standard_normal((12, 77)).astype(np.float16)
     with monkeypatch.context() as patch:
-        patch.delattr(cb.Tensor, "numpy")
+        patch.setattr(cb.Tensor, "numpy", None)
         weight = nn.PackedWeight.quantize(cb.tensor(values), width)
     assert weight().dtype is cb.f16
     assert np.linalg.norm(weight().numpy().astype(float) - values) < error * np.linalg.norm(values.astype(float))
