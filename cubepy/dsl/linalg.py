@@ -176,7 +176,7 @@ def _minor(a: Any, i: Any, j: Any) -> Any:
 
 
 @func
-def cofactor_expansion(a: Any) -> Any:
+def _cofactor_expansion(a: Any) -> Any:
     """The determinant as a polynomial, so its gradient is right at singular matrices too."""
     if len(a) == 2:
         return _minor(a, 0, 1)
@@ -187,17 +187,31 @@ def cofactor_expansion(a: Any) -> Any:
 
 
 @func
+def _det_of_wide(a: Any) -> Any:
+    wide = _cofactor_expansion(a)
+    return _shifted(wide.fraction, wide.exponent)
+
+
+@func
+def _cofactor(wide: Any, i: Any, j: Any) -> Any:
+    return _det_of_wide(tuple(row[:j] + row[j + 1 :] for row in wide[:i] + wide[i + 1 :])) * (-1) ** (i + j)
+
+
+@func
 def det(precision: Any, a: Any) -> Any:
-    value = plain = cofactor_expansion(a)
+    value = plain = surrogate = _cofactor_expansion(a)
     # A minor that underflowed matters only if the entries that multiply it could lift it to the result's last digit.
     least = precision.one * 2.0 ** (-960 if precision.is_double else -96)
     for _ in unroll(range(len(a) - 2)):
         least = least * _peak(sum(a, ()))
     is_doubtful = (m.isfinite(plain) ^ True) | (abs(plain) < least)
     if anywhere(is_doubtful):
-        wide = cofactor_expansion(tuple(tuple(_wide(x) for x in row) for row in a))
-        value = m.where(is_doubtful, _shifted(wide.fraction, wide.exponent), plain)
-    return straight_through(value, plain)
+        wide = tuple(tuple(_wide(x) for x in row) for row in a)
+        value = m.where(is_doubtful, _det_of_wide(wide), plain)
+        if len(a) == 4:  # whose plain gradient has minors as factors, and large entries could bring those into range
+            linear = sum(a[i][j] * _cofactor(wide, i, j) for i in range(4) for j in range(4))
+            surrogate = m.where(is_doubtful & (_peak(sum(a, ())) > 2.0**10), linear, plain)
+    return straight_through(value, surrogate)
 
 
 @func

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from cubepy.dsl import mathematics as m
 from cubepy.dsl.derivative.gradient_path import GradientPath
@@ -95,7 +95,7 @@ class SingularValues:
                 whole: Any = lane.args[0]
                 is_value = lane.detail // whole.detail == whole.detail
                 (values if is_value else vectors[whole]).append(lane)
-        self.leaving = {whole for whole, lanes in vectors.items() if _leave(lanes, path)}
+        self.leaving = {whole for whole, lanes in vectors.items() if _leave(lanes, values, path)}
         self.separates = bool(values and vectors.keys() - self.leaving)
 
     def _call(self, helper: Any, result: Any, *args: Any) -> Value:
@@ -131,8 +131,18 @@ class SingularValues:
         return [self._call(_entry, dtype, row, tuple(core), column, filled) for row in u for column in columns]
 
 
-def _leave(vectors: list[Instruction], path: GradientPath) -> bool:
-    """Whether one reaches a result without being multiplied by another, as it must be for its basis to cancel."""
+def _number(vector: Instruction) -> int:
+    """Which column of `U`, or row of `Vh`, this entry belongs to."""
+    size = cast(Instruction, vector.args[0]).detail
+    row, column = divmod(vector.detail, size)
+    return cast(int, column if row < size else row - size - 1)
+
+
+def _leave(vectors: list[Instruction], values: list[Instruction], path: GradientPath) -> bool:
+    """Whether one reaches a result before its basis has cancelled, or before the singular values have weighted it.
+
+    To cancel, it must be multiplied by another and be summed with the rest.
+    """
     onward = {
         source: [each for each in targets if getattr(each, "op", None) is not Op.FACTORS]
         for source, targets in path.flows.items()
@@ -144,4 +154,7 @@ def _leave(vectors: list[Instruction], path: GradientPath) -> bool:
         return op is Op.POW or (op in (Op.MUL, Op.DIV, Op.FMA) and derived.issuperset(node.args[:2]))
 
     linear = {source: [each for each in onward.get(source, ()) if not is_product(each)] for source in derived}
-    return not reached(linear, vectors).isdisjoint(path.results)
+    from_each = (reached(onward, [x for x in vectors if _number(x) == k]) for k in set(map(_number, vectors)))
+    apart = derived - set.intersection(*from_each) - reached(onward, values)
+    stored = (target for source in apart for target in onward.get(source, ()))
+    return not {*reached(linear, vectors), *stored}.isdisjoint(path.results)

@@ -19,8 +19,8 @@ from cubepy.dsl.small_array import frozen
 from cubepy.dsl.types import F32, F64, widened
 from cubepy.errors import DTypeError, ShapeError
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.tensors.autodiff.custom import custom_op
 from cubepy.tensors.ops import arithmetic, checks, contractions, creation, joining, statistics
-from cubepy.tensors.ops.elementwise_function import elementwise
 from cubepy.tensors.tensor import Tensor
 
 
@@ -135,19 +135,25 @@ def _of_square(formula: Any, x: Any, ranks: Sequence[int]) -> list[Any]:
     return [_rounded(part.reshape((*batch, *part.shape[1:])), x, part.ndim - 1) for part in results]
 
 
-@elementwise
-def _straight_through(value: Any, surrogate: Any) -> Any:
-    return linalg.straight_through(value, surrogate)
+@custom_op
+def _det(x: Any) -> Any:
+    return _of_square(linalg.det, x, [0])[0]
+
+
+@_det.backward
+def _(grad: Tensor, result: Tensor, x: Tensor) -> Any:
+    """The cofactors, which are right at singular matrices and at any scale, and have gradients in turn."""
+    size = int(x.shape[-1])
+    others = np.array([np.delete(np.arange(size), k) for k in range(size)])
+    minors = x[..., others, :][..., others].swapaxes(-3, -2)
+    signs = creation.tensor((-1.0) ** np.indices((size, size)).sum(0), x.dtype, device=x.device)
+    return grad[..., None, None] * signs * (minors[..., 0, 0] if size == 2 else _det(minors))
 
 
 def det(x: Any) -> Any:
     """The determinant of each matrix of 2 to 4 rows in the last two axes."""
     x = _square(linalg.det, x)
-    if not getattr(x, "requires_grad", False):
-        return _of_square(linalg.det, x, [0])[0]
-    values = _widened(x)  # the gradient comes from tensor ops, which have a second derivative
-    expansion = linalg.cofactor_expansion([[values[..., i, j] for j in range(x.shape[-1])] for i in range(x.shape[-1])])
-    return _rounded(_straight_through(det(values.detach()), expansion), x, 0)
+    return _rounded(_det(_widened(x)), x, 0) if isinstance(x, Tensor) else _of_square(linalg.det, x, [0])[0]
 
 
 def inv(x: Any) -> Any:

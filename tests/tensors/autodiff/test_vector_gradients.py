@@ -225,6 +225,14 @@ def split(a: Array[mat3], left: Array[mat3], right: Array[mat3]):
     left[cb.index()], right[cb.index()] = u * cb.sqrt(s), (vh.T * cb.sqrt(s)).T
 
 
+@cb.kernel
+def outer_products(a: Array[mat3], projectors: Array[mat3], values: Array[vec3]):
+    u, s, vh = cb.svd(a[0])
+    values[0] = s
+    for k in cb.unroll(range(3)):
+        projectors[k] = cb.outer(u.T[k], vh[k])
+
+
 def test_factors_that_meet_after_their_launch_are_refused_at_equal_values(cpu):
     def of_tensors(a):
         u, s, vh = cb.svd(a)
@@ -234,8 +242,13 @@ def test_factors_that_meet_after_their_launch_are_refused_at_equal_values(cpu):
         split.forall(1)(a, left := cb.zeros(a.shape), right := cb.zeros(a.shape))
         return left @ right
 
-    check(of_a_kernel, lambda a: a, np.diag([3, 2, 1])[None])
-    for function in (of_tensors, of_a_kernel, lambda a: cb.svd(a).U @ cb.svd(a).Vh):
+    def of_projectors(a):
+        outer_products.forall(1)(a, projectors := cb.zeros((3, 3, 3)), values := cb.zeros((1, 3)))
+        return (projectors * values.T[..., None]).sum(0, keepdims=True)
+
+    for function in (of_a_kernel, of_projectors):
+        check(function, lambda a: a, np.diag([3, 2, 1])[None])
+    for function in (of_tensors, of_a_kernel, of_projectors, lambda a: cb.svd(a).U @ cb.svd(a).Vh):
         with pytest.raises(cb.KernelAssertionError, match=r"(?s)two equal singular values.*in the kernel that"):
             gradients(function, np.eye(3, dtype="f")[None])
 
@@ -269,11 +282,30 @@ def test_det_and_inv_of_rows_of_any_scale(cpu, rng, scales):
     check(lambda b: cb.inv(b * 1e30) * 1e30, torch.linalg.inv, regular(rng, 3)[:10])
 
 
-def test_det_has_a_second_derivative(cpu, rng):
+@cb.kernel
+def volumes(a: Array[cb.mat4], out: Array[f32]):
+    out[cb.index()] = cb.det(a[cb.index()])
+
+
+@pytest.mark.parametrize("scales", [(1e25, 1e25, 1e-25, 1e-25), (1e-25, 1e-25, 1e25, 1e25), (1, 1, 1, 0)])
+def test_det_of_four_rows_whose_minors_leave_the_range(any_target, rng, scales):
+    def of_a_kernel(a):
+        volumes.forall(len(a))(a, out := cb.zeros(len(a)))
+        return out
+
+    a = (rng.normal(size=(4, 4, 4)) * np.array(scales)[:, None]).astype(np.float32)
+    (expected,) = in_pytorch(leibniz, a)
+    for function in (cb.det, of_a_kernel):
+        error = abs(gradients(function, a)[0] - expected)
+        assert (error <= 1e-4 * abs(expected).max(-1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_det_has_a_second_derivative(cpu, rng, size):
     def theirs(a):
         return torch.autograd.grad(leibniz(a).sum(), a, create_graph=True)[0]
 
-    check(cb.grad(lambda a: cb.det(a).sum()), theirs, singular(rng, 3))
+    check(cb.grad(lambda a: cb.det(a).sum()), theirs, singular(rng, size))
 
 
 @cb.kernel
