@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,6 +55,12 @@ class Limits:
 
 def fragments_of(limits: Limits, operands: ScalarType) -> tuple[FragmentShape, ...]:
     return {F16: limits.fragments, BF16: limits.bf16_fragments}.get(operands, ())
+
+
+def largest_fragment(limits: Limits, operands: ScalarType) -> tuple[int, int, int] | None:
+    """Of those with f32 sums. Sizes are multiples of 8, so that rows are aligned in shared memory."""
+    shapes = (shape[:3] for shape in fragments_of(limits, operands) if shape.total == "f32")
+    return max((shape for shape in shapes if not math.gcd(*shape) % 8), key=math.prod, default=None)
 
 
 @dataclass(frozen=True)

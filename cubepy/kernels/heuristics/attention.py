@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from cubepy.backends.driver import Limits
+from cubepy.backends.driver import Limits, largest_fragment
 from cubepy.kernels.attention import decode, fragments, registers, tiles
 from cubepy.kernels.attention.blocks import Blocks
 from cubepy.kernels.attention.problem import Method, Problem
@@ -16,7 +16,7 @@ from cubepy.kernels.heuristics.occupancy import (
     rounded_cores,
 )
 from cubepy.kernels.layout import QUAD
-from cubepy.kernels.matmul.fragments import LANES, largest_fragment
+from cubepy.kernels.matmul.fragments import LANES
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.tiles import machine_of
 

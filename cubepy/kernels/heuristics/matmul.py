@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from cubepy.backends.driver import Hardware, Limits, fragments_of
+from cubepy.backends.driver import Hardware, Limits, fragments_of, largest_fragment
 from cubepy.dsl.types import F16, F32, ScalarType
 from cubepy.kernels.heuristics import gemv
 from cubepy.kernels.heuristics.occupancy import has_registers, is_timed
@@ -125,7 +125,7 @@ def register_tilings(limits: Limits, dtype: ScalarType) -> dict[Tiling, Rates]:
 
 
 def fragment_tilings(limits: Limits, dtype: ScalarType = F16, result: ScalarType = F16) -> dict[Tiling, Rates]:
-    fragment = fragments.largest_fragment(limits, dtype)
+    fragment = largest_fragment(limits, dtype)
     if fragment is None or limits.plane_size is None:
         return {}
     size, has_f16_sums = limits.plane_size, (*fragment, "f16") in fragments_of(limits, dtype)

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from cubepy.backends.driver import Limits, fragments_of
+from cubepy.backends.driver import Limits
 from cubepy.dsl.annotations import Array, Const, f32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import (
@@ -108,11 +108,6 @@ class Tiling:
         padded = Layout.dense((problem.splits, sizes.batches, rows, columns))
         real = padded._replace(shape=(problem.splits, *sizes[:3]))
         problem.reduce_splits(partial, real.permuted((0, 2, 1, 3)) if sizes.is_interleaved else real)
-
-
-def largest_fragment(limits: Limits, dtype: ScalarType) -> tuple[int, int, int] | None:
-    shapes = [(m, n, k) for m, n, k, total in fragments_of(limits, dtype) if total == "f32" and not (m | n | k) % LANES]
-    return max(shapes, key=math.prod) if shapes and limits.plane_size else None
 
 
 @func

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cubepy.backends.driver import GRANULE, Driver, Limits, fragments_of
+from cubepy.backends.driver import GRANULE, Driver, Limits, largest_fragment
 from cubepy.dsl.ir import Builder, Memory, Module, Op, Space, Value
 from cubepy.dsl.ir.nodes import Geometry, TileGeometry
 from cubepy.dsl.tiles.machine import FragmentLayout, Machine, MatrixUnits
@@ -22,7 +21,6 @@ from cubepy.runtime.sizes.symbols import always_equal
 from cubepy.runtime.stream import Destination
 
 _ALIGNMENTS = (8, 4)  # each is another compilation, so only those of whole vectors of halves and of floats
-_ROW_MULTIPLE = 8  # of a fragment's sizes, so that its rows are aligned in shared memory
 _SOFTWARE_REGISTERS = 16  # which asks for large cubes. LLVM takes minutes to compile a unit that holds many elements.
 
 
@@ -58,15 +56,10 @@ def machine_of(queue: Destination) -> Machine:
     has_fragments = "fragments" in target.features and target.language != "msl" and limits.hardware.has_matrix_units
     if not (has_fragments and machine.plane_size):
         return machine
-    shapes = {dtype: shape for dtype in (F16, BF16) if (shape := _largest_shape(limits, dtype))}
+    shapes = {dtype: shape for dtype in (F16, BF16) if (shape := largest_fragment(limits, dtype))}
     return replace(
         machine, fragments=shapes, find_matrix_units=lambda dtype: _matrix_units(queue, dtype, *shapes[dtype])
     )
-
-
-def _largest_shape(limits: Limits, dtype: ScalarType) -> tuple[int, int, int] | None:
-    shapes = (shape[:3] for shape in fragments_of(limits, dtype) if shape.total == "f32")
-    return max((shape for shape in shapes if not math.gcd(*shape) % _ROW_MULTIPLE), key=math.prod, default=None)
 
 
 @functools.cache
