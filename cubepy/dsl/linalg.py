@@ -201,16 +201,18 @@ def _cofactor(wide: Any, i: Any, j: Any) -> Any:
 def det(precision: Any, a: Any) -> Any:
     value = plain = surrogate = _cofactor_expansion(a)
     # A minor that underflowed matters only if the entries that multiply it could lift it to the result's last digit.
-    least = precision.one * 2.0 ** (-960 if precision.is_double else -96)
+    least, peak = precision.one * 2.0 ** (-960 if precision.is_double else -96), _peak(sum(a, ()))
     for _ in unroll(range(len(a) - 2)):
-        least = least * _peak(sum(a, ()))
+        least = least * peak
     is_doubtful = (m.isfinite(plain) ^ True) | (abs(plain) < least)
     if anywhere(is_doubtful):
         wide = tuple(tuple(_wide(x) for x in row) for row in a)
         value = m.where(is_doubtful, _det_of_wide(wide), plain)
-        if len(a) == 4:  # whose plain gradient has minors as factors, and large entries could bring those into range
+        # With four rows the plain gradient has minors as factors, and large entries could bring those into range.
+        is_extreme = is_doubtful & (peak > 2.0**10)
+        if len(a) == 4 and anywhere(is_extreme):
             linear = sum(a[i][j] * _cofactor(wide, i, j) for i in range(4) for j in range(4))
-            surrogate = m.where(is_doubtful & (_peak(sum(a, ())) > 2.0**10), linear, plain)
+            surrogate = m.where(is_extreme, linear, plain)
     return straight_through(value, surrogate)
 
 

@@ -103,10 +103,11 @@ def each_matrix(formula: Const[Any], size: Const[int], x: Array[Any], results: t
     for out, part in zip(results, answer if len(results) > 1 else (answer,), strict=True):
         if out.ndim == 1:
             out[i] = part
-        for row, entries in enumerate(part if out.ndim > 1 else ()):
-            if out.ndim == 2:
-                out[i, row] = entries
-            else:
+        elif out.ndim == 2:
+            for k, entry in enumerate(part):
+                out[i, k] = entry
+        else:
+            for row, entries in enumerate(part):
                 for column, entry in enumerate(entries):
                     out[i, row, column] = entry
 
