@@ -17,8 +17,8 @@ def failure(module: Any, error: Exception) -> TorchError:
     problem = f"torch.export could not trace {type(module).__name__}"
     if "fake tensor in the exported program constant" in str(error):
         return TorchError(
-            f"{problem}, which makes a tensor out of its sight. If it calls torch.autograd.grad, import the part "
-            "that it differentiates, and apply cb.grad to that."
+            f"{problem}, because it uses a tensor that the tracer did not record. If it calls torch.autograd.grad, "
+            "import the part that it differentiates, and apply cb.grad to that."
         )
     if "DataDependent" not in type(error).__name__:
         return TorchError(f"{problem}. {type(error).__name__}: {error}")

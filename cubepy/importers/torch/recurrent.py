@@ -20,11 +20,14 @@ def _results(x: Any, state: Any, *settings: Any) -> tuple[Any, ...]:
 
 
 _library = torch.library.Library("cubepy_import", "FRAGMENT")
-_STAND_INS = {}
+_STAND_INS: dict[Any, Any] = {}  # by PyTorch's function
+ORIGINALS: dict[Any, Any] = {}  # ATen's op, by its stand-in
 for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-    _library.define(str(getattr(torch.ops.aten, _name).input._schema).replace("aten::", ""))
+    _original = getattr(torch.ops.aten, _name).input
+    _library.define(str(_original._schema).replace("aten::", ""))
     torch.library.register_fake(f"cubepy_import::{_name}.input", _results, lib=_library)
-    _STAND_INS[getattr(torch, _name)] = getattr(torch.ops.cubepy_import, _name).input
+    _stand_in = getattr(torch.ops.cubepy_import, _name).input
+    _STAND_INS[getattr(torch, _name)], ORIGINALS[_stand_in] = _stand_in, _original
 
 
 def in_place_of(function: Any, args: Sequence[Any]) -> Any:

@@ -353,6 +353,11 @@ def test_one_trace_of_a_recurrent_layer_serves_every_length(cpu, kind, settings)
     assert_same_gradients(net, model, x)
 
 
+def test_a_recurrent_layer_can_be_replaced_by_its_aten_name(cpu):
+    model, x = Of(lambda m, x: m.layer(x)[0], layer=torch.nn.GRU(3, 3)), torch.randn(4, 2, 3)
+    assert_close(load_torch(model, (x,), ops={"aten.gru": lambda x, state, *_: (2 * x, state)})(x), 2 * x)
+
+
 def test_a_size_that_becomes_a_python_number_is_reported_with_its_line(cpu):
     model = Of(lambda m, x: x / math.sqrt(x.shape[0]))
     with pytest.warns(UserWarning, match=rf"axis 0 of `x` .* at .*module.py:{model.function.__code__.co_firstlineno},"):

@@ -131,5 +131,5 @@ def _recurrent(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-    product(f"{_name}.input cubepy_import::{_name}.input", operands=(0, 1, 2))(_recurrent(getattr(F, _name)))
+    product(f"{_name}.input", operands=(0, 1, 2))(_recurrent(getattr(F, _name)))
     product(f"{_name}_cell", operands=(0, 1, 2, 3, 4, 5))(_recurrent(getattr(F, f"{_name}_cell")))
