@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from cubepy.runtime.replay.capture import INPUT_BITS, Capture, Slot, capturing
 
 _WINDOW = 32  # records that one launch looks at
 _MAX_LAUNCHES = 2  # for one verdict, beyond which it is quicker to wait
+_LOOK_BACK = 8  # results among which to find one to build on
 
 
 @kernel(checked=False)
@@ -95,6 +96,33 @@ def _planned_verdict(queue: Queue, capture: Capture, suspects: int) -> Slot:
     return capture.verdicts[suspects]
 
 
+class _Reach(NamedTuple):
+    """What can spoil some of a plan's results."""
+
+    numbers: list[int]  # of those results
+    inputs: int  # a bit for each
+    like: int  # an earlier `_Reach` whose inputs are all among this one's, or -1
+    others: list[int]  # the inputs that that one lacks
+    records: int
+    is_direct: bool
+
+
+def _reaches(results: Iterable[Taint | None]) -> list[_Reach]:
+    """Each layer's state depends on all before it. To build on those keeps a run's work linear in the layers."""
+    alike: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
+    for number, taint in enumerate(results):
+        if taint is not None:
+            alike[*divmod(taint.suspects, 1 << INPUT_BITS), taint.is_direct].append(number)
+    keys, reaches = sorted(alike, key=lambda key: key[0].bit_count()), []
+    for place, (inputs, records, is_direct) in enumerate(keys):
+        nearest = range(place - 1, max(place - 1 - _LOOK_BACK, -1), -1)
+        like = next((k for k in nearest if not keys[k][0] & ~inputs), -1)
+        others = inputs if like < 0 else inputs ^ keys[like][0]
+        slots = [slot for slot, bit in enumerate(f"{others:b}"[::-1]) if bit == "1"]
+        reaches.append(_Reach(alike[inputs, records, is_direct], inputs, like, slots, records, is_direct))
+    return reaches
+
+
 class FaultFlow:
     """Which of a capture's inputs and launches can spoil each of its results. Inputs are known by their slots."""
 
@@ -103,10 +131,7 @@ class FaultFlow:
         self._direct = direct.suspects if (direct := capture.ledger.take_direct()) else 0
         given = {bits >> INPUT_BITS: slot for bits, slot in capture.verdicts.items() if not bits % (1 << INPUT_BITS)}
         self._judged, self.verdict_slots = list(given), tuple(slot.number for slot in given.values())
-        self._results: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
-        for number, taint in enumerate(results):
-            if taint is not None:
-                self._results[*divmod(taint.suspects, 1 << INPUT_BITS), taint.is_direct].append(number)
+        self._reaches = _reaches(results)
 
     def verdicts(self, tainted: Sequence[tuple[int, Taint]]) -> list[Buffer]:
         """For the `verdict_slots`."""
@@ -122,12 +147,23 @@ class FaultFlow:
     def taint(self, results: Sequence[Buffer], tainted: Sequence[tuple[int, Taint]], base: int) -> None:
         if not (tainted or self._records):
             return
-        for (inputs, records, is_direct), numbers in self._results.items():
-            taint = Taint(self._queue.reports.ledger, records << base, None, is_direct) if records else None
-            if tainted and (earlier := _among(tainted, inputs)):
-                taint = merged([*earlier, taint], is_direct)
-            for number in numbers if taint else ():
-                results[number].taint = taint
+        ledger = self._queue.reports.ledger
+        unjudged = {slot: taint.suspects for slot, taint in tainted if taint.ledger is ledger}
+        spoilt = [(slot, taint) for slot, taint in tainted if taint.fault or (taint.ledger and taint.ledger.faults)]
+        inherited: list[int] = []
+        for numbers, inputs, like, others, records, is_direct in self._reaches:
+            suspects = 0
+            if unjudged:
+                suspects = 0 if like < 0 else inherited[like]
+                for slot in others:
+                    suspects |= unjudged.get(slot, 0)
+                inherited.append(suspects)
+            suspects |= records << base
+            fault = earlier.fault if spoilt and (earlier := merged(_among(spoilt, inputs))) else None
+            if suspects or fault:
+                taint = Taint(ledger if suspects else None, suspects, fault, is_direct)
+                for number in numbers:
+                    results[number].taint = taint
 
 
 def _among(tainted: Sequence[tuple[int, Taint]], slots: int) -> list[Taint]:

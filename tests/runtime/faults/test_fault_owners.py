@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import itertools
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,6 +130,51 @@ def test_a_replay_passes_on_the_faults_of_its_arguments_and_its_state(device):
     assert first.item() == 2
     with pytest.raises(cb.BoundsError):
         third.item()
+
+
+@pytest.mark.parametrize("is_known", [False, True], ids=["unread", "known"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_replay_spoils_just_the_results_that_depend_on_a_bad_argument(cpu, seed, is_known):
+    chance = random.Random(seed)
+    pairs = [chance.sample(range(count), 2) for count in range(8, 40)]
+
+    def sums(values):
+        values = list(values)
+        for a, b in pairs:
+            values.append(values[a] + values[b])
+        return values[8:]
+
+    replayed, table = cb.jit(sums), cb.ones(3)
+    for bad in range(8):
+        arguments = [table[cb.tensor([7 if n == bad else 1])] for n in range(8)]
+        cb.realize(*arguments)
+        if is_known:
+            elsewhere(cpu.sync)
+        results = replayed(arguments)
+        found = [isinstance(elsewhere(each.tolist), cb.BoundsError) for each in results]
+        assert found == [count > 0 for count in sums(n == bad for n in range(8))]
+        with pytest.raises(cb.BoundsError):
+            cpu.sync()
+
+
+def test_following_faults_through_a_replay_is_linear_in_its_layers(cpu):
+    def lines_run(layers):
+        replayed, table = cb.jit(lambda values: [*itertools.accumulate(values)][1:]), cb.ones(3)
+        arguments, events, before = [table[cb.tensor([1])] for _ in range(layers)], [], sys.gettrace()
+        replayed(arguments)
+
+        def note(frame, event, _):
+            events.append(event)
+            return note
+
+        sys.settrace(lambda frame, *_: note if "faults" in frame.f_code.co_filename else None)
+        try:
+            replayed(arguments)
+        finally:
+            sys.settrace(before)
+        return len(events)
+
+    assert lines_run(100) < 12 * lines_run(10)
 
 
 def test_asyncio_tasks_keep_their_faults_apart(device):
