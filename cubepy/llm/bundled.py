@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class _BundleStep:
+    is_queued = False
+
     def __init__(self, bundle: Bundle) -> None:
         self._prompt, self._step = bundle["prompt"], bundle["step"]
         self.chunk, self.was_cut_short = self._prompt.dims["length"].max, False
@@ -24,7 +26,7 @@ class _BundleStep:
     def __call__(self, tokens: Any, start: Any, count: Any, sampling: Any) -> Any:
         """A single row is never padded, so `count` is its length."""
         self.was_cut_short = True
-        outputs = (self._step if tokens.shape[1] == 1 else self._prompt)(tokens, start, sampling)
+        outputs = (self._step if tokens.ndim == 1 else self._prompt)(tokens.reshape(1, -1), start, sampling)
         self.was_cut_short = False
         return outputs["token"]
 

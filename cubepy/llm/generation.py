@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import numbers
 import threading
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -17,6 +17,9 @@ from cubepy.llm.sampling import NOT_FINITE, Sampling
 from cubepy.llm.tokenizer import Messages, TextStream, Tokenizer
 
 Prompt = str | Messages
+
+_MAX_BURST = 8  # steps between two read-backs
+_BURST_SECONDS = 0.025  # too brief to see in a stream, or to miss when it is run past a reply's end
 
 
 class Options(TypedDict, total=False):
@@ -150,28 +153,9 @@ class TextGenerator:
     def _run(
         self, rows: list[list[int]], sampling: Sampling, max_tokens: int | None, seed: int | None, stop: frozenset[int]
     ) -> Iterator[list[int | None]]:
-        settings = np.array([[*dataclasses.astuple(sampling), 0]] * len(rows), np.float32)
-        # A row's numbers depend only on the seed and its place, so the first row of a batch writes what it would alone.
-        chances = np.random.default_rng(seed).spawn(len(rows))
         usage = self._progress.usage = Usage(sum(map(len, rows)))
-        going = list(range(len(rows)))
-        for number in itertools.count():
-            if number == max_tokens or not going:
-                return
-            if any(len(row) > self.context for row in rows):
-                raise ContextFullError(
-                    f"the context of {self.context} tokens is full, after {number} new ones. "
-                    "Set `max_tokens`, shorten the prompt, or load the model with a larger `context`."
-                )
-            settings[:, -1] = [each.random(dtype=np.float32) for each in chances]
-            with self._progress.lock:
-                conversation = self._conversation(len(rows), is_new_call=number == 0)
-                usage.cached_tokens += sum(conversation.reusable(rows)) if number == 0 else 0
-                try:
-                    tokens = conversation.next_tokens(rows, settings)
-                except CubeError:  # a fault would stay with the cache, and be raised again
-                    self._progress.conversation = None
-                    raise
+        going, drawn = list(range(len(rows))), self._drawn(rows, sampling, max_tokens, seed, usage)
+        while going and (tokens := next(drawn, None)):
             if any(tokens[n] == NOT_FINITE for n in going):
                 raise ModelError("the model's logits are NaN or infinite, so its weights are damaged or have diverged")
             going = [n for n in going if tokens[n] not in stop]
@@ -180,6 +164,42 @@ class TextGenerator:
             usage.new_tokens += len(going)
             if going:
                 yield [token if n in going else None for n, token in enumerate(tokens)]
+
+    def _drawn(
+        self, rows: list[list[int]], sampling: Sampling, max_tokens: int | None, seed: int | None, usage: Usage
+    ) -> Iterator[list[int]]:
+        """The next token of each row. The caller appends those that it keeps.
+
+        A GPU idles while its token is read and the next step is sent, so quick steps are sent in bursts.
+        """
+        settings = np.array([[[*dataclasses.astuple(sampling), 0]] * len(rows)] * _MAX_BURST, np.float32)
+        # A row's numbers depend only on the seed and its place, so the first row of a batch writes what it would alone.
+        chances = np.random.default_rng(seed).spawn(len(rows))
+        number, burst = 0, 1
+        while number != max_tokens:
+            if (room := self.context + 1 - max(map(len, rows))) < 1:
+                raise ContextFullError(
+                    f"the context of {self.context} tokens is full, after {number} new ones. "
+                    "Set `max_tokens`, shorten the prompt, or load the model with a larger `context`."
+                )
+            while burst > (room if max_tokens is None else min(room, max_tokens - number)):
+                burst //= 2  # each length is a kernel to compile
+            settings[:burst, :, -1] = np.transpose([each.random(burst, np.float32) for each in chances])
+            with self._progress.lock:
+                conversation = self._conversation(len(rows), is_new_call=number == 0)
+                usage.cached_tokens += sum(conversation.reusable(rows)) if number == 0 else 0
+                started = time.perf_counter()
+                try:
+                    steps = conversation.next_tokens(rows, settings[:burst])
+                except CubeError:  # a fault would stay with the cache, and be raised again
+                    self._progress.conversation = None
+                    raise
+            number += burst
+            if (seconds := time.perf_counter() - started) > _BURST_SECONDS:
+                burst = max(burst // 2, 1)
+            elif 2 * seconds < _BURST_SECONDS and conversation.step.is_queued:
+                burst = min(2 * burst, _MAX_BURST)
+            yield from steps
 
 
 def _as_text(steps: Iterator[list[int | None]], streams: list[TextStream]) -> Iterator[list[str]]:

@@ -38,7 +38,11 @@ class DecoderStep:
         self.caches = decoder._caches(batch, context, self._dtype, ragged=True)
         self.history = cb.zeros((batch, context), cb.i32, device=decoder.device)
         self.dynamic_shapes = {"tokens": {1: cb.Dim("length", max=self.chunk)}}
-        self.prefill, self.decode = cb.jit(self.advance, dynamic_shapes=self.dynamic_shapes), cb.jit(self.advance)
+        self.prefill, self.decode = cb.jit(self.advance, dynamic_shapes=self.dynamic_shapes), cb.jit(self.follow)
+
+    @property
+    def is_queued(self) -> bool:
+        return self.history.device.kind != "cpu"
 
     def suits_decoder(self) -> bool:
         """Whether its cache is still right for the weights and layers, which may have been trained or replaced."""
@@ -63,6 +67,10 @@ class DecoderStep:
             note_tokens.forall(*self.history.shape)(self.history, seen, tokens, start, count)
             return sample(logits, seen > 0, sampling, sorts)
 
+    def follow(self, tokens: cb.Tensor, start: cb.Tensor, sampling: cb.Tensor, sorts: bool = True) -> cb.Tensor:
+        """`advance` for one token of each row, which may be what it drew. After `NOT_FINITE`, any token will do."""
+        return self.advance(cb.maximum(tokens, 0)[:, None], start, cb.ones_like(start), sampling, sorts)
+
     def examples(self, length: int) -> tuple[Any, ...]:
         """Arguments for `advance`."""
         batch = self.history.shape[0]
@@ -71,6 +79,8 @@ class DecoderStep:
 
     def __call__(self, tokens: Any, start: Any, count: Any, sampling: Any) -> Any:
         temperature, top_k, top_p = sampling[0, :3].tolist()
+        sorts = temperature > 0 and (top_k > 0 or top_p < 1)
         with self.history.device:
-            planned = self.decode if tokens.shape[1] == 1 else self.prefill
-            return planned(tokens, start, count, sampling, temperature > 0 and (top_k > 0 or top_p < 1))
+            if tokens.ndim == 1:
+                return self.decode(tokens, start, sampling, sorts)
+            return self.prefill(tokens, start, count, sampling, sorts)

@@ -36,6 +36,12 @@ def written(model, prompt, count, **options):
     return [token for (token,) in model.generate_tokens([prompt], max_tokens=count, **GREEDY | options)]
 
 
+def in_bursts(monkeypatch):
+    """As on a GPU that is quick."""
+    monkeypatch.setattr("cubepy.llm.generation._BURST_SECONDS", np.inf)
+    monkeypatch.setattr(DecoderStep, "is_queued", True)
+
+
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)])
 def test_two_plans_serve_every_prompt(request, target, folder, traces):
     request.getfixturevalue(target)
@@ -47,10 +53,12 @@ def test_two_plans_serve_every_prompt(request, target, folder, traces):
 
 
 @pytest.mark.slow
-def test_a_gpu_decodes_as_the_cpu_does(vulkan, folder):
+def test_a_gpu_decodes_as_the_cpu_does(vulkan, folder, monkeypatch):
     """With no prompt to speak of, since its plan would take a software driver long to compile."""
     options = {"temperature": 0.8, "repetition_penalty": 1.3, "seed": 0}
-    assert written(llm.load(folder), [5], 30, **options) == written(llm.load(folder, device="cpu"), [5], 30, **options)
+    expected = written(llm.load(folder, device="cpu"), [5], 30, **options)
+    in_bursts(monkeypatch)
+    assert written(llm.load(folder), [5], 30, **options) == expected
 
 
 @pytest.mark.exhaustive
@@ -105,6 +113,44 @@ def test_prompts_of_any_lengths_share_a_batch(model, monkeypatch):
         for row, whole in zip(rows, expected, strict=True):
             kept = list(itertools.takewhile(lambda token: token != stop, whole))
             assert list(row) == kept + [None] * (7 - len(kept))
+
+
+def test_quick_steps_share_a_read_back(model, monkeypatch):
+    options = {"temperature": 0.9, "repetition_penalty": 1.3, "seed": 0}
+    expected, queue, reads = written(model, [5, 6], 45, **options), model.device._queue, []
+    in_bursts(monkeypatch)
+    monkeypatch.setattr(queue, "finish", lambda *given, real=queue.finish: reads.append(real(*given)))
+    assert written(model, [5, 6], 45, **options) == expected
+    assert len(reads) == len([1, 2, 4, 8, 8, 8, 8, 4, 2])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bursts_change_no_token_of_a_conversation(model, monkeypatch, seed):
+    """Rows stop within a burst, streams are dropped within one, and the context fills."""
+
+    def converse(model):
+        rng, rows, found = np.random.default_rng(seed), [[5], [7, 8, 9], [10, 11]], []
+        with pytest.raises(llm.ContextFullError):
+            for turn in range(96):
+                steps = model.generate_tokens(rows, stop=range(turn, 288, 9), repetition_penalty=1.2, seed=turn)
+                for tokens in itertools.islice(steps, rng.integers(1, 20)):
+                    found.append(tokens)
+                    rows = [row + [token] * (token is not None) for row, token in zip(rows, tokens, strict=True)]
+                rows = [row + [3] * rng.integers(3) for row in rows]
+        return found
+
+    expected = converse(model)
+    in_bursts(monkeypatch)
+    assert converse(model) == expected
+
+
+def test_logits_that_turn_nan_within_a_burst_end_the_reply_there(model, monkeypatch):
+    reply, found = written(model, [5, 6], 12, temperature=1, seed=0), []
+    in_bursts(monkeypatch)
+    model.model.embed_tokens.weight[reply[8]] = np.nan
+    with pytest.raises(llm.ModelError, match="NaN or infinite"):
+        found.extend(token for (token,) in model.generate_tokens([[5, 6]], seed=0, stop=()))
+    assert found == reply[:9]
 
 
 def test_streams_can_be_read_in_turns(model):
