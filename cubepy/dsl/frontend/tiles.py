@@ -15,7 +15,6 @@ from cubepy.dsl.ir.tiles import Formula
 from cubepy.dsl.types import I32, ScalarType, TileType
 
 Shape = tuple[int, int]
-Lengths = tuple[Value, Value]
 
 
 def one(context: Context) -> Value:
