@@ -49,11 +49,14 @@ def _affine(value: Value) -> tuple[Any, Any, Any]:
         case Instruction(Op.ADD | Op.MUL as op, _, (Constant(_, number), other) | (other, Constant(_, number))):
             base, scale, shift = _affine(other)
             return (base, scale, shift + number) if op is Op.ADD else (base, scale * number, shift * number)
+        case Instruction(Op.SUB, _, (other, Constant(_, number))):
+            base, scale, shift = _affine(other)
+            return base, scale, shift - number
     is_position = isinstance(value, Instruction) and value.op in (Op.POSITION, Op.PARAMETER)
     return value.detail if is_position else value, 1, 0
 
 
-def _indices(accesses: Sequence[Instruction]) -> list[list[tuple[Any, Any, Any]]] | None:
+def indices(accesses: Sequence[Instruction]) -> list[list[tuple[Any, Any, Any]]] | None:
     """For each axis, the index of each access. None unless they all see the array in one way."""
     located: list[Any] = [access.args[0] for access in accesses]
     if any(a.op in TILE_OPS for a in accesses) or any(getattr(each, "op", None) is not Op.LOCATE for each in located):
@@ -65,7 +68,7 @@ def _indices(accesses: Sequence[Instruction]) -> list[list[tuple[Any, Any, Any]]
 
 def are_private(accesses: Sequence[Instruction], geometry: Geometry) -> bool:
     """Whether no two units share an element, since each coordinate of a unit is the index along some axis."""
-    if (axes := _indices(accesses)) is None:
+    if (axes := indices(accesses)) is None:
         return False
     found = set()
     for axis in axes:
@@ -80,7 +83,7 @@ def are_distinct(accesses: Sequence[Instruction]) -> bool:
     """Whether they touch different elements, if each runs once."""
     if len(accesses) == 1:
         return True
-    axes = _indices(accesses) or []
+    axes = indices(accesses) or []
     # Indices that count from the start, and differ only in their constants.
     telling = [
         [shift for *_, shift in axis]

@@ -6,7 +6,7 @@ a gradient of 32 bits or more, for each lane of each active value and place.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ def differentiate(
     """From the gradients of the `seeded` arrays to those of the `wanted`. A launch has so many arrays and scalars."""
     source = JumpFree(dissolve_scopes(module))
     path = GradientPath(source.body, wanted, seeded)
-    sweep = _Sweep(Arguments(Builder(), module.geometry, arrays, scalars), path, Recomputation(source, path), wanted)
+    sweep = Sweep(Arguments(Builder(), module.geometry, arrays, scalars), path, Recomputation(source, path), wanted)
     restore_visibility(body := sweep.kernel())
     backward = remove_dead_code(replace(module, name=f"{module.name}_backward", body=body))
     bound = [memory.argument for memory in buffers(backward.body)]
@@ -79,11 +79,18 @@ def differentiate(
     )
 
 
-class _Sweep:
-    def __init__(self, arguments: Arguments, path: GradientPath, plan: Recomputation, wanted: Collection[int]) -> None:
+class Sweep:
+    def __init__(
+        self,
+        arguments: Arguments,
+        path: GradientPath,
+        plan: Recomputation,
+        wanted: Collection[int],
+        arrays: Callable[..., GradientArrays] = GradientArrays,
+    ) -> None:
         self.arguments, self.build, self.path, self.plan = arguments, arguments.build, path, plan
         body = plan.kernel.body
-        self.arrays = GradientArrays(arguments, body, path, wanted, self.value)
+        self.arrays = arrays(arguments, body, path, wanted, self.value)
         self.singular_values = SingularValues(self.build, path)
         self.values: dict[Value, Value] = {}  # as last computed
         # An adjoint is a value while its parts come from its own block, and those from others meet in a variable.

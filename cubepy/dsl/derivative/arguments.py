@@ -1,7 +1,8 @@
 """What a backward kernel takes after the launch's own arrays and scalars.
 
 Its further arrays are a gradient for each array, scratch memory, and zeroed claims for each array. Its further scalars
-are each array's size, the number of copies of each gradient, and the capacity of an undo log.
+are each array's size, the number of copies of each gradient, and the capacity of an undo log. A gather has neither
+copies nor logs, and takes the shape of the forward launch in their place.
 """
 
 from __future__ import annotations
@@ -29,6 +30,9 @@ class Arguments:
 
     def copies(self, array: Memory) -> Value:
         return self._scalar(self._arrays + array.argument)
+
+    def launch_length(self, axis: int) -> Value:
+        return self._scalar(self._arrays + axis)
 
     def capacity(self) -> Value:
         return self._scalar(2 * self._arrays)

@@ -24,10 +24,10 @@ class GradientArrays:
         value: Callable[..., Value],
     ) -> None:
         self.arguments, self.build, self.value = arguments, arguments.build, value
-        accesses: dict[Memory, list[Instruction]] = defaultdict(list)
+        self.accesses: dict[Memory, list[Instruction]] = defaultdict(list)
         for access in path.used:
             if isinstance(access.place, Memory) and access in path.reversed:
-                accesses[access.place].append(access)
+                self.accesses[access.place].append(access)
         repeated = {i for loop in walk(body) if isinstance(loop, Loop) for i in instructions(loop.body)}
         written = {i.place for i in path.used if i.op in WRITES}
         self.gradients: dict[Memory, Memory] = {}
@@ -35,7 +35,7 @@ class GradientArrays:
         self.spread: set[Memory] = set()  # whose sums go to one of several copies, so that few units meet in each
         self.final: set[Memory] = set()  # whose gradient nothing needs once a store has taken it
         self.claims: dict[Memory, Memory] = {}  # in f64, which has no exchange: whether each gradient was taken
-        for array, its in accesses.items():
+        for array, its in self.accesses.items():
             if not is_buffer(array):
                 length = array.length * lanes_of(array.element)
                 self.gradients[array] = Memory(

@@ -357,7 +357,7 @@ def emit_shader(
     if isinstance(geometry, TileGeometry):
         geometry, machine = tiles.aligned(geometry, arrays), tiles.machine_of_profile(profile or "portable")
     source = Specialisation(definition.function, signature, geometry, checks, machine)
-    shader = build_shader((backward_kernel(source, arrays, len(scalars)) if is_backward else source).module, target)
+    shader = build_shader((backward_kernel(source, arrays, scalars) if is_backward else source).module, target)
     if limits is not None:
         require_support(shader, f"the {profile} profile", target.features, limits)
     if missing := [FEATURES[feature] for feature in shader.features if feature not in target.features]:

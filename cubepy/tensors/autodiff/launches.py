@@ -8,6 +8,7 @@ from typing import Any
 
 from cubepy.dsl.types import I32, widened
 from cubepy.errors import GradientError
+from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.backward import Launch
 from cubepy.tensors.autodiff.backward import Joint, Opaque, Outlet, grad_mode, recording
 from cubepy.tensors.graph import Node
@@ -68,14 +69,33 @@ class _Step:
         return [found.get(k) for k in self.wanted]
 
     def _gradients(self, wanted: tuple[int, ...], grads: dict[int, Tensor]) -> dict[int, Tensor]:
+        found = {k: gradient for k in wanted if (gradient := self._gathered(k, grads)) is not None}
+        rest = tuple(k for k in wanted if k not in found)
+        return found | self._scattered(rest, grads) if rest else found
+
+    def _gathered(self, k: int, grads: dict[int, Tensor]) -> Tensor | None:
+        launch, seeded, sizes = self.launch, tuple(sorted(grads)), [math.prod(shape) for shape in self.shapes]
+        if (gather := launch.derivatives.gather(k, seeded, launch.scalars)) is None:
+            return None
+        shape, dtype, queue = self.shapes[k], widened(self.dtypes[k]), self.device._queue
+        result = Dense.empty(queue, dtype, shape) if gather.is_complete else zeros(shape, dtype, device=self.device)
+        gradients = {n: self._seed(n, grads) for n in gather.seeds} | {k: result}
+        launch.run_gather(gather, k, seeded, sizes, {n: Tensor._of(self.inputs[n]) for n in gather.inputs}, gradients)
+        total = Tensor._of(Node(queue, shape, dtype, result.buffer)) if isinstance(result, Dense) else result
+        return total.astype(self.dtypes[k])
+
+    def _seed(self, k: int, grads: dict[int, Tensor], copies: tuple[int, ...] = ()) -> Tensor:
+        """The gradient that the backward kernel starts from."""
+        dtype, shape = widened(self.dtypes[k]), (*copies, *self.shapes[k])
+        return grads[k].astype(dtype).detach() if k in grads else zeros(shape, dtype, device=self.device)
+
+    def _scattered(self, wanted: tuple[int, ...], grads: dict[int, Tensor]) -> dict[int, Tensor]:
         seeded, sizes = tuple(sorted(grads)), [math.prod(shape) for shape in self.shapes]
         backward = self.launch.derivatives.backward(wanted, seeded)
         gradients = {}
         for k in sorted({*backward.gradients, *wanted}):
-            dtype, shape = widened(self.dtypes[k]), self.shapes[k]
-            if k in backward.spread:
-                shape = (self.launch.copies(sizes[k], dtype), *shape)
-            gradients[k] = grads[k].astype(dtype).detach() if k in grads else zeros(shape, dtype, device=self.device)
+            copies = (self.launch.copies(sizes[k], widened(self.dtypes[k])),) if k in backward.spread else ()
+            gradients[k] = self._seed(k, grads, copies)
         inputs = {k: Tensor._of(self.inputs[k]) for k in backward.inputs}
         claims = {k: zeros(self.shapes[k], I32, device=self.device) for k in backward.claimed}
         self.launch.run_backward(wanted, seeded, sizes, inputs, gradients, claims)

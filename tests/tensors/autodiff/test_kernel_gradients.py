@@ -339,9 +339,12 @@ def test_a_second_derivative_and_a_written_leaf_are_refused(cpu):
 def test_only_wanted_gradients_are_bound_and_own_elements_need_no_atomic():
     with cb.device("cpu"):
         (a,), b = tracked(np.ones(4, np.float32)), cb.ones(4)
-        shader, shifted = product.forall(4).emit_backward("wgsl", a, b, b), pairs.forall(4).emit_backward("wgsl", a, b)
+        shader, shared = (
+            product.forall(4).emit_backward("wgsl", a, b, b),
+            all_write.forall(4).emit_backward("wgsl", a, b),
+        )
     assert re.findall(r"var<storage, .*> (\w+): array<f32>", shader) == ["b", "d_a", "d_out"]
-    assert "d_x: array<atomic<u32>>" in shifted
+    assert "d_x: array<atomic<u32>>" in shared
 
 
 def test_a_backward_pass_copies_nothing_and_shows_in_a_profile(vulkan):
