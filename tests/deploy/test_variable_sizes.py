@@ -32,7 +32,8 @@ def branching(tmp_path_factory):
 
         def model(x):
             y = cb.tanh(layer(x)) * x.shape[1] ** -0.5
-            return (y[:, 1:] if x.shape[1] > 10 else cb.concat([y, y], 1)), y.mean(1)
+            numbers = cb.ceil(cb.tensor([x.shape[1] * 0.3, 2**45 * x.shape[1] ** 2]))
+            return (y[:, 1:] if x.shape[1] > 10 else cb.concat([y, y], 1)), y.mean(1), numbers
 
         path = tmp_path_factory.mktemp("sizes") / "branching.cube"
         report = cb.deploy.export(model, rows(2, 5), path, dynamic_shapes=SHAPES)

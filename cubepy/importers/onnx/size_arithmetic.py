@@ -19,7 +19,7 @@ from cubepy.errors import VariableSizeError
 from cubepy.importers.onnx.graph import Node
 from cubepy.importers.onnx.values import DTYPES, Symbolic, Value, dtype_of, host_value
 from cubepy.runtime.sizes.algebra import grid
-from cubepy.runtime.sizes.symbols import SYMBOLIC, Real, highest, lowest, maximum, minimum, varies
+from cubepy.runtime.sizes.symbols import SYMBOLIC, Real, as_fraction, highest, lowest, maximum, minimum, varies
 
 _MAX_ITEMS = 16  # more than a shape or its pads have, so the device computes them unless a shape depends on them
 _MAX_TRIED = 1 << 22  # combinations of sizes, to prove how a float rounds
@@ -96,12 +96,11 @@ def _evaluated(x: Any, sizes: dict[int, Any], real: Any) -> Any:
 
 def _ratio(x: Any, sizes: dict[int, Any]) -> tuple[Any, Any]:
     """What the formula would be with no rounding, and with 7/10 for 0.7. `sizes` replaces symbols, by their ids."""
-    if type(x) is not Real:
-        return (sizes.get(id(x), x), 1) if varies(x) else Fraction(x).limit_denominator(1 << 12).as_integer_ratio()
-    (a, b), (c, d) = (_ratio(operand, sizes) for operand in x.operands)
-    if x.function in (operator.mul, operator.truediv):
-        return (a * c, b * d) if x.function is operator.mul else (a * d, b * c)
-    return x.function(a * d, c * b), b * d
+
+    def of_number(n: Any) -> tuple[Any, Any]:
+        return (sizes.get(id(n), n), 1) if varies(n) else Fraction(n).limit_denominator(1 << 12).as_integer_ratio()
+
+    return as_fraction(x, of_number) or (0, 1)  # which `whole` then finds to be wrong
 
 
 def _divided(top: Any, bottom: Any, rounding: Any) -> Any:
@@ -143,7 +142,7 @@ def in_floats(function: Callable[..., Any], dtype: ScalarType, *operands: Any) -
         is_whole = function is not operator.truediv and all(map(_is_whole, operands))
         if is_whole and _is_exact(result := function(*map(_as_integer, operands)), dtype):
             return result
-        return Real(function, operands)
+        return Real(function, operands, is_stepwise=True)
     with np.errstate(all="ignore"):
         return float(function(*map(dtype.dtype.type, operands)))
 

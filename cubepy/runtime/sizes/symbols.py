@@ -166,6 +166,9 @@ def _binary(function: Callable[[Any, Any], Any], combine: Any = None) -> tuple[A
         if not (isinstance(left, SYMBOLIC) or isinstance(right, SYMBOLIC)):
             return function(left, right)
         if combine is None or not (isinstance(left, INTEGERS) and isinstance(right, INTEGERS)):
+            is_inexact = any(type(x) is Real or (type(x) is not Size and x * 256 % 1) for x in (left, right))
+            if is_inexact and function in (operator.floordiv, operator.mod):
+                _refuse(Real(function, (left, right)), "rounded as Python rounds it", "Use integers")
             return Real(function, (left, right))
         symbols = next(x.symbols for x in (left, right) if isinstance(x, Size))
         return symbols.size(combine(symbols, terms_of(left), terms_of(right)))
@@ -344,12 +347,15 @@ class Size(_Number):
 
 
 class Real(_Number):
-    """A float that depends on dims, such as `length ** -0.5`. Tensor ops take it, and work it out in f32."""
+    """A float that depends on dims, such as `length ** -0.5`. Tensor ops take it.
 
-    __slots__ = ("function", "operands", "symbols")
+    Python's are doubles. One that `is_stepwise`, as in an ONNX graph, is rounded to the op's dtype at each step.
+    """
 
-    def __init__(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> None:
-        self.function, self.operands = function, operands
+    __slots__ = ("function", "is_stepwise", "operands", "symbols")
+
+    def __init__(self, function: Callable[..., Any], operands: tuple[Any, ...], is_stepwise: bool = False) -> None:
+        self.function, self.operands, self.is_stepwise = function, operands, is_stepwise
         self.symbols: Symbols = next(x.symbols for x in operands if isinstance(x, SYMBOLIC))
 
     __add__, __radd__ = _binary(operator.add)
@@ -401,6 +407,19 @@ def current(value: Any) -> Any:
     if isinstance(value, SYMBOLIC) and not value.symbols.is_open:
         return substituted(value, value.symbols.as_traced)
     return value
+
+
+def as_fraction(x: Any, of_number: Callable[[Any], tuple[Any, Any] | None]) -> tuple[Any, Any] | None:
+    """What a formula would be with no rounding, as two integers. `of_number` gives those of a size or a constant."""
+    if type(x) is not Real:
+        return of_number(x)
+    left, right = (as_fraction(operand, of_number) for operand in x.operands)
+    if not (left and right) or x.function not in (operator.add, operator.sub, operator.mul, operator.truediv):
+        return None
+    (a, b), (c, d) = left, right
+    if x.function in (operator.mul, operator.truediv):
+        return (a * c, b * d) if x.function is operator.mul else (a * d, b * c)
+    return x.function(a * d, c * b), b * d
 
 
 def python_type(value: Any) -> type:

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-import operator
+import math
+from fractions import Fraction
 from typing import Any
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.types import F32, I32, ScalarType
 from cubepy.kernels.layout import Layout, Shape
 from cubepy.runtime.queue import Queue
-from cubepy.runtime.sizes.symbols import INTEGERS, SYMBOLIC, Real, lowest, python_type
+from cubepy.runtime.sizes.symbols import (
+    INTEGERS,
+    SYMBOLIC,
+    Real,
+    as_fraction,
+    as_size,
+    highest,
+    lowest,
+    maximum,
+    minimum,
+    python_type,
+)
 from cubepy.tensors.graph import Rearranging
 from cubepy.tensors.ops import creation, overflow, views
 from cubepy.tensors.tensor import Tensor, apply
+
+_WHOLE_IN_F32 = 1 << 24
+_LARGEST = 1 << 62  # that a plan's expressions can hold
 
 # Of an element's flat index, which kernels work out from the layout. So it reaches them as that layout's offset.
 SIZE = Rearranging(
@@ -22,14 +37,12 @@ SIZE = Rearranging(
 
 def filled(queue: Queue, shape: Shape, dtype: ScalarType, symbol: Any) -> Tensor:
     """As `creation.constant`."""
-    if dtype.is_integer and type(symbol) is not Real:
+    if dtype.is_integer and type(symbol) is Real and not symbol.is_stepwise:
+        symbol = maximum(math.floor(symbol), 0) + minimum(math.ceil(symbol), 0)
+    if is_whole := dtype.is_integer and type(symbol) is not Real:
         creation.require_holds(dtype, symbol)
-    value = _number(queue, symbol, dtype if dtype.is_float and dtype.size == 8 else F32)
+    value = _number(queue, symbol, dtype if is_whole or (dtype.is_float and dtype.size == 8) else F32)
     return views.broadcast_to(overflow.converted(value, dtype), shape)
-
-
-def _is_ratio(top: Any, bottom: Any) -> bool:
-    return isinstance(top, INTEGERS) and isinstance(bottom, INTEGERS) and lowest(bottom) > 0
 
 
 def listed(queue: Queue, data: Any, dtype: DType) -> Tensor:
@@ -52,16 +65,53 @@ def listed(queue: Queue, data: Any, dtype: DType) -> Tensor:
     return built(data)
 
 
-def _number(queue: Queue, symbol: Any, dtype: ScalarType) -> Any:
-    """Floats are worked out in `dtype`."""
-    if type(symbol) is Real:
-        operands = (_number(queue, x, dtype).astype(dtype) if isinstance(x, SYMBOLIC) else x for x in symbol.operands)
-        if symbol.function is operator.truediv and _is_ratio(*symbol.operands):
-            from cubepy.tensors.ops import quotients  # which needs ops that need this module
+def _magnitude(number: Any) -> int:
+    return max(-lowest(number), highest(number))
 
-            # So that `length / 3` is whole wherever Python's is.
-            top, bottom = (creation.as_operand(queue, x, dtype) for x in symbol.operands)
-            return quotients.nearest_quotient(top, bottom)
+
+def _decimal(number: Any) -> tuple[Any, Any] | None:
+    """As 3 and 10 for 0.3."""
+    if isinstance(number, INTEGERS):
+        return as_size(number), 1
+    near = Fraction(float(number) if math.isfinite(number) else 0).limit_denominator(1 << 20)
+    return near.as_integer_ratio() if float(near) == float(number) else None
+
+
+def _ratio(real: Real) -> tuple[Any, Any] | None:
+    """An integer and a positive one, whose quotient it is but for the rounding of doubles."""
+    if real.is_stepwise and not all(isinstance(x, INTEGERS) for x in real.operands):
+        return None
+    top, bottom = as_fraction(real, _decimal) or (0, 0)
+    top, bottom = (top, bottom) if highest(bottom) > 0 else (-top, -bottom)
+    return (top, bottom) if lowest(bottom) > 0 and max(_magnitude(top), highest(bottom)) < _LARGEST else None
+
+
+def _quotient(queue: Queue, top: Any, bottom: Any, dtype: ScalarType) -> Tensor:
+    """It is whole wherever Python's is, which f32's own `length * 0.3` is not."""
+    from cubepy.tensors.ops import quotients  # which needs ops that need this module
+
+    def floats(*integers: Any) -> list[Tensor]:
+        return [_number(queue, n, dtype).astype(dtype) for n in integers]
+
+    if type(bottom) is int and bottom.bit_count() == 1:
+        return floats(top)[0] * (1 / bottom)
+    if lowest(top) < 0 or highest(top) <= _WHOLE_IN_F32:
+        return quotients.nearest_quotient(*floats(top, bottom))
+    whole = top // bottom * minimum(top // _WHOLE_IN_F32, 1)  # set apart only once `top` itself would be rounded
+    return floats(whole)[0] + quotients.nearest_quotient(*floats(top - whole * bottom, bottom))
+
+
+def _number(queue: Queue, symbol: Any, dtype: ScalarType) -> Any:
+    """In `dtype`, or in i32 if it is an integer that fits."""
+    if type(symbol) is int:
+        return creation.constant(queue, (), dtype, symbol)
+    if type(symbol) is Real:
+        if ratio := _ratio(symbol):
+            return _quotient(queue, *ratio, dtype)
+        operands = (_number(queue, x, dtype).astype(dtype) if isinstance(x, SYMBOLIC) else x for x in symbol.operands)
         return symbol.function(*operands)
+    if (dtype.is_float or dtype.size == 8) and I32.highest < _magnitude(symbol) < _LARGEST:
+        high, low = (_number(queue, n, dtype).astype(dtype) for n in divmod(symbol, _WHOLE_IN_F32))
+        return high * _WHOLE_IN_F32 + low
     creation.require_holds(I32, symbol)
     return apply(SIZE, [creation.flat_index(queue, ())], symbol)

@@ -70,6 +70,8 @@ def fill(out: cb.Array[cb.f32], value: cb.f32, times: cb.Const[int]):
         (lambda x: F.sinusoidal_embedding(x, x.shape[1]), "`sinusoidal_embedding` cannot take"),
         (lambda x: F.interpolate(x[None], scale_factor=0.7), "Give the result's size"),
         (lambda x: cb.arange(9) < 0.3 * x.shape[1], "rounded as Python rounds it"),
+        (lambda x: cb.tensor(0.29 * x.shape[1], cb.i32), "`tensor` cannot take the variable size `0.29 * length`"),
+        (lambda x: x * (x.shape[1] // 0.1), "rounded as Python rounds it"),
         (lambda x: x * 3 ** x.shape[1], "cannot be a Python int"),
         (lambda x: x * np.prod(x.shape), "`math.prod`"),
         (lambda x: x * cb.log(x.shape[1]), "Wrap it in `cb.tensor`"),
@@ -84,9 +86,45 @@ def test_what_cannot_vary_names_itself_and_the_line(cpu, function, message):
         cb.jit(function, dynamic_shapes=[[BATCH, LENGTH]])(cb.ones((2, 3)))
 
 
-def test_a_ratio_of_sizes_is_rounded_as_python_s_is(library_device):
-    fast = cb.jit(lambda x: cb.tensor(x.shape[0] / 7) + 0 * x[0], dynamic_shapes=[[LENGTH]])
-    assert [fast(cb.ones(n)).item() for n in range(1, 71)] == [np.float32(n / 7) for n in range(1, 71)]
+def test_a_float_of_sizes_is_rounded_as_python_s_is(library_device):
+    def floats(n):
+        return [
+            n / 7,
+            n / 8,
+            n * 0.3,
+            0.29 * n + 0.1,
+            n / -0.7,
+            (n + 1) * (1 / 3),
+            1e-5 / n,
+            n // 2.5,
+            2**20 * n**3,
+            -(2**20) * n**3,
+        ]
+
+    fast = cb.jit(lambda x: cb.tensor(floats(x.shape[0])) + 0 * x[0], dynamic_shapes=[[LENGTH]])
+    for n in range(1, 71):
+        np.testing.assert_array_equal(fast(cb.ones(n)).numpy(), np.float32(floats(n)))
+
+
+def test_a_float_of_large_sizes_is_whole_where_python_s_is(library_device):
+    def floats(n):
+        return [n * 0.333, (n * n) ** 0.5]
+
+    fast = cb.jit(lambda x: cb.tensor(floats(x.shape[0])) + 0 * x[0], dynamic_shapes=[[cb.Dim("n", max=500_000)]])
+    for n in range(1000, 500_000, 7000):
+        found = fast(cb.ones(n)).tolist()
+        assert found[0] == n * 333 // 1000 and (n > 4096 or found[1] == n)
+    assert [fast(cb.ones(n))[0].item() for n in range(1, 40)] == [np.float32(n * 0.333) for n in range(1, 40)]
+
+
+def test_integers_of_sizes_are_exact(cpu):
+    def integers(x):
+        n = x.shape[0]
+        return cb.full((), 3**20 * n**3, cb.i64), cb.tensor([n / 3, n * -0.75], cb.i32)
+
+    fast = cb.jit(integers, dynamic_shapes=[[LENGTH]])
+    for n in range(1, 71, 4):
+        assert [each.tolist() for each in fast(cb.ones(n))] == [3**20 * n**3, [int(n / 3), int(n * -0.75)]]
 
 
 @pytest.mark.parametrize("name", CASES)
