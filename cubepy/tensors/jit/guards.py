@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import operator
 import random
@@ -111,7 +112,10 @@ def on_items(name: str, container: Any) -> Guard:
         return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
 
     def write(items: tuple[Any, ...]) -> None:
-        container.clear()
+        if isinstance(container, array.array):
+            del container[:]
+        else:
+            container.clear()
         if isinstance(container, dict):
             container.update(dict(zip(items, items[len(items) // 2 :], strict=False)))
         else:
@@ -120,18 +124,18 @@ def on_items(name: str, container: Any) -> Guard:
     return Guard(name, read, write, read())
 
 
-def on_array(name: str, array: Any) -> Guard:
+def on_array(name: str, held: Any) -> Guard:
     def write(data: bytes) -> None:
-        array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+        held[...] = np.frombuffer(data, held.dtype).reshape(held.shape)
 
-    return Guard(name, array.tobytes, write, array.tobytes())
+    return Guard(name, held.tobytes, write, held.tobytes())
 
 
-def on_objects(name: str, array: Any) -> Guard:
+def on_objects(name: str, held: Any) -> Guard:
     def write(items: tuple[Any, ...]) -> None:
-        array.flat = np.fromiter(items, object)
+        held.flat = np.fromiter(items, object)
 
-    return Guard(name, lambda: tuple(array.flat), write, tuple(array.flat))
+    return Guard(name, lambda: tuple(held.flat), write, tuple(held.flat))
 
 
 def on_context(variable: ContextVar[Any]) -> Guard:
@@ -148,6 +152,8 @@ def on_generator(name: str, value: Any) -> Guard | None:
     """None unless it is a generator of random numbers whose state can be read."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Guard(name, value.getstate, value.setstate, value.getstate())
+    if (type(value).__module__, type(value).__name__) == ("torch._C", "Generator"):
+        return Guard(name, value.get_state, value.set_state, value.get_state(), lambda a, b: bool(a.equal(b)))
     if not type(value).__module__.startswith("numpy.random"):
         return None
     if isinstance(value, np.random.RandomState):

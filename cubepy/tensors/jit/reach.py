@@ -7,6 +7,7 @@ follows the public attributes that hold tensors, modules or functions, and those
 
 from __future__ import annotations
 
+import array
 import builtins
 import contextlib
 import enum
@@ -33,7 +34,7 @@ from cubepy.tensors.jit.mentions import mentions
 
 _DATA = (numbers.Number, str, bytes, type(None), range, slice, np.generic, np.dtype, enum.Enum)
 _INERT = (*_DATA, Handle, logging.Logger, type(threading.Lock()), type(threading.RLock()))
-_CONTAINERS = (list, dict, set, deque, bytearray, tuple, frozenset)
+_CONTAINERS = (list, dict, set, deque, bytearray, array.array, tuple, frozenset)
 # Their functions give the same for the same arguments, or do nothing that a result could depend on.
 _PURE_PACKAGES = frozenset(
     {"abc", "argparse", "bisect", "builtins", "cmath", "collections", "contextlib", "copy", "cubepy", "dataclasses"}
@@ -41,6 +42,7 @@ _PURE_PACKAGES = frozenset(
     | {"numpy", "operator", "re", "statistics", "string", "types", "typing", "warnings"}
 )
 _IMPURE = ("open", "input", "eval", "exec", "globals", "__import__", "load", "loadtxt", "fromfile", "genfromtxt")
+_TORCH_DRAWS = ("torch.rand", "torch.normal", "torch.bernoulli", "torch.multinomial", "torch.poisson")
 _ENTROPY = ("secrets.", "uuid.", "random.SystemRandom", "posix.urandom", "nt.urandom")
 _SEEDED = ("numpy.random.", "random.")  # which are random only if they are given no seed
 _REFLECTION = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
@@ -87,14 +89,16 @@ class Reach:
     Unless it `is_exact`, a count or a log that the code only adds to is left unguarded.
     """
 
-    def __init__(self, function: Any, arguments: Iterable[Any], is_exact: bool = False) -> None:
+    def __init__(
+        self, function: Any, arguments: Iterable[Any], is_exact: bool = False, skipped: Iterable[Any] = ()
+    ) -> None:
         self.unseen = self._erratic = ""
         self._seeded: dict[str, str] = {}
         self._bare_calls: set[str] = set()
         self._guards, self._is_exact, self._reflects = Guards(), is_exact, False
         self._attributes, self._read = {"forward"}, {"forward"}
         self._packages = {_package(getattr(function, "__module__", None))}  # the user's, even if they are installed
-        self._visited: dict[Any, Any] = {}
+        self._visited: dict[Any, Any] = {id(each): each for each in skipped}
         self._waiting: deque[tuple[Any, str, bool]] = deque()  # each with its name, and whether a module holds it
         self._namespaces: list[Callable[[], None]] = []  # each guards those of its entries that are wanted by now
         self._objects: list[tuple[Any, set[str]]] = []  # with the attributes that each had
@@ -184,6 +188,8 @@ class Reach:
     def _foreign(self, module_name: object, name: str) -> None:
         """Code that is not looked into."""
         package, described = _package(module_name), f"{module_name}.{name}"
+        if described.startswith(_TORCH_DRAWS):
+            self._waiting.append((sys.modules["torch"].default_generator, name, False))
         if described.lstrip("_").startswith(_ENTROPY):
             self._erratic = f"`{described}`"
         elif described.lstrip("_").startswith(_SEEDED):
@@ -346,7 +352,7 @@ class Reach:
         self._guards.contents.append(guard)
         return tuple(guard.value)
 
-    def _array(self, array: Any, name: str, in_module: bool) -> None:
-        owner = array.base if isinstance(array.base, np.ndarray) else array
-        if owner.flags.writeable and self._is_small(array.nbytes // 256, name, in_module):
-            self._guards.contents.append(guards.on_array(name, array if array.flags.writeable else owner))
+    def _array(self, data: Any, name: str, in_module: bool) -> None:
+        owner = data.base if isinstance(data.base, np.ndarray) else data
+        if owner.flags.writeable and self._is_small(data.nbytes // 256, name, in_module):
+            self._guards.contents.append(guards.on_array(name, data if data.flags.writeable else owner))

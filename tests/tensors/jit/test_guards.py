@@ -1,6 +1,7 @@
 """A replay gives what the plain call gives, whatever has changed in Python since it was planned."""
 
 import argparse
+import array
 import contextvars
 import dataclasses
 import functools
@@ -277,6 +278,18 @@ def test_jit_of_a_function_that_differs_each_time_is_right_and_warns(cpu, is_cou
         assert len({fast(cb.zeros(2))[0].item() for _ in range(5)}) == 5
 
 
+def test_pytorchs_random_numbers_are_drawn_in_every_call(cpu, torch):
+    def noisy(x):
+        return x + torch.randn(1)
+
+    def drawn(function):
+        torch.manual_seed(0)
+        return [function(cb.zeros(1)).item() for _ in range(8)]
+
+    with pytest.warns(UserWarning, match="reads and changes `randn`"):
+        assert drawn(cb.jit(noisy)) == drawn(noisy)
+
+
 def test_a_function_with_no_source_is_guarded(cpu):
     space = {}
     exec("gain = 2\ndef f(x):\n    return x * gain", space)
@@ -323,7 +336,7 @@ def test_fresh_random_numbers_never_give_a_wrong_gradient(cpu):
         cb.jit(noisy)(x).backward()
 
 
-@pytest.mark.parametrize("where", ["PyTorch", "context", "dispatch", "objects"])
+@pytest.mark.parametrize("where", ["PyTorch", "context", "dispatch", "array", "objects"])
 def test_a_plan_follows_a_number_wherever_it_is_kept(cpu, where):
     holder = types.SimpleNamespace(factor=1.0)
     change = functools.partial(setattr, holder, "factor", 5.0)
@@ -337,6 +350,9 @@ def test_a_plan_follows_a_number_wherever_it_is_kept(cpu, where):
         scaled = functools.singledispatch(lambda x: x)
         scaled.register(cb.Tensor, lambda x: x * holder.factor)
         planned = cb.jit(scaled)
+    elif where == "array":
+        numbers = array.array("f", [1])
+        planned, change = cb.jit(lambda x: x * numbers[0]), functools.partial(numbers.insert, 0, 5)
     else:
         objects = np.array([holder])
         planned = cb.jit(lambda x: x * objects[0].factor)
