@@ -1,9 +1,9 @@
-"""Finds state that a model keeps in plain attributes. A graph would repeat its first call for ever."""
+"""Finds state that a model keeps in plain attributes or in globals. A graph would repeat its first call for ever."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -12,20 +12,31 @@ from typing import Any
 import torch
 
 from cubepy.errors import UnsupportedTorchError
+from cubepy.tensors.jit.guards import Guards
+from cubepy.tensors.jit.reach import Reach
 
 Attributes = dict[str, list[Any]]
 
 _PYTORCHS_OWN = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"}
 _SCALARS = int, float, bool, str
+_CONTAINERS = dict, list, tuple, set, deque
+_NO_RECORDS = torch.nn.Module, torch.Tensor, type, *_SCALARS, *_CONTAINERS
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is an object that the model may keep values in. A logger, for one, is shared with other code."""
+    package = type(value).__module__.partition(".")[0]
+    is_own = package not in sys.stdlib_module_names and package not in ("torch", "numpy", "cubepy")
+    return isinstance(value, SimpleNamespace) or (is_own and not isinstance(value, _NO_RECORDS))
 
 
 def _inside(value: Any, containers: dict[int, Any]) -> Iterator[Any]:
     """What it holds at any depth. The containers on the way are noted."""
-    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        value = value if isinstance(value, torch.nn.Module) else getattr(value, "__dict__", value)
-    if not isinstance(value, dict | list | tuple | set | deque):
+    if _is_record(value):
+        value = getattr(value, "__dict__", value)
+    if not isinstance(value, _CONTAINERS) or id(value) in containers:
         yield value
-    elif id(value) not in containers:
+    else:
         containers[id(value)] = value
         for item in _items(value):
             yield from _inside(item, containers)
@@ -36,24 +47,36 @@ def _items(container: Any) -> list[Any]:
 
 
 def attributes(module: Any) -> Attributes:
-    """By name, what each holds."""
+    """By name, what each holds. What several share, such as a configuration, is listed once."""
+    containers: dict[int, Any] = {}
     return {
-        f"{prefix}.{name}".lstrip("."): list(_inside(value, {}))
+        f"{prefix}.{name}".lstrip("."): list(_inside(value, containers))
         for prefix, owner in module.named_modules()
         for name, value in (vars(owner) | owner._parameters | owner._buffers).items()
         if name not in _PYTORCHS_OWN
     }
 
 
+def surroundings(module: Any) -> Guards:
+    """On the other state that its code can reach: globals, closures, class attributes, slots and arrays."""
+    modules = list(module.modules())
+    held = (x for x in _inside([vars(each) for each in modules], {}) if not isinstance(x, torch.Tensor))
+    # Tracing swaps the modules' own weights, which a guard would take for a change.
+    guards = Reach(None, [*map(type, modules), *held], skipped=modules).finish()
+    guards.generators = []  # a trace keeps the numbers that it drew
+    return guards
+
+
 @contextlib.contextmanager
-def restoring(module: Any) -> Iterator[None]:
-    """Undoes what the block does to its attributes."""
+def restoring(module: Any, guards: Guards) -> Iterator[None]:
+    """Undoes what the block does to its attributes and its surroundings."""
     containers: dict[int, Any] = {}
     list(_inside([vars(each) for each in module.modules()], containers))
     saved = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers.values()]
     try:
         yield
     finally:
+        guards.restore()
         for each, was in saved:
             if list(map(id, _items(each))) != list(map(id, _items(was))):
                 each.clear()

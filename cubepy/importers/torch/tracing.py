@@ -30,6 +30,7 @@ from cubepy.importers.torch.translation import WRAPPED, UserOps
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.tensors import trees
+from cubepy.tensors.jit.guards import Guards
 
 Modes = tuple[bool, ...]  # of each submodule
 
@@ -151,6 +152,7 @@ class Tracer:
         found: dict[str, Any] = {}
         symbols: list[Any] = []
         seen: list[hidden_state.Attributes] = []  # before and after each call
+        touched: set[str] = set()  # of its surroundings
 
         def call(tensors: list[Any]) -> list[Any]:
             _tell_sizes(tensors, dims)
@@ -161,13 +163,14 @@ class Tracer:
             self._asks_for_tracking |= assignments.asks_for_tracking
             outputs = assignments.finish(outputs)
             seen.append(hidden_state.attributes(self._module))
+            touched.update(guard.name for guard in guards.failed())
             return outputs
 
         def twice(both: list[Any]) -> list[Any]:
             return list(map(call, both))[1]
 
         def twice_forgetting(both: list[Any]) -> list[Any]:
-            with hidden_state.restoring(self._module):
+            with hidden_state.restoring(self._module, guards):
                 call(both[0])
             return call(both[1])
 
@@ -179,17 +182,19 @@ class Tracer:
 
         hints = [{axis: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for axis, dim in own.items()} for own in dims]
         with _lock, torch.inference_mode(False), torch.enable_grad(), shape_config.patch(backed_size_oblivious=True):
-            program = self._exported(setting, call, examples(), (hints,) if any(dims) else None)
+            guards = hidden_state.surroundings(self._module)
+            program = self._exported(setting, guards, call, examples(), (hints,) if any(dims) else None)
             _guard_squeezes(program.graph)
             found["fixed_at"] = _fixed_at(symbols)
             trace = dataclasses.replace(
                 exported.read(program, self._ops, True, self._originals.items()), arguments=arguments, **found
             )
-            if assigned := hidden_state.changed(*seen[-2:]):  # most often a cache, or a value to look at
-                real = self._exported(setting, twice, [examples(), examples()], None)
+            # Most often a cache, or a value to look at.
+            if assigned := hidden_state.changed(*seen[-2:]) or sorted(touched):
+                real = self._exported(setting, guards, twice, [examples(), examples()], None)
                 if counters := hidden_state.counters(*seen[-2:]):
                     raise hidden_state.refusal(counters)
-                as_graph = self._exported(setting, twice_forgetting, [examples(), examples()], None)
+                as_graph = self._exported(setting, guards, twice_forgetting, [examples(), examples()], None)
                 with warnings.catch_warnings(action="ignore"):
                     if not hidden_state.compute_the_same(real, as_graph):
                         raise hidden_state.refusal(assigned)
@@ -214,10 +219,10 @@ class Tracer:
                 raise UnsupportedTorchError(f"the model returns a {type(each).__name__}. Return a dict or a list.")
         return outputs, tree, tuple(changed)
 
-    def _exported(self, setting: Setting, call: Any, example: list[Any], sizes: Any) -> Any:
+    def _exported(self, setting: Setting, guards: Guards, call: Any, example: list[Any], sizes: Any) -> Any:
         def in_modes(tensors: list[Any]) -> Any:
             # Errors are explained in here too, or PyTorch would print the graph so far.
-            with self._explaining(), hidden_state.restoring(self._module), _unvalidated():
+            with self._explaining(), hidden_state.restoring(self._module, guards), _unvalidated():
                 self._set_modes(setting.modes)
                 return call(tensors)
 

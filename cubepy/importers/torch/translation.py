@@ -80,7 +80,7 @@ def translate(module: Any, ops: UserOps) -> Program:
         lines = [f"\n  {what}, in {_listed(users)}" for what, users in sorted(translator.unsupported.items())]
         raise UnsupportedTorchError(
             f"this model needs what cubepy lacks:{''.join(lines)}\n"
-            'To supply an op, pass ops={"namespace.name": function}.'
+            'To supply an op, pass ops={"namespace.name": function} to load_torch.'
         )
     return program
 

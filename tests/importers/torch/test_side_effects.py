@@ -3,6 +3,7 @@
 import copy
 import types
 
+import numpy as np
 import pytest
 
 import cubepy as cb
@@ -101,6 +102,44 @@ def test_state_that_a_graph_cannot_follow_is_refused(cpu):
     viewing = Of(lambda m, x: m.whole.add_(1)[0] + m.part, whole=(whole := torch.zeros(6)), part=whole[:3])
     with pytest.raises(UnsupportedTorchError, match="writes `whole`, which shares memory with `part`"):
         load_torch(viewing)(x)
+
+
+class Schedule:
+    step = 0
+
+
+class Slotted:
+    __slots__ = ("step",)
+
+    def __init__(self):
+        self.step = 0
+
+
+STEPS = [0]
+
+
+@pytest.mark.parametrize(
+    ("count", "name"),
+    [
+        (lambda m: setattr(m.plain, "step", m.plain.step + 1) or m.plain.step, "plain"),
+        (lambda m: setattr(m.slotted, "step", m.slotted.step + 1) or m.slotted.step, "step"),
+        (lambda m: setattr(Schedule, "step", Schedule.step + 1) or Schedule.step, "step"),
+        (lambda m: int(np.add(m.array, 1, out=m.array)[0]), "ndarray"),
+        (lambda m: STEPS.append(1) or len(STEPS), "STEPS"),
+    ],
+)
+def test_a_count_is_refused_wherever_it_is_kept(cpu, count, name):
+    model = Of(lambda m, x: x * count(m), plain=Schedule(), slotted=Slotted(), array=np.zeros(1))
+    with pytest.raises(UnsupportedTorchError, match=f"keeps state from call to call in `{name}`"):
+        load_torch(model, (torch.ones(1),))
+    assert (Schedule.step, STEPS, model.plain.step, model.slotted.step, model.array[0]) == (0, [0], 0, 0, 0)
+
+
+def test_a_cache_outside_the_model_is_no_state_and_keeps_nothing_of_the_trace(cpu):
+    tables = {}
+    model = Of(lambda m, x: x + tables.setdefault(len(x), torch.arange(len(x))))
+    assert load_torch(model, (x := torch.ones(3),))(x).tolist() == [1, 2, 3]
+    assert not tables
 
 
 def test_a_gradient_through_a_hook_raises(cpu):
