@@ -50,23 +50,40 @@ def gradcheck(
 
         gradients, flat_weights = grad(loss)([given[k].detach() for k in checked]), _joined(weights)
         epsilon = max(_EPSILON[x.dtype] for x in (*outputs, *(given[k] for k in checked)))
+        tolerance = 2 * epsilon ** (1 / 3) if rtol is None else rtol
+
+        def change(k: int, values: Any, nudge: Any) -> tuple[Any, float, float]:
+            """The steps as they were rounded, the change in the loss, and how much of that may be rounding."""
+            x = given[k]
+            sides = [tensor((values + s).reshape(x.shape), x.dtype, device=x.device) for s in (nudge, -nudge)]
+            above, below = (_joined(results({k: side})) * flat_weights for side in sides)
+            moved = above != below
+            unsure = np.abs(above[moved]).sum() if moved.any() else np.abs(above[np.isfinite(above)]).max(initial=0)
+            widths = np.where(nudge, np.subtract(*(_joined([side]) for side in sides)), 0)
+            return widths, (above[moved] - below[moved]).sum(), 4 * epsilon * unsure
+
         for k, gradient in zip(checked, gradients, strict=True):
-            x, values, found = given[k], _joined([given[k]]), _joined([gradient])
+            values, found, is_lost = _joined([given[k]]), _joined([gradient]), False
+            steps = step or epsilon ** (1 / 3) * np.maximum(1, np.abs(values))
+            peak = np.abs(found[np.isfinite(found)]).max(initial=0)
             for at in _sample(rng, found, samples):
-                nudge = np.where(np.arange(x.size) == at, step or epsilon ** (1 / 3) * max(1, abs(values[at])), 0)
-                sides = [tensor((values + s).reshape(x.shape), x.dtype, device=x.device) for s in (nudge, -nudge)]
-                width = np.subtract(*(_joined([side])[at] for side in sides))  # as it was rounded
-                above, below = (_joined(results({k: side})) * flat_weights for side in sides)
-                moved = above != below
-                expected = (above[moved] - below[moved]).sum() / width
-                noise = 4 * epsilon * np.abs(above[moved]).sum() / width
-                scale = max(abs(expected), np.abs(found[np.isfinite(found)]).max(initial=0) / 10)
-                if not abs(found[at] - expected) <= noise + scale * (2 * epsilon ** (1 / 3) if rtol is None else rtol):
-                    index = tuple(map(int, np.unravel_index(at, x.shape)))
+                widths, difference, noise = change(k, values, np.where(np.arange(values.size) == at, steps, 0))
+                expected, noise = difference / widths[at], noise / widths[at]
+                if not abs(found[at] - expected) <= noise + max(abs(expected), peak / 10) * tolerance:
+                    index = tuple(map(int, np.unravel_index(at, given[k].shape)))
                     raise GradientError(
                         f"the gradient of tensor argument {k} at {index} is {found[at]:.6g}, and finite differences "
-                        f"give {expected:.6g}. If the function has a kink or a jump within {width / 2:.2g} of "
+                        f"give {expected:.6g}. If the function has a kink or a jump within {widths[at] / 2:.2g} of "
                         f"{values[at]:.6g}, try other values or a smaller `step`."
+                    )
+                is_lost |= noise > peak / 10 > 0
+            if is_lost:  # in rounding, as one element of a large mean is. So all move uphill at once.
+                widths, difference, noise = change(k, values, np.where(found, np.copysign(steps, found), 0))
+                if not abs((foreseen := found @ widths) - difference) <= noise + abs(difference) * tolerance:
+                    raise GradientError(
+                        f"the gradient of tensor argument {k} foresees a change of {foreseen:.6g} when all its "
+                        f"elements move, and finite differences give {difference:.6g}. If the function has kinks or "
+                        "jumps, try a smaller `step`, or a smaller tensor."
                     )
     return True
 

@@ -390,6 +390,14 @@ def _(grad, result, x, slope):
     return grad * slope * x**2
 
 
+def test_gradcheck_tells_them_apart_in_a_large_mean(cpu, rng):
+    (x,) = tracked(rng.standard_normal((224, 224), np.float32))
+    assert cb.gradcheck(lambda x: (cubed(x, 3.0) + 9).mean(), x, samples=8)
+    assert cb.gradcheck(lambda x: abs(x).mean(), x, samples=8)
+    with pytest.raises(cb.CubeError, match="finite differences"):
+        cb.gradcheck(lambda x: (cubed(x, 3.1) + 9).mean(), x, samples=8)
+
+
 def test_gradcheck_tells_a_right_gradient_from_a_wrong_one(cpu, rng):
     (x,) = tracked(rng.standard_normal((10, 20), np.float32))
     assert cb.gradcheck(cubed, x, 3.0)
