@@ -96,8 +96,14 @@ def load(
     `weights` is "f32", "f16", "bf16", "int8" or "int4", and by default what the file holds. `context` is the most
     tokens of a prompt and its reply: by default 4,096, or what the model was trained for if that is less.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(
+            f"llm.load takes a name on the Hub, a folder or a GGUF file, not a {type(source).__name__}. "
+            "A model of `transformers` makes such a folder with `save_pretrained`."
+        )
     if weights is not None and weights not in WIDTHS:
-        raise ArgumentError(f"weights must be one of {', '.join(WIDTHS)}, or None for the file's own, not {weights!r}")
+        names = ", ".join(map(repr, WIDTHS))
+        raise ArgumentError(f"weights must be one of the strings {names}, or None for the file's own, not {weights!r}")
     if context is not None and not (isinstance(context, numbers.Integral) and context > 0):
         raise ArgumentError(f"context must be a count of tokens above 0, not {context!r}")
     name, place = os.fspath(source), cb.device(device)

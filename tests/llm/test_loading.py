@@ -120,7 +120,7 @@ def test_bad_arguments_are_refused(cpu, tmp_path):
 
     tiny.write_folder(tmp_path, huge, rope_scaling={"rope_type": "dynamic", "factor": 2})
     for options, message in (
-        ({"weights": "q4"}, "one of f32"),
+        ({"weights": "q4"}, "one of the strings 'f32'"),
         ({"context": 0}, "above 0"),
         ({"context": 129}, "at most 128"),
         ({"weights": "f16"}, 'lm_head.weight does not fit in f16. Pass weights="bf16"'),
@@ -128,6 +128,8 @@ def test_bad_arguments_are_refused(cpu, tmp_path):
         with pytest.raises(cb.CubeError, match=message):
             llm.load(tmp_path, **options)
     assert llm.load(tmp_path, weights="bf16").context == 128
+    with pytest.raises(cb.CubeError, match="a folder or a GGUF file, not a LanguageModel"):
+        llm.load(llm.load(tmp_path))
 
 
 def test_an_array_of_bf16_keeps_its_values(cpu, rng):
