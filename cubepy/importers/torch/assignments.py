@@ -1,4 +1,4 @@
-"""Follows what `torch.export` drops: assignments to buffers and to `.data`, and hooks on gradients."""
+"""Follows what `torch.export` drops: assignments to buffers and to `.data`, freezing, and hooks on gradients."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from cubepy.errors import UnsupportedTorchError
 from cubepy.importers.torch import hidden_state, marks, recurrent
 
 _TRACKING = torch.Tensor.requires_grad.__get__, torch.Tensor.grad_fn.__get__, torch.Tensor.is_leaf.__get__
+_FREEZING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__
 
 
 class _GradFn:
@@ -45,9 +46,11 @@ class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._names = {id(x): name for name, own in held.items() for x in own if isinstance(x, torch.Tensor)}
         self.asks_for_tracking = False  # whether the model looked at which tensors need gradients
         self.data: dict[int, tuple[Any, Any]] = {}  # by its id, a tensor and what now stands for it
+        self._frozen: set[int] = set()  # the parameters that the call itself has frozen
 
     def _current(self, value: Any) -> Any:
-        return self.data[id(value)][1] if id(value) in self.data else value
+        current = self.data[id(value)][1] if id(value) in self.data else value
+        return current.detach() if id(value) in self._frozen else current
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,7 +58,13 @@ class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if func == torch.Tensor.data.__set__:
             return self._set_data(*args)
-        if self.data:
+        if func in _FREEZING and isinstance(args[0], torch.nn.Parameter):
+            result = func(*args, **kwargs)
+            (self._frozen.discard if args[0].requires_grad else self._frozen.add)(id(args[0]))
+            return result
+        if kwargs.get("generator") is not None:
+            raise hidden_state.seeding_refusal()
+        if self.data or self._frozen:
             args, kwargs = pytree.tree_map(self._current, (args, kwargs))
         if func == torch.Tensor.data.__get__:
             return args[0].detach()

@@ -43,4 +43,4 @@ def _advice(part: Any, place: str) -> str:
         )
     if "site-packages" in place or "dist-packages" in place:
         return "That is a library's code, so choose settings that avoid this line, or replace that module."
-    return "Write that with torch.where or torch.cond."
+    return "Write that with torch.where or torch.cond, or leave it out if it is only a check."

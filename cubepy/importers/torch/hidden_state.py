@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any
+from types import FunctionType, SimpleNamespace
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from cubepy.errors import UnsupportedTorchError
-from cubepy.tensors.jit.guards import Guards
+from cubepy.tensors.jit.guards import Guard, Guards, cell_value
 from cubepy.tensors.jit.reach import Reach
 
 Attributes = dict[str, list[Any]]
@@ -46,25 +50,78 @@ def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
+def _snapshot(value: Any) -> Any:
+    return hash(value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
 def attributes(module: Any) -> Attributes:
     """By name, what each holds. What several share, such as a configuration, is listed once."""
     containers: dict[int, Any] = {}
     return {
-        f"{prefix}.{name}".lstrip("."): list(_inside(value, containers))
+        f"{prefix}.{name}".lstrip("."): list(map(_snapshot, _inside(value, containers)))
         for prefix, owner in module.named_modules()
         for name, value in (vars(owner) | owner._parameters | owner._buffers).items()
         if name not in _PYTORCHS_OWN
     }
 
 
-def surroundings(module: Any) -> Guards:
-    """On the other state that its code can reach: globals, closures, class attributes, slots and arrays."""
+def reach_of(module: Any) -> Reach:
+    """The other state that its code can get at: globals, closures, class attributes, slots and arrays."""
     modules = list(module.modules())
-    held = (x for x in _inside([vars(each) for each in modules], {}) if not isinstance(x, torch.Tensor))
+    held = [x for x in _inside([vars(each) for each in modules], {}) if not isinstance(x, torch.Tensor)]
+    cells = (cell for x in held if isinstance(x, FunctionType) for cell in x.__closure__ or ())  # a library's too
     # Tracing swaps the modules' own weights, which a guard would take for a change.
-    guards = Reach(None, [*map(type, modules), *held], skipped=modules).finish()
+    return Reach(None, [*map(type, modules), *held, *map(cell_value, cells)], skipped=modules)
+
+
+def surroundings(module: Any) -> Guards:
+    reach = reach_of(module)
+    caches = [each for each in reach.visited if isinstance(each, functools._lru_cache_wrapper)]
+    guards = reach.finish()
     guards.generators = []  # a trace keeps the numbers that it drew
+    guards.contents += map(_on_cache, caches)
     return guards
+
+
+def _on_cache(function: Any) -> Guard:
+    """It would keep the trace's fake tensors, and give them to the user's later calls."""
+
+    def misses() -> int:
+        return int(function.cache_info().misses)
+
+    return Guard(function.__name__, misses, lambda _: function.cache_clear(), misses())
+
+
+@contextlib.contextmanager
+def tripwires(module: Any) -> Iterator[None]:
+    """Refuses what leaves no trace in a graph: advancing an iterator, and seeding. It is for within `restoring`."""
+
+    def tripping(name: str) -> Iterator[NoReturn]:
+        yield from ()
+        raise refusal([name])
+
+    def manual_seed(seed: int) -> Any:
+        if threading.current_thread() is tracing:
+            raise seeding_refusal()
+        return real(seed)
+
+    for prefix, owner in module.named_modules():
+        for name in [name for name, value in vars(owner).items() if isinstance(value, Iterator)]:
+            if not isinstance(vars(owner)[name], io.IOBase):
+                vars(owner)[name] = tripping(f"{prefix}.{name}".lstrip("."))
+    real, tracing = torch.manual_seed, threading.current_thread()
+    torch.manual_seed = torch.random.manual_seed = manual_seed
+    try:
+        yield
+    finally:
+        torch.manual_seed = torch.random.manual_seed = real
+
+
+def seeding_refusal() -> UnsupportedTorchError:
+    return UnsupportedTorchError(
+        "the model seeds its own random numbers, and cubepy cannot draw the same ones. Draw them beforehand, and "
+        "keep them in a buffer or pass them in."
+    )
 
 
 @contextlib.contextmanager

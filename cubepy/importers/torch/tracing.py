@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import inspect
 import itertools
@@ -20,7 +19,7 @@ from torch.fx.experimental import _config as shape_config
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import CubeError, DTypeError, UnsupportedTorchError
-from cubepy.importers.torch import exported, hidden_state
+from cubepy.importers.torch import copying, exported, hidden_state
 from cubepy.importers.torch.assignments import Assignments
 from cubepy.importers.torch.custom_gradients import traced_backward
 from cubepy.importers.torch.dtypes import TORCH_DTYPES
@@ -30,7 +29,7 @@ from cubepy.importers.torch.translation import WRAPPED, UserOps
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.tensors import trees
-from cubepy.tensors.jit.guards import Guards
+from cubepy.tensors.jit.guards import Guard, Guards
 
 Modes = tuple[bool, ...]  # of each submodule
 
@@ -44,23 +43,6 @@ class Setting(NamedTuple):
 
 _TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
 _lock = threading.RLock()  # `torch.export` changes global state
-
-
-def _hollow_copy(module: Any) -> Any:
-    """With weights that are never written, and so take no memory. Tracing needs only their shapes."""
-    memo = {}
-    for each in (*module.parameters(), *module.buffers()):
-        hollow = torch.empty(each.shape, dtype=each.dtype)
-        memo[id(each)] = (
-            torch.nn.Parameter(hollow, each.requires_grad) if isinstance(each, torch.nn.Parameter) else hollow
-        )
-    for value in (value for each in module.modules() for value in vars(each).values()):
-        if isinstance(value, torch.Tensor) and id(value) not in memo:
-            memo[id(value)] = value.detach().cpu().clone()
-    try:
-        return copy.deepcopy(module, memo)
-    except (TypeError, RuntimeError, copy.Error):  # it holds such a thing as a lock or a file
-        return module
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -77,7 +59,8 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 class Tracer:
     def __init__(self, module: Any, ops: UserOps) -> None:
-        self._module, self._ops = _hollow_copy(module), ops
+        self._module, self._ops = copying.hollow_copy(module), ops
+        self._views = list(copying.weight_views(module))
         self._originals = weakref.WeakValueDictionary([*module.named_parameters(), *module.named_buffers()])
         self._modes: Modes = tuple(each.training for each in module.modules())
         self.parameters = tuple(name for name, _ in module.named_parameters())
@@ -152,7 +135,7 @@ class Tracer:
         found: dict[str, Any] = {}
         symbols: list[Any] = []
         seen: list[hidden_state.Attributes] = []  # before and after each call
-        touched: set[str] = set()  # of its surroundings
+        touched: list[Guard] = []  # of its surroundings
 
         def call(tensors: list[Any]) -> list[Any]:
             _tell_sizes(tensors, dims)
@@ -163,7 +146,7 @@ class Tracer:
             self._asks_for_tracking |= assignments.asks_for_tracking
             outputs = assignments.finish(outputs)
             seen.append(hidden_state.attributes(self._module))
-            touched.update(guard.name for guard in guards.failed())
+            touched.extend(guards.failed())
             return outputs
 
         def twice(both: list[Any]) -> list[Any]:
@@ -190,7 +173,9 @@ class Tracer:
                 exported.read(program, self._ops, True, self._originals.items()), arguments=arguments, **found
             )
             # Most often a cache, or a value to look at.
-            if assigned := hidden_state.changed(*seen[-2:]) or sorted(touched):
+            if assigned := hidden_state.changed(*seen[-2:]) or sorted({each.name for each in touched}):
+                if any(type(each.value) is bytes for each in touched):  # a graph's constant may be that very array
+                    raise hidden_state.refusal(assigned)
                 real = self._exported(setting, guards, twice, [examples(), examples()], None)
                 if counters := hidden_state.counters(*seen[-2:]):
                     raise hidden_state.refusal(counters)
@@ -224,9 +209,18 @@ class Tracer:
             # Errors are explained in here too, or PyTorch would print the graph so far.
             with self._explaining(), hidden_state.restoring(self._module, guards), _unvalidated():
                 self._set_modes(setting.modes)
-                return call(tensors)
+                for view in self._views:
+                    view.rebuild(self._module)
+                with hidden_state.tripwires(self._module):
+                    return call(tensors)
 
-        with self._explaining(), warnings.catch_warnings(action="ignore"), traced_backward(), self._tracking(setting):
+        with (
+            self._explaining(),
+            warnings.catch_warnings(action="ignore"),
+            traced_backward(),
+            self._tracking(setting),
+            hidden_state.restoring(self._module, guards),  # PyTorch leaves it with copies of its lists and dicts
+        ):
             return torch.export.export(_Flat(self._module, in_modes), (example,), dynamic_shapes=sizes, strict=False)
 
     @contextlib.contextmanager

@@ -110,6 +110,11 @@ class Reach:
     def erratic(self) -> str:
         return self._erratic or next((self._seeded[name] for name in self._seeded if name in self._bare_calls), "")
 
+    @property
+    def visited(self) -> list[Any]:
+        """The objects that it has come to, until `finish`."""
+        return list(self._visited.values())
+
     def add(self, *roots: Any) -> None:
         self._waiting.extend((root, type(root).__name__, False) for root in roots)
         while self._waiting:

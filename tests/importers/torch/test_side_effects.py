@@ -1,6 +1,8 @@
 """What a model does besides computing its result: assignments, hooks, flags and its own `train`."""
 
 import copy
+import functools
+import itertools
 import types
 
 import numpy as np
@@ -115,7 +117,7 @@ class Slotted:
         self.step = 0
 
 
-STEPS = [0]
+STEPS, TOTAL = [0], np.zeros(1)
 
 
 @pytest.mark.parametrize(
@@ -124,12 +126,15 @@ STEPS = [0]
         (lambda m: setattr(m.plain, "step", m.plain.step + 1) or m.plain.step, "plain"),
         (lambda m: setattr(m.slotted, "step", m.slotted.step + 1) or m.slotted.step, "step"),
         (lambda m: setattr(Schedule, "step", Schedule.step + 1) or Schedule.step, "step"),
-        (lambda m: int(np.add(m.array, 1, out=m.array)[0]), "ndarray"),
+        (lambda m: int(np.add(m.array, 1, out=m.array)[0]), "array"),
+        (lambda m: torch.tensor(np.add(TOTAL, 1, out=TOTAL)), "TOTAL"),
+        (lambda m: next(m.turns), "turns"),
         (lambda m: STEPS.append(1) or len(STEPS), "STEPS"),
     ],
 )
 def test_a_count_is_refused_wherever_it_is_kept(cpu, count, name):
     model = Of(lambda m, x: x * count(m), plain=Schedule(), slotted=Slotted(), array=np.zeros(1))
+    model.turns = itertools.cycle([1, 2])
     with pytest.raises(UnsupportedTorchError, match=f"keeps state from call to call in `{name}`"):
         load_torch(model, (torch.ones(1),))
     assert (Schedule.step, STEPS, model.plain.step, model.slotted.step, model.array[0]) == (0, [0], 0, 0, 0)
@@ -140,6 +145,67 @@ def test_a_cache_outside_the_model_is_no_state_and_keeps_nothing_of_the_trace(cp
     model = Of(lambda m, x: x + tables.setdefault(len(x), torch.arange(len(x))))
     assert load_torch(model, (x := torch.ones(3),))(x).tolist() == [1, 2, 3]
     assert not tables
+
+
+def test_an_lru_cache_keeps_nothing_of_the_trace(cpu):
+    table = functools.cache(lambda length: torch.arange(length))
+    model = Of(lambda m, x: x + table(len(x)))
+    assert load_torch(model, (x := torch.ones(3),))(x).tolist() == model(x).tolist() == [1, 2, 3]
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+def with_lambdas(model):
+    model.norm, model.features = torch.nn.BatchNorm1d(3), {}
+    model.block = lambda x: model.norm(x) * (1 + model.training)
+    model.layer.register_forward_hook(lambda *call: model.features.update(layer=call[2]))
+
+
+def with_a_shared_dict(model):
+    model.block, model.features = torch.nn.BatchNorm1d(3), (features := {})
+    model.layer.register_forward_hook(lambda *call: features.update(layer=call[2]))
+
+
+def with_views_of_a_weight(model):
+    model.block, model.features, model.settings = torch.nn.Identity(), {}, Settings(scale=2)
+    model.turned, model.row = model.layer.weight.t(), model.layer.weight.detach()[1]
+    model.function = lambda m, x: m.layer(x) @ m.turned * m.row * m.settings.scale
+
+
+def with_freezing(model):
+    def function(m, x):
+        frozen = m.layer.requires_grad_(False)(x)
+        m.layer.weight.requires_grad = m.layer.bias.requires_grad = True
+        return frozen * m.layer(x)
+
+    model.function = function
+
+
+@pytest.mark.parametrize("equip", [with_lambdas, with_a_shared_dict, with_views_of_a_weight, with_freezing])
+def test_research_code_trains_and_evaluates_as_in_pytorch(cpu, equip):
+    def made():
+        equip(model := model_of(lambda m, x: m.block(m.layer(x).sin()) + sum(m.features.values())))
+        return model
+
+    given, model, x = made(), made(), torch.randn(5, 3)
+    net = load_torch(given, (x,))
+    assert_close(cb.tensor(given(x).detach()), made()(x))  # importing leaves it working
+    ours, theirs = cb.nn.optim.SGD(net.parameters(), lr=0.1), torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        ours.step((net(x) ** 2).mean().backward())
+        theirs.zero_grad(), (model(x) ** 2).mean().backward(), theirs.step()
+    assert_close(net.eval()(x), model.eval()(x))
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [lambda: torch.manual_seed(1) and torch.randn(3), lambda: torch.randn(3, generator=torch.Generator())],
+)
+def test_a_model_that_seeds_its_own_numbers_is_refused(cpu, noise):
+    with pytest.raises(UnsupportedTorchError, match="seeds its own random numbers"):
+        load_torch(Of(lambda m, x: x + noise()), (torch.ones(3),))
 
 
 def test_a_gradient_through_a_hook_raises(cpu):
