@@ -1,6 +1,7 @@
 """Packed weights in layers: GGUF's formats against the `gguf` package, ours, and a user's own."""
 
 import copy
+import math
 
 import gguf
 import numpy as np
@@ -128,6 +129,20 @@ CUBIC = nn.WeightFormat(
 )
 
 
+@cb.func
+def _looked_up(code, scale):
+    return (-1.0, -0.3, 0.3, 1.0)[int(code)] * (scale if scale > 0 else math.exp(scale))
+
+
+def test_a_formats_helper_is_in_the_kernel_language_on_every_device(library_device, rng):
+    codes, scales, x = rng.integers(0, 4, (5, 64)), rng.standard_normal((5, 2)), rng.standard_normal((2, 64))
+    book = nn.WeightFormat("book", (nn.WeightField(2), nn.WeightField(cb.f32, 32)), _looked_up)
+    layer = nn.Linear.from_pretrained(nn.PackedWeight(book, [codes, scales], codes.shape))
+    weight = np.array([-1, -0.3, 0.3, 1])[codes] * np.where(scales > 0, scales, np.exp(scales)).repeat(32, 1)
+    for call in (layer, cb.jit(layer)):
+        np.testing.assert_allclose(call(cb.tensor(x)).numpy(), x @ weight.T, atol=1e-4)
+
+
 @pytest.mark.parametrize("depth", [64, pytest.param(13, marks=pytest.mark.slow)])
 def test_a_users_own_format(library_device, rng, depth):
     codes, scales = rng.integers(-2, 2, (9, depth)), rng.integers(-99, 99, (9, -(-depth // 4))) / 64
@@ -172,6 +187,7 @@ def _write_in_place():
         (lambda: nn.PackedWeight(CUBIC, [[[1]], [1], [[0]]], (1, 1)), r"field 1 of cubic must have shape \(1, 1\)"),
         (lambda: nn.WeightField(3), "1, 2, 4 or 8 bits"),
         (lambda: nn.WeightFormat("plain", CUBIC.fields, max), "decorated with @cb.func"),
+        (lambda: nn.WeightFormat("short", CUBIC.fields[:2], _cubed), "`_cubed` must take the 2 fields of short"),
         (_write_in_place, "cannot be written in place"),
     ],
 )

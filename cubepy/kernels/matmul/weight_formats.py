@@ -43,7 +43,7 @@ class WeightField:
 class WeightFormat:
     """How a weight is stored. `unpack` is a `@cb.func` that gives it from an f32 for each field.
 
-    Every matmul, convolution and look-up can read one. On `cpu` the function is called with NumPy arrays.
+    Every matmul, convolution and look-up can read one.
     """
 
     name: str
@@ -57,6 +57,12 @@ class WeightFormat:
         vars(self).update(fields=fields)
         if not isinstance(self.unpack, Function):
             raise ArgumentError(f"a format is unpacked by a function decorated with @cb.func, not by {self.unpack!r}")
+        try:
+            self.unpack._signature.bind(*fields)
+        except TypeError as error:
+            raise ArgumentError(
+                f"`{self.unpack._name}` must take the {len(fields)} fields of {self.name}: {error}"
+            ) from None
 
 
 @func

@@ -65,6 +65,7 @@ class PackedWeight(Module, StoredWeight):
         cls, data: Any, format: str, shape: Sequence[int], *, dtype: DType = None, device: Device | str | None = None
     ) -> Self:
         """From the bytes of a GGUF file's matrix. `shape` is in NumPy's order, which is the file's reversed."""
+        format = getattr(format, "name", format)  # as the `gguf` package has it
         if not isinstance(format, str) or format not in gguf.FORMATS:
             raise ArgumentError(f"cubepy reads GGUF's {', '.join(gguf.FORMATS)}, and not the format {format!r}")
         form, block, size, fields_of = gguf.FORMATS[format]

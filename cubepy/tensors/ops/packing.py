@@ -13,6 +13,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,7 @@ UNPACK = Unpacking(
     gradient=None,
     launch=unpack,
 )
+_UNPACK_BY_KERNEL = replace(UNPACK, numpy=None)  # a user's helper is in the kernel language, and may not take arrays
 
 
 def _require_arrays(arrays: Sequence[Tensor], rows: int, packing: Packing) -> None:
@@ -113,6 +115,7 @@ def _require_arrays(arrays: Sequence[Tensor], rows: int, packing: Packing) -> No
 
 
 def _matrix(arrays: Sequence[Tensor], packing: Packing) -> Tensor:
+    primitive = UNPACK if packing.format.unpack._is_library else _UNPACK_BY_KERNEL
     cuts, queue = splitting.row_cuts(arrays), arrays[0]._node.queue
     if queue.runs_numpy:  # where the values are stored, and must fit too
         step = queue.limits.max_array_bytes // max(1, packing.depth * packing.dtype.size)
@@ -122,11 +125,11 @@ def _matrix(arrays: Sequence[Tensor], packing: Packing) -> Tensor:
         return splitting.stacked([_matrix(part, packing) for part in parts])
     first, *others = nodes = [x._node for x in arrays]
     if not queue.runs_numpy or any(node.buffer is None for node in nodes):
-        return apply(UNPACK, arrays, packing)
+        return apply(primitive, arrays, packing)
     # NumPy cannot multiply packed weights, and to unpack takes longer than the product. So `cpu` keeps the values.
     key = packing, *map(weakref.ref, others)
     if first.unpacked is None or first.unpacked[0] != key:
-        first.unpacked = key, apply(UNPACK, arrays, packing)._node
+        first.unpacked = key, apply(primitive, arrays, packing)._node
     return Tensor._of(first.unpacked[1])
 
 

@@ -149,13 +149,14 @@ def run_on_host(queue: Queue, roots: list[Node], capture: Capture | None) -> Non
 def _capture_numpy(queue: Queue, roots: list[Node], capture: Capture) -> None:
     """Kernels are dispatches of their own, so that their faults are known apart."""
     _run_updates(queue, _update_steps(roots, *in_order(roots)), capture)
+    unpacking = [node for node in in_order(roots)[0] if isinstance(node.primitive, Unpacking)]
     for node in filter(_is_kernel, in_order(roots)[0]):
         _capture_graph(queue, node.sources, capture)
         capture.label = node.primitive.name  # type: ignore[union-attr]
         with proving():
             node.settle(_launched(node, [source.buffer for source in node.sources]))
     # So is unpacking, which is then folded: NumPy multiplies only what is unpacked.
-    for node in [node for node in in_order(roots)[0] if isinstance(node.primitive, Unpacking)]:
+    for node in unpacking:
         _capture_graph(queue, [node], capture)
         capture.unpacked.add(node.buffer.number)  # type: ignore[union-attr]
     _capture_graph(queue, roots, capture)
