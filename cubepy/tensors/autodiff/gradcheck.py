@@ -68,6 +68,10 @@ def gradcheck(
             peak = np.abs(found[np.isfinite(found)]).max(initial=0)
             for at in _sample(rng, found, samples):
                 widths, difference, noise = change(k, values, np.where(np.arange(values.size) == at, steps, 0))
+                if not widths[at]:
+                    raise ArgumentError(
+                        f"a step of {step:g} is lost when it is added to {values[at]:.6g}. Use a larger one."
+                    )
                 expected, noise = difference / widths[at], noise / widths[at]
                 if not abs(found[at] - expected) <= noise + max(abs(expected), peak / 10) * tolerance:
                     index = tuple(map(int, np.unravel_index(at, given[k].shape)))
@@ -76,9 +80,10 @@ def gradcheck(
                         f"give {expected:.6g}. If the function has a kink or a jump within {widths[at] / 2:.2g} of "
                         f"{values[at]:.6g}, try other values or a smaller `step`."
                     )
-                is_lost |= noise > peak / 10 > 0
+                is_lost |= noise > peak / 10
             if is_lost:  # in rounding, as one element of a large mean is. So all move uphill at once.
-                widths, difference, noise = change(k, values, np.where(found, np.copysign(steps, found), 0))
+                signs = np.where(found, found, rng.standard_normal(found.size))
+                widths, difference, noise = change(k, values, np.copysign(steps, signs))
                 if not abs((foreseen := found @ widths) - difference) <= noise + abs(difference) * tolerance:
                     raise GradientError(
                         f"the gradient of tensor argument {k} foresees a change of {foreseen:.6g} when all its "

@@ -394,8 +394,11 @@ def test_gradcheck_tells_them_apart_in_a_large_mean(cpu, rng):
     (x,) = tracked(rng.standard_normal((224, 224), np.float32))
     assert cb.gradcheck(lambda x: (cubed(x, 3.0) + 9).mean(), x, samples=8)
     assert cb.gradcheck(lambda x: abs(x).mean(), x, samples=8)
-    with pytest.raises(cb.CubeError, match="finite differences"):
-        cb.gradcheck(lambda x: (cubed(x, 3.1) + 9).mean(), x, samples=8)
+    for slope in (3.1, 0.0):
+        with pytest.raises(cb.GradientError, match="finite differences"):
+            cb.gradcheck(lambda x, slope: (cubed(x, slope) + 9).mean(), x, slope, samples=8)
+    with pytest.raises(cb.ArgumentError, match="Use a larger one"):
+        cb.gradcheck(cb.sin, x, step=1e-12)
 
 
 def test_gradcheck_tells_a_right_gradient_from_a_wrong_one(cpu, rng):
