@@ -11,6 +11,8 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+import cubepy as cb
+from cubepy import nn
 from cubepy.errors import ArgumentError, ContextFullError, CubeError, ModelError
 from cubepy.llm.conversation import Conversation, Step
 from cubepy.llm.sampling import NOT_FINITE, Sampling
@@ -174,8 +176,9 @@ class TextGenerator:
         """
         settings = np.array([[[*dataclasses.astuple(sampling), 0]] * len(rows)] * _MAX_BURST, np.float32)
         # A row's numbers depend only on the seed and its place, so the first row of a batch writes what it would alone.
-        chances = np.random.default_rng(seed).spawn(len(rows))
-        number, burst = 0, 1
+        entropy = cb.randint(4, high=2**30, device="cpu").numpy() if seed is None else seed
+        chances = np.random.default_rng(entropy).spawn(len(rows))
+        number, burst, drawn = 0, 1, 0
         while number != max_tokens:
             if (room := self.context + 1 - max(map(len, rows))) < 1:
                 raise ContextFullError(
@@ -184,7 +187,10 @@ class TextGenerator:
                 )
             while burst > (room if max_tokens is None else min(room, max_tokens - number)):
                 burst //= 2  # each length is a kernel to compile
-            settings[:burst, :, -1] = np.transpose([each.random(burst, np.float32) for each in chances])
+            if burst > drawn:  # some may be left from steps that were dropped
+                settings[drawn:burst, :, -1] = np.transpose(
+                    [each.random(burst - drawn, np.float32) for each in chances]
+                )
             with self._progress.lock:
                 conversation = self._conversation(len(rows), is_new_call=number == 0)
                 usage.cached_tokens += sum(conversation.reusable(rows)) if number == 0 else 0
@@ -194,12 +200,16 @@ class TextGenerator:
                 except CubeError:  # a fault would stay with the cache, and be raised again
                     self._progress.conversation = None
                     raise
-            number += burst
-            if (seconds := time.perf_counter() - started) > _BURST_SECONDS:
-                burst = max(burst // 2, 1)
+            seconds, revision, used = time.perf_counter() - started, nn.revision(), 0
+            # Once the caller writes anything, which may be a weight, the steps that ran ahead are out of date.
+            while used < burst and (not used or nn.revision() == revision):
+                yield steps[used]
+                used += 1
+            number, drawn, settings = number + used, max(drawn, burst) - used, np.roll(settings, -used, axis=0)
+            if seconds > _BURST_SECONDS or used < burst:
+                burst = max(used // 2, 1)
             elif 2 * seconds < _BURST_SECONDS and conversation.step.is_queued:
                 burst = min(2 * burst, _MAX_BURST)
-            yield from steps
 
 
 def _as_text(steps: Iterator[list[int | None]], streams: list[TextStream]) -> Iterator[list[str]]:

@@ -23,7 +23,7 @@ from cubepy.nn.stored import StoredWeight, WeightRead, as_stored, reading
 from cubepy.runtime.device import Device
 from cubepy.tensors import Tensor
 from cubepy.tensors.autodiff.backward import Vertex
-from cubepy.tensors.handle import active_mode
+from cubepy.tensors.handle import active_mode, changes
 from cubepy.tensors.jit.functionalization import read_setting, write_setting
 from cubepy.tensors.jit.guards import Watched, edits
 from cubepy.tensors.ops.creation import Where, as_numbers, tensor
@@ -459,11 +459,14 @@ class Module(Watched):
         return f"{type(self).__name__}({self.extra_repr()}{lines}{chr(10) * bool(lines)})"
 
 
-def revision(module: Module) -> object:
+def revision(module: Module | None = None) -> object:
     """A token that equals a later one only if the module's weights, layers, settings and mode are still the same.
 
-    Keep it beside what was computed with the module, such as a key-value cache. It holds no weights alive.
+    Keep it beside what was computed with the module, such as a key-value cache. It holds no weights alive. With
+    no module it costs next to nothing, and any write to any tensor or module changes it.
     """
+    if module is None:
+        return edits.mark, changes.mark
     items = [item for _, item in module._walk()]
     return edits.mark, [item.training if isinstance(item, Module) else weakref.ref(item._node) for item in items]
 

@@ -144,6 +144,20 @@ def test_bursts_change_no_token_of_a_conversation(model, monkeypatch, seed):
     assert converse(model) == expected
 
 
+def test_a_weight_that_changes_within_a_burst_counts_from_the_next_token(model, monkeypatch):
+    def steered():
+        found = []
+        for (token,) in model.generate_tokens([[5, 6]], max_tokens=60, seed=0, stop=()):
+            found.append(token)
+            if len(found) in (9, 10, 28, 41):
+                model.lm_head.weight[...] *= -1
+        return found
+
+    expected = steered()
+    in_bursts(monkeypatch)
+    assert steered() == expected
+
+
 def test_logits_that_turn_nan_within_a_burst_end_the_reply_there(model, monkeypatch):
     reply, found = written(model, [5, 6], 12, temperature=1, seed=0), []
     in_bursts(monkeypatch)
@@ -195,6 +209,8 @@ def test_a_reply_ends_at_the_models_end_token(cpu, tmp_path):
 def test_a_seed_repeats_a_reply(model):
     first, again, other = (written(model, [5, 6], 10, temperature=1, top_p=0.9, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
+    first, again, other = (cb.seed(seed) or written(model, [5, 6], 10, temperature=1) for seed in (1, 1, 2))
+    assert first == again != other != written(model, [5, 6], 10, temperature=1)
 
 
 def test_a_full_context_is_an_error_after_all_that_fits(model):
