@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
 import threading
 import time
@@ -174,11 +175,7 @@ class TextGenerator:
 
         A GPU idles while its token is read and the next step is sent, so quick steps are sent in bursts.
         """
-        settings = np.array([[[*dataclasses.astuple(sampling), 0]] * len(rows)] * _MAX_BURST, np.float32)
-        # A row's numbers depend only on the seed and its place, so the first row of a batch writes what it would alone.
-        entropy = cb.randint(4, high=2**30, device="cpu").numpy() if seed is None else seed
-        chances = np.random.default_rng(entropy).spawn(len(rows))
-        number, burst, drawn = 0, 1, 0
+        number, burst, settings, further_settings = 0, 1, list[Any](), _settings(sampling, seed, len(rows))
         while number != max_tokens:
             if (room := self.context + 1 - max(map(len, rows))) < 1:
                 raise ContextFullError(
@@ -187,10 +184,7 @@ class TextGenerator:
                 )
             while burst > (room if max_tokens is None else min(room, max_tokens - number)):
                 burst //= 2  # each length is a kernel to compile
-            if burst > drawn:  # some may be left from steps that were dropped
-                settings[drawn:burst, :, -1] = np.transpose(
-                    [each.random(burst - drawn, np.float32) for each in chances]
-                )
+            settings += itertools.islice(further_settings, max(burst - len(settings), 0))
             with self._progress.lock:
                 conversation = self._conversation(len(rows), is_new_call=number == 0)
                 usage.cached_tokens += sum(conversation.reusable(rows)) if number == 0 else 0
@@ -205,11 +199,20 @@ class TextGenerator:
             while used < burst and (not used or nn.revision() == revision):
                 yield steps[used]
                 used += 1
-            number, drawn, settings = number + used, max(drawn, burst) - used, np.roll(settings, -used, axis=0)
+            number, settings = number + used, settings[used:]
             if seconds > _BURST_SECONDS or used < burst:
                 burst = max(used // 2, 1)
             elif 2 * seconds < _BURST_SECONDS and conversation.step.is_queued:
                 burst = min(2 * burst, _MAX_BURST)
+
+
+def _settings(sampling: Sampling, seed: int | None, batch: int) -> Iterator[Any]:
+    """Those of each step, with its random numbers."""
+    entropy = cb.randint(4, high=2**30, device="cpu").numpy() if seed is None else seed
+    # A row's numbers depend only on the seed and its place, so the first row of a batch writes what it would alone.
+    chances, fields = np.random.default_rng(entropy).spawn(batch), dataclasses.astuple(sampling)
+    while True:
+        yield np.array([[*fields, each.random(dtype=np.float32)] for each in chances], np.float32)
 
 
 def _as_text(steps: Iterator[list[int | None]], streams: list[TextStream]) -> Iterator[list[str]]:
