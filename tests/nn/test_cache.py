@@ -168,6 +168,14 @@ def test_each_row_has_its_own_position(either, torch, rng, wrap):
     assert cache.position.tolist() == [8, 3]
 
 
+@pytest.mark.parametrize("rows", [(0, 2), range(0, 3, 2), {0, 2}, (), (1,)])
+def test_reset_takes_any_collection_of_rows(cpu, rows):
+    cache = nn.KeyValueCache(3, 1, 4, 4, ragged=True)
+    cache.append(cb.ones((3, 1, 2, 4)), cb.ones((3, 1, 2, 4)))
+    cache.reset(rows)
+    assert cache.position.tolist() == [0 if row in rows else 2 for row in range(3)]
+
+
 def decoders(torch):
     def make(nn):
         return nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 7, dropout=0.0, batch_first=True), 2)

@@ -114,7 +114,7 @@ class KeyValueCache:
         if rows is not None:
             if not self.position.ndim:
                 raise ArgumentError("this cache's rows share one position. To reset some, make it with ragged=True.")
-            self.position[rows] = 0
+            self.position[list(rows) if isinstance(rows, tuple | range | set) else rows] = 0
             return
         self.keys._assign(abandoned(self.keys))
         self.values._assign(abandoned(self.values))
