@@ -215,6 +215,16 @@ def test_a_forward_pass_is_not_repeated_on_a_closure_that_has_changed(cpu, how, 
     assert torch.autograd.grad(late, x)[0][0] == (8 if within == "cond" else 16)
 
 
+def test_a_tied_weight_has_all_its_names_and_stays_one(cpu):
+    own = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    twin = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    own[1].weight, twin[1].weight = own[0].weight, twin[0].weight
+    layer, x = cb.to_torch(own), torch.randn(3, 4)
+    assert list(layer.state_dict()) == list(own.state_dict())
+    layer.load_state_dict(twin.state_dict())
+    assert_close(gradients(layer, layer(x)), gradients(twin, twin(x)))
+
+
 def test_a_layer_can_be_pickled(cpu):
     layer = pickle.loads(pickle.dumps(cb.to_torch(nn.ReLU())))
     gc.collect()

@@ -62,19 +62,21 @@ class Layer(Part):
         self._enrol()
         self._parts = tuple(tuple(name.split(".")) if name else () for name in self._wrapped.modules)
         made = {id(module): Part(self._wrapped, name) for name, module in self._wrapped.modules.items() if name}
-        for name, item in function._walk() if isinstance(function, Module) else ():
+        named = list(function._walk()) if isinstance(function, Module) else []
+        for name, item in named:
             if id(item) in made:  # one that has several names stays one
                 owner, last = self._owner(name)
                 owner._modules[last] = made[id(item)]
         self._paths = tuple(tuple(name.split(".")) for name in self._wrapped.weights)
         saved = function.state_dict() if isinstance(function, Module) else {}
-        for name, weight in self._wrapped.weights.items():
-            owner, last = self._owner(name)
-            value = downloaded(weight, returned_dtype(weight.dtype)).clone()  # in PyTorch's own memory
-            if isinstance(weight, Parameter):
-                owner.register_parameter(last, torch.nn.Parameter(value, weight.requires_grad))
-            else:
-                owner.register_buffer(last, value, persistent=name in saved)
+        copies = {id(weight): _copied(weight) for weight in self._wrapped.weights.values()}
+        for name, item in named:  # a tied weight stays one too
+            if id(item) in copies:
+                owner, last = self._owner(name)
+                if isinstance(item, Parameter):
+                    owner.register_parameter(last, copies[id(item)])
+                else:
+                    owner.register_buffer(last, copies[id(item)], persistent=name in saved)
 
     def _enrol(self) -> None:
         self._key = uuid.uuid4().hex
@@ -101,6 +103,11 @@ class Layer(Part):
 
     def extra_repr(self) -> str:
         return self._wrapped.name
+
+
+def _copied(weight: Tensor) -> Any:
+    value = downloaded(weight, returned_dtype(weight.dtype)).clone()  # in PyTorch's own memory
+    return torch.nn.Parameter(value, weight.requires_grad) if isinstance(weight, Parameter) else value
 
 
 def _plain(value: Any) -> Any:
