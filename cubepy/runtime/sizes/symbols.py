@@ -10,10 +10,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import math
 import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -34,6 +36,7 @@ planning: contextvars.ContextVar[Symbols | None] = contextvars.ContextVar("cubep
 
 _PUBLIC_MODULES = ("cubepy", "cubepy.nn", "cubepy.nn.functional")
 _FIXED = "leave that axis out of dynamic_shapes."
+_SURE_IN_F64 = 1 << 52  # below which a double holds an integer with a bit to spare
 
 
 class Symbols(Algebra):
@@ -187,13 +190,27 @@ def _dividing(is_remainder: bool) -> Any:
     return combine
 
 
+def _comparable(left: Any, right: Any) -> tuple[Any, Any]:
+    """Two numbers that compare as these do in Python, and of which neither is a `Real`."""
+    first, second = _rounded_once(left), _rounded_once(right)
+    if first and _is_exact(first) and isinstance(right, int | float):
+        return (first[0] if first[1] > 0 else -first[0]), right * abs(first[1])
+    if first and second:
+        (a, b), (c, d) = first, second
+        if magnitude(a * d) + magnitude(c * b) < _SURE_IN_F64:  # then unequal fractions round to unequal doubles
+            if b * d == 0:
+                raise ZeroDivisionError("division by zero")
+            return (a * d, c * b) if b * d > 0 else (c * b, a * d)
+    _refuse(left if type(left) is Real else right, "compared as a float", "Compare integers, as in `size * 3 > 10`")
+
+
 def _comparison(function: Callable[[Any, Any], bool]) -> Any:
     def compare(self: Any, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
         left, right = current(self), current(other)
         if Real in (type(left), type(right)):
-            _refuse(left if type(left) is Real else right, "compared as a float", "Compare integers, as with `//`")
+            return function(*_comparable(left, right))
         if type(left) is not Size:
             return function(left, right)
         if not isinstance(right, INTEGERS):  # all integers on one side of it compare alike
@@ -365,16 +382,10 @@ class Real(_Number):
 
     def _ratio(self) -> tuple[Any, Any]:
         """Two integers whose quotient rounds as the float does."""
-        left, right = self.operands
-        if self.function is operator.mul and type(right) is Size:
-            left, right = right, left
-        if self.function is operator.truediv and all(isinstance(x, INTEGERS) for x in self.operands):
-            return left, right
-        if type(left) is Size and isinstance(right, float) and self.function in (operator.mul, operator.truediv):
-            top, bottom = right.as_integer_ratio()
-            if max(abs(top), bottom) < 1 << 20:
-                return (left * top, bottom) if self.function is operator.mul else (left * bottom, top)
-        _refuse(self, "rounded as Python rounds it", "Use integers, as in `size * 3 // 10`")
+        if (value := current(self)) is not self:
+            return value.as_integer_ratio()  # type: ignore[no-any-return]
+        advice = "Use integers, as in `size * 3 // 10`"
+        return _rounded_once(self) or _refuse(self, "rounded as Python rounds it", advice)
 
     def __floor__(self) -> Any:
         top, bottom = self._ratio()
@@ -389,6 +400,9 @@ class Real(_Number):
     def __ceil__(self) -> Any:
         top, bottom = self._ratio()
         return -(-top // bottom)
+
+    def __trunc__(self) -> Any:
+        return maximum(math.floor(self), 0) + minimum(math.ceil(self), 0)
 
     def __repr__(self) -> str:
         signs = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**", "floordiv": "//", "mod": "%"}
@@ -422,6 +436,26 @@ def as_fraction(x: Any, of_number: Callable[[Any], tuple[Any, Any] | None]) -> t
     return x.function(a * d, c * b), b * d
 
 
+def as_decimal(number: Any) -> tuple[Any, Any] | None:
+    """As 3 and 10 for 0.3."""
+    if isinstance(number, INTEGERS):
+        return as_size(number), 1
+    near = Fraction(float(number) if math.isfinite(number) else 0).limit_denominator(1 << 20)
+    return near.as_integer_ratio() if float(near) == float(number) else None
+
+
+def _rounded_once(x: Any) -> tuple[Any, Any] | None:
+    """Two integers, if Python's float is the double nearest to their quotient. That of `size * 0.3` need not be."""
+    if type(x) is Real and (x.is_stepwise or not all(_is_exact(_rounded_once(each)) for each in x.operands)):
+        return None
+    found = as_fraction(x, as_decimal) if isinstance(x, (*INTEGERS, Real, float)) else None  # not NumPy's narrow floats
+    return found if found and max(map(magnitude, found)) < _SURE_IN_F64 else None
+
+
+def _is_exact(fraction: tuple[Any, Any] | None) -> bool:
+    return fraction is not None and type(fraction[1]) is int and fraction[1].bit_count() == 1
+
+
 def python_type(value: Any) -> type:
     """That which it has in a plain call."""
     return int if type(value) is Size else float if type(value) is Real else type(value)
@@ -448,11 +482,16 @@ def highest(size: Any) -> int:
     return size.symbols.bounds(size.terms)[1] if type(size) is Size else size
 
 
+def magnitude(size: Any) -> int:
+    return max(-lowest(size), highest(size))
+
+
 def _extreme(operation: Operation, plain: Callable[[Any, Any], Any]) -> Callable[..., int]:
     def extreme(found: Any, *others: Any) -> Any:
         for other in others:
             left, right = current(found), current(other)
-            if Size in (type(left), type(right)):
+            has_fraction = any(type(x) is Real or (isinstance(x, float) and x % 1) for x in (left, right))
+            if Size in (type(left), type(right)) and not has_fraction:
                 symbols = (left if type(left) is Size else right).symbols
                 found = symbols.size(symbols.extreme(operation, terms_of(left), terms_of(right)))
             else:
@@ -462,7 +501,7 @@ def _extreme(operation: Operation, plain: Callable[[Any, Any], Any]) -> Callable
     return extreme
 
 
-# As `min` and `max`, with no guard.
+# As `min` and `max`, with no guard if all are whole.
 minimum, maximum = _extreme(Operation.MIN, min), _extreme(Operation.MAX, max)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
 from typing import Any
 
 from cubepy.dsl.annotations import DType
@@ -14,11 +13,11 @@ from cubepy.runtime.sizes.symbols import (
     INTEGERS,
     SYMBOLIC,
     Real,
+    as_decimal,
     as_fraction,
-    as_size,
     highest,
     lowest,
-    maximum,
+    magnitude,
     minimum,
     python_type,
 )
@@ -38,7 +37,7 @@ SIZE = Rearranging(
 def filled(queue: Queue, shape: Shape, dtype: ScalarType, symbol: Any) -> Tensor:
     """As `creation.constant`."""
     if dtype.is_integer and type(symbol) is Real and not symbol.is_stepwise:
-        symbol = maximum(math.floor(symbol), 0) + minimum(math.ceil(symbol), 0)
+        symbol = math.trunc(symbol)
     if is_whole := dtype.is_integer and type(symbol) is not Real:
         creation.require_holds(dtype, symbol)
     value = _number(queue, symbol, dtype if is_whole or (dtype.is_float and dtype.size == 8) else F32)
@@ -65,25 +64,13 @@ def listed(queue: Queue, data: Any, dtype: DType) -> Tensor:
     return built(data)
 
 
-def _magnitude(number: Any) -> int:
-    return max(-lowest(number), highest(number))
-
-
-def _decimal(number: Any) -> tuple[Any, Any] | None:
-    """As 3 and 10 for 0.3."""
-    if isinstance(number, INTEGERS):
-        return as_size(number), 1
-    near = Fraction(float(number) if math.isfinite(number) else 0).limit_denominator(1 << 20)
-    return near.as_integer_ratio() if float(near) == float(number) else None
-
-
 def _ratio(real: Real) -> tuple[Any, Any] | None:
     """An integer and a positive one, whose quotient it is but for the rounding of doubles."""
     if real.is_stepwise and not all(isinstance(x, INTEGERS) for x in real.operands):
         return None
-    top, bottom = as_fraction(real, _decimal) or (0, 0)
+    top, bottom = as_fraction(real, as_decimal) or (0, 0)
     top, bottom = (top, bottom) if highest(bottom) > 0 else (-top, -bottom)
-    return (top, bottom) if lowest(bottom) > 0 and max(_magnitude(top), highest(bottom)) < _LARGEST else None
+    return (top, bottom) if lowest(bottom) > 0 and max(magnitude(top), highest(bottom)) < _LARGEST else None
 
 
 def _quotient(queue: Queue, top: Any, bottom: Any, dtype: ScalarType) -> Tensor:
@@ -110,7 +97,7 @@ def _number(queue: Queue, symbol: Any, dtype: ScalarType) -> Any:
             return _quotient(queue, *ratio, dtype)
         operands = (_number(queue, x, dtype).astype(dtype) if isinstance(x, SYMBOLIC) else x for x in symbol.operands)
         return symbol.function(*operands)
-    if (dtype.is_float or dtype.size == 8) and I32.highest < _magnitude(symbol) < _LARGEST:
+    if (dtype.is_float or dtype.size == 8) and I32.highest < magnitude(symbol) < _LARGEST:
         high, low = (_number(queue, n, dtype).astype(dtype) for n in divmod(symbol, _WHOLE_IN_F32))
         return high * _WHOLE_IN_F32 + low
     creation.require_holds(I32, symbol)

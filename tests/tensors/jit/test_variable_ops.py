@@ -1,6 +1,7 @@
 """Each op, layer and loss, with its gradient, takes all sizes in one plan that has no guards."""
 
 import copy
+import math
 import re
 from functools import partial
 
@@ -72,6 +73,10 @@ def fill(out: cb.Array[cb.f32], value: cb.f32, times: cb.Const[int]):
         (lambda x: cb.arange(9) < 0.3 * x.shape[1], "rounded as Python rounds it"),
         (lambda x: cb.tensor(0.29 * x.shape[1], cb.i32), "`tensor` cannot take the variable size `0.29 * length`"),
         (lambda x: x * (x.shape[1] // 0.1), "rounded as Python rounds it"),
+        (lambda x: x * math.trunc(x.shape[1] / 3 + 1), "rounded as Python rounds it"),
+        (lambda x: x * (x.shape[1] * 0.3 > 3), "compared as a float"),
+        (lambda x: x * (x.shape[1] / 3 > math.pi), "compared as a float"),
+        (lambda x: x * (x.shape[1] * np.float32(0.5) > 3), "compared as a float"),
         (lambda x: x * 3 ** x.shape[1], "cannot be a Python int"),
         (lambda x: x * np.prod(x.shape), "`math.prod`"),
         (lambda x: x * cb.log(x.shape[1]), "Wrap it in `cb.tensor`"),
@@ -104,6 +109,22 @@ def test_a_float_of_sizes_is_rounded_as_python_s_is(library_device):
     fast = cb.jit(lambda x: cb.tensor(floats(x.shape[0])) + 0 * x[0], dynamic_shapes=[[LENGTH]])
     for n in range(1, 71):
         np.testing.assert_array_equal(fast(cb.ones(n)).numpy(), np.float32(floats(n)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: cb.tensor([math.trunc((n - 9) / 2), math.trunc((n - 9) / -3), math.floor(n * 0.25 + 0.5)]),
+        lambda n: cb.tensor([max(n / 8, 1.0), min(n / 4, math.pi), min(n / -2, -math.inf)]),
+        lambda n: cb.tensor([n / 10 > 0.3, n / 10 == 0.7, n / -3 <= -4, 3 / (n - 5.5) < n / 7, n < 50 / n]),
+        lambda n: cb.arange(-n / 2, n / 2),
+        lambda n: cb.arange(0.5, n / 4, 0.75),
+    ],
+)
+def test_a_quotient_of_sizes_compares_and_rounds_as_python_s_does(cpu, function):
+    fast = cb.jit(lambda x: function(x.shape[0]), dynamic_shapes=[[LENGTH]])
+    for n in range(1, 20):
+        assert_same(fast(cb.ones(n)), function(n))
 
 
 def test_a_float_of_large_sizes_is_whole_where_python_s_is(library_device):

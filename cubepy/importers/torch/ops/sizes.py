@@ -22,9 +22,7 @@ def _extreme(of_sizes: Callable[..., Any], of_tensors: Callable[..., Any]) -> Ca
 
 
 def _truncated(number: Any) -> Any:
-    if isinstance(number, Tensor):
-        return number.astype(I32)
-    return whole if (whole := math.floor(number)) >= 0 else math.ceil(number)
+    return number.astype(I32) if isinstance(number, Tensor) else math.trunc(number)
 
 
 # By PyTorch's names. Each takes a variable size too.
