@@ -76,7 +76,10 @@ def truncated(x: Tensor, dtype: ScalarType, call: Call) -> Tensor:
     """The whole part of what ONNX Runtime computes in doubles, and the device in its widest float."""
     if x.dtype is not F32:
         return x.astype(dtype)
-    problem = f"{call.node.op.name} needs doubles for integers this large. Run it on a device with f64, such as `cpu`."
+    problem = (
+        f"{call.node.op.name} needs doubles for integers this large. "
+        "Run the model unexported on a device with f64, such as `cpu`."
+    )
     return overflow.checked(x.astype(dtype), ~(abs(x) >= _SURE_IN_F32), problem)
 
 

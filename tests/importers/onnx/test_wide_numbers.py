@@ -85,8 +85,14 @@ def test_it_raises_only_where_the_result_does_not_fit(narrow, dtype, nodes):
         if fits_32_bits(expected):
             assert net(*inputs).tolist() == expected.tolist(), pair
         else:
-            with pytest.raises(cb.RangeError, match="Run it on one with i64"):
+            with pytest.raises(cb.RangeError, match="unexported on a device with i64"):
                 net(*inputs).numpy()
+
+
+def test_an_infinity_may_be_cast_and_discarded(narrow):
+    nodes = "l = Log (a) c = Cast <to = 7> (l) k = Cast <to = 7> (a) b = Cast <to = 9> (a) y = Where (b, c, k)"
+    source, inputs = model(f"(float[2] a) => (y) {{ {nodes} }}"), [np.float32([0, 30])]
+    assert load_onnx(source)(*inputs).tolist() == runtime_results(source, inputs)[0].tolist()
 
 
 @pytest.mark.parametrize(
