@@ -48,5 +48,5 @@ def _next_sizes(plans: Sequence[Symbols]) -> tuple[int, ...] | None:
     raise ExportError(
         f"{line}: the model branches on a variable size in more ways than a bundle's {MAX_PLANS} plans can cover. "
         "A loop over a size, or its use as a Python number, is a branch for each size. "
-        "Narrow the bounds, or choose between values with `where`."
+        "Narrow the bounds, or choose between values with `where`. For `int(size / 4)`, write `size // 4`."
     )

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cubepy.errors import UnsupportedTorchError
-from cubepy.importers.torch import hidden_state, marks, recurrent
+from cubepy.importers.torch import hidden_state, marks, stand_ins
 
 _TRACKING = torch.Tensor.requires_grad.__get__, torch.Tensor.grad_fn.__get__, torch.Tensor.is_leaf.__get__
 _FREEZING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__
@@ -73,7 +73,7 @@ class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return args[0].grad_fn and _GradFn(args[0])
         if func in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
             return marks.hook(args[0])
-        return recurrent.in_place_of(func, args)(*args, **kwargs)
+        return stand_ins.call(func, args, kwargs)
 
     def _set_data(self, tensor: Any, value: Any) -> None:
         if not _fits(tensor, value):

@@ -14,7 +14,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 
 from cubepy.dsl.types import BOOL, ScalarType
 from cubepy.errors import DTypeError, UnsupportedTorchError
-from cubepy.importers.torch import custom_gradients, halves, recurrent
+from cubepy.importers.torch import custom_gradients, halves, stand_ins
 from cubepy.importers.torch.dtypes import DTYPES, as_constant
 from cubepy.importers.torch.graph import Kind, Op, Program, Slot, Step, slots_in
 from cubepy.importers.torch.ops import OPS
@@ -40,7 +40,7 @@ def user_ops(ops: Any) -> UserOps:
 
 def _name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
-        return str(recurrent.ORIGINALS.get(target, target))
+        return str(stand_ins.ORIGINALS.get(target, target))
     if isinstance(target, torch._ops.HigherOrderOperator):
         return f"higher_order.{target.name()}.default"
     return f"python.{getattr(target, '__name__', target)}.default"

@@ -1,5 +1,7 @@
 """PyTorch models as they are, in plans, bundles and servers."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -12,8 +14,9 @@ from cubepy.serve.loading import serve_file
 torch = pytest.importorskip("torch")
 
 from tests.importers.torch import architectures  # noqa: E402
-from tests.importers.torch.test_module import Of, assert_close, convnet  # noqa: E402
+from tests.importers.torch.test_module import Of, assert_close, assert_same_gradients, convnet  # noqa: E402
 
+F = torch.nn.functional
 BATCH, LENGTH = cb.Dim("batch", max=4), cb.Dim("length", max=20)
 TEXT_SHAPES = {name: {0: BATCH, 1: LENGTH} for name in ("input_ids", "attention_mask")}
 
@@ -64,6 +67,81 @@ def test_one_bundle_serves_every_size_of_a_transformer(cpu, tmp_path):
         inputs = sentences(*shape)
         found = bundle(**{name: x.numpy() for name, x in inputs.items()})
         assert_close(found["last_hidden_state"], model(**inputs).last_hidden_state)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shapes", [None, TEXT_SHAPES])
+def test_t5s_encoder_exports(cpu, tmp_path, shapes):
+    model, _ = architectures.build("T5EncoderModel", architectures.text, {})
+    cb.deploy.export(model, sentences(2, 7), tmp_path / "net.cube", dynamic_shapes=shapes)
+    bundle = cb.deploy.load(tmp_path / "net.cube")
+    for shape in ((1, 1), (3, 20), (2, 9)) if shapes else [(2, 7)]:
+        inputs = sentences(*shape)
+        found = bundle(**{name: x.numpy() for name, x in inputs.items()})
+        assert_close(found["last_hidden_state"], model(**inputs).last_hidden_state)
+
+
+def test_only_a_finite_number_must_fit_a_bundles_integers(cpu, tmp_path):
+    model, x = Of(lambda m, x: torch.where(x < 1, 0, 4 + torch.log2(x).long() + x.long())), torch.tensor([0.0, 9.0])
+    cb.deploy.export(model, (x,), tmp_path / "net.cube")
+    bundle = cb.deploy.load(tmp_path / "net.cube")
+    assert_close(bundle(x.numpy()), model(x))
+    with pytest.raises(cb.RangeError, match="Bundles, and devices without i64"):
+        bundle(np.float32([1, 3e9]))
+
+
+def of_length(x, n):
+    return [
+        F.max_pool1d(x[0], 2),
+        *F.max_pool1d(x[0], 3, 2, 1, ceil_mode=True, return_indices=True),
+        torch.max_pool1d(x[0], [2], dilation=2),
+        F.avg_pool1d(x[0], 3, padding=1, count_include_pad=False),
+        F.max_pool1d(x[0], n),
+        F.avg_pool1d(input=x[0], kernel_size=n),
+        F.avg_pool2d(x, x.shape[2:]),
+        *F.max_pool2d(x, kernel_size=(1, n), return_indices=True),
+        F.max_pool3d(x, x.shape[1:]),
+        torch.linspace(-1, 1, n),
+        torch.linspace(0.3, n - 1, steps=n, device=x.device),
+        x[..., : math.floor(n * 0.25) + 1],
+        x[..., : torch.sym_int(n * 0.25) + 1],
+    ]
+
+
+@pytest.mark.filterwarnings("error:the model uses axis")
+def test_pools_linspace_and_quotients_leave_a_size_variable(cpu, tmp_path):
+    model, shapes = Of(lambda m, x: of_length(x, x.shape[3])), {"x": {3: cb.Dim("length", min=4, max=100)}}
+    cb.deploy.export(model, (torch.ones(1, 2, 3, 9),), tmp_path / "net.cube", dynamic_shapes=shapes)
+    bundle = cb.deploy.load(tmp_path / "net.cube")
+    for x in (torch.randn(1, 2, 3, length) for length in (4, 7, 12)):
+        for ours, theirs in zip(bundle(x.numpy()), model(x), strict=True):
+            assert_close(ours, theirs)
+
+
+def test_the_greater_of_a_size_and_a_float_keeps_its_fraction(cpu):
+    model = Of(lambda m, x: x * torch.sym_max(x.shape[0], 5.5) * max(x.shape[0] / 8, 1.0))
+    fast = cb.jit(load_torch(model), dynamic_shapes=[{0: cb.Dim("length", min=2, max=20)}])
+    for x in map(torch.ones, (3, 6, 11)):
+        assert_close(fast(x.numpy()), model(x))
+
+
+def test_a_gradient_within_the_model_does_not_skip_a_pool(cpu):
+    def slope(m, x):
+        y = F.max_pool1d(z := x.detach().requires_grad_(), 2) + z[..., :1]
+        return torch.autograd.grad(y, z, torch.ones_like(y))[0]
+
+    with pytest.raises(cb.CubeError, match=r"gradient through aten\.max_pool1d"):
+        load_torch(Of(slope), (torch.ones(1, 1, 6),), dynamic_shapes={"x": {2: cb.Dim("length", min=4, max=9)}})
+
+
+def test_pools_of_a_variable_size_have_gradients(cpu):
+    def pooled(m, x):
+        y = F.max_pool1d(m.layer(x), 2)
+        return F.avg_pool1d(y, y.shape[2]) + F.max_pool1d(y, y.shape[2])
+
+    model, shapes = Of(pooled, layer=torch.nn.Conv1d(2, 3, 1)), {"x": {2: cb.Dim("length", min=4, max=40)}}
+    net = load_torch(model, (torch.ones(1, 2, 9),), dynamic_shapes=shapes)
+    assert_same_gradients(net, model, torch.randn(1, 2, 14))
 
 
 def test_a_plan_has_fused_attention_and_a_mask_of_keys_only(vulkan):
