@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cubepy.errors import UnsupportedTorchError
-from cubepy.importers.torch import hidden_state, marks, stand_ins
+from cubepy.importers.torch import hidden_state, marks, stand_ins, tripwires
 
 _TRACKING = torch.Tensor.requires_grad.__get__, torch.Tensor.grad_fn.__get__, torch.Tensor.is_leaf.__get__
 _FREEZING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__
@@ -39,14 +39,14 @@ def _fits(old: Any, new: Any) -> bool:
 class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Active during one call. An assignment leaves the old memory as it is, so it becomes a write only at the end."""
 
-    def __init__(self, module: Any, inputs: Sequence[Any] = ()) -> None:
+    def __init__(self, module: Any, inputs: Sequence[Any] = (), frozen: Sequence[Any] = ()) -> None:
         super().__init__()
         self._module, self._buffers = module, _buffers(module)
         held = hidden_state.attributes(module) | {"an input": list(inputs)}
         self._names = {id(x): name for name, own in held.items() for x in own if isinstance(x, torch.Tensor)}
         self.asks_for_tracking = False  # whether the model looked at which tensors need gradients
         self.data: dict[int, tuple[Any, Any]] = {}  # by its id, a tensor and what now stands for it
-        self._frozen: set[int] = set()  # the parameters that the call itself has frozen
+        self._frozen = set(map(id, frozen))  # the parameters that the model itself has frozen
 
     def _current(self, value: Any) -> Any:
         current = self.data[id(value)][1] if id(value) in self.data else value
@@ -63,7 +63,7 @@ class Assignments(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             (self._frozen.discard if args[0].requires_grad else self._frozen.add)(id(args[0]))
             return result
         if kwargs.get("generator") is not None:
-            raise hidden_state.seeding_refusal()
+            raise tripwires.seeding_refusal()
         if self.data or self._frozen:
             args, kwargs = pytree.tree_map(self._current, (args, kwargs))
         if func == torch.Tensor.data.__get__:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from cubepy.importers.torch import hidden_state
 from cubepy.importers.torch.overlaps import overlapping
@@ -31,6 +32,7 @@ def hollow_copy(module: Any) -> Any:
         twin = copy.deepcopy(module, memo)
         # Functions are not copied, so a lambda that mentions `self` would still mean the original.
         reached = (each for each in hidden_state.reach_of(twin).visited if not isinstance(each, torch.Tensor | tuple))
+        reached = (each.hooks_dict_ref() if isinstance(each, RemovableHandle) else each for each in reached)
         if not any(id(each) in memo for each in reached):
             return twin
     return module

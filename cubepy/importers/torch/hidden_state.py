@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import sys
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import FunctionType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +19,8 @@ from cubepy.tensors.jit.reach import Reach
 
 Attributes = dict[str, list[Any]]
 
-_PYTORCHS_OWN = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"  # of which one may remove itself
+_PYTORCHS_OWN = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"} - {*_HOOKS}
 _SCALARS = int, float, bool, str
 _CONTAINERS = dict, list, tuple, set, deque
 _NO_RECORDS = torch.nn.Module, torch.Tensor, type, *_SCALARS, *_CONTAINERS
@@ -58,7 +57,9 @@ def attributes(module: Any) -> Attributes:
     """By name, what each holds. What several share, such as a configuration, is listed once."""
     containers: dict[int, Any] = {}
     return {
-        f"{prefix}.{name}".lstrip("."): list(map(_snapshot, _inside(value, containers)))
+        f"{prefix}.{name}".lstrip("."): list(
+            map(_snapshot, _inside([*value.values()] if name in _HOOKS else value, containers))
+        )
         for prefix, owner in module.named_modules()
         for name, value in (vars(owner) | owner._parameters | owner._buffers).items()
         if name not in _PYTORCHS_OWN
@@ -83,45 +84,34 @@ def surroundings(module: Any) -> Guards:
     return guards
 
 
+def outer_settings(module: Any) -> tuple[Guard, ...]:
+    """On the numbers, flags and strings among its surroundings, which the user may change between calls."""
+    guards = reach_of(module).finish()
+    return tuple(each for each in (*guards.bindings, *guards.contents) if _is_setting(each.value))
+
+
+def _is_setting(value: Any) -> bool:
+    return any(map(_is_setting, value)) if type(value) is tuple else value is None or type(value) in _SCALARS
+
+
+def value_of(setting: Guard) -> Any:
+    return tuple(map(_key, value)) if type(value := setting.read()) is tuple else _key(value)
+
+
+def holds_plain_floats(module: Any) -> bool:
+    own = [value for name, value in vars(module).items() if name not in _PYTORCHS_OWN]
+    return any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in _inside(own, {}))
+
+
 def _on_cache(function: Any) -> Guard:
     """It would keep the trace's fake tensors, and give them to the user's later calls."""
+    known = function.cache_info().misses
 
-    def misses() -> int:
-        return int(function.cache_info().misses)
+    def clear(_: object) -> None:
+        nonlocal known
+        known = function.cache_clear() or 0
 
-    return Guard(function.__name__, misses, lambda _: function.cache_clear(), misses())
-
-
-@contextlib.contextmanager
-def tripwires(module: Any) -> Iterator[None]:
-    """Refuses what leaves no trace in a graph: advancing an iterator, and seeding. It is for within `restoring`."""
-
-    def tripping(name: str) -> Iterator[NoReturn]:
-        yield from ()
-        raise refusal([name])
-
-    def manual_seed(seed: int) -> Any:
-        if threading.current_thread() is tracing:
-            raise seeding_refusal()
-        return real(seed)
-
-    for prefix, owner in module.named_modules():
-        for name in [name for name, value in vars(owner).items() if isinstance(value, Iterator)]:
-            if not isinstance(vars(owner)[name], io.IOBase):
-                vars(owner)[name] = tripping(f"{prefix}.{name}".lstrip("."))
-    real, tracing = torch.manual_seed, threading.current_thread()
-    torch.manual_seed = torch.random.manual_seed = manual_seed
-    try:
-        yield
-    finally:
-        torch.manual_seed = torch.random.manual_seed = real
-
-
-def seeding_refusal() -> UnsupportedTorchError:
-    return UnsupportedTorchError(
-        "the model seeds its own random numbers, and cubepy cannot draw the same ones. Draw them beforehand, and "
-        "keep them in a buffer or pass them in."
-    )
+    return Guard(function.__name__, lambda: function.cache_info().misses > known, clear, False)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,11 +15,12 @@ from cubepy.importers.torch.dtypes import Place
 from cubepy.importers.torch.exported import Given, Trace, Weight
 from cubepy.importers.torch.graph import Constant
 from cubepy.importers.torch.inputs import Inputs
+from cubepy.importers.torch.modes import Modes
 from cubepy.importers.torch.ops.control import without_gradient
 from cubepy.importers.torch.overlaps import overlapping
 from cubepy.importers.torch.running import run
 from cubepy.importers.torch.traces import Traces
-from cubepy.importers.torch.tracing import Modes, Tracer
+from cubepy.importers.torch.tracing import Tracer
 from cubepy.importers.torch.translation import UserOps
 from cubepy.importers.torch.weights import CHANGE_FIRST, SEPARATE
 from cubepy.nn.conversion import InputConverter
@@ -37,13 +38,18 @@ class TorchModule(weights.Container):
     """Call it as PyTorch's module is called, with tensors or arrays. Its weights have PyTorch's names."""
 
     _rounds_inputs = True
-    _guarded = (*Module._guarded, "_ops")
+    _guarded = (*Module._guarded, "_ops", "_traces")
     _settings: frozenset[str] = frozenset()  # the names of the original's attributes
 
     def __init__(
         self, stored: Iterable[weights.Stored], ops: UserOps, device: Device | str | None, module: Any = None
     ) -> None:
         stored = list(stored)
+        for name, part in () if module is None else module.named_modules():
+            if isinstance(part, torch.jit.ScriptModule):
+                raise UnsupportedTorchError(
+                    f"{f'`{name}`' if name else 'the model'} is TorchScript. Use the module that it was made from."
+                )
         tracer = None if module is None else Tracer(module, ops)
         self._ops, self._traces = tuple(ops.values()), Traces(tracer)
         self._device = None if device is None else find_device(device)
@@ -67,6 +73,15 @@ class TorchModule(weights.Container):
             self._views = {name: other for (name, _), (other, _) in overlapping(tensors)}
             own = {*dir(module), *module._parameters, *module._buffers} - {*dir(torch.nn.Module), *dir(self)}
             self._settings = frozenset(name for name in own if not name.startswith("_"))
+
+    def train(self, mode: bool = True) -> Self:
+        """As the model's own `train` or `eval` does, which may leave a part of it in the other mode."""
+        super().train(mode)
+        if (tracer := self._traces.tracer) is not None:
+            for name, own in zip(self._parts, tracer.modes.after(bool(mode)), strict=True):
+                if own != mode:
+                    (weights.find(self, name) if name else self).training = own
+        return self
 
     def _is_in_graph(self, name: str) -> bool:
         return name in self._settings

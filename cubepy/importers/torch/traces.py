@@ -11,7 +11,8 @@ from cubepy.errors import ShapeError, TorchError
 from cubepy.importers.torch import inputs
 from cubepy.importers.torch.exported import Trace
 from cubepy.importers.torch.inputs import Inputs
-from cubepy.importers.torch.tracing import Modes, Setting, Tracer
+from cubepy.importers.torch.modes import Modes
+from cubepy.importers.torch.tracing import Setting, Tracer
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.runtime.sizes.symbols import Size, highest, lowest, varies
@@ -30,7 +31,10 @@ class _Kept(NamedTuple):
 class Traces:
     """With no tracer it has one, that of an exported program."""
 
+    _guarded = ("_outer_settings",)
+
     def __init__(self, tracer: Tracer | None, only: Trace | None = None) -> None:
+        self._outer_settings = tracer.outer_settings if tracer else ()
         self.tracer, self._only = tracer, only
         self._kept: list[_Kept] = []
         self._has_warned = False

@@ -19,19 +19,18 @@ from torch.fx.experimental import _config as shape_config
 
 from cubepy.dsl.types import ScalarType
 from cubepy.errors import CubeError, DTypeError, UnsupportedTorchError
-from cubepy.importers.torch import copying, exported, hidden_state
+from cubepy.importers.torch import copying, exported, hidden_state, tripwires
 from cubepy.importers.torch.assignments import Assignments
 from cubepy.importers.torch.custom_gradients import traced_backward
 from cubepy.importers.torch.dtypes import TORCH_DTYPES
 from cubepy.importers.torch.exported import Trace
 from cubepy.importers.torch.failures import failure
+from cubepy.importers.torch.modes import Modes, ModeSwitch, keeping_requires_grad
 from cubepy.importers.torch.translation import WRAPPED, UserOps
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
 from cubepy.tensors import trees
 from cubepy.tensors.jit.guards import Guard, Guards
-
-Modes = tuple[bool, ...]  # of each submodule
 
 
 class Setting(NamedTuple):
@@ -39,6 +38,7 @@ class Setting(NamedTuple):
 
     modes: Modes
     tracked: frozenset[int | str]  # the inputs, by number, and the parameters, by name, that need gradients
+    outer: tuple[Any, ...]  # the values of the globals and such that the model reads
 
 
 _TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
@@ -62,7 +62,8 @@ class Tracer:
         self._module, self._ops = copying.hollow_copy(module), ops
         self._views = list(copying.weight_views(module))
         self._originals = weakref.WeakValueDictionary([*module.named_parameters(), *module.named_buffers()])
-        self._modes: Modes = tuple(each.training for each in module.modules())
+        with _lock:
+            self.modes, self.outer_settings = ModeSwitch(self._module), hidden_state.outer_settings(self._module)
         self.parameters = tuple(name for name, _ in module.named_parameters())
         self._tracked = frozenset[int | str](name for name, x in module.named_parameters() if x.requires_grad)
         self._asks_for_tracking = False
@@ -89,39 +90,15 @@ class Tracer:
 
     def setting(self, modes: Modes, tracked: Callable[[], frozenset[int | str]]) -> Setting:
         """Which tensors need gradients counts only once the model was seen to ask, as it does to register a hook."""
-        return Setting(modes, tracked() if self._asks_for_tracking else self._tracked)
+        outer = tuple(map(hidden_state.value_of, self.outer_settings))
+        return Setting(modes, tracked() if self._asks_for_tracking else self._tracked, outer)
 
     @contextlib.contextmanager
     def _tracking(self, setting: Setting) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
+        with keeping_requires_grad(self._module):
             for name, x in self._module.named_parameters():
-                undo.callback(x.requires_grad_, x.requires_grad)
                 x.requires_grad_(name in setting.tracked)
             yield
-
-    def _set_modes(self, modes: Modes) -> None:
-        """Within the trace, since a model's own `train` may compute something from its weights."""
-        if modes == self._modes:
-            for each, mode in zip(self._module.modules(), modes, strict=True):
-                each.training = mode  # one that could not be copied may have been switched since
-            return
-        before = _weights(self._module)
-        with Assignments(self._module) as assignments:
-            if len(set(modes)) == 1:
-                self._module.train(modes[0])  # which may keep a part of it frozen
-            else:
-                for each, mode in zip(list(self._module.modules()), modes, strict=True):
-                    if each.training != mode:
-                        each.train(mode)
-                        each.training = mode
-        after = _weights(self._module)
-        for name in before | after:
-            if before.get(name) != after.get(name) or before[name][0] in assignments.data:
-                raise UnsupportedTorchError(
-                    f"the model's own train() changes `{name}`, so it can run only in the mode in which it was "
-                    "imported. Call .eval() or .train() on the PyTorch module first. Exporting, quantizing and "
-                    "serving need .eval()."
-                )
 
     def trace(
         self,
@@ -141,7 +118,9 @@ class Tracer:
             _tell_sizes(tensors, dims)
             symbols.extend(size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
             seen.append(hidden_state.attributes(self._module))
-            with Assignments(self._module, tensors) as assignments:
+            named = self._module.named_parameters()
+            frozen = [x for name, x in named if name in setting.tracked and not x.requires_grad]  # by its own `train`
+            with Assignments(self._module, tensors, frozen) as assignments:
                 outputs, found["results"], found["changed"] = self._call(arguments, tensors)
             self._asks_for_tracking |= assignments.asks_for_tracking
             outputs = assignments.finish(outputs)
@@ -208,10 +187,10 @@ class Tracer:
         def in_modes(tensors: list[Any]) -> Any:
             # Errors are explained in here too, or PyTorch would print the graph so far.
             with self._explaining(), hidden_state.restoring(self._module, guards), _unvalidated():
-                self._set_modes(setting.modes)
+                self.modes.set(setting.modes)
                 for view in self._views:
                     view.rebuild(self._module)
-                with hidden_state.tripwires(self._module):
+                with tripwires.set_on(self._module):
                     return call(tensors)
 
         with (
@@ -242,11 +221,6 @@ def _unvalidated() -> Iterator[None]:
         yield
     finally:
         kind._validate_args = before
-
-
-def _weights(module: Any) -> dict[str, tuple[int, int, bool]]:
-    named = *module.named_parameters(), *module.named_buffers()
-    return {name: (id(x), x._version, x.requires_grad) for name, x in named}
 
 
 def _contents(value: Any) -> tuple[trees.Tree, list[int]]:

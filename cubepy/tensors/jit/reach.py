@@ -175,6 +175,8 @@ class Reach:
                 self._array(foreign.stored(value), name, in_module)
         elif isinstance(value, ContextVar):
             self._bind(guards.on_context(value))
+        elif isinstance(value, Guard):  # an imported model's, on what its own code reads
+            self._guards.contents.append(value._replace(value=value.read()))
         elif isinstance(value, _CONTAINERS):
             parts = self._container(value, name, in_module)
         elif generator := guards.on_generator(name, value):

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -148,9 +149,11 @@ def test_a_cache_outside_the_model_is_no_state_and_keeps_nothing_of_the_trace(cp
 
 
 def test_an_lru_cache_keeps_nothing_of_the_trace(cpu):
-    table = functools.cache(lambda length: torch.arange(length))
-    model = Of(lambda m, x: x + table(len(x)))
-    assert load_torch(model, (x := torch.ones(3),))(x).tolist() == model(x).tolist() == [1, 2, 3]
+    table = functools.cache(lambda module, length: torch.arange(length))
+    model = Of(lambda m, x: x + table(m, len(x)))
+    net = load_torch(model, (x := torch.ones(3),))
+    for mode in (True, False):
+        assert net.train(mode)(x).tolist() == model(x).tolist() == [1, 2, 3]
 
 
 class Settings(dict):
@@ -303,6 +306,74 @@ def test_a_models_own_train_may_read_weights_and_not_write_them(cpu, tmp_path):
     assert_close(load_torch(model.eval())(x), model(x))
     model = Folding(3, 3)
     assert_close(load_torch(model).eval()(x), copy.deepcopy(model).eval()(x))
+
+
+class Caching(torch.nn.Linear):
+    table = None
+
+    def train(self, mode=True):
+        self.table = None if mode else self.table
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.table is None and not self.training:
+            self.table = self.weight.flip(0)
+        return x @ (self.weight.flip(0) if self.training else self.table)
+
+
+class PartlyFrozen(torch.nn.Sequential):
+    def __init__(self, *sizes):
+        super().__init__(torch.nn.Linear(*sizes), torch.nn.BatchNorm1d(sizes[1]))
+
+    def train(self, mode=True):
+        super().train(mode)[1].eval().weight.requires_grad = False
+        return self
+
+
+class Sharpening(torch.nn.Linear):
+    sharpness = 1
+
+    def eval(self):
+        self.sharpness = 3
+        return super().eval()
+
+    def forward(self, x):
+        return self.to(x.device).float().weight @ x.T * self.sharpness
+
+
+@pytest.mark.parametrize(
+    ("kind", "was_in_eval"), [(Caching, True), (Folding, True), (PartlyFrozen, False), (Sharpening, False)]
+)
+def test_a_models_own_train_and_eval_are_followed(cpu, kind, was_in_eval):
+    model, x = kind(3, 3), torch.randn(5, 3)
+    if was_in_eval:
+        model.eval()(x)
+    net = load_torch(model, (x,))
+    ours, theirs = cb.nn.optim.SGD(net.parameters(), lr=0.1), torch.optim.SGD(model.parameters(), lr=0.1)
+    ours.step((net.train()(x) ** 2).mean().backward())
+    (model.train()(x) ** 2).mean().backward(), theirs.step()
+    assert [each.training for each in net.modules()] == [each.training for each in model.modules()]
+    assert_close(net.eval()(x), model.eval()(x))
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, cb.jit], ids=["eager", "replayed"])
+def test_a_setting_outside_the_model_is_followed(cpu, wrap):
+    args, config = types.SimpleNamespace(scale=2.0), {"shift": 1}
+    net = wrap(load_torch(Of(lambda m, x: x * args.scale + config["shift"]), (x := torch.ones(1),)))
+    for args.scale, config["shift"] in [(2.0, 1), (2.0, 1), (5.0, 1), (5.0, 4), (2.0, 1)]:
+        assert net(x).item() == args.scale + config["shift"]
+
+
+def test_a_hook_that_removes_itself_and_torchscript_are_refused(cpu):
+    model, x = torch.nn.Linear(3, 3), torch.ones(3)
+    handle = model.register_forward_pre_hook(lambda module, given: handle.remove() or given[0] * 2)
+    with pytest.raises(UnsupportedTorchError, match="call the model once before you import it"):
+        load_torch(model, (x,))
+    first, later = model(x), model(x)
+    assert not torch.equal(first, later)
+    assert_close(load_torch(model)(x), later)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(UnsupportedTorchError, match="`0` is TorchScript"):
+        load_torch(torch.nn.Sequential(torch.jit.trace(model, x)))
 
 
 def test_settings_cannot_be_changed_and_examples_must_differ(cpu):
