@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from cubepy.errors import UnsupportedTorchError
 from cubepy.importers.torch import hidden_state
 from cubepy.importers.torch.overlaps import overlapping
 
@@ -19,6 +20,12 @@ def hollow_copy(module: Any) -> Any:
 
     It is the module itself if no copy would behave as it does.
     """
+    for name, part in module.named_modules():
+        shown = f"`{name}`" if name else "the model"
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UnsupportedTorchError(f"{shown} is TorchScript. Use the module that it was made from.")
+        if any(map(torch.nn.parameter.is_lazy, (*part.parameters(False), *part.buffers(False)))):
+            raise UnsupportedTorchError(f"{shown} is lazy, and has no weights yet. Call the model once first.")
     memo = {}
     for each in (*module.parameters(), *module.buffers()):
         hollow = torch.empty(each.shape, dtype=each.dtype)

@@ -45,11 +45,6 @@ class TorchModule(weights.Container):
         self, stored: Iterable[weights.Stored], ops: UserOps, device: Device | str | None, module: Any = None
     ) -> None:
         stored = list(stored)
-        for name, part in () if module is None else module.named_modules():
-            if isinstance(part, torch.jit.ScriptModule):
-                raise UnsupportedTorchError(
-                    f"{f'`{name}`' if name else 'the model'} is TorchScript. Use the module that it was made from."
-                )
         tracer = None if module is None else Tracer(module, ops)
         self._ops, self._traces = tuple(ops.values()), Traces(tracer)
         self._device = None if device is None else find_device(device)
@@ -78,7 +73,7 @@ class TorchModule(weights.Container):
         """As the model's own `train` or `eval` does, which may leave a part of it in the other mode."""
         super().train(mode)
         if (tracer := self._traces.tracer) is not None:
-            for name, own in zip(self._parts, tracer.modes.after(bool(mode)), strict=True):
+            for name, own in zip(self._parts, tracer.modes_after(bool(mode)), strict=True):
                 if own != mode:
                     (weights.find(self, name) if name else self).training = own
         return self

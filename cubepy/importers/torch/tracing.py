@@ -25,7 +25,7 @@ from cubepy.importers.torch.custom_gradients import traced_backward
 from cubepy.importers.torch.dtypes import TORCH_DTYPES
 from cubepy.importers.torch.exported import Trace
 from cubepy.importers.torch.failures import failure
-from cubepy.importers.torch.modes import Modes, ModeSwitch, keeping_requires_grad
+from cubepy.importers.torch.modes import Modes, ModeSwitch
 from cubepy.importers.torch.translation import WRAPPED, UserOps
 from cubepy.kernels.layout import Shape
 from cubepy.runtime.sizes.dims import Dim
@@ -63,7 +63,7 @@ class Tracer:
         self._views = list(copying.weight_views(module))
         self._originals = weakref.WeakValueDictionary([*module.named_parameters(), *module.named_buffers()])
         with _lock:
-            self.modes, self.outer_settings = ModeSwitch(self._module), hidden_state.outer_settings(self._module)
+            self._modes, self.outer_settings = ModeSwitch(self._module), hidden_state.outer_settings(self._module)
         self.parameters = tuple(name for name, _ in module.named_parameters())
         self._tracked = frozenset[int | str](name for name, x in module.named_parameters() if x.requires_grad)
         self._asks_for_tracking = False
@@ -88,6 +88,10 @@ class Tracer:
         order = [*given, *self.names, *kwargs]
         return given | {name: kwargs[name] for name in sorted(kwargs, key=order.index)}
 
+    def modes_after(self, mode: bool) -> Modes:
+        with _lock:
+            return self._modes.after(mode)
+
     def setting(self, modes: Modes, tracked: Callable[[], frozenset[int | str]]) -> Setting:
         """Which tensors need gradients counts only once the model was seen to ask, as it does to register a hook."""
         outer = tuple(map(hidden_state.value_of, self.outer_settings))
@@ -95,8 +99,9 @@ class Tracer:
 
     @contextlib.contextmanager
     def _tracking(self, setting: Setting) -> Iterator[None]:
-        with keeping_requires_grad(self._module):
+        with contextlib.ExitStack() as undo:
             for name, x in self._module.named_parameters():
+                undo.callback(x.requires_grad_, x.requires_grad)
                 x.requires_grad_(name in setting.tracked)
             yield
 
@@ -187,7 +192,7 @@ class Tracer:
         def in_modes(tensors: list[Any]) -> Any:
             # Errors are explained in here too, or PyTorch would print the graph so far.
             with self._explaining(), hidden_state.restoring(self._module, guards), _unvalidated():
-                self.modes.set(setting.modes)
+                self._modes.set(setting.modes)
                 for view in self._views:
                     view.rebuild(self._module)
                 with tripwires.set_on(self._module):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import threading
 import types
 import warnings
 
@@ -356,6 +357,18 @@ def test_a_models_own_train_and_eval_are_followed(cpu, kind, was_in_eval):
     assert_close(net.eval()(x), model.eval()(x))
 
 
+def test_a_train_that_is_a_training_loop_is_never_called(cpu):
+    calls = []
+
+    class Agent(torch.nn.Sequential):
+        def train(self, epochs=2):
+            calls.append(epochs)
+
+    net = load_torch(Agent(torch.nn.Dropout()), (x := torch.ones(50),))
+    assert net.eval()(x).tolist() == [1] * 50 != net.train()(x).tolist()
+    assert not calls
+
+
 @pytest.mark.parametrize("wrap", [lambda net: net, cb.jit], ids=["eager", "replayed"])
 def test_a_setting_outside_the_model_is_followed(cpu, wrap):
     args, config = types.SimpleNamespace(scale=2.0), {"shift": 1}
@@ -364,7 +377,7 @@ def test_a_setting_outside_the_model_is_followed(cpu, wrap):
         assert net(x).item() == args.scale + config["shift"]
 
 
-def test_a_hook_that_removes_itself_and_torchscript_are_refused(cpu):
+def test_a_hook_that_removes_itself_torchscript_and_lazy_layers_are_refused(cpu):
     model, x = torch.nn.Linear(3, 3), torch.ones(3)
     handle = model.register_forward_pre_hook(lambda module, given: handle.remove() or given[0] * 2)
     with pytest.raises(UnsupportedTorchError, match="call the model once before you import it"):
@@ -374,6 +387,8 @@ def test_a_hook_that_removes_itself_and_torchscript_are_refused(cpu):
     assert_close(load_torch(model)(x), later)
     with warnings.catch_warnings(action="ignore"), pytest.raises(UnsupportedTorchError, match="`0` is TorchScript"):
         load_torch(torch.nn.Sequential(torch.jit.trace(model, x)))
+    with pytest.raises(UnsupportedTorchError, match="the model is lazy"):
+        load_torch(torch.nn.LazyLinear(3), (x,))
 
 
 def test_settings_cannot_be_changed_and_examples_must_differ(cpu):
@@ -398,3 +413,24 @@ def test_errors_name_the_cause_and_a_way_out(cpu, tmp_path, capfd):
     bundle = cb.deploy.load(path)
     for rows in range(2, 10):
         assert_close(bundle((x := torch.ones(rows, 3)).numpy()), model(x))
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda weight, n: weight.data.add_(n),
+        lambda weight, n: setattr(weight, "data", weight.data + n),
+        torch.no_grad()(lambda weight, n: weight.add_(n)),
+    ],
+)
+def test_a_merging_model_that_cannot_be_copied_is_left_as_it_was(cpu, add):
+    class Merged(torch.nn.Linear):
+        def train(self, mode=True):
+            if mode != self.training:
+                add(self.weight, -1 if mode else 1)
+            return super().train(mode)
+
+    model, x = Merged(3, 3).eval(), torch.ones(1, 3)
+    model.scale, model.lock, expected = torch.ones(3), threading.Lock(), model(x)
+    assert_close(load_torch(model, (x,)).train().eval()(x), expected)
+    assert torch.equal(model(x), expected) and not model.training
