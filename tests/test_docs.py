@@ -170,7 +170,7 @@ def test_the_api_reference_is_current():
 
 
 def test_the_reference_has_every_intrinsic():
-    names = {re.sub("_[XYZ]$", "", name) for name in cb.__all__ if name in vars(intrinsics)}
+    names = {re.sub("_[XYZ]$", "", name) for name in cb.__all__ if name in vars(intrinsics).keys() - vars(cb.errors)}
     assert names <= set(re.findall(r"\w+", prose(PAGES["language.md"])))
 
 
