@@ -278,7 +278,9 @@ def test_jit_of_a_function_that_differs_each_time_is_right_and_warns(cpu, is_cou
         assert len({fast(cb.zeros(2))[0].item() for _ in range(5)}) == 5
 
 
-def test_pytorchs_random_numbers_are_drawn_in_every_call(cpu, torch):
+def test_pytorchs_random_numbers_are_drawn_in_every_call(cpu):
+    torch = pytest.importorskip("torch")
+
     def noisy(x):
         return x + torch.randn(1)
 
