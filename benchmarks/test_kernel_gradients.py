@@ -8,18 +8,9 @@ import pytest
 import cubepy as cb
 from cubepy import Array, f32, i32, vec2, vec3
 from examples.straighten import sample
+from tests.tensors.autodiff.test_kernel_stencils import laplacian
 
 pytestmark = pytest.mark.parametrize("gpu", ["vulkan"], indirect=True)
-
-
-@cb.kernel
-def stencil(u: Array[f32], out: Array[f32]) -> None:
-    i, j = cb.index()
-    total = -4 * u[i, j]
-    for row, column in ((i - 1, j), (i + 1, j), (i, j - 1), (i, j + 1)):
-        if 0 <= row < u.shape[0] and 0 <= column < u.shape[1]:
-            total += u[row, column]
-    out[i, j] = total
 
 
 @cb.kernel
@@ -68,10 +59,10 @@ def stencil_case(small):
     shape = (40, 40) if small else (4096, 4096)
 
     def backward(grad, u):  # it is its own transpose, so by hand it needs no atomic
-        stencil.forall(*shape)(grad, d_u := cb.zeros(shape))
+        laplacian.forall(*shape)(grad, d_u := cb.zeros(shape))
         return (d_u,)
 
-    return stencil.forall(*shape), [cb.normal(shape)], shape, backward
+    return laplacian.forall(*shape), [cb.normal(shape)], shape, backward
 
 
 def spring_case(small):

@@ -19,7 +19,17 @@ from cubepy.errors import VariableSizeError
 from cubepy.importers.onnx.graph import Node
 from cubepy.importers.onnx.values import DTYPES, Symbolic, Value, dtype_of, host_value
 from cubepy.runtime.sizes.algebra import grid
-from cubepy.runtime.sizes.symbols import SYMBOLIC, Real, as_fraction, highest, lowest, maximum, minimum, varies
+from cubepy.runtime.sizes.symbols import (
+    SYMBOLIC,
+    Real,
+    as_fraction,
+    highest,
+    lowest,
+    magnitude,
+    maximum,
+    minimum,
+    varies,
+)
 
 _MAX_ITEMS = 16  # more than a shape or its pads have, so the device computes them unless a shape depends on them
 _MAX_TRIED = 1 << 22  # combinations of sizes, to prove how a float rounds
@@ -134,7 +144,7 @@ def _as_integer(x: Any) -> Any:
 
 
 def _is_exact(integer: Any, dtype: ScalarType) -> bool:
-    return max(-lowest(integer), highest(integer)) <= 2 / float(np.finfo(dtype.dtype).eps)
+    return magnitude(integer) <= 2 / float(np.finfo(dtype.dtype).eps)
 
 
 def in_floats(function: Callable[..., Any], dtype: ScalarType, *operands: Any) -> Any:

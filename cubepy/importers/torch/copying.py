@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from cubepy.errors import UnsupportedTorchError
 from cubepy.importers.torch import hidden_state
-from cubepy.importers.torch.overlaps import overlapping
+from cubepy.importers.torch.overlaps import overlapping, span
 
 
 def hollow_copy(module: Any) -> Any:
@@ -69,7 +69,7 @@ def weight_views(module: Any) -> Iterator[WeightView]:
     }
     for (name, view), (other, base) in overlapping((plain | parameters).items()):
         if name in plain and other in parameters and base.is_contiguous() and view.dtype == base.dtype:
-            start = view.storage_offset() - base.storage_offset()
-            last = start + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-            if start >= 0 and last < base.numel():
+            (first, end), (base_first, base_end) = span(view), span(base)
+            if base_first <= first and end <= base_end:
+                start = view.storage_offset() - base.storage_offset()
                 yield WeightView(name, other, (view.shape, view.stride(), start), view.grad_fn is not None)

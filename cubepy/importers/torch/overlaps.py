@@ -20,14 +20,15 @@ def overlapping(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[tuple[str, A
         if x.layout is torch.strided and x.numel() and (address := x.untyped_storage().data_ptr()):
             by_storage[address].append((name, x))
     for group in by_storage.values():
-        spans = sorted(((*_span(x), (name, x)) for name, x in group), key=lambda each: each[0])
+        spans = sorted(((*span(x), (name, x)) for name, x in group), key=lambda each: each[0])
         for k, (_, end, first) in enumerate(spans):
             for *_, second in itertools.takewhile(lambda each: each[0] < end, spans[k + 1 :]):  # noqa: B023
                 if first[1] is not second[1] and _share_elements(first[1], second[1]):
                     yield from ((first, second), (second, first))
 
 
-def _span(x: Any) -> tuple[int, int]:
+def span(x: Any) -> tuple[int, int]:
+    """The address of its first byte, and that after its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
 

@@ -96,31 +96,31 @@ def _planned_verdict(queue: Queue, capture: Capture, suspects: int) -> Slot:
     return capture.verdicts[suspects]
 
 
-class _Reach(NamedTuple):
+class _Dependence(NamedTuple):
     """What can spoil some of a plan's results."""
 
     numbers: list[int]  # of those results
     inputs: int  # a bit for each
-    like: int  # an earlier `_Reach` whose inputs are all among this one's, or -1
+    like: int  # an earlier `_Dependence` whose inputs are all among this one's, or -1
     others: list[int]  # the inputs that that one lacks
     records: int
     is_direct: bool
 
 
-def _reaches(results: Iterable[Taint | None]) -> list[_Reach]:
+def _dependences(results: Iterable[Taint | None]) -> list[_Dependence]:
     """Each layer's state depends on all before it. To build on those keeps a run's work linear in the layers."""
     alike: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
     for number, taint in enumerate(results):
         if taint is not None:
             alike[*divmod(taint.suspects, 1 << INPUT_BITS), taint.is_direct].append(number)
-    keys, reaches = sorted(alike, key=lambda key: key[0].bit_count()), []
+    keys, found = sorted(alike, key=lambda key: key[0].bit_count()), []
     for place, (inputs, records, is_direct) in enumerate(keys):
         nearest = range(place - 1, max(place - 1 - _LOOK_BACK, -1), -1)
         like = next((k for k in nearest if not keys[k][0] & ~inputs), -1)
         others = inputs if like < 0 else inputs ^ keys[like][0]
         slots = [slot for slot, bit in enumerate(f"{others:b}"[::-1]) if bit == "1"]
-        reaches.append(_Reach(alike[inputs, records, is_direct], inputs, like, slots, records, is_direct))
-    return reaches
+        found.append(_Dependence(alike[inputs, records, is_direct], inputs, like, slots, records, is_direct))
+    return found
 
 
 class FaultFlow:
@@ -131,7 +131,7 @@ class FaultFlow:
         self._direct = direct.suspects if (direct := capture.ledger.take_direct()) else 0
         given = {bits >> INPUT_BITS: slot for bits, slot in capture.verdicts.items() if not bits % (1 << INPUT_BITS)}
         self._judged, self.verdict_slots = list(given), tuple(slot.number for slot in given.values())
-        self._reaches = _reaches(results)
+        self._dependences = _dependences(results)
 
     def verdicts(self, tainted: Sequence[tuple[int, Taint]]) -> list[Buffer]:
         """For the `verdict_slots`."""
@@ -151,7 +151,7 @@ class FaultFlow:
         unjudged = {slot: taint.suspects for slot, taint in tainted if taint.ledger is ledger}
         spoilt = [(slot, taint) for slot, taint in tainted if taint.fault or (taint.ledger and taint.ledger.faults)]
         inherited: list[int] = []
-        for numbers, inputs, like, others, records, is_direct in self._reaches:
+        for numbers, inputs, like, others, records, is_direct in self._dependences:
             suspects = 0
             if unjudged:
                 suspects = 0 if like < 0 else inherited[like]
