@@ -129,6 +129,14 @@ CUBIC = nn.WeightFormat(
 )
 
 
+def test_a_gradient_through_a_users_format_unpacks_nothing(vulkan):
+    weight = nn.PackedWeight(CUBIC, [np.ones((8, 64), int), np.ones((8, 16)), np.ones((8, 1))], (8, 64))
+    layer, x = nn.Linear.from_pretrained(weight), cb.tensor(np.ones((2, 64)), requires_grad=True)
+    with cb.profile() as profile:
+        assert (layer(x).sum().backward()[x].numpy() == 16).all()
+    assert "unpack_rows" not in str(profile)
+
+
 @cb.func
 def _looked_up(code, scale):
     return (-1.0, -0.3, 0.3, 1.0)[int(code)] * (scale if scale > 0 else math.exp(scale))

@@ -115,8 +115,8 @@ def _require_arrays(arrays: Sequence[Tensor], rows: int, packing: Packing) -> No
 
 
 def _matrix(arrays: Sequence[Tensor], packing: Packing) -> Tensor:
-    primitive = UNPACK if packing.format.unpack._is_library else _UNPACK_BY_KERNEL
     cuts, queue = splitting.row_cuts(arrays), arrays[0]._node.queue
+    primitive = _UNPACK_BY_KERNEL if queue.runs_numpy and not packing.format.unpack._is_library else UNPACK
     if queue.runs_numpy:  # where the values are stored, and must fit too
         step = queue.limits.max_array_bytes // max(1, packing.depth * packing.dtype.size)
         cuts = sorted({*cuts, *range(0, cuts[-1], max(1, step))})
