@@ -18,6 +18,7 @@ from cubepy.runtime.sizes.symbols import (
     highest,
     lowest,
     magnitude,
+    maximum,
     minimum,
     python_type,
 )
@@ -82,9 +83,10 @@ def _quotient(queue: Queue, top: Any, bottom: Any, dtype: ScalarType) -> Tensor:
 
     if type(bottom) is int and bottom.bit_count() == 1:
         return floats(top)[0] * (1 / bottom)
-    if lowest(top) < 0 or highest(top) <= _WHOLE_IN_F32:
+    if magnitude(top) <= _WHOLE_IN_F32:
         return quotients.nearest_quotient(*floats(top, bottom))
-    whole = top // bottom * minimum(top // _WHOLE_IN_F32, 1)  # set apart only once `top` itself would be rounded
+    # The whole part, towards zero, is set apart only once `top` itself would be rounded.
+    whole = (maximum(top, 0) // bottom - maximum(-top, 0) // bottom) * minimum(abs(top) // _WHOLE_IN_F32, 1)
     return floats(whole)[0] + quotients.nearest_quotient(*floats(top - whole * bottom, bottom))
 
 

@@ -129,12 +129,13 @@ def test_a_quotient_of_sizes_compares_and_rounds_as_python_s_does(cpu, function)
 
 def test_a_float_of_large_sizes_is_whole_where_python_s_is(library_device):
     def floats(n):
-        return [n * 0.333, (n * n) ** 0.5]
+        return [n * 0.333, (n * n) ** 0.5, n * -0.333, n * 0.333 - 50_000]
 
     fast = cb.jit(lambda x: cb.tensor(floats(x.shape[0])) + 0 * x[0], dynamic_shapes=[[cb.Dim("n", max=500_000)]])
     for n in range(1000, 500_000, 7000):
         found = fast(cb.ones(n)).tolist()
         assert found[0] == n * 333 // 1000 and (n > 4096 or found[1] == n)
+        assert found[2:] == [-found[0], found[0] - 50_000]
     assert [fast(cb.ones(n))[0].item() for n in range(1, 40)] == [np.float32(n * 0.333) for n in range(1, 40)]
 
 
