@@ -277,6 +277,23 @@ def test_attention_reads_its_queries_once_and_has_two_barriers_in_its_loop(cpu):
     assert sum(i.op is Op.BARRIER for i in inner) == 2
 
 
+def test_sums_keep_their_layout_through_a_branch_and_a_reduction(cpu):
+    body = """
+        peak = 0.0
+        for k in range(0, len(x), 16):
+            scores = cb.matmul(x[:32, :16], x[k : k + 16, :16].T, dtype=f32)
+            if k > 0:
+                scores = scores * 2
+            peak = cb.maximum(peak, scores.max(axis=1, keepdims=True))
+        out[:32, :1] = peak
+    """
+    kernel, x, out = tile_programs.compiled(source_of(body)), numbers(32, 16, dtype=np.float16), numbers(32, 1)
+    kernel.tiles(1)(x, out)
+    np.testing.assert_array_equal(out[:, 0], (x.astype(np.float32) @ x.T * np.repeat([1, 2], 16)).max(axis=1))
+    (program,) = kernel._definition.programs.values()
+    assert "scratch" not in {place.name for place in places(program.awaited_pipeline().module.body)}
+
+
 def test_without_matrix_units_a_row_of_sums_is_reduced_within_a_plane(cpu):
     x = numbers(64, 64)
     kernel = tile_programs.compiled(source_of("out[:64] = (x[:64, :16] @ x[:16, :64]).max(axis=1)"))

@@ -32,17 +32,21 @@ class Assignment:
 
     def _anchor_all(self, used: list[Instruction]) -> None:
         """A variable takes the layout of what it is given, which may depend on other variables."""
-        writes = [i for i in used if i.op is Op.SET and isinstance(i.place.type, TileType)]
+        open_ = {i.place: None for i in used if i.op is Op.SET and isinstance(i.place.type, TileType)}
         while True:
             for instruction in used:
                 self.anchors.pop(instruction, None)
                 if isinstance(instruction.type, TileType) and (layout := self._anchor(instruction)):
                     self.anchors[instruction] = layout
-            if not (writes := [write for write in writes if write.place not in self.anchors]):
+                elif instruction.op is Op.SET and instruction.place in open_ and instruction.args[0] in self.anchors:
+                    # At once, or a reduction of the variable would settle for a layout of its own.
+                    self.anchors[instruction.place] = self.anchors[instruction.args[0]]
+            if not open_:
                 return
-            found = {write.place: self.anchors[write.args[0]] for write in writes if write.args[0] in self.anchors}
-            largest = max((write.place for write in writes), key=lambda variable: math.prod(variable.type.shape))
-            self.anchors |= found or {largest: self.plan.coalesced(largest.type.shape)}
+            if self.anchors.keys().isdisjoint(open_):
+                largest = max(open_, key=lambda variable: math.prod(variable.type.shape))
+                self.anchors[largest] = self.plan.coalesced(largest.type.shape)
+            open_ = {variable: None for variable in open_ if variable not in self.anchors}
 
     def _own(self, tile: Any) -> Layout:
         return self.anchors.get(tile) or self.plan.coalesced(tile.type.shape)
