@@ -17,7 +17,7 @@ from cubepy.kernels import rows
 from cubepy.kernels.heuristics.reductions import longest_row
 from cubepy.kernels.layout import Layout, merge_axes
 from cubepy.runtime.sizes.symbols import highest, lowest, planning, varies
-from cubepy.tensors.graph import RESULT, Elementwise, Launching, Reducing, WithEpilogue
+from cubepy.tensors.graph import RESULT, Elementwise, Launching, Reducing, Updating, WithEpilogue
 from cubepy.tensors.schedule.lowering import GIVEN, Input, Op
 
 _MAX_FUSED = 48  # ops in one kernel, which bounds the time that compiling it takes
@@ -29,7 +29,7 @@ class Stage(enum.Enum):
 
     ELEMENT = "for each element of the result, or of the rows"
     ROW = "once for each row"
-    BEFORE = "for each element that the anchor reduces"
+    BEFORE = "for each element that the anchor reduces, or writes in its base"
 
 
 @dataclass(eq=False)
@@ -187,12 +187,20 @@ def _alone(order: int, op: Op, limits: Limits) -> Group:
     return Group(order, {op: Stage.ROW if length else Stage.ELEMENT}, [op], anchor, length)
 
 
+def _can_feed(op: Op, update: Op) -> bool:
+    """An update's kernel writes its base in place, so it must not read that too."""
+    is_apart = update.inputs[0].op not in (op, *(source.op for source in op.inputs))
+    return is_apart and isinstance(op.primitive, Elementwise) and op.primitive.is_total
+
+
 def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, limits: Limits) -> Group | None:
     """What `home` would be with the op in it."""
+    if home.anchor and isinstance(home.anchor.primitive, Updating) and not _can_feed(op, home.anchor):
+        return None
     grown = Group(home.order, dict(home.stages), home.stored + [op] * stored, home.anchor, home.length)
     wanted = set()
     for reader, source in reads:
-        stage = home.stage_of_inputs(reader)
+        stage = Stage.BEFORE if isinstance(reader.primitive, Updating) else home.stage_of_inputs(reader)
         if not source.is_whole:
             length = None if op.is_constant and not reader.is_constant else _spread(source)
             if stage is not Stage.ELEMENT or home.anchor or not lowest(length) or grown.length not in (None, length):

@@ -103,7 +103,7 @@ class _Planner:
     def launch(self) -> Sequence[Dense]:
         anchor, stages, stored = self.group.anchor, self.group.stages, self.group.stored
         if anchor and isinstance(anchor.primitive, Updating):
-            (out,), others = self.empty(stored), self.recipe(self.group, (), anchor.inputs[1:])
+            (out,), others = self.empty(stored), self.recipe(self.group, (Stage.BEFORE,), anchor.inputs[1:])
             anchor.primitive.launch(out, others, *anchor.settings, LateScalar(I32, anchor.places[0]))
             return (out,)
         if anchor and isinstance(anchor.primitive, Launching) and not isinstance(anchor.primitive, WithEpilogue):

@@ -72,6 +72,30 @@ def test_a_write_costs_its_part(library_device, name, replayed):
         np.testing.assert_array_equal(held.numpy(), returned)
 
 
+@pytest.mark.parametrize("index", [3, [3]], ids=str)
+def test_a_write_computes_its_own_values(library_device, index):
+    def write(t, row):
+        t[index] = (row * 2 + row[::-1]).astype(cb.f16)
+
+    t, row = cb.tensor(numbers(), cb.f16), numbers(SHAPE[1:]) % 256
+    (replayed := cb.jit(write))(t, cb.tensor(row))
+    np.testing.assert_array_equal(t.numpy()[3], row * 2 + row[::-1])
+    assert library_device._queue.runs_numpy or len(replayed.plan.kernels) == 1, replayed.plan.kernels
+
+
+@pytest.mark.parametrize("replayed", [False, True], ids=["eager", "replayed"])
+@pytest.mark.parametrize(
+    "write", ["t[1:] = t[:-1] * 2 + 1", "t[::-1] = -t", "t[::-1] = t.copy() * 2", "u = t * 2; t = u + 1; u[::-1] = t"]
+)
+def test_values_computed_from_the_base_see_it_unchanged(library_device, write, replayed):
+    def written(t):
+        exec(write, names := {"t": t})
+        return names.get("u", t)
+
+    found = (cb.jit(written) if replayed else written)(cb.tensor(numbers((64, 40))))
+    np.testing.assert_array_equal(found.numpy(), written(numbers((64, 40))))
+
+
 def test_scatter_and_scatter_add_cost_their_rows_when_the_old_value_is_dropped(library_device):
     expected, rows = numbers(), np.array([5, 9, 5])
     t = cb.tensor(expected)
