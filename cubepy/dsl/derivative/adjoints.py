@@ -14,6 +14,7 @@ from cubepy.dsl.derivative import tile_rules
 from cubepy.dsl.derivative.activity import rules_of
 from cubepy.dsl.derivative.arguments import Arguments
 from cubepy.dsl.derivative.checkpoints import MOST_UNROLLED, Checkpoints, reverse_turns
+from cubepy.dsl.derivative.decisions import decide_on_unmoved_values
 from cubepy.dsl.derivative.gradient_arrays import GradientArrays
 from cubepy.dsl.derivative.gradient_path import ASSIGNMENTS, GradientPath, refuse
 from cubepy.dsl.derivative.jumps import JumpFree
@@ -62,7 +63,7 @@ def differentiate(
     module: Module, wanted: Collection[int], seeded: Collection[int], arrays: int, scalars: int
 ) -> Backward:
     """From the gradients of the `seeded` arrays to those of the `wanted`. A launch has so many arrays and scalars."""
-    source = JumpFree(dissolve_scopes(module))
+    source = JumpFree(decide_on_unmoved_values(dissolve_scopes(module)))
     path = GradientPath(source.body, wanted, seeded)
     sweep = Sweep(Arguments(Builder(), module.geometry, arrays, scalars), path, Recomputation(source, path), wanted)
     restore_visibility(body := sweep.kernel())

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from cubepy.dsl.derivative import addresses
 from cubepy.dsl.derivative.adjoints import Sweep
 from cubepy.dsl.derivative.arguments import Arguments
+from cubepy.dsl.derivative.decisions import decide_on_unmoved_values
 from cubepy.dsl.derivative.gradient_path import GradientPath
 from cubepy.dsl.derivative.jumps import JumpFree
 from cubepy.dsl.derivative.recomputation import Recomputation, is_buffer
@@ -50,7 +51,7 @@ def gather(module: Module, wanted: int, seeded: Collection[int], arrays: int, sc
     geometry = module.geometry
     if not geometry.rank or isinstance(geometry, TileGeometry) or wanted in seeded:
         return None
-    source = JumpFree(dissolve_scopes(module))
+    source = JumpFree(decide_on_unmoved_values(dissolve_scopes(module)))
     path = GradientPath(source.body, [wanted], seeded)
     accesses = [i for i in path.used if is_buffer(i.place) and i.place.argument == wanted and i in path.reversed]
     if addresses.are_private(accesses, geometry) or not (stencil := stencil_of(accesses, geometry.rank)):

@@ -161,12 +161,12 @@ def spectral(f: cb.Const, size: cb.Const[int], a: Array, out: Array):
         out[i, k // size, k % size] = result[k // size, k % size]
 
 
-def spectral_errors(f, a):
+def spectral_errors(f, a, on_host=None):
     """For each matrix, against central differences of NumPy in float64, relative to the largest entry."""
 
     def total(a):
         u, s, vh = np.linalg.svd(a)
-        return (u * f(s.T).T[:, None] @ vh * weights(a.shape)).sum((1, 2))
+        return (u * (on_host or f)(s.T).T[:, None] @ vh * weights(a.shape)).sum((1, 2))
 
     x, out, size = cb.tensor(a, a.dtype, requires_grad=True), cb.zeros(a.shape, a.dtype), a.shape[-1]
     spectral.forall(len(a))(f, size, x, out)
@@ -193,6 +193,33 @@ def test_a_function_of_equal_singular_values(any_target, rng, f, size, dtype):
     a = np.concatenate([a, singular(rng, size)]) if f is softened else a  # the others are not smooth there
     with rigs.needing(any_target, "f64") if dtype == "d" else contextlib.nullcontext():
         assert spectral_errors(f, a.astype(dtype)).max() < (5e-3 if dtype == "f" else 1e-5)
+
+
+@cb.func
+def tightly_clamped(s):
+    return cb.clip(s, 0.9996, 1.0004)
+
+
+@cb.func
+def yielding(s):
+    strain = cb.log(s)
+    deviation = strain - sum(strain) / 3
+    for _ in range(int(cb.vector_norm(deviation) * 2000)):
+        strain = strain - deviation / 2
+    return cb.exp(strain)
+
+
+@cb.func
+def kinked(s):
+    return 1 + abs(s - 1.0004)
+
+
+@pytest.mark.parametrize("f", [tightly_clamped, yielding, kinked])
+def test_equal_singular_values_take_the_branches_of_the_launch(cpu, rng, f):
+    """Each has a kink that is nearer than the backward pass moves them."""
+    a = with_spectra(rng, 3, [(1, 1, 1), (1.0001, 1, 0.9999)]).astype("f")
+    on_host = {yielding: lambda s: s, kinked: lambda s: 2.0004 - s}.get(f, f)
+    assert spectral_errors(f, a, on_host).max() < 5e-3
 
 
 @cb.func
