@@ -23,7 +23,7 @@ from cubepy.nn.inference import Evaluating, Result
 from cubepy.quantize.choosing import Quantization, require_widths
 from cubepy.quantize.report import Deviation, ExportReport, deviations
 from cubepy.quantize.splitting import with_splits
-from cubepy.quantize.uses import find_weights, modules_of, named_tensors
+from cubepy.quantize.uses import find_weights, named_tensors
 from cubepy.runtime.device import device as find_device
 from cubepy.runtime.profiles import find_profile
 from cubepy.runtime.profiling.metadata import metadata_in
@@ -69,13 +69,13 @@ def export(
         output_names=output_names,
     )
     inferences = {each.name: each.inference for each in functions}
-    found, originals = find_weights(inferences)
+    found, packed, originals = find_weights(inferences)
     expected = [_expected(*pair) for pair in zip(functions, originals, strict=True)]
     names = [port_names("output", x.given_output_names, y.names) for x, y in zip(functions, originals, strict=True)]
     # Weights are rounded on `cpu`, so that the file is the same whatever GPU is here.
     smaller, cpu = found if weights != "f32" or widths else {}, find_device("cpu")
     quantization = Quantization(list(inferences.values()), smaller, originals, weights, widths, limit, cpu)
-    substitutes = with_splits(quantization.substitutes, found.values(), modules_of(inferences).values(), limit)
+    substitutes = with_splits(quantization.substitutes, found.values(), packed, limit)
 
     written = [handle for original in originals for handle, _ in original.written]
     variants, state = Planner(planning_device(profile), substitutes, written).plan(functions, names)

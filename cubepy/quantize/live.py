@@ -43,7 +43,7 @@ def quantize(
     inference = Inference(model, example_inputs)
     if not isinstance(module := inference.model, Module):
         raise DTypeError(f"quantize takes a module, not a {type(model).__name__}. `export` takes functions too.")
-    found, (original,) = find_weights({"": inference})
+    found, _, (original,) = find_weights({"": inference})
     replaceable = _replaceable(module)
     found = {name: weight for name, weight in found.items() if id(weight.tensor) in replaceable}
     quantization = Quantization([inference], found, [original], weights, widths)

@@ -13,13 +13,11 @@ from cubepy.tensors.tensor import Tensor
 
 
 def with_splits(
-    substitutes: Mapping[int, Module], found: Iterable[Weight], modules: Iterable[Module], limit: int
+    substitutes: Mapping[int, Module], found: Iterable[Weight], packed: Iterable[Tensor], limit: int
 ) -> dict[int, Any]:
     """The substitutes, and more for the matrices that are still too large and that only products and look-ups read."""
-    stored = [
-        x for module in (*modules, *substitutes.values()) for x in module.modules() if isinstance(x, StoredWeight)
-    ]
-    matrices = [each.tensor for each in found if each.is_in_rows]
+    stored = [x for module in substitutes.values() for x in module.modules() if isinstance(x, StoredWeight)]
+    matrices = [*packed, *(each.tensor for each in found if each.is_in_rows)]
     matrices += [array for each in stored for array in (*each.parameters(), *each.buffers())]
     large = {id(x): x for x in matrices if x.ndim == 2 and x.size * x.dtype.size > limit and id(x) not in substitutes}
     splits = {key: _split(matrix.detach(), limit) for key, matrix in large.items()}

@@ -10,7 +10,7 @@ from cubepy.kernels.layout import Layout
 from cubepy.nn.inference import Evaluating, Inference, Result
 from cubepy.nn.module import Module, Parameter
 from cubepy.quantize.storage import BITS
-from cubepy.tensors.graph import Node, Rearranging, WithEpilogue
+from cubepy.tensors.graph import Node, Rearranging, Unpacking, WithEpilogue
 from cubepy.tensors.handle import Handle
 from cubepy.tensors.jit.functionalization import Snapshot
 from cubepy.tensors.ops.arithmetic import CAST
@@ -38,6 +38,7 @@ class _Watching(Evaluating):
         super().__init__({})
         self._views: dict[Node, tuple[int, Layout]] = {}  # with the id of the tensor that each shows
         self.in_rows: dict[int, bool] = {}  # by id, for those that matmuls or look-ups read: whether transposed
+        self.packed: set[int] = set()  # the ids of packed weights' arrays
 
     def first_sight(self, handle: Handle) -> Snapshot:
         shared = super().first_sight(handle).node
@@ -50,6 +51,8 @@ class _Watching(Evaluating):
         super().adopt(handle)
         node = handle._node
         primitive = node.primitive
+        if isinstance(primitive, Unpacking):
+            self.packed |= {self._views[each][0] for each in node.sources if each in self._views}
         position = int(isinstance(primitive, WithEpilogue))
         if not node.sources or node.sources[position] not in self._views:
             return
@@ -73,7 +76,7 @@ def _described(weight: Tensor, is_in_rows: bool, is_transposed: bool) -> Weight:
     )
 
 
-def modules_of(inferences: Mapping[str, Inference]) -> dict[str, Module]:
+def _modules_of(inferences: Mapping[str, Inference]) -> dict[str, Module]:
     """By what goes before the names of their tensors. An entry of a bundle may be a module's method."""
     found: dict[int, tuple[str, Module]] = {}
     for name, inference in inferences.items():
@@ -86,24 +89,24 @@ def modules_of(inferences: Mapping[str, Inference]) -> dict[str, Module]:
 def named_tensors(inferences: Mapping[str, Inference]) -> dict[str, Tensor]:
     return {
         prefix + name: each
-        for prefix, module in modules_of(inferences).items()
+        for prefix, module in _modules_of(inferences).items()
         for name, each in (*module.named_parameters(), *module.named_buffers())
     }
 
 
-def find_weights(inferences: Mapping[str, Inference]) -> tuple[dict[str, Weight], list[Result]]:
-    """Those that could be smaller, by name; and the result of each entry.
+def find_weights(inferences: Mapping[str, Inference]) -> tuple[dict[str, Weight], list[Tensor], list[Result]]:
+    """Those that could be smaller, by name; the arrays of those that are packed; and the result of each entry.
 
-    They are parameters, and other tensors that matmuls or look-ups read, but never a module's buffers, nor state.
+    The first are parameters, and other tensors that matmuls or look-ups read, but never buffers, nor state.
     """
-    results, read, in_rows = [], dict[int, Tensor](), dict[int, bool]()
+    results, read, in_rows, packed = [], dict[int, Tensor](), dict[int, bool](), set[int]()
     for inference in inferences.values():
         result, state = inference.run(watching := _Watching())
         results.append(result)
         read |= {id(each): each for each in state}
-        in_rows = watching.in_rows | in_rows
+        in_rows, packed = watching.in_rows | in_rows, packed | watching.packed
     names = {id(each): name for name, each in reversed(named_tensors(inferences).items())}
-    buffers = {id(each) for module in modules_of(inferences).values() for each in module.buffers()}
+    buffers = {id(each) for module in _modules_of(inferences).values() for each in module.buffers()} | packed
     written = {id(handle) for result in results for handle, _ in result.written}
     found: dict[str, Weight] = {}
     for key, each in read.items():
@@ -111,4 +114,4 @@ def find_weights(inferences: Mapping[str, Inference]) -> tuple[dict[str, Weight]
         if is_weight and each.dtype.is_float and each.ndim > 1 and each.size >= _FEWEST_ELEMENTS:
             is_transposed = each.ndim == 2 and in_rows.get(key, False)
             found[names.get(key, f"#{len(found)}")] = _described(each, key in in_rows, is_transposed)
-    return found, results
+    return found, [each for key, each in read.items() if key in packed], results

@@ -75,7 +75,8 @@ def test_packed_weights_are_split_too(small, rng):
 
 
 @pytest.mark.parametrize(("stored", "error"), [("f32", 1e-5), ("f16", 1e-3), ("int4", 0.1), ("Q6_K", 1e-5)])
-def test_export_splits_them_for_its_profile(cpu, rng, tmp_path, monkeypatch, request, stored, error):
+@pytest.mark.parametrize("is_in_function", [False, True])
+def test_export_splits_them_for_its_profile(cpu, rng, tmp_path, monkeypatch, request, stored, error, is_in_function):
     mobile = PROFILES["mobile"]
     limits = dataclasses.replace(mobile.limits, max_array_bytes=LIMIT)
     monkeypatch.setitem(PROFILES, "small", dataclasses.replace(mobile, limits=limits))
@@ -83,7 +84,8 @@ def test_export_splits_them_for_its_profile(cpu, rng, tmp_path, monkeypatch, req
     weight, values = from_gguf(rng, "Q6_K", (ROWS, 256))
     model = Tied(nn.Embedding.from_pretrained(weight if stored == "Q6_K" else values))
     widths = {} if stored in ("f32", "Q6_K") else {"*": stored}
-    report = cb.deploy.export(model, TOKENS[-1:], tmp_path / "m.cube", profile="small", widths=widths)
+    exported = (lambda tokens: model(tokens)) if is_in_function else model
+    report = cb.deploy.export(exported, TOKENS[-1:], tmp_path / "m.cube", profile="small", widths=widths)
     assert max(buffer.size for buffer in bundles.read(tmp_path / "m.cube").buffers) <= LIMIT < report.weights_size
     assert report.weights_size < 1.1 * values.size * {"f32": 32, "f16": 16, "int4": 4.5, "Q6_K": 6.6}[stored] / 8
     assert_close(cb.deploy.load(tmp_path / "m.cube")(TOKENS[-1:]), values[TOKENS[-1:]] @ values.T, error)
