@@ -9,15 +9,16 @@ from benchmarks.test_matmul import random
 pytestmark = pytest.mark.parametrize("gpu", ["vulkan"], indirect=True)
 
 
-@pytest.fixture
-def beside_pytorch(compare, torch):
+@pytest.fixture(params=["eager", "replayed"])
+def beside_pytorch(request, compare, torch):
     def measure(name, ours, theirs, arrays, target):
         """`ours` gives one tensor, whose kernels also write any others. Returns its value."""
         given, peer = list(map(cb.tensor, arrays)), ("PyTorch eager", None, None)
         if torch is not None:
             copies = [torch.tensor(array, device="cuda") for array in arrays]
             peer = peer[0], lambda: theirs(torch, *copies), torch.cuda.synchronize
-        compare(name, lambda: cb.realize(ours(*given)), peer, repeats=20, target=target)
+        ours = cb.jit(ours) if request.param == "replayed" else ours
+        compare(f"{name}, {request.param}", lambda: cb.realize(ours(*given)), peer, repeats=20, target=target)
         return ours(*given).numpy()
 
     return measure
@@ -25,13 +26,17 @@ def beside_pytorch(compare, torch):
 
 def test_sort(beside_pytorch, small):
     x = random(0, 9000 if small else 1 << 24, "f32")
-    found = beside_pytorch(f"Sort of {x.size:,}", cb.argsort, lambda torch, x: torch.sort(x, stable=True), [x], 0.5)
+    found = beside_pytorch(
+        f"Sort of {x.size:,}", lambda x: cb.argsort(x), lambda torch, x: torch.sort(x, stable=True), [x], 0.5
+    )
     np.testing.assert_array_equal(found, np.argsort(x, stable=True))
 
 
 def test_cumulative_sum(beside_pytorch, small):
     x = random(0, 9000 if small else 1 << 24, "f32")
-    found = beside_pytorch(f"Cumulative sum of {x.size:,}", cb.cumulative_sum, lambda _, x: x.cumsum(0), [x], 0.6)
+    found = beside_pytorch(
+        f"Cumulative sum of {x.size:,}", lambda x: cb.cumulative_sum(x), lambda _, x: x.cumsum(0), [x], 0.6
+    )
     exact = x.cumsum(dtype=np.float64)
     assert np.abs(found - exact).max() < 1e-5 * np.abs(exact).max()
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
+from benchmarks.results import OURS, Row, Target
 from cubepy import Array, f32, i32, vec2, vec3
 from examples.straighten import sample
 from tests.tensors.autodiff.test_kernel_stencils import laplacian
@@ -91,7 +92,8 @@ CASES = {"5-point stencil": stencil_case, "springs": spring_case, "bilinear samp
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_backward_pass(compare, gpu, small, name):
+def test_backward_pass(gpu, benchmark, report, small, name):
+    """By the GPU's clock, since Python takes several times as long as these kernels and would hide any difference."""
     launch, inputs, shape, backward = CASES[name](small)
 
     def forward(*inputs):
@@ -111,8 +113,15 @@ def test_backward_pass(compare, gpu, small, name):
     ours, theirs = ((function(*inputs) * weights).sum() for function in (forward, by_hand))
     for found, expected in zip(passed_back(ours), passed_back(theirs), strict=True):
         assert abs(found - expected).max().item() < 1e-5 * abs(expected).max().item()
-    peer = ("by hand", lambda: passed_back(theirs), gpu.sync)
-    compare(f"backward pass, {name}", lambda: passed_back(ours), peer, repeats=20, target=1 / 1.3)
+
+    def on_device(loss):
+        with cb.profile() as profile:
+            passed_back(loss)
+        return profile.time
+
+    rounds = benchmark.pedantic(lambda: [(on_device(ours), on_device(theirs)) for _ in range(1 if small else 50)])
+    costs = dict(zip((OURS, "by hand"), np.median(rounds, axis=0).tolist(), strict=True))
+    report(Row(f"backward pass, {name}", costs, [Target(("by hand",), 1 / 1.3)], "µs"))
 
 
 def test_simulation(compare, gpu, small, any_torch, torch):

@@ -74,8 +74,9 @@ def test_speed(gpu, files, timed, report, small, peers, size, kind):
 
     name, target, empty = f"Llama {size}, {kind}", DECODING[size, kind], theirs(0, count, 0)
     report(beside_peer(f"{name}, decoding", timed(decoding(model, [[1]], count)), empty, target, count))
-    sorting = median_seconds(decoding(model, [[1]], count, top_k=40, top_p=0.9))
-    report(beside_peer(f"{name}, decoding with top-k and top-p", sorting, empty, target, count))
+    for which, options in {"top-k and top-p": {"top_k": 40}, "top-p alone": {}}.items():
+        ours = median_seconds(decoding(model, [[1]], count, top_p=0.9, **options))
+        report(beside_peer(f"{name}, decoding with {which}", ours, empty, target, count))
     if size == "1B":
         ours = median_seconds(decoding(model, [tokens(model, deep + 1)], count))
         report(beside_peer(f"{name}, decoding after {deep:,}", ours, theirs(0, count, deep), target, count))

@@ -73,7 +73,7 @@ def test_other_shapes(compare, torch, small, sizes, dtype, target):
     products = functools.partial(replayed, b)
     products()
     require_matmul(products()[0], left, right, dtype)
-    assert sum(kernel.startswith(("register_", "fragment_")) for kernel in replayed.plan.kernels) == MATMULS
+    assert sum(kernel.endswith(("_matmul", "_gemv")) for kernel in replayed.plan.kernels) == MATMULS
     peer = ("cuBLAS", None, None)
     if torch is not None:
         from benchmarks.peers.pytorch import captured

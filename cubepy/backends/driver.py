@@ -51,6 +51,7 @@ class Limits:
     fragments: tuple[FragmentShape, ...]  # with operands of f16
     hardware: Hardware
     bf16_fragments: tuple[FragmentShape, ...] = ()
+    has_integer_dots: bool = False  # whether one instruction sums the products of four pairs of bytes
 
 
 def fragments_of(limits: Limits, operands: ScalarType) -> tuple[FragmentShape, ...]:

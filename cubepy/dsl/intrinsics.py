@@ -89,7 +89,7 @@ def check_range(fits: bool, message: str) -> None:
 
 
 @kernel_only
-def native(name: str, value: T) -> T:
+def native(name: str, *values: T) -> T:
     """A driver's own function, from `semantics.NATIVE`. The polyfills are built on these."""
 
 

@@ -32,6 +32,10 @@ class Target:
     lane_stores: bool = True
     # Whether the driver can be told to keep NaN, infinity and -0.0, and so compares as IEEE 754.
     strict_floats: bool = False
+    # Whether f32 rounds to even unasked, and to ask has the compiler branch in each division and fuse no product.
+    has_slow_rounding_mode: bool = False
+    # Whether `polyfills.exponentials.exp_from_exp2` will do.
+    has_accurate_exp2: bool = False
     # Whether the code may be compiled with Metal's fast math, as `passes.fast_math` describes.
     has_fast_math: bool = False
     # Whether WGSL must declare its use of planes, as the standard says and wgpu refuses.

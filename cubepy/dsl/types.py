@@ -93,7 +93,7 @@ class _SmallType:
         if _wants_gradient(parts):
             raise GradientError(
                 f"{self} makes a NumPy array here, which would drop a tensor's gradient. "
-                "Pass the tensor as it is, or join several with cb.stack."
+                "Pass the tensor as it is, or join several with cb.stack. If this is a helper, call it in a kernel."
             )
         try:
             values = np.hstack(parts) if len(parts) > 1 == len(self.shape) else np.asarray(parts)

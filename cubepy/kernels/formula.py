@@ -6,8 +6,9 @@ import enum
 import math
 from typing import Any, NamedTuple
 
-from cubepy.dsl.annotations import Array, Const, i32
+from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
+from cubepy.dsl.mathematics import fma
 from cubepy.dsl.types import ScalarType
 from cubepy.kernels.heuristics.elementwise import vector_lanes
 from cubepy.kernels.layout import Layout, View, locate, merge_axes, store_lanes, unravel
@@ -76,8 +77,14 @@ def add(a: Any, b: Any) -> Any:
     return a + b
 
 
+@func
+def add_in_any_order(a: Any, b: Any) -> Any:
+    """`passes.sums` leaves `fma` alone, where it would make each step of a reduction two."""
+    return fma(a, 1, b) if a.dtype is f32 else a + b
+
+
 def summing(dtype: ScalarType) -> Reduction:
-    return Reduction(add, 0, dtype)
+    return Reduction(add_in_any_order, 0, dtype)
 
 
 def reading(view: View) -> Recipe:

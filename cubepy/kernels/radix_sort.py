@@ -6,7 +6,7 @@ cube waits for another. A cube sorts its tile before it writes, so that equal di
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from cubepy.dsl.annotations import Array, Const, i32, u32
 from cubepy.dsl.function import func
@@ -16,14 +16,15 @@ from cubepy.dsl.types import BF16, F16, I32, U32, widened
 from cubepy.kernels.cube_scan import cube_scan, padded
 from cubepy.kernels.formula import summing
 from cubepy.kernels.heuristics.occupancy import limits_of
-from cubepy.kernels.heuristics.reductions import KEYS_PER_UNIT, radix_cube_size
+from cubepy.kernels.heuristics.reductions import FEW_SORTED_TILES, KEYS_PER_UNIT, radix_cube_size
 from cubepy.kernels.layout import Layout, View
 from cubepy.kernels.scan import scan
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
+from cubepy.runtime.sizes.symbols import highest
 
 DIGITS = 256
-COUNTING = summing(U32)
+COUNTING, _SUM = summing(U32), summing(I32)
 _SIGN, _INFINITY, _LAST_KEY = 0x80000000, 0x7F800000, 0xFFFFFFFF
 _ZERO_BITS = {F16: 8, BF16: 16}  # whole bytes at the end of a half that has been widened
 
@@ -115,6 +116,19 @@ def _moved(out: Array[Any], row: int, given: Any, stage: Array[u32], sources: An
             out[row, target] = bitcast(stage[source], out.dtype)
 
 
+@func
+def find_ends(ends: Array[i32], counts: Array[i32], row: int, tile: int, most_tiles: int) -> None:
+    """For one tile, what a scan of all the counts would give."""
+    digits, tiles = cube_scan(DIGITS, _SUM), counts.shape[2]
+    for digit in own_places(DIGITS):
+        found = tuple(counts[row, digit, n] if n < tiles else 0 for n in range(most_tiles))
+        digits.put(digit, sum(found))
+        ends[digit] = sum(count if n <= tile else 0 for n, count in enumerate(found))
+    digits.run()
+    for digit in own_places(DIGITS):
+        ends[digit] += digits.before(digit)
+
+
 @kernel(checked=False)
 def distribute(
     out: tuple[Array[Any], Array[i32]],
@@ -123,8 +137,12 @@ def distribute(
     ends: Array[i32],
     shift: i32,
     descending: Const[bool],
+    most_tiles: Const[int],
 ) -> None:
-    """`ends` has where each tile's keys of each digit end. What lands beyond the rows of `out` is dropped."""
+    """`ends` has where each tile's keys of each digit end, or with `most_tiles` only their counts.
+
+    What lands beyond the rows of `out` is dropped.
+    """
     row, tile, start, length = own_tile(x, ends.shape[2])
     places, wide = own_places(CUBE_DIM * KEYS_PER_UNIT), out[0].dtype
     words, offsets = shared(u32, padded(CUBE_DIM * KEYS_PER_UNIT)), shared(i32, DIGITS)
@@ -132,8 +150,11 @@ def distribute(
     digits = tuple(digit_of(radix_key(wide(x[row, column]), descending), shift) for column in columns)
     for place, digit in zip(places, digits, strict=True):  # a word has both, and those past the end stay last
         words[padded(place)] = u32((digit if place < length else DIGITS - 1) << 16 | place)
-    for digit in own_places(DIGITS):
-        offsets[digit] = ends[row, digit, tile]
+    if most_tiles:
+        find_ends(offsets, ends, row, tile, most_tiles)
+    else:
+        for digit in own_places(DIGITS):
+            offsets[digit] = ends[row, digit, tile]
     sync_cube()
     sort_tile(words)
     ordered = tuple(i32(words[padded(place)]) for place in places)
@@ -154,13 +175,14 @@ def radix_sort(x: Dense, keep: int, descending: bool) -> tuple[Dense, Dense]:
     """The first `keep` elements of each sorted row, widened, and where they come from."""
     (rows, length), wide, units = x.shape, widened(x.dtype), radix_cube_size(limits_of(x))
     tiles, shifts = -(-length // (units * KEYS_PER_UNIT)), range(_ZERO_BITS.get(x.dtype, 0), 32, 8)
-    origins: Any = None
+    most_tiles, origins = FEW_SORTED_TILES * (highest(tiles) <= FEW_SORTED_TILES), cast(Any, None)
     for shift in shifts:
         counts = Dense.empty(x.stream, I32, (rows, DIGITS, tiles))
         count_digits[rows * tiles, units](counts, x, shift, wide, descending)
-        ends = scan(View(counts, Layout.dense((rows, DIGITS * tiles, 1))), summing(I32)).reshaped(*counts.shape)
+        listed = View(counts, Layout.dense((rows, DIGITS * tiles, 1)))
+        ends = counts if most_tiles else scan(listed, _SUM).reshaped(*counts.shape)
         shape = (rows, keep if shift == shifts[-1] else length)
         out = Dense.empty(x.stream, wide, shape), Dense.empty(x.stream, I32, shape)
-        distribute[rows * tiles, units](out, x, origins, ends, shift, descending)
+        distribute[rows * tiles, units](out, x, origins, ends, shift, descending, most_tiles)
         x, origins = out
     return x, origins

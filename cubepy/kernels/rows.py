@@ -13,10 +13,11 @@ from cubepy.dsl.intrinsics import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubepy.kernels.formula import Access, Fused, Recipe, Reduction, Source, apply_step, fetch, positions
 from cubepy.kernels.group_reduction import fold, reduce_group
 from cubepy.kernels.heuristics.occupancy import limits_of, power_of_two_from, usual_cube_size
-from cubepy.kernels.heuristics.reductions import fused_row_group_size
+from cubepy.kernels.heuristics.reductions import are_few_long_rows, fused_row_group_size
 from cubepy.kernels.layout import store_lanes
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.sizes.ranges import by_range
+from cubepy.runtime.sizes.symbols import highest
 
 MAX_REDUCTIONS = 4  # each takes shared memory
 _SHORT_ROW = 32  # below which variable lengths share a kernel
@@ -28,10 +29,14 @@ def joined(parts: Any) -> Any:
 
 
 @func
-def fetch_row(operand: Source, row: int, width: int, places: Any, lanes: int) -> Any:
+def fetch_row(operand: Source, row: int, width: int, places: Any, lanes: int, is_early: bool) -> Any:
+    """NVIDIA's compiler puts a load off until it is used, unless it has a condition."""
     if operand.walk.per_row:
         return fetch(operand, row, 1)
     first = 0 if operand.walk.access is Access.REPEAT else row * width
+    if is_early:
+        zeros = (operand.data.dtype(0),) * lanes
+        return joined(tuple(fetch(operand, first + place, lanes) if place < width else zeros for place in places))
     return joined(tuple(fetch(operand, first + min(place, width - 1), lanes) for place in places))
 
 
@@ -60,13 +65,16 @@ class Rows(NamedTuple):
         return tuple(turn * self.group_size + UNIT_POS % self.group_size for turn in range(self.turns))
 
     @func
-    def evaluate(self, row: int) -> Any:
-        """For each result, what this unit holds of it. The whole cube must call this."""
+    def evaluate(self, row: int, loads_first: bool) -> Any:
+        """For each result, what this unit holds of it. The whole cube must call this.
+
+        To load all first saves a wait for memory after each reduction, and takes more registers.
+        """
         fused, width, places = self.fused, self.width, self.places()
         lanes, is_real = fused.lanes, tuple(place < width for place in places)
         vectors = tuple(row * width + min(place, width - 1) for place in places)
         values: Any = (
-            *(((),) * len(fused.operands)),
+            *tuple(fetch_row(each, row, width, places, lanes, True) if loads_first else () for each in fused.operands),
             *tuple(
                 positions(w, row, 1) if w.per_row else joined(tuple(positions(w, vector, lanes) for vector in vectors))
                 for w in fused.counters
@@ -74,9 +82,10 @@ class Rows(NamedTuple):
             *tuple((scalar,) for scalar in fused.scalars),
         )
         for step, reduces in zip(fused.steps, self.reduces, strict=True):
-            for k in step.operands:  # only now, since until then an operand would take up registers
+            for k in step.operands:
                 if len(values[k]) == 0:
-                    values = (*values[:k], fetch_row(fused.operands[k], row, width, places, lanes), *values[k + 1 :])
+                    fetched = fetch_row(fused.operands[k], row, width, places, lanes, False)
+                    values = (*values[:k], fetched, *values[k + 1 :])
             held = values[step.operands[0]]
             made = reduce_row(step, held, is_real, lanes, self.group_size) if reduces else apply_step(step, values)
             values = (*values, made)
@@ -101,9 +110,9 @@ class Rows(NamedTuple):
 
 
 @kernel(checked=False)
-def fused_rows(rows: Rows, count: i32) -> None:
+def fused_rows(rows: Rows, count: i32, are_few: Const[bool]) -> None:
     row = CUBE_POS * (CUBE_DIM // rows.group_size) + UNIT_POS // rows.group_size
-    results = rows.evaluate(min(row, count - 1))
+    results = rows.evaluate(min(row, count - 1), are_few)
     if row < count:
         rows.store(row, results)
 
@@ -118,8 +127,12 @@ def bind(recipe: Recipe, length: int, lanes: int, group_size: int, longest: int 
 def apply(recipe: Recipe, rows: int, length: int) -> None:
     lanes = next(count for count in (recipe.lanes_for(length), 4, 1) if length % count == 0)
     limits = limits_of(recipe.outs[0])
-    for _, (group_size, longest) in by_range(
-        length, _SHORT_ROW, lambda top: (fused_row_group_size(top, lanes, limits), top)
-    ):
+
+    def choose(top: int) -> tuple[int, int, bool]:
+        are_few = are_few_long_rows(highest(rows), top, limits)
+        return fused_row_group_size(top, lanes, are_few, limits), top, are_few
+
+    for _, (group_size, longest, are_few) in by_range(length, _SHORT_ROW, choose):
         units = max(group_size, usual_cube_size(recipe.outs[0]))
-        fused_rows[-(-rows * group_size // units), units](bind(recipe, length, lanes, group_size, longest), rows)
+        bound = bind(recipe, length, lanes, group_size, longest)
+        fused_rows[-(-rows * group_size // units), units](bound, rows, are_few)

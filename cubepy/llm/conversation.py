@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,8 +43,11 @@ class Conversation:
             counts.append(count if row is old else next((n for n in range(count) if row[n] != old[n]), count))
         return counts if counts == [len(row) - 1 for row in rows] else [min(counts)] * self.batch
 
-    def next_tokens(self, rows: Sequence[list[int]], sampling: Any) -> list[list[int]]:
-        """The tokens that follow the rows, for as many steps as `sampling` has settings. They are read back once."""
+    def next_tokens(self, rows: Sequence[list[int]], sampling: Any, meanwhile: Callable[[], object]) -> list[list[int]]:
+        """The tokens that follow the rows, for as many steps as `sampling` has settings.
+
+        They are read back once, after the host has done `meanwhile`.
+        """
         starts = self.reusable(rows)
         self._held = starts  # in case this is interrupted
         self._rows = list(rows)
@@ -52,6 +55,7 @@ class Conversation:
         lengths = np.array([len(row) for row in rows], np.int32)
         for done, settings in enumerate(sampling[1:]):
             drawn.append(self.step(drawn[-1], lengths + done, 1, settings))
+        meanwhile()
         found = (cb.concat(drawn) if len(drawn) > 1 else drawn[0]).tolist()
         self._held = [len(row) + len(drawn) - 1 for row in rows]
         return [found[n : n + self.batch] for n in range(0, len(found), self.batch)]

@@ -43,6 +43,12 @@ def _applied(module: nn.Module, x: cb.Tensor, is_bounded: bool) -> Any:
     return module(x, is_bounded) if is_told else module(x)
 
 
+def _rounded(x: cb.Tensor, is_bounded: bool, *projections: Any) -> cb.Tensor:
+    """Once, if each of the projections would round it to f16."""
+    all_round = is_bounded and all(_is_plain(each, Projection) and each.weight.dtype is cb.f16 for each in projections)
+    return x.astype(cb.f16) if all_round and not x.requires_grad else x
+
+
 class Attention(nn.Module):
     def __init__(self, sizes: Architecture, weights: WeightLoader, name: str) -> None:
         width, self.head_dim = sizes.hidden_size, sizes.head_dim
@@ -58,6 +64,7 @@ class Attention(nn.Module):
 
     def forward(self, x: cb.Tensor, positions: Positions, cache: nn.KeyValueCache | None) -> Any:
         is_bounded = _is_bounded(cache)
+        x = _rounded(x, is_bounded, self.q_proj, self.k_proj, self.v_proj)
         query, key, value = (
             (y := _applied(projection, x, is_bounded)).reshape(*x.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
@@ -87,6 +94,7 @@ class FeedForward(nn.Module):
         self.down_proj = weights.projection(f"{name}.down_proj", inner, width, sizes.has_mlp_bias)
 
     def forward(self, x: cb.Tensor, is_bounded: bool = False) -> Any:
+        x = _rounded(x, is_bounded, self.gate_proj, self.up_proj)
         gate = ACTIVATIONS[self.activation](_applied(self.gate_proj, x, is_bounded))
         return self.down_proj(gate * _applied(self.up_proj, x, is_bounded))
 

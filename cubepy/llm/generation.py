@@ -21,7 +21,7 @@ from cubepy.llm.tokenizer import Messages, TextStream, Tokenizer
 
 Prompt = str | Messages
 
-_MAX_BURST = 8  # steps between two read-backs
+_MAX_BURST = 16  # steps between two read-backs
 _BURST_SECONDS = 0.025  # too brief to see in a stream, or to miss when it is run past a reply's end
 
 
@@ -77,7 +77,11 @@ class TextGenerator:
         return None
 
     def _fits(self, step: Step) -> bool:
-        """Whether a step that was opened earlier can still be used."""
+        """Whether a step that was opened earlier can still be run."""
+        return True
+
+    def _still_suits(self, step: Step, revision: object) -> bool:
+        """Whether its results are right too, after a change."""
         return True
 
     @property
@@ -141,17 +145,36 @@ class TextGenerator:
             )
         return list(tokens.tolist())
 
-    def _conversation(self, batch: int, is_new_call: bool) -> Conversation:
-        """One cache is kept, for the latest size of batch."""
-        progress = self._progress
-        kept = progress.conversation
-        if kept is None or kept.batch != batch or (is_new_call and not self._fits(kept.step)):
-            kept = progress.conversation = None  # its memory may be needed
+    def _burst(self, rows: list[list[int]], settings: list[Any], usage: Usage | None) -> tuple[list[list[int]], bool]:
+        """The tokens, and whether steps are queued. Only a call's first burst has its `usage`.
+
+        To learn whether the model has changed takes milliseconds, so that is done while the device works. If it has,
+        and the change matters, the burst is run again.
+        """
+        progress, batch = self._progress, len(rows)
+        if (kept := progress.conversation) is None or kept.batch != batch or not self._fits(kept.step):
+            kept = progress.conversation = None  # one cache is kept, and its memory may be needed
             kept = progress.conversation = Conversation(self._open_step(batch), batch)
-        if is_new_call and (revision := self._revision()) != progress.revision:
-            kept.forget()
-            progress.revision = revision
-        return kept
+        cached, earlier = sum(kept.reusable(rows)), progress.revision
+
+        def look() -> None:
+            progress.revision = earlier if usage is None else self._revision()
+
+        try:
+            steps = kept.next_tokens(rows, settings, look)
+            if progress.revision != earlier and not self._still_suits(kept.step, progress.revision):
+                kept = progress.conversation = None
+            elif progress.revision != earlier and cached:
+                kept.forget()
+            else:
+                if usage is not None:
+                    usage.cached_tokens = cached
+                return steps, kept.step.is_queued
+        except BaseException as error:
+            if isinstance(error, CubeError) or progress.revision != earlier:  # a fault would stay with the cache
+                progress.conversation = None
+            raise
+        return self._burst(rows, settings, usage)
 
     def _run(
         self, rows: list[list[int]], sampling: Sampling, max_tokens: int | None, seed: int | None, stop: frozenset[int]
@@ -186,14 +209,8 @@ class TextGenerator:
                 burst //= 2  # each length is a kernel to compile
             settings += itertools.islice(further_settings, max(burst - len(settings), 0))
             with self._progress.lock:
-                conversation = self._conversation(len(rows), is_new_call=number == 0)
-                usage.cached_tokens += sum(conversation.reusable(rows)) if number == 0 else 0
                 started = time.perf_counter()
-                try:
-                    steps = conversation.next_tokens(rows, settings[:burst])
-                except CubeError:  # a fault would stay with the cache, and be raised again
-                    self._progress.conversation = None
-                    raise
+                steps, is_queued = self._burst(rows, settings[:burst], None if number else usage)
             seconds, revision, used = time.perf_counter() - started, nn.revision(), 0
             # Once the caller writes anything, which may be a weight, the steps that ran ahead are out of date.
             while used < burst and (not used or nn.revision() == revision):
@@ -202,8 +219,9 @@ class TextGenerator:
             number, settings = number + used, settings[used:]
             if seconds > _BURST_SECONDS or used < burst:
                 burst = max(used // 2, 1)
-            elif 2 * seconds < _BURST_SECONDS and conversation.step.is_queued:
-                burst = min(2 * burst, _MAX_BURST)
+            else:
+                while 2 * seconds < _BURST_SECONDS and 2 * burst <= _MAX_BURST and is_queued:
+                    burst, seconds = 2 * burst, 2 * seconds
 
 
 def _settings(sampling: Sampling, seed: int | None, batch: int) -> Iterator[Any]:

@@ -42,4 +42,7 @@ class LanguageModel(Decoder, TextGenerator):
 
     def _fits(self, step: Any) -> bool:
         is_placed = step.history.device is self.device and step.history.shape[1] == self.context
-        return bool(is_placed and step.suits_decoder())
+        return bool(is_placed and len(step.caches) == len(self.model.layers))
+
+    def _still_suits(self, step: Any, revision: object) -> bool:
+        return bool(step.suits_decoder(revision))

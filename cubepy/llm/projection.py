@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import cubepy as cb
 from cubepy import nn
 
 SAFE_IN_F16 = 2.0**15
+_FEW_ROWS = 4
+
+
+def _has_few_rows(x: cb.Tensor) -> bool:
+    """Their product uses no matrix units, and so loses no time in f32. A variable count is no int."""
+    rows = math.prod(x.shape[:-1])
+    return type(rows) is int and rows <= _FEW_ROWS
 
 
 def _rescaled_product(x: cb.Tensor, matrix: cb.Tensor, least_scale: float) -> cb.Tensor:
     x = x.astype(cb.f32)
     scale = cb.maximum(cb.abs(x.detach()).max(axis=-1, keepdims=True) / SAFE_IN_F16, least_scale)
-    return cb.matmul((x / scale).astype(cb.f16), matrix, dtype=cb.f32) * scale
+    return cb.matmul((x * (1 / scale)).astype(cb.f16), matrix, dtype=cb.f32) * scale
 
 
 @cb.custom_op
@@ -35,6 +43,8 @@ class Projection(nn.Linear):
         weight = self.weight
         if weight.dtype is cb.f16 and input.requires_grad and not weight.requires_grad:
             product = _frozen_product(input, lambda: self.weight)
+        elif weight.dtype is cb.f16 and not is_bounded and _has_few_rows(input):
+            product = input.astype(cb.f32) @ weight.T.astype(cb.f32)
         elif weight.dtype is cb.f16 and not is_bounded:
             product = _rescaled_product(input, weight.T, 1)
         else:

@@ -11,6 +11,7 @@ from cubepy.errors import ArgumentError
 
 NOT_FINITE = -1  # in place of a token
 SETTINGS = 6  # in a row: the fields of `Sampling`, and a uniform random number
+ALL, _FEW = 2**31, 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -32,25 +33,32 @@ class Sampling:
             raise ArgumentError(f"top_k must be a count of tokens, or 0 for all of them, not {self.top_k!r}")
 
 
-def _least_kept(weights: cb.Tensor, top_k: cb.Tensor, top_p: cb.Tensor) -> cb.Tensor:
+def ranked_for(temperature: float, top_k: float, top_p: float) -> int:
+    """How many tokens `sample` must rank. Each answer takes a plan."""
+    if temperature == 0 or (top_k == 0 and top_p == 1):
+        return 0
+    return _FEW if 0 < top_k <= _FEW else ALL
+
+
+def _least_kept(weights: cb.Tensor, top_k: cb.Tensor, top_p: cb.Tensor, ranked: int) -> cb.Tensor:
     """The weight of the least likely token that top-k and then top-p keep."""
-    ordered = cb.sort(weights, descending=True)
-    is_in_top = (cb.arange(weights.shape[1], device=weights.device) < top_k) | (top_k == 0)
+    ordered = cb.top_k(weights, min(ranked, weights.shape[1])).values
+    is_in_top = (cb.arange(ordered.shape[1], device=weights.device) < top_k) | (top_k == 0)
     totals = cb.cumulative_sum(ordered, axis=1)
     wanted = top_p * cb.where(is_in_top, totals, 0).max(axis=1, keepdims=True)
     return cb.where(is_in_top & ((totals - ordered < wanted) | (top_p >= 1)), ordered, 1).min(axis=1, keepdims=True)
 
 
-def sample(logits: cb.Tensor, seen: cb.Tensor, settings: cb.Tensor, sorts: bool = True) -> cb.Tensor:
+def sample(logits: cb.Tensor, seen: cb.Tensor, settings: cb.Tensor, ranked: int = ALL) -> cb.Tensor:
     """A token for each row of `logits`. `seen` is true for those that the repetition penalty applies to.
 
-    Unless it `sorts`, which is most of its work, top-k and top-p are off.
+    Top-k and top-p look at only the `ranked` likeliest tokens, since to find those is most of its work.
     """
     temperature, top_k, top_p, min_p, penalty, chance = (settings[:, n, None] for n in range(SETTINGS))
     logits = cb.where(seen, cb.where(logits > 0, logits / penalty, logits * penalty), logits)
     peak = logits.max(axis=1, keepdims=True)
     weights = cb.where(logits == peak, 1, cb.exp((logits - peak) / cb.maximum(temperature, 1e-30)))
-    least = cb.maximum(min_p, _least_kept(weights, top_k, top_p)) if sorts else min_p
+    least = cb.maximum(min_p, _least_kept(weights, top_k, top_p, ranked)) if ranked else min_p
     weights = cb.where(weights >= least, weights, 0)
     totals = cb.cumulative_sum(weights, axis=1)
     # The last kept token that starts at or before the drawn point. Rounding in the totals cannot pick a dropped one.

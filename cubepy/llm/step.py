@@ -9,8 +9,9 @@ import numpy as np
 
 import cubepy as cb
 from cubepy import Array, i32, nn
+from cubepy.errors import ArgumentError
 from cubepy.llm.decoder import Decoder
-from cubepy.llm.sampling import SETTINGS, sample
+from cubepy.llm.sampling import ALL, SETTINGS, ranked_for, sample
 
 CHUNK = 512  # tokens of a prompt in one call, in all rows. Memory is planned for so many.
 
@@ -44,19 +45,19 @@ class DecoderStep:
     def is_queued(self) -> bool:
         return self.history.device.kind != "cpu"
 
-    def suits_decoder(self) -> bool:
+    def suits_decoder(self, revision: object) -> bool:
         """Whether its cache is still right for the weights and layers, which may have been trained or replaced."""
-        decoder = self.decoder
-        if (revision := nn.revision(decoder)) != self._proved_at:
-            if len(self.caches) != len(decoder.model.layers) or self._dtype is not decoder._cache_dtype():
-                return False
-            self._proved_at = revision
-        return True
+        return revision == self._proved_at or self._dtype is self.decoder._cache_dtype()
 
     def advance(
-        self, tokens: cb.Tensor, start: cb.Tensor, count: cb.Tensor, sampling: cb.Tensor, sorts: bool = True
+        self, tokens: cb.Tensor, start: cb.Tensor, count: cb.Tensor, sampling: cb.Tensor, ranked: int = ALL
     ) -> cb.Tensor:
         """Put each row of `tokens` in the cache from `start` on, and draw the token that follows its first `count`."""
+        if self.decoder._hooks:
+            raise ArgumentError(
+                "generating does not call the model itself, and so would miss its forward hook. "
+                "Register the hook on `model.lm_head`, or remove it."
+            )
         caches = [copy.copy(cache) for cache in self.caches]
         for cache in caches:
             cache.position = start.copy()  # which nothing reads afterwards, so no kernel advances it
@@ -65,11 +66,11 @@ class DecoderStep:
             logits = self.decoder._logits(last, caches)
             seen = cb.zeros(logits.shape, cb.i32, device=tokens.device)
             note_tokens.forall(*self.history.shape)(self.history, seen, tokens, start, count)
-            return sample(logits, seen > 0, sampling, sorts)
+            return sample(logits, seen > 0, sampling, ranked)
 
-    def follow(self, tokens: cb.Tensor, start: cb.Tensor, sampling: cb.Tensor, sorts: bool = True) -> cb.Tensor:
+    def follow(self, tokens: cb.Tensor, start: cb.Tensor, sampling: cb.Tensor, ranked: int = ALL) -> cb.Tensor:
         """`advance` for one token of each row, which may be what it drew. After `NOT_FINITE`, any token will do."""
-        return self.advance(cb.maximum(tokens, 0)[:, None], start, cb.ones_like(start), sampling, sorts)
+        return self.advance(cb.maximum(tokens, 0)[:, None], start, cb.ones_like(start), sampling, ranked)
 
     def examples(self, length: int) -> tuple[Any, ...]:
         """Arguments for `advance`."""
@@ -78,9 +79,8 @@ class DecoderStep:
         return tokens, start, start + length, np.ones((batch, SETTINGS), np.float32)
 
     def __call__(self, tokens: Any, start: Any, count: Any, sampling: Any) -> Any:
-        temperature, top_k, top_p = sampling[0, :3].tolist()
-        sorts = temperature > 0 and (top_k > 0 or top_p < 1)
+        ranked = ranked_for(*sampling[0, :3].tolist())
         with self.history.device:
             if tokens.ndim == 1:
-                return self.decode(tokens, start, sampling, sorts)
-            return self.prefill(tokens, start, count, sampling, sorts)
+                return self.decode(tokens, start, sampling, ranked)
+            return self.prefill(tokens, start, count, sampling, ranked)

@@ -246,20 +246,26 @@ class Module(Watched):
         Unless `deep`, it does not look inside the other modules. Unless `unsaved`, buffers must be persistent.
         """
         pending: list[tuple[str, Any, bool, tuple[int, ...]]] = [("", self, False, ())]
+        followed = Module, Parameter, dict, list, tuple
         while pending:
             name, item, is_buffer, ancestors = pending.pop()
             if id(item) in ancestors:
                 continue
-            if isinstance(item, Module | Parameter) or (is_buffer and item is not None):
+            if (is_module := isinstance(item, Module)) or is_buffer or isinstance(item, Parameter):
                 yield name, item
-            if isinstance(item, dict | list | tuple) or (isinstance(item, Module) and (deep or item is self)):
-                members, buffers = (item._members(), item._buffers) if isinstance(item, Module) else (item, {})
-                children = list(members.items() if isinstance(members, Mapping) else enumerate(members))
-                wanted = {key for key, is_saved in buffers.items() if is_saved or unsaved}
-                pending += [
-                    (f"{name}.{key}" if name else str(key), child, key in wanted, (*ancestors, id(item)))
-                    for key, child in children[::-1]
-                ]
+            if is_module and (deep or item is self):
+                children, buffers = item._members().items(), item._buffers
+            elif isinstance(item, followed[2:]):
+                children, buffers = item.items() if isinstance(item, dict) else enumerate(item), {}
+            else:
+                continue
+            prefix, ancestors = name and f"{name}.", (*ancestors, id(item))
+            pending += [
+                (f"{prefix}{key}", child, is_wanted, ancestors)
+                for key, child in children
+                if (is_wanted := key in buffers and child is not None and (unsaved or buffers[key]))
+                or isinstance(child, followed)
+            ][::-1]
 
     def _saved(self) -> dict[str, Tensor]:
         """The parameters and persistent buffers themselves, under all their names."""

@@ -137,12 +137,13 @@ class WithEpilogue(Launching):
     With `weight_rows`, they read a second input that is narrower than the first, or packed. It gives that input's
     layout as a row for each output, or None.
 
-    Where `fuses_row(second input's layout, dtype, widest, limits)`, the first input may be a `FusedRow`, not a view.
+    Where `fuses_row(second input's layout, is_packed, dtype, widest, limits)`, the first input may be a `FusedRow`, and
+    the second then a list of views. The epilogue is given the product with each.
     """
 
     launch: Callable[..., Any]
     weight_rows: Callable[[Layout], Layout | None] | None = None
-    fuses_row: Callable[[Layout, ScalarType, int, Limits], bool] | None = None
+    fuses_row: Callable[[Layout, bool, ScalarType, int, Limits], bool] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -128,15 +128,17 @@ class Handle(State, DeviceArray):
     def _is_leaf(self) -> bool:
         return (vertex := self._vertex) is not None and vertex.is_leaf
 
-    def _bind(self, node: Node) -> None:
-        """Name `node` from now on, which outdates any views."""
-        state = self if (mode := _mode()) is None else mode.state_of(self)
+    def _bind(self, node: Node) -> tuple[object, object]:
+        """Name `node` from now on, which outdates any views. Returns the marks of `changes` before and after that."""
+        state, mark = self if (mode := _mode()) is None else mode.state_of(self), object()
         if (alias := state._own_alias) is not None:
             alias.version += 1
         with state._own_node.queue.lock:
-            state._own_node, changes.mark = node, object()  # in one statement, which Ctrl-C cannot split
+            # In one statement, which neither Ctrl-C nor another thread can split.
+            before, state._own_node, changes.mark = changes.mark, node, mark
         if node.buffer is None:
             self._await(node)
+        return before, mark
 
     def _move(self, node: Node) -> None:
         """The same for a realised node of equal value, so views stay valid. No mode is active."""

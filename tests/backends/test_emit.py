@@ -1,12 +1,14 @@
 """`emit` needs no GPU, gives the same shader in every process, and asks only for what the kernel uses."""
 
+import dataclasses
 import re
 import struct
 
+import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.backends.spirv.spec import VERSION_1_3, Capability, Opcode
+from cubepy.backends.spirv.spec import VERSION_1_3, Capability, ExecutionMode, Opcode
 from cubepy.runtime.launch.kernel import EMIT_TARGETS
 from tests import rigs
 from tests.backends import samples
@@ -82,3 +84,18 @@ def test_wgsl_goes_beyond_the_core_only_where_the_kernel_does(name):
 def test_wgsl_refuses_fragments_by_name():
     with pytest.raises(cb.DeviceError, match="needs matrix fragments, which wgsl lacks"):
         samples.emit("fragments", "wgsl")
+
+
+@cb.kernel
+def divided(x: cb.Array[cb.f32], out: cb.Array[cb.f16]) -> None:
+    out[cb.index()] = cb.f16(1 / x[cb.index()])
+
+
+@pytest.mark.parametrize(("is_slow", "widths"), [(False, {16, 32}), (True, {16})])
+def test_f32_has_no_rounding_mode_where_that_is_slow(monkeypatch, is_slow, widths):
+    target = dataclasses.replace(EMIT_TARGETS["spirv"], strict_floats=True, has_slow_rounding_mode=is_slow)
+    monkeypatch.setitem(EMIT_TARGETS, "spirv", target)
+    words = np.frombuffer(divided.forall(4).emit("spirv", np.ones(4, np.float32), np.ones(4, np.float16)), np.uint32)
+    modes = [tuple(words[k + 2 : k + 4]) for k in np.flatnonzero(words == 4 << 16 | Opcode.ExecutionMode)]
+    assert {width for mode, width in modes if mode == ExecutionMode.RoundingModeRTE} == widths
+    assert {width for mode, width in modes if mode == ExecutionMode.SignedZeroInfNanPreserve} == {16, 32}

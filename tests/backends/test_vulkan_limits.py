@@ -71,7 +71,7 @@ def test_planes_are_full_even_where_their_size_cannot_be_chosen(reporting, monke
 def test_fragments_need_planes_that_can_be_made_full(vulkan):
     hidden = frozenset({"VK_EXT_subgroup_size_control"})
     limited = physical.PhysicalDevice(vulkan._queue.driver._physical.handle, hidden)
-    assert set(limited.target.features) == set(vulkan.features) - {"fragments"}
+    assert set(limited.target.features) == set(vulkan.features) - {"fragments", "bf16_fragments"}
     assert limited.limits.fragments == ()
 
 

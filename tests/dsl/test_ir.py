@@ -71,7 +71,7 @@ def test_broken_structure_is_refused(body, problem):
         (Op.ADD, BOOL, (YES, YES)),
         (Op.ADD, PAIR.type, (PAIR, PAIR)),
         (Op.DIV, I32, (ONE, ONE)),
-        (Op.MIN, F32, (HALF, HALF)),
+        (Op.MIN, F32, (HALF, ONE)),
         (Op.QUOTIENT, I32, (ONE, ONE)),
         (Op.LT, I32, (ONE, ONE)),
         (Op.LT, BOOL, (ONE, WORD)),

@@ -10,6 +10,7 @@ import pytest
 
 import cubepy as cb
 from cubepy.dsl.ir import semantics
+from cubepy.dsl.polyfills.exponentials import exp_from_exp2
 from tests.dsl.scalars import (
     all_pairs,
     any_floats,
@@ -328,3 +329,20 @@ def test_outside_a_kernel_the_functions_keep_numpys_dtypes():
     assert cb.exp(1) == math.e
     assert cb.atan2(np.float32([1]), 2.0).dtype == cb.hypot(3, np.float32([4])).dtype == np.float32
     assert cb.sqrt([4, 9]).tolist() == [2, 3]
+
+
+@cb.kernel
+def quick_exponentials(x, out):
+    out[cb.index()] = exp_from_exp2(x[cb.index()])
+
+
+def test_exp_from_the_hardware_exp2_is_within_2_ulp(cpu):
+    """Only NVIDIA's GPUs use it."""
+    x = np.linspace(-87, 88.72, 100_001, dtype=np.float32)
+    extremes = np.float32([0, np.nan, np.inf, -np.inf, 88.73, -110, 200, -200, 1e7, -1e7, 3e38, -3e38])
+    out, at_extremes = np.zeros_like(x), np.zeros_like(extremes)
+    quick_exponentials.forall(len(x))(x, out)
+    quick_exponentials.forall(len(extremes))(extremes, at_extremes)
+    exact = np.exp(x.astype(np.float64))
+    assert (np.abs(out - exact) / np.spacing(exact.astype(np.float32))).max() <= 2
+    np.testing.assert_array_equal(at_extremes, [1, np.nan, *[np.inf, 0] * 5])

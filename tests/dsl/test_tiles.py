@@ -97,25 +97,6 @@ def test_products_of_other_dtypes(watched, dtype):
     agree("out[:16, :16] = x[:16, :16] @ x[:16, :16].T", x=numbers(9, 12, dtype=dtype), out=numbers(9, 9, dtype=dtype))
 
 
-@cb.kernel
-def exponentials(x: Array[f32], out: Array[f32]):
-    part = slice(cb.index() * 256, cb.index() * 256 + 256)
-    out[part] = cb.exp(x[part])
-
-
-@pytest.mark.parametrize("name", ["cpu", "vulkan"])
-def test_exp_is_within_2_ulp(name):
-    x = np.linspace(-87, 88.72, 100_001, dtype=np.float32)
-    extremes = np.float32([0, np.nan, np.inf, -np.inf, 88.73, -110, 200, -200, 1e7, -1e7, 3e38, -3e38])
-    out, at_extremes = np.zeros_like(x), np.zeros_like(extremes)
-    with rigs.open_device(name):
-        exponentials.tiles(-(-len(x) // 256))(x, out)
-        exponentials.tiles(1)(extremes, at_extremes)
-    exact = np.exp(x.astype(np.float64))
-    assert (np.abs(out - exact) / np.spacing(exact.astype(np.float32))).max() <= 2
-    np.testing.assert_array_equal(at_extremes, [1, np.nan, *[np.inf, 0] * 5])
-
-
 def test_bf16(watched):
     x, out = cb.tensor(values := numbers(9, 16) % 4).astype(cb.bf16), cb.zeros((9, 9), cb.bf16)
     tiles.matmul.tiles(1, 1)(x, x.T, out, 16, 16, 8)

@@ -68,7 +68,7 @@ def require_gradients(torch, operands, dtype=cb.f32, mask=None, dropout_p=0.0, *
 
 
 def in_small_blocks():
-    return patched(heuristics, "blocks", lambda problem, features, *_: Blocks(16, 8, min(features, 8)))
+    return patched(heuristics, "blocks", lambda problem, features, *_, **__: Blocks(16, 8, min(features, 8)))
 
 
 def test_causal_grouped_heads_on_each_device(library_device, torch, rng):

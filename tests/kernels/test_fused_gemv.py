@@ -60,9 +60,26 @@ def read_later_by_another_kernel(x, w):
     return read_earlier_by_another_kernel(x, w)[::-1]
 
 
+def gated(x, w):
+    row = normalised(x)
+    gate = row @ w.T
+    return [abs(gate) * (row @ (w * 2).T + 1), gate]
+
+
+def gated_with_no_norm(x, w):
+    return [(x @ w.T - 1) / (abs(x @ (w * 2).T) + 1)]
+
+
+def products_of_two_rows(x, w):
+    return [x @ w.T - (x * 2) @ w.T]
+
+
 @pytest.mark.parametrize(
     ("function", "kernels"),
     [
+        (gated, ["elementwise", "fused_gemv"]),
+        (gated_with_no_norm, ["elementwise", "fused_gemv"]),
+        (products_of_two_rows, ["group_gemv", "elementwise", "group_gemv"]),
         (residual_and_mean, ["fused_gemv"]),
         (three_projections, ["fused_gemv"] * 3),
         (added_to_its_own_product, ["fused_rows", "group_gemv"]),
@@ -83,6 +100,16 @@ def test_packed_weights(vulkan, rng):
     layer = cb.jit(lambda x: functional.linear(normalised(x), weight()[4:]))
     np.testing.assert_allclose(layer(x).numpy(), normalised(x) @ values[4:].T, atol=1e-5)
     assert len(layer.plan.kernels) == 1
+
+
+@pytest.mark.parametrize("depth", [160, 1312, 168])
+@pytest.mark.parametrize("bits", [(4, 4), (8, 8), (4, 8)], ids=str)
+def test_a_gated_layer_of_packed_weights(library_device, rng, depth, bits):
+    (gate, gates), (up, ups) = (packed(rng, (37, depth), each, 32) for each in bits)
+    x = rng.standard_normal((1, depth)) / depth**0.5
+    layer = cb.jit(lambda x: abs(functional.linear(x, gate())) * functional.linear(x, up()))
+    np.testing.assert_allclose(layer(x).numpy(), abs(x @ gates.T) * (x @ ups.T), rtol=1e-4, atol=1e-5)
+    assert library_device._queue.runs_numpy or len(layer.plan.kernels) == len(set(bits))
 
 
 @pytest.mark.parametrize(("wide", "kernels"), [("float32", 1), ("float64", 2)])

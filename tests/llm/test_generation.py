@@ -121,7 +121,7 @@ def test_quick_steps_share_a_read_back(model, monkeypatch):
     in_bursts(monkeypatch)
     monkeypatch.setattr(queue, "finish", lambda *given, real=queue.finish: reads.append(real(*given)))
     assert written(model, [5, 6], 45, **options) == expected
-    assert len(reads) == len([1, 2, 4, 8, 8, 8, 8, 4, 2])
+    assert len(reads) == len([1, 16, 16, 8, 4])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -303,3 +303,12 @@ def test_a_model_generates_with_fewer_layers_and_a_smaller_head(model, tmp_path)
     mixed.model.layers = model.model.layers
     with pytest.raises(cb.errors.ArgumentError, match="differ in their windows"):
         mixed([prompt])
+
+
+def test_a_hook_that_generating_would_miss_is_refused(cpu, model):
+    expected = list(model.generate_tokens([[1, 2]], max_tokens=3, temperature=0))
+    handle = model.register_forward_hook(lambda module, inputs, output: -output)
+    with pytest.raises(cb.ArgumentError, match="lm_head"):
+        list(model.generate_tokens([[1, 2]], max_tokens=3, temperature=0))
+    handle.remove()
+    assert list(model.generate_tokens([[1, 2]], max_tokens=3, temperature=0)) == expected

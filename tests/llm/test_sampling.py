@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cubepy as cb
-from cubepy.llm.sampling import NOT_FINITE, sample
+from cubepy.llm.sampling import ALL, NOT_FINITE, ranked_for, sample
 
 DRAWS, SIZE = 1000, 75
 # Temperature, top-k, top-p, min-p and the repetition penalty.
@@ -34,10 +34,10 @@ def their_probabilities(torch, logits, seen, temperature, top_k, top_p, min_p, p
     return scores.softmax(-1)[0].numpy()
 
 
-def drawn(logits, seen, settings, chances, sorts=True):
+def drawn(logits, seen, settings, chances, ranked=None):
     rows = np.array([[*settings, chance] for chance in chances], np.float32)
     logits, seen = (cb.tensor(np.tile(each, (len(rows), 1))) for each in (logits, seen))
-    return sample(logits, seen, cb.tensor(rows), sorts).numpy()
+    return sample(logits, seen, cb.tensor(rows), ranked_for(*settings[:3]) if ranked is None else ranked).numpy()
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.exhaustive)])
@@ -52,10 +52,10 @@ def test_evenly_spaced_numbers_draw_the_distribution(request, target, torch, rng
         np.testing.assert_allclose(counts, expected * DRAWS, atol=1.5, err_msg=str(settings))
 
 
-@pytest.mark.parametrize("sorts", [False, True])
-def test_extreme_logits(cpu, sorts):
+@pytest.mark.parametrize("ranked", [0, ALL])
+def test_extreme_logits(cpu, ranked):
     seen, chances = np.zeros(4, bool), [0, 0.49, 0.99]
-    assert drawn([-np.inf, 3e38, -3e38, 3e38], seen, (1e-3, 0, 1, 0, 1), chances, sorts).tolist() == [1, 1, 3]
-    assert drawn([1.0, 5, 5, 2], seen, (0, 0, 1, 0, 1), chances, sorts).tolist() == [1, 1, 1]
+    assert drawn([-np.inf, 3e38, -3e38, 3e38], seen, (1e-3, 0, 1, 0, 1), chances, ranked).tolist() == [1, 1, 3]
+    assert drawn([1.0, 5, 5, 2], seen, (0, 0, 1, 0, 1), chances, ranked).tolist() == [1, 1, 1]
     for bad in (np.nan, np.inf):
-        assert drawn([1, bad, 5, 2], seen, (1, 0, 1, 0, 1), chances, sorts).tolist() == [NOT_FINITE] * 3
+        assert drawn([1, bad, 5, 2], seen, (1, 0, 1, 0, 1), chances, ranked).tolist() == [NOT_FINITE] * 3

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -9,6 +10,10 @@ import pytest
 
 import cubepy as cb
 from cubepy import nn
+from cubepy.kernels.matmul.weight_formats import AffineFormat
+from tests import rigs
+from tests.kernels.forcing import fragment_tilings, multiplying_by, patched
+from tests.kernels.test_other_gpus import H100, posing
 
 FORMATS = nn.PackedWeight.GGUF_FORMATS
 
@@ -55,6 +60,8 @@ def test_a_tied_table_is_looked_up_and_multiplied_packed(vulkan, rng, name):
     [
         ("Q4_0", 1, cb.f16),
         ("Q6_K", 3, cb.f32),
+        pytest.param("Q6_K", 1, cb.f32, marks=pytest.mark.slow),
+        pytest.param("Q5_K", 1, cb.f32, marks=pytest.mark.exhaustive),
         pytest.param("Q4_K", 7, cb.f16, marks=pytest.mark.exhaustive),
         pytest.param("Q5_0", 20, cb.f16, marks=pytest.mark.exhaustive),
         pytest.param("Q5_1", 1, cb.bf16, marks=pytest.mark.exhaustive),
@@ -66,6 +73,63 @@ def test_products_of_few_and_many_rows(library_device, rng, name, rows, dtype):
     found = nn.Linear.from_pretrained(weight, bias)(x)
     assert found.dtype is dtype
     assert_close(found, x.numpy() @ values.T + bias, {cb.f32: 2e-6, cb.f16: 2e-3, cb.bf16: 1e-2}[dtype])
+
+
+@pytest.fixture(params=["cpu-audit", "vulkan"])
+def with_integer_dots(request):
+    """Lavapipe has the instruction, and says that it is slow."""
+    with rigs.open_device(request.param) as device:
+        limits = replace(device.limits, has_integer_dots=True)
+        with patched(device._queue, "limits", limits):
+            yield
+
+
+@cb.func
+def _shifted(code, scale, shift):
+    return code * scale - 3 * shift
+
+
+def affine_weight(rng, name, shape):
+    if name in FORMATS:
+        return from_gguf(rng, name, shape, dtype=cb.f16)
+    bits, is_signed, zero = name
+    codes = rng.integers(0, 1 << bits, shape) - (is_signed << bits - 1)
+    scales, shifts = rng.standard_normal((shape[0], shape[1] // 64)) / 99, rng.standard_normal((shape[0], 1)) / 9
+    fields = nn.WeightField(bits, 1, is_signed, zero), nn.WeightField(cb.f32, 64), nn.WeightField(cb.f32, 0)
+    weight = nn.PackedWeight(AffineFormat("own", fields, _shifted), [codes, scales, shifts], shape, dtype=cb.f16)
+    return weight, (codes - zero) * scales.repeat(64, 1) - 3 * shifts
+
+
+@pytest.mark.parametrize("name", [*FORMATS, (4, True, -2), (8, False, 100)], ids=str)
+def test_one_row_of_halves_is_multiplied_as_integers(with_integer_dots, rng, name):
+    """Its blocks differ in size, and each result is as near as 16 bits for each block allow."""
+    (weight, values), sizes = affine_weight(rng, name, (21, 2304)), 10.0 ** rng.integers(-30, 30, (4, 1))
+    product = cb.jit(lambda x: x @ weight().T.astype(cb.f32))
+    for row in (rng.standard_normal((4, 2304)) * sizes * (rng.random(72) ** 9).repeat(32)).astype(np.float32):
+        row[64:96] = 0
+        steps = abs(row).reshape(-1, 32).max(axis=1).repeat(32) / 32000
+        assert (
+            abs(product(row[None]).numpy()[0] - values @ row) < 2 * np.sqrt(values**2 @ steps.astype(float) ** 2)
+        ).all()
+    with cb.profile() as profile:
+        assert (product(np.zeros((1, 2304), np.float32)).numpy() == 0).all()
+    assert "integer GEMV" in str(profile)
+    for spoiler in (np.nan, np.inf):
+        assert not np.isfinite(product(np.where(np.arange(2304) == 77, spoiler, 1)[None]).numpy()).any()
+
+
+def test_a_gated_layer_after_a_norm_is_one_kernel_of_integers(with_integer_dots, rng):
+    (gate, gates), (up, ups) = (from_gguf(rng, "Q4_K", (37, 512), dtype=cb.f16) for _ in range(2))
+    x = rng.standard_normal((1, 512))
+
+    @cb.jit
+    def layer(x):
+        row = nn.functional.rms_norm(x, (512,), eps=0).astype(cb.f16)
+        return abs(cb.matmul(row, gate().T, dtype=cb.f32)) * cb.matmul(row, up().T, dtype=cb.f32)
+
+    row = x / np.sqrt((x * x).mean())
+    assert_close(layer(x), abs(row @ gates.T) * (row @ ups.T), 1e-3)
+    assert len(layer.plan.kernels) == 1
 
 
 @pytest.mark.parametrize("depth", [160, pytest.param(2560, marks=pytest.mark.slow)])
@@ -202,3 +266,15 @@ def _write_in_place():
 def test_mistakes(cpu, make, message):
     with pytest.raises(cb.CubeError, match=message):
         make()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "depth"), [("Q4_K", 512), ("Q6_K", 256), ("Q5_0", 96), ("Q8_0", 160)])
+def test_long_runs_are_staged_by_every_tiling(rng, name, depth):
+    with posing(H100):
+        weight, values = from_gguf(rng, name, (37, depth), dtype=cb.f16)
+        x = cb.tensor(rng.standard_normal((19, depth)), cb.f16)
+        tilings = fragment_tilings(cb.device())[:: 1 if name == "Q4_K" else 4]
+        for number, tiling in enumerate(tilings):
+            with multiplying_by(tiling, 1 + number % 2):
+                assert_close(x @ weight().T, x.numpy() @ values.T, 2e-3)

@@ -41,6 +41,7 @@ class CpuDriver(Driver):
         fragments=tuple(FragmentShape(n, n, n, total) for n in (16, 8) for total in ("f32", "f16")),
         hardware=identify(Adapter("NumPy", HOST), f"NumPy {np.__version__}", plane_sizes=(PLANE_SIZE, PLANE_SIZE)),
         bf16_fragments=tuple(FragmentShape(n, n, n, "f32") for n in (16, 8)),
+        has_integer_dots=True,
     )
 
     def __init__(self, debug: bool) -> None:

@@ -29,6 +29,8 @@ _EXTENSIONS = {
     Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
     Capability.BFloat16TypeKHR: "SPV_KHR_bfloat16",
     Capability.BFloat16CooperativeMatrixKHR: "SPV_KHR_bfloat16",
+    Capability.DotProductInput4x8BitPacked: "SPV_KHR_integer_dot_product",
+    Capability.DotProduct: "SPV_KHR_integer_dot_product",
     Capability.AtomicFloat32AddEXT: "SPV_EXT_shader_atomic_float_add",
 }
 _USES = {

@@ -80,7 +80,8 @@ class _Emitter:
         out.add("header", Opcode.EntryPoint, spec.ExecutionModel.GLCompute, self.main, *string("main"), *inputs)
         out.add("header", Opcode.ExecutionMode, self.main, ExecutionMode.LocalSize, self.module.geometry.units, 1, 1)
         for width in sorted(out.float_widths) if self.target.strict_floats else ():
-            for mode in (ExecutionMode.SignedZeroInfNanPreserve, ExecutionMode.RoundingModeRTE):
+            asks_rounding = not (width == 32 and self.target.has_slow_rounding_mode)
+            for mode in [ExecutionMode.SignedZeroInfNanPreserve] + [ExecutionMode.RoundingModeRTE] * asks_rounding:
                 out.require(Capability[mode.name])
                 out.add("header", Opcode.ExecutionMode, self.main, mode, width)
 
@@ -162,6 +163,10 @@ class _Emitter:
             return self.cast(args[0], source, instruction.type)
         if op in PLANE_OPS:
             return self.plane(instruction, args)
+        if instruction.detail == "dot_bytes":
+            out.require(Capability.DotProductInput4x8BitPacked)
+            out.require(Capability.DotProduct)
+            return out.compute(Opcode.SDot, result, *args, spec.PackedVectorFormat.PackedVectorFormat4x8Bit)
         table: Any = tables.EXTENDED if op in tables.EXTENDED else tables.DIRECT
         opcode = tables.NATIVE[instruction.detail] if op is Op.NATIVE else table[op][source.kind]
         if isinstance(opcode, GLSL):

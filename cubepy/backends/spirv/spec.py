@@ -133,6 +133,7 @@ class Opcode(IntEnum):
     GroupNonUniformUMax = 357
     GroupNonUniformFMax = 358
     GroupNonUniformBitwiseXor = 361
+    SDot = 4450
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
@@ -152,8 +153,10 @@ class GLSL(IntEnum):
     Log2 = 30
     Sqrt = 31
     InverseSqrt = 32
+    FMin = 37
     UMin = 38
     SMin = 39
+    FMax = 40
     UMax = 41
     SMax = 42
     SClamp = 45
@@ -177,6 +180,8 @@ class Capability(IntEnum):
     BFloat16TypeKHR = 5116
     BFloat16CooperativeMatrixKHR = 5118
     VulkanMemoryModel = 5345
+    DotProductInput4x8BitPacked = 6018
+    DotProduct = 6019
     CooperativeMatrixKHR = 6022
     AtomicFloat32AddEXT = 6033
 
@@ -257,6 +262,10 @@ class LoopControl(IntEnum):
 
 class MemoryAccess(IntEnum):
     NonPrivatePointer = 1 << 5
+
+
+class PackedVectorFormat(IntEnum):
+    PackedVectorFormat4x8Bit = 0
 
 
 class FPEncoding(IntEnum):

@@ -46,8 +46,8 @@ DIRECT: dict[Op, dict[Kind, S]] = {
 }
 
 EXTENDED: dict[Op, dict[Kind, GLSL]] = {
-    Op.MIN: _kinds(GLSL.SMin, GLSL.UMin),
-    Op.MAX: _kinds(GLSL.SMax, GLSL.UMax),
+    Op.MIN: _kinds(GLSL.SMin, GLSL.UMin, GLSL.FMin),
+    Op.MAX: _kinds(GLSL.SMax, GLSL.UMax, GLSL.FMax),
     Op.FMA: {Kind.FLOAT: GLSL.Fma},
 }
 

@@ -52,6 +52,7 @@ enum VkConstant {
     VK_COMPONENT_TYPE_FLOAT32_KHR = 1,
     VK_COMPONENT_TYPE_BFLOAT16_KHR = 1000141000,
     VK_SCOPE_SUBGROUP_KHR = 3,
+    VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2,
     VK_DESCRIPTOR_TYPE_STORAGE_BUFFER = 7,
     VK_DESCRIPTOR_UPDATE_TEMPLATE_TYPE_DESCRIPTOR_SET = 0,
     VK_PIPELINE_BIND_POINT_COMPUTE = 1,
@@ -118,6 +119,8 @@ enum VkConstant {
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_BUILTINS_PROPERTIES_ARM = 1000497001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES = 1000413001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR = 1000141000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES = 1000280000,
+    VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES = 1000280001,
     VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR = 1000506000,
     VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR = 1000506001
 };
@@ -161,7 +164,7 @@ typedef struct {
     int sType; void *pNext; uint32_t pciDomain, pciBus, pciDevice, pciFunction;
 } VkPhysicalDevicePCIBusInfoPropertiesEXT;
 typedef struct {
-    int sType; void *pNext; uint32_t unused0[2];
+    int sType; void *pNext; int denormBehaviorIndependence, roundingModeIndependence;
     uint32_t shaderSignedZeroInfNanPreserveFloat16, shaderSignedZeroInfNanPreserveFloat32, shaderSignedZeroInfNanPreserveFloat64;
     uint32_t unused1[6], shaderRoundingModeRTEFloat16, shaderRoundingModeRTEFloat32, shaderRoundingModeRTEFloat64, unused2[3];
 } VkPhysicalDeviceFloatControlsProperties;
@@ -198,6 +201,10 @@ typedef struct { int sType; void *pNext; uint32_t cooperativeMatrix, unused; } V
 typedef struct {
     int sType; void *pNext; uint32_t shaderBFloat16Type, unused, shaderBFloat16CooperativeMatrix;
 } VkPhysicalDeviceShaderBfloat16FeaturesKHR;
+typedef struct { int sType; void *pNext; uint32_t shaderIntegerDotProduct; } VkPhysicalDeviceShaderIntegerDotProductFeatures;
+typedef struct {
+    int sType; void *pNext; uint32_t unused0[4], integerDotProduct4x8BitPackedSignedAccelerated, unused1[25];
+} VkPhysicalDeviceShaderIntegerDotProductProperties;
 typedef struct {
     int sType; void *pNext; uint32_t shaderBufferFloat32Atomics, shaderBufferFloat32AtomicAdd, unused0[2];
     uint32_t shaderSharedFloat32Atomics, shaderSharedFloat32AtomicAdd, unused1[6];

@@ -50,6 +50,9 @@ _NEEDS: dict[str, dict[str, tuple[str | None, tuple[str, ...]]]] = {
             ("subgroupSizeControl", "computeFullSubgroups"),
         ),
     },
+    "integer_dots": {
+        "ShaderIntegerDotProductFeatures": ("VK_KHR_shader_integer_dot_product", ("shaderIntegerDotProduct",)),
+    },
     # Only raw kernels use these two.
     "wide_planes": {
         "ShaderSubgroupExtendedTypesFeatures": (
@@ -75,6 +78,11 @@ _CORE_COUNTS = (
     ("VK_NV_shader_sm_builtins", "ShaderSMBuiltinsPropertiesNV", "shaderSMCount"),
     ("VK_AMD_shader_core_properties2", "ShaderCoreProperties2AMD", "activeComputeUnitCount"),
     ("VK_ARM_shader_core_builtins", "ShaderCoreBuiltinsPropertiesARM", "shaderCoreCount"),
+)
+_QUICK_DOTS = (
+    "VK_KHR_shader_integer_dot_product",
+    "ShaderIntegerDotProductProperties",
+    "integerDotProduct4x8BitPackedSignedAccelerated",
 )
 # Drivers that yield to another for the same GPU, the last most readily. Dozen translates to Direct3D.
 _SECOND_CHOICES = (
@@ -198,6 +206,7 @@ class PhysicalDevice:
             fragments=fragments,
             hardware=hardware,
             bf16_fragments=bf16_fragments,
+            has_integer_dots="integer_dots" in self._optional and bool(self._reported(*_QUICK_DOTS)),
         )
         push_bytes = min(256, limits.maxPushConstantsSize)
         version = (
@@ -205,12 +214,15 @@ class PhysicalDevice:
             properties.driverVersion >> 12 & 0x3FF,
             properties.driverVersion & 0xFFF,
         )
+        is_strict, is_nvidia = self._has_strict_floats(features), hardware.vendor == "NVIDIA"
         self.target = Target(
             "spirv",
             features,
             min(256, units),
             push_bytes,
-            strict_floats=self._has_strict_floats(features),
+            strict_floats=is_strict,
+            has_slow_rounding_mode=is_nvidia and self._rounds_f32_apart(),
+            has_accurate_exp2=is_nvidia and is_strict,
             has_loop_faults=has_loop_faults(adapter.name, version),
             loses_loop_values=loses_loop_values(adapter.name, version),
             miscompiles_signed_max=miscompiles_signed_max(adapter.name, version),
@@ -248,6 +260,13 @@ class PhysicalDevice:
         widths = [width for width in (16, 32, 64) if width == 32 or f"f{width}" in features]
         modes = ("SignedZeroInfNanPreserve", "RoundingModeRTE")
         return all(getattr(controls, f"shader{mode}Float{width}") for mode in modes for width in widths)
+
+    def _rounds_f32_apart(self) -> bool:
+        """Whether f32 may have another rounding mode than the other widths."""
+        independence = self._reported(
+            "VK_KHR_shader_float_controls", "FloatControlsProperties", "roundingModeIndependence"
+        )
+        return independence != VK.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
 
     def _fragment_shapes(self, operands: int) -> tuple[FragmentShape, ...]:
         # Before SPIR-V 1.6, a pipeline with fragments must ask for full planes.

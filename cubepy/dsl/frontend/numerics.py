@@ -199,5 +199,5 @@ def _bitcast(context: Context, value: Any, dtype: Any) -> Any:
 
 
 @lowers(intrinsics.native)
-def _native(context: Context, name: str, value: Any) -> Dynamic:
-    return Dynamic(context.build.apply(Op.NATIVE, materialise(context, value), detail=name))
+def _native(context: Context, name: str, *values: Any) -> Dynamic:
+    return Dynamic(context.build.apply(Op.NATIVE, *(materialise(context, each) for each in values), detail=name))

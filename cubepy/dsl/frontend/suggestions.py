@@ -24,7 +24,12 @@ _OTHER_FRAMEWORKS = {
     "grid": "cb.ABSOLUTE_POS",
     "tid": "cb.index()",
     "program_id": "cb.CUBE_POS",
+    "dot": "a @ b",
+    "vecdot": "a @ b",
+    "length": "cb.vector_norm(v)",
+    "norm": "cb.vector_norm(v)",
 }
+_COMMON_WORDS = ("grid", "tid", "dot", "length", "norm")  # bare, those are the user's own
 _NUMPY_COUNTERPARTS = {"absolute": "abs", "power": "pow", "rint": "cb.round", "clip": "min(max(x, low), high)"}
 _RANDOM = "Use `cb.random_uniform(seed, counter)`."
 
@@ -41,7 +46,7 @@ def _translated(name: str) -> str | None:
 
 def undefined(name: str, candidates: Iterable[str]) -> Diagnostic:
     from_math = f"Import `math`, and write `math.{name}`." if len(name) > 1 and hasattr(math, name) else None
-    translated = None if name in ("grid", "tid") else _translated(name)  # bare, those are the user's own
+    translated = None if name in _COMMON_WORDS else _translated(name)
     advice = from_math or translated or _meant(name, candidates)
     return Diagnostic(f"`{name}` is not defined", advice or "Define or import it before the launch.")
 
@@ -65,7 +70,8 @@ def uncallable(callee: Any) -> Diagnostic:
         )
     if package == "cubepy":
         advice = "Call it before the launch, and pass its result. For scratch space, use `cb.local`."
-        return Diagnostic(f"`{name}` runs on the host, not in a kernel", advice)
+        own = _OTHER_FRAMEWORKS.get(name)
+        return Diagnostic(f"`{name}` runs on the host, not in a kernel", f"Write `{own}`." if own else advice)
     if package in ("random", "_random"):
         return Diagnostic("Python's `random` cannot run in a kernel", _RANDOM)
     if isinstance(callee, FunctionType | MethodType):

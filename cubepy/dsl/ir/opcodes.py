@@ -14,7 +14,7 @@ class Op(enum.Enum):
     DIV = "div"  # floats only
     NEG = "neg"
     FMA = "fma"
-    MIN = "min"  # integers only: targets disagree on NaN
+    MIN = "min"  # with a NaN, targets give either operand
     MAX = "max"
     AND = "and"
     OR = "or"

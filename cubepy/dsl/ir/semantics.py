@@ -63,6 +63,11 @@ def _lgamma(x: float) -> float:
     return math.log(abs(math.gamma(x))) if -100 < x < -1 else math.lgamma(x)
 
 
+def _dot_bytes(a: Any, b: Any) -> Any:
+    """Of two i32, as four signed bytes each."""
+    return sum((a << shift >> 24) * (b << shift >> 24) for shift in range(0, 32, 8))
+
+
 def _leading_zeros(values: Any) -> Any:
     smeared = _unsigned(values)
     for shift in (1, 2, 4, 8, 16, 32):
@@ -133,7 +138,7 @@ NATIVE: dict[str, Function] = {
         *("abs", "sqrt", "rsqrt", "exp2", "log2", "sin", "cos", "floor", "ceil", "trunc", "round"),
         *("count_ones", "reverse_bits"),
     )
-}
+} | {"dot_bytes": _dot_bytes}  # only where `Limits.has_integer_dots`
 
 _OPERATORS: dict[Op, Function] = {
     Op.ADD: np.add,
@@ -176,7 +181,7 @@ def meaning(op: Op, detail: Any, source: ScalarType, result: ScalarType) -> Func
         return lambda value: _unsigned(to_storage(np.asarray(value), source)).astype(np.uint32)
     if op is Op.FROM_BITS:
         return lambda bits: _from_bits(np.asarray(bits).astype(f"u{result.size}"), result)
-    function = MATH[detail] if op in (Op.MATH, Op.NATIVE) else _OPERATORS[op]
+    function = MATH[detail] if op is Op.MATH else NATIVE[detail] if op is Op.NATIVE else _OPERATORS[op]
     if result is BF16 and detail == "nextafter":
         return _next_bf16
     if result is BF16:

@@ -32,8 +32,8 @@ _BITS = (Kind.BOOL, *_INTEGERS)
 
 # Operations whose operands and result share one scalar type: the operand count, and its kinds.
 _UNIFORM: dict[Op, tuple[int, tuple[Kind, ...]]] = {
-    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.POW), (2, _NUMBERS)),
-    **dict.fromkeys((Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT), (2, _INTEGERS)),
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.FLOOR_DIV, Op.MOD, Op.POW, Op.MIN, Op.MAX), (2, _NUMBERS)),
+    **dict.fromkeys((Op.SHL, Op.SHR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT), (2, _INTEGERS)),
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR), (2, _BITS)),
     Op.DIV: (2, (Kind.FLOAT,)),
     Op.QUOTIENT: (2, (Kind.UNSIGNED,)),
@@ -140,6 +140,8 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return isinstance(result, VectorType) and types == [result.element] * result.lanes
         case Op.EXTRACT, [VectorType() as source]:
             return result is source.element and 0 <= instruction.detail < source.lanes
+        case Op.NATIVE, _ if instruction.detail == "dot_bytes":
+            return result is I32 and types == [I32, I32]
         case ((Op.MATH | Op.NATIVE), [ScalarType() as source, *_]):
             name = instruction.detail
             known = name in (semantics.MATH if op is Op.MATH else semantics.NATIVE)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from cubepy.dsl import polyfills
 from cubepy.dsl.frontend import inline_helper
-from cubepy.dsl.ir import Block, Builder, Constant, Module, Op, Rewriter, Value
+from cubepy.dsl.ir import Block, Builder, Constant, Instruction, Module, Op, Rewriter, Value, instructions
 from cubepy.dsl.ir.copier import Copier
+from cubepy.dsl.ir.flows import flows_in, reached
 from cubepy.dsl.ir.opcodes import COMPARISONS
 from cubepy.dsl.passes.signs import is_nonnegative
+from cubepy.dsl.polyfills.exponentials import exp_from_exp2
 from cubepy.dsl.polyfills.halves import f16_bits
 from cubepy.dsl.polyfills.precision import pin
 from cubepy.dsl.polyfills.rounding import to_odd_f32
@@ -20,12 +23,36 @@ from cubepy.dsl.target import Target
 from cubepy.dsl.types import BOOL, F16, F32, F64, U32, ScalarType, Type, unsigned_like, widened
 
 _LOWERED = {Op.FLOOR_DIV, Op.MOD, Op.POW, Op.SHL, Op.SHR, Op.CONVERT, Op.MATH, Op.DIV, *COMPARISONS}
+_REARRANGING = {Op.CONSTRUCT, Op.EXTRACT, Op.SELECT}
+_MOVES = {*_REARRANGING, Op.SET, Op.STORE, Op.FRAGMENT_CONSTRUCT}
 
 
 def lower_arithmetic(module: Module, target: Target) -> Module:
-    rewriter = Rewriter(module)
-    rewriter.build = LoweringBuilder(target)
-    return rewriter.run()
+    return _Arithmetic(module, target).run()
+
+
+class _Arithmetic(Rewriter):
+    def __init__(self, module: Module, target: Target) -> None:
+        super().__init__(module)
+        self.build = LoweringBuilder(target)
+        self.unguarded = _halves_only_stored(module) if target.strict_floats and "f16" in target.features else set()
+
+    def instruction(self, old: Instruction, args: list[Value]) -> Value | None:
+        return self.build.cast(args[0], F16) if old in self.unguarded else super().instruction(old, args)
+
+
+def _halves_only_stored(module: Module) -> set[Instruction]:
+    """Roundings to f16 that only memory and matrix units see, so that a driver has no way to drop them."""
+    used = instructions(module.body)
+    roundings = {i for i in used if i.op is Op.CONVERT and i.type is F16 and i.args[0].type is F32}
+    if not roundings:
+        return roundings
+    staged = {i.place for i in used if i.op is Op.FRAGMENT_LOAD}
+    sources: dict[Any, list[Any]] = defaultdict(list)
+    for source, takers in flows_in(used, lambda i: i.args if i.op in _REARRANGING else ()).items():
+        for taker in takers if source not in staged else ():
+            sources[taker].append(source)
+    return roundings - reached(sources, (arg for i in used if i.op not in _MOVES for arg in i.args))
 
 
 def inline_polyfill(build: Builder, target: Target, polyfill: Any, result: ScalarType, *args: Value) -> Value:
@@ -79,12 +106,16 @@ class LoweringBuilder(Builder):
             return self.apply(Op.SHIFT_LEFT if op is Op.SHL else Op.SHIFT_RIGHT, args[0], count)
         if source.size < 4:
             return self._in_32_bits(op, type_, args, detail)
-        if op is Op.DIV and (self.in_polyfill or _is_power_of_two(args[1])):
+        if op is Op.DIV and _is_power_of_two(divisor := cast(Constant, args[1])):
+            return self.mul(args[0], 1 / divisor.value)
+        if op is Op.DIV and self.in_polyfill:
             return super().emit(op, type_, args)
         if op is Op.POW and isinstance(args[1], Constant) and args[1].value == 0.5:
             return self.emit(Op.MATH, type_, args[:1], "sqrt")  # as NumPy does
         if op in (Op.FLOOR_DIV, Op.MOD) and source.is_integer:
             return self._divide(op, args[0], args[1])
+        if detail == "exp" and source is F32 and self.target.has_accurate_exp2:
+            return self._inline(exp_from_exp2, type_, *args)
         return self._inline(polyfills.find(detail or op.value, source), type_, *args)
 
     def _inline(self, polyfill: Any, type_: ScalarType, *args: Value) -> Value:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
+from cubepy.dsl.annotations import f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
-from cubepy.dsl.mathematics import where
+from cubepy.dsl.mathematics import bitcast, fma, where
 from cubepy.dsl.polyfills.coefficients import EXP, LN2
 from cubepy.dsl.polyfills.layout import by_width, capped, copysign, exceeds, keep_nan, power_of_two, scaled, small_int
 from cubepy.dsl.polyfills.precision import exact_sum, pin, polynomial
@@ -16,6 +19,9 @@ from cubepy.dsl.polyfills.precision import exact_sum, pin, polynomial
 _RANGE = (110.0, 760.0)
 # Beyond this, `exp(-x)` is lost beside 1.
 _ONE_SIDED = 40.0
+_LOG2_E = float(np.float32(math.log2(math.e)))
+_LOG2_E_REST = math.log2(math.e) - _LOG2_E  # positive, so that an infinity keeps its sign
+_ROUNDER = 1.5 * 2.0**23 + 127  # added to a number, it leaves a biased exponent in the low bits
 
 
 @func
@@ -57,6 +63,18 @@ def exp_of_pair(pair: Any) -> Any:
 @func
 def exp(x: Any) -> Any:
     return keep_nan(x, exp_in_range(_clamped(x, by_width(x, _RANGE))))
+
+
+@func
+def exp_from_exp2(x: Any) -> Any:
+    """In a third of the instructions, for f32 where the hardware's `exp2` is good to 2 ULP and `fma` is fused.
+
+    It is `2 ** k * exp2(x * log2(e) - k)`. Where `k` is clamped, `exp2` overflows or underflows by itself.
+    """
+    middle = bitcast(f32(_ROUNDER), i32)
+    bits = min(max(bitcast(fma(x, _LOG2_E, _ROUNDER), i32), middle - 126), middle + 126)
+    minus_k = _ROUNDER - bitcast(bits, f32)
+    return native("exp2", fma(x, _LOG2_E_REST, fma(x, _LOG2_E, minus_k))) * bitcast(bits << 23, f32)
 
 
 @func

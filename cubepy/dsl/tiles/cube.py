@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
-from cubepy.dsl.ir import Builder, Constant, Instruction, Memory, Op, Space, Value
+from cubepy.dsl.ir import Builder, Constant, Memory, Op, Space, Value
 from cubepy.dsl.ir.opcodes import ARITHMETIC
 from cubepy.dsl.tiles.layouts import Layout, Spread
 from cubepy.dsl.tiles.planning import Plan, cell_of
-from cubepy.dsl.types import BOOL, F16, F32, I32, U32, ScalarType, widened
+from cubepy.dsl.types import BOOL, I32, U32, ScalarType, widened
 
 Place: TypeAlias = tuple[int, int]
 Elements: TypeAlias = dict[Place, Value]  # a unit's share of a tile, by the offsets of its layout
@@ -81,10 +81,6 @@ class Cube:
         return memory
 
     def to_cell(self, value: Value, cell: ScalarType) -> Value:
-        if cell is F16 and self.plan.machine.rounds_to_even and getattr(value, "op", None) is Op.CONVERT:
-            # Only matrix units read it, so the rounding needs no guard against a driver that would drop it.
-            (source,) = cast(Instruction, value).args
-            return self.build.cast(source, F16) if source.type is F32 else value
         if cell is not U32:
             return self.build.convert(value, cell)
         return self.build.bitcast(self.build.convert(value, widened(value.type)), U32)

@@ -31,15 +31,21 @@ def _guarded(cube: Cube, access: Instruction, condition: Value, position: Value,
     build = cube.build
     if access.place not in cube.plan.written:
         return build.load(access.place, build.select(condition, position, 0), type_)
-    loaded = Variable("element", type_)
+    return _or_zero(cube, access, condition, position, type_)
+
+
+def _or_zero(cube: Cube, access: Instruction, condition: Value, position: Value, type_: Type) -> Value:
+    build, loaded = cube.build, Variable("element", type_)
     build.set(loaded, build.zero(type_))
     with build.when(condition):
         build.set(loaded, build.load(access.place, position, type_))
     return build.get(loaded)
 
 
-def load(cube: Cube, access: Instruction, window: Sequence[Value], layout: Layout) -> Elements:
-    """Coordinates beyond the edge are clamped to it, so no load needs a branch."""
+def load(
+    cube: Cube, access: Instruction, window: Sequence[Value], layout: Layout, zeroed: Sequence[int] = ()
+) -> Elements:
+    """Beyond the edge, the `zeroed` axes have zeros. The others are clamped to it, so that no load needs a branch."""
     build, memory, axis, lanes = cube.build, access.place, access.detail.axis, _lanes(access, layout)
     cube.touch(memory)
     offset, strides = _in_vectors(cube, window, axis, lanes)
@@ -54,13 +60,18 @@ def load(cube: Cube, access: Instruction, window: Sequence[Value], layout: Layou
     @functools.cache
     def distance(along: int, at: int) -> Value:
         first = build.apply(Op.SHR, cube.origin(layout[along]), shifts[along])
-        return build.mul(build.apply(Op.MIN, build.add(first, at >> shifts[along]), lasts[along]), strides[along])
+        place = build.add(first, at >> shifts[along])
+        return build.mul(place if along in zeroed else build.apply(Op.MIN, place, lasts[along]), strides[along])
 
     elements: Elements = {}
     is_safe = has_some if memory in cube.plan.written else build.all_of([])
     for run in layout.runs(axis, lanes):
         position = build.add(build.add(offset, distance(axis, run[0][axis])), distance(1 - axis, run[0][1 - axis]))
-        vector = _guarded(cube, access, is_safe, position, with_lanes(memory.element, lanes))
+        if zeroed:
+            is_real = build.all_of([has_some, *(cube.is_before(layout[k], run[0][k], window[3 + k]) for k in zeroed)])
+            vector = _or_zero(cube, access, is_real, position, with_lanes(memory.element, lanes))
+        else:
+            vector = _guarded(cube, access, is_safe, position, with_lanes(memory.element, lanes))
         elements.update(zip(run, build.lanes(vector), strict=True))
     return elements
 

@@ -26,7 +26,6 @@ from cubepy.dsl.ir.opcodes import TILE_OPS, WRITES
 from cubepy.dsl.tiles import global_memory, products, reductions, shared_memory
 from cubepy.dsl.tiles.assignment import Assignment
 from cubepy.dsl.tiles.cube import Cube, Elements
-from cubepy.dsl.tiles.exponentials import use_hardware_exp
 from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.machine import Machine
 from cubepy.dsl.tiles.planning import Plan
@@ -39,7 +38,6 @@ def lower_tiles(module: Module, machine: Machine) -> Module:
     module = simplify(module)
     plan = Plan(module, machine)
     lowered = _Lowering(module, plan, Assignment(module, plan)).run()
-    lowered = use_hardware_exp(lowered) if machine.has_accurate_exp2 else lowered
     return replace(lowered, geometry=Geometry((plan.units, 1, 1), variable=module.geometry.variable))
 
 
@@ -149,14 +147,8 @@ class _Lowering(Rewriter):
 
     def fetch(self, load: Instruction, window: list[Value]) -> list[Any]:
         """Reads a slice that products will use. Returns the arguments with which to stage it."""
-        return [
-            (
-                staged,
-                *products.fetch(self.cube, staged, load, window),
-                {axis: window[3 + axis] for axis in sorted(axes)},
-            )
-            for staged, axes in self.plan.stagings[load].items()
-        ]
+        stagings = self.plan.stagings[load].items()
+        return [(staged, *products.fetch(self.cube, staged, load, window, sorted(axes))) for staged, axes in stagings]
 
     def stage(self, fetched: list[Any]) -> None:
         self.cube.touch(*(staged.memory for staged, *_ in fetched), writes=True)

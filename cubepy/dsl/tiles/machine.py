@@ -53,8 +53,6 @@ class Machine:
     shared_bytes: int
     registers: int
     plane_size: int | None  # None without plane operations, or where the driver chooses it
-    rounds_to_even: bool = False  # whether the hardware's own conversion to f16 is known to
-    has_accurate_exp2: bool = False  # as `exponentials.py` needs it
     fragments: dict[ScalarType, tuple[int, int, int]] = field(default_factory=dict)  # rows, columns and depth
     # Asks the driver, which takes a launch. Its answer follows from the driver's identity, so no cache key needs it.
     find_matrix_units: Callable[[ScalarType], MatrixUnits | None] = field(default=lambda _: None, repr=False)

@@ -14,7 +14,7 @@ from cubepy.dsl.tiles.cube import Cube, Elements, Place
 from cubepy.dsl.tiles.layouts import Layout, Spread, coalesced, transposing
 from cubepy.dsl.tiles.machine import FragmentLayout
 from cubepy.dsl.tiles.planning import VECTOR_BYTES, Product, Staged, pitch_of
-from cubepy.dsl.types import I32, FragmentType, ScalarType, with_lanes
+from cubepy.dsl.types import F32, I32, FragmentType, ScalarType, with_lanes
 
 _MAX_UNROLLED = 2048  # multiply-adds
 
@@ -62,12 +62,17 @@ def _chunk_depth(cube: Cube, instruction: Instruction, operands: Sequence[Any]) 
     raise cube.plan.refusal(instruction, problem, f"One of {side} by {side} fits.")
 
 
-def fetch(cube: Cube, staged: Staged, load: Instruction, window: Sequence[Value]) -> Held:
-    """A slice, in the layout that suits its staging."""
+def fetch(
+    cube: Cube, staged: Staged, load: Instruction, window: Sequence[Value], summed: Sequence[int]
+) -> tuple[Layout, Elements, dict[int, Value]]:
+    """A slice, in the layout that suits its staging, and the depths beyond which that must still put zeros."""
     axis, width = load.detail.axis, staged.shape[load.detail.axis]
     lanes = min(VECTOR_BYTES // load.type.element.size, width & -width)
     layout = (coalesced if axis == staged.axis else transposing)(staged.shape, cube.plan.units, lanes, axis)
-    return Held(layout, global_memory.load(cube, load, window, layout))
+    # A load with a condition also stays where it is. NVIDIA's compiler puts any other off until it is used.
+    zeroed = summed if cube.plan.is_roomy and min(load.detail.lanes, layout[axis].run) > 1 else ()
+    depths = {each: window[3 + each] for each in summed if each not in zeroed}
+    return layout, global_memory.load(cube, load, window, layout, zeroed), depths
 
 
 def _stage(cube: Cube, staged: Staged, operand: Held | Streamed, axis: int, depth: Value, first: Value) -> None:
@@ -79,7 +84,7 @@ def _stage(cube: Cube, staged: Staged, operand: Held | Streamed, axis: int, dept
     window = list(operand.window)
     window[0] = build.add(window[0], build.mul(first, window[1 + axis]))
     window[3 + axis] = build.sub(window[3 + axis], first)
-    shared_memory.stage(cube, staged, *fetch(cube, staged, operand.load, window), {axis: window[3 + axis]})
+    shared_memory.stage(cube, staged, *fetch(cube, staged, operand.load, window, [axis]))
 
 
 def _repeat(
@@ -182,8 +187,12 @@ def left_fragments(cube: Cube, product: Product, elements: Elements, depth: Valu
     """Of a left operand that stays in registers, by their corners."""
     assert product.matrix_units and product.matrix_units.left and product.left_layout
     kind, cell = product.matrix_units.left, product.cell
-    halves = {place: cube.to_cell(value, cell) for place, value in elements.items()}
-    halves = shared_memory.masked(cube, product.left_layout, halves, 1, depth, cube.build.zero(cell))
+    # Halves that pass a branch are taken apart and joined again, so the mask comes before any rounding.
+    given: Any = elements
+    if all(getattr(value, "op", None) is Op.CONVERT and value.args[0].type is F32 for value in given.values()):
+        given = {place: value.args[0] for place, value in given.items()}
+    given = shared_memory.masked(cube, product.left_layout, given, 1, depth, cube.build.zero(given[0, 0].type))
+    halves = {place: cube.to_cell(value, cell) for place, value in given.items()}
     corners = (place for place in halves if place[0] % kind.type.rows == place[1] % kind.type.columns == 0)
     return {corner: _packed(cube, kind, halves, corner) for corner in corners}
 

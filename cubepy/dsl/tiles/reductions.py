@@ -11,9 +11,10 @@ from cubepy.dsl.ir import Builder, Op, Value
 from cubepy.dsl.tiles.cube import Cube, Elements
 from cubepy.dsl.tiles.layouts import Layout
 from cubepy.dsl.tiles.shared_memory import masked, transposed
-from cubepy.dsl.types import U32, ScalarType
+from cubepy.dsl.types import F32, U32, ScalarType
 
 _BITS_AT_ONCE = 4  # through shared memory, where a unit then reads 16 values
+_MANY_VALUES = 8
 
 
 def _neutral(build: Builder, name: str, dtype: ScalarType) -> Value:
@@ -40,12 +41,25 @@ def _tree(build: Builder, name: str, values: Sequence[Value], is_root: bool = Tr
     return _combined(build, name, left, right)
 
 
+def _total(build: Builder, name: str, values: Sequence[Value]) -> Value:
+    if name not in ("min", "max") or values[0].type is not F32 or len(values) < _MANY_VALUES:
+        return _tree(build, name, values)
+    # The hardware's own extreme takes half the time, but may drop a NaN. A sum of squares keeps one, and makes none.
+    extreme = functools.reduce(functools.partial(build.apply, Op.MIN if name == "min" else Op.MAX), values)
+    squares = functools.reduce(lambda total, x: build.apply(Op.FMA, x, x, total), values, build.zero(F32))
+    return build.select(build.apply(Op.NE, squares, squares), squares, extreme)
+
+
 def reduce(cube: Cube, name: str, axis: int, layout: Layout, elements: Elements, length: Value) -> Elements:
     if axis == 0:
         return transposed(reduce(cube, name, 1, layout.transposed, transposed(elements), length))
     build, dtype = cube.build, elements[0, 0].type
-    elements = masked(cube, layout, elements, 1, length, _neutral(build, name, dtype))
-    totals = [_tree(build, name, [elements[row, c] for c in layout.columns.offsets]) for row in layout.rows.offsets]
+
+    def within_unit(own: Elements) -> Elements:
+        rows = {(row, 0): [own[row, column] for column in layout.columns.offsets] for row in layout.rows.offsets}
+        return {place: _total(build, name, values) for place, values in rows.items()}
+
+    totals = [*masked(cube, layout, elements, 1, length, _neutral(build, name, dtype), within_unit).values()]
     far = []
     for bit, _ in layout.columns.bits:
         if bit >= cube.plane_bits or dtype.size == 8:

@@ -66,27 +66,36 @@ def _write(cube: Cube, staged: Staged, layout: Layout, vectors: dict[Place, Valu
                 build.store(staged.memory, address(cube, staged, origin, place, lanes), vector)
 
 
-def _at_edges(cube: Cube, is_edge: Value, usual: Elements, mask: Callable[[Place, Value], Value]) -> Elements:
+def _at_edges(cube: Cube, is_edge: Value, usual: Elements, masked: Callable[[], Elements]) -> Elements:
     """Only edge tiles pay for the mask."""
     build = cube.build
     variables = {place: Variable("element", value.type) for place, value in usual.items()}
     for place, variable in variables.items():
         build.set(variable, usual[place])
     with build.when(is_edge):
-        for place, variable in variables.items():
-            build.set(variable, mask(place, build.get(variable)))
+        for place, value in masked().items():
+            build.set(variables[place], value)
     return {place: build.get(variable) for place, variable in variables.items()}
 
 
-def masked(cube: Cube, layout: Layout, elements: Elements, axis: int, length: Value, filler: Value) -> Elements:
-    """With `filler` beyond `length` along an axis."""
+def masked(
+    cube: Cube,
+    layout: Layout,
+    elements: Elements,
+    axis: int,
+    length: Value,
+    filler: Value,
+    use: Callable[[Elements], Elements] = dict,
+) -> Elements:
+    """`use` of the elements with `filler` beyond `length` along an axis. Only its results are copied at a branch."""
 
-    def mask(place: Place, value: Value) -> Value:
-        return cube.build.select(cube.is_before(layout[axis], place[axis], length), value, filler)
+    def at_edge() -> Elements:
+        tests = {place: cube.is_before(layout[axis], place[axis], length) for place in elements}
+        return use({place: cube.build.select(tests[place], value, filler) for place, value in elements.items()})
 
     if len(elements) <= _FEW_ELEMENTS or isinstance(length, Constant) or not cube.plan.is_roomy:
-        return {place: mask(place, value) for place, value in elements.items()}
-    return _at_edges(cube, cube.build.apply(Op.LT, length, layout[axis].extent), elements, mask)
+        return at_edge()
+    return _at_edges(cube, cube.build.apply(Op.LT, length, layout[axis].extent), use(elements), at_edge)
 
 
 def stage(
@@ -102,9 +111,12 @@ def stage(
             [build.select(test, lane, 0) for lane, test in zip(build.lanes(vector), tests, strict=False)]
         )
 
+    def at_edge(axis: int) -> Elements:
+        return {place: mask(axis, place, vector) for place, vector in vectors.items()}
+
     for axis, depth in depths.items():
         is_edge = build.apply(Op.LT, depth, build.add(cube.number(staged.shape[axis]), corner[axis]))
-        vectors = _at_edges(cube, is_edge, vectors, functools.partial(mask, axis))
+        vectors = _at_edges(cube, is_edge, vectors, functools.partial(at_edge, axis))
     _write(cube, staged, layout, vectors, corner)
 
 

@@ -53,8 +53,8 @@ def _attend(statistics: tuple[Any, ...], query: View, key: View, value: View, *r
 
     def choose_at(_: int, is_decoding: bool, typical: Problem) -> Method | None:
         sizes = typical.batch * typical.heads, typical.query.length, typical.key.length
-        if heuristics.needs_tiles(typical, is_decoding):
-            return forward.Tiling(heuristics.blocks(typical, features[1]))
+        if heuristics.needs_tiles(typical, is_decoding) or (not is_decoding and heuristics.suits_tiles(typical)):
+            return forward.Tiling(heuristics.blocks(typical, features[1], is_backward=False))
         if is_decoding and sizes[1] > decode.MAX_QUERIES:  # only the number of keys is typical
             return heuristics.decode_tiling(typical, usual_cube_size(out), limits_of(out))
         key_of_kind = dtype_key(out.dtype, limits_of(out)), *map(bucket, sizes), features, problem.is_causal, extras

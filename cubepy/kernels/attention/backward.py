@@ -12,7 +12,7 @@ from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import index
 from cubepy.dsl.tile_intrinsics import as_strided, copyto, matmul
-from cubepy.kernels.attention.blocks import Block, Blocks
+from cubepy.kernels.attention.blocks import Block, Blocks, own_block
 from cubepy.kernels.attention.problem import Heads, Problem, weight
 from cubepy.runtime.launch.kernel import kernel
 
@@ -47,7 +47,7 @@ def of_scores(problem: Problem, block: Block, queries: Any, grads: Any, numbers:
 
 @kernel(checked=False)
 def query_gradient(problem: Problem, upstream: Upstream, out: Heads, blocks: Const[Blocks]) -> None:
-    batch, head, number, part = index()
+    batch, head, number, part = own_block(problem)
     top = ((problem.query.length - 1) // blocks.rows - number) * blocks.rows  # the longest causal rows start first
     own = batch, head, top, blocks.rows
     queries, grads, numbers = problem.query.tile(*own), upstream.grad.tile(*own), upstream.of_queries(problem, *own)
@@ -64,7 +64,7 @@ def key_value_gradients(
     problem: Problem, upstream: Upstream, key_out: Heads | None, value_out: Heads | None, blocks: Const[Blocks]
 ) -> None:
     """Either or both. A cube goes through the query's heads that share its own, from the first query that sees it."""
-    batch, own_head, number, part = index()
+    batch, own_head, number, part = own_block(problem)
     group = value_out.group if key_out is None else key_out.group  # type: ignore[union-attr]
     first, step = number * blocks.rows, blocks.step
     own = batch, own_head * group, first, blocks.rows

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cubepy.dsl.annotations import Const, f32, u32
 from cubepy.dsl.function import func
+from cubepy.dsl.intrinsics import index
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.random import threefry, to_unit_interval
 from cubepy.dsl.tile_intrinsics import arange, as_strided, vectorized
@@ -23,8 +24,18 @@ class Blocks:
     def __str__(self) -> str:
         return f"tiles of {self.rows}x{self.step}x{self.width}"
 
-    def grid(self, tokens: int, features: int) -> tuple[int, int]:
-        return -(-tokens // self.rows), -(-features // self.width)
+    def grid(self, problem: Problem, heads: int, tokens: int, features: int) -> tuple[int, int, int, int]:
+        """For `own_block`."""
+        blocks = -(-tokens // self.rows)
+        middle = (blocks, heads) if problem.is_causal else (heads, blocks)
+        return problem.batch, *middle, -(-features // self.width)
+
+
+@func
+def own_block(problem: Problem) -> tuple[int, int, int, int]:
+    """The batch, head, block and part. Under a causal mask, every head's longest block starts before any short one."""
+    batch, outer, inner, part = index()
+    return (batch, inner, outer, part) if problem.is_causal else (batch, outer, inner, part)
 
 
 @func

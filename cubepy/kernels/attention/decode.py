@@ -44,7 +44,7 @@ class Tiling:
 @func
 def own_quad(heads: Heads, batch: int, head: int, token: int, quad: int) -> Any:
     """A unit past the last quad repeats it."""
-    return heads.read(heads.row(batch, head, token), min(quad * QUAD, heads.features - QUAD), f32)
+    return heads.read(heads.row(batch, head, token), min(quad * QUAD, heads.features - QUAD), heads.data.dtype)
 
 
 @func
@@ -69,16 +69,19 @@ def group_sums(whole: Problem, task: int, split: int, splits: int, group_size: i
     batch, head, token = unravel(task, (0, whole.heads, whole.query.length))
     problem = whole.for_row(batch)
     step, (group, quad) = CUBE_DIM // group_size * QUAD, divmod(UNIT_POS, group_size)
+    quad_type = vector_type(f32, QUAD)
     pitch = group_size + QUAD  # so that the units which add up neighbouring keys use different banks
     products, scores = shared(f32, step * pitch), shared(f32, step)
-    own_query = own_quad(problem.query, batch, head, token, quad)
-    reference, total, sums = f32(LOWEST), f32(0), vector_type(f32, QUAD)(0)
+    own_query = quad_type(own_quad(problem.query, batch, head, token, quad))
+    reference, total, sums = f32(LOWEST), f32(0), quad_type(0)
     for first in range(split * step, problem.keys_seen(token), splits * step):
         tokens = tuple(first + group * QUAD + turn for turn in range(QUAD))
         keys = tuple(own_quad(problem.key, batch, head, each, quad) for each in tokens)
-        values = tuple(own_quad(problem.value, batch, head, each, quad) for each in tokens)
+        # With a condition, these loads are not put off until after the barriers.
+        end, nothing = problem.value.length, vector_type(problem.value.data.dtype, QUAD)(0)
+        values = tuple(own_quad(problem.value, batch, head, k, quad) if k < end else nothing for k in tokens)
         for turn, key in enumerate(keys):
-            own_product = sum(own_query * key) if quad * QUAD < problem.key.features else f32(0)
+            own_product = fold(tuple(own_query * quad_type(key)), SUM) if quad * QUAD < problem.key.features else f32(0)
             products[(group * QUAD + turn) * pitch + quad] = own_product
         sync_cube()
         if step > UNIT_POS:
@@ -89,9 +92,8 @@ def group_sums(whole: Problem, task: int, split: int, splits: int, group_size: i
         peak = greater(fold(own, GREATEST), reference)
         shrink, reference = weight(reference, peak), peak
         total, sums = total * shrink, sums * shrink
-        for key_token, score, value in zip(tokens, own, values, strict=True):
-            if key_token < problem.key.length:
-                total, sums = total + weight(score, peak), fma(value, weight(score, peak), sums)
+        for score, value in zip(own, values, strict=True):
+            total, sums = total + weight(score, peak), fma(quad_type(value), weight(score, peak), sums)
     return reference, total, sums
 
 
@@ -114,7 +116,8 @@ def decode_attention(
     sync_cube()
     if quads > UNIT_POS:
         total = fold(numbers_at(totals, 0, groups), SUM)
-        sums = fold(tuple(exchanged[other * group_size + quad] for other in range(groups)), SUM)
+        parts = tuple(exchanged[other * group_size + quad] for other in range(groups))
+        sums = vector(*tuple(fold(tuple(part[lane] for part in parts), SUM) for lane in range(QUAD)))
         if splits == 1:
             store_result(problem, task, quad, sums, peak, total)
         else:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.dsl.annotations import Const, f32
-from cubepy.dsl.intrinsics import index
 from cubepy.dsl.mathematics import where
 from cubepy.dsl.tile_intrinsics import arange, as_strided, copyto, matmul, vectorized
-from cubepy.kernels.attention.blocks import Block, Blocks
+from cubepy.kernels.attention.blocks import Block, Blocks, own_block
 from cubepy.kernels.attention.problem import LOWEST, Problem, greater, share_of_total, weight
 from cubepy.runtime.launch.kernel import kernel
 
@@ -19,13 +18,13 @@ class Tiling:
     blocks: Blocks
 
     def launch(self, problem: Problem) -> None:
-        grid = problem.batch, problem.heads, *self.blocks.grid(problem.query.length, problem.value.features)
+        grid = self.blocks.grid(problem, problem.heads, problem.query.length, problem.value.features)
         problem.described(block_attention.tiles(*grid), str(self.blocks))(problem, self.blocks)
 
 
 @kernel(checked=False)
 def block_attention(whole: Problem, blocks: Const[Blocks]) -> None:
-    batch, head, number, part = index()
+    batch, head, number, part = own_block(whole)
     problem, rows, step = whole.for_row(batch), blocks.rows, blocks.step
     query, key, value = problem.query, problem.key, problem.value
     top = ((query.length - 1) // rows - number) * rows  # the longest causal rows start first

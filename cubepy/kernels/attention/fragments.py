@@ -34,8 +34,8 @@ from cubepy.dsl.intrinsics import (
 from cubepy.kernels.attention.problem import LOWEST, Heads, Problem, greater, share_of_total, weight
 from cubepy.kernels.formula import add
 from cubepy.kernels.layout import QUAD, unravel
-from cubepy.kernels.matmul.fragments import LANES, PADDING, stage_tile
-from cubepy.kernels.matmul.shared_tiles import vector_positions
+from cubepy.kernels.matmul.fragments import PADDING, stage_tile
+from cubepy.kernels.matmul.shared_tiles import LANES, vector_positions
 from cubepy.runtime.launch.kernel import kernel
 
 HEAVIEST = 1024.0  # the most that a unit's weights may add up to in a step

@@ -63,7 +63,7 @@ def of_query(grad: View, rows: View, query: View, *rest: Any) -> Dense:
     out = _empty_like(query, query)
     problem, upstream = _described(out.data, grad, rows, query, *rest)
     blocks = heuristics.blocks(problem, out.features)
-    grid = problem.batch, problem.heads, *blocks.grid(out.length, out.features)
+    grid = blocks.grid(problem, problem.heads, out.length, out.features)
     problem.described(backward.query_gradient.tiles(*grid), str(blocks), 3)(problem, upstream, out, blocks)
     return cast(Dense, out.data)
 
@@ -76,8 +76,8 @@ def of_keys_and_values(grad: View, rows: View, query: View, key: View, value: Vi
     is_joint = is_joint and have_buffers(limits_of(query.data), 2 + len(rest), 2)
     for outs, products in [((keys, values), 4)] if is_joint else [((keys, None), 3), ((None, values), 2)]:
         out = outs[0] or values
-        blocks = heuristics.blocks(problem, out.features, 1 + is_joint)
-        grid = problem.batch, problem.heads // out.group, *blocks.grid(out.length, out.features)
+        blocks = heuristics.blocks(problem, out.features)
+        grid = blocks.grid(problem, problem.heads // out.group, out.length, out.features)
         launcher = problem.described(backward.key_value_gradients.tiles(*grid), str(blocks), products)
         launcher(problem, upstream, *outs, blocks)
     return [cast(Dense, keys.data), cast(Dense, values.data)]

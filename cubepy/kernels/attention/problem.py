@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast
 from cubepy.dsl.annotations import Array, Const, f32, i32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import native
-from cubepy.dsl.mathematics import maximum
+from cubepy.dsl.mathematics import fma, maximum
 from cubepy.dsl.tile_intrinsics import as_strided
 from cubepy.dsl.types import F16
 from cubepy.kernels.layout import QUAD, Layout, Shape, Strided, View, read_run, strided
@@ -188,7 +188,7 @@ def greater(a: float, b: float) -> Any:
 @func
 def weight(score: float, reference: float) -> Any:
     """The reference is never minus infinity, so a hidden key weighs nothing."""
-    return native("exp2", (score - reference) * LOG2_E)
+    return native("exp2", fma(reference, -1, score) * LOG2_E)  # a difference would be hidden from the driver
 
 
 @func

@@ -11,12 +11,13 @@ from cubepy.kernels.attention.problem import Method, Problem
 from cubepy.kernels.heuristics.occupancy import (
     has_registers,
     is_timed,
+    limits_of,
     power_of_two_from,
     resident_units,
     rounded_cores,
 )
 from cubepy.kernels.layout import QUAD
-from cubepy.kernels.matmul.fragments import LANES
+from cubepy.kernels.matmul.shared_tiles import LANES
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.tiles import machine_of
 
@@ -27,6 +28,7 @@ _TILED_GROUPS = (8, 16, 32)
 _SMALLEST_DECODE_GROUP = 16
 _FEWEST_SPLITS, _MOST_SPLITS = 8, 32
 _ROWS, _WIDEST, _FEWEST_SUMS = 64, 128, 2048  # of the results of a cube, in tiles
+_MANY_KEYS = 256
 _MOST_HELD = 128  # features, beyond which a query's sums do not fit in a unit's registers
 
 
@@ -34,6 +36,12 @@ def needs_tiles(problem: Problem, is_decoding: bool) -> bool:
     """The other kernels have no dropout, and hold a few whole quads of features."""
     sizes = problem.key.features, problem.value.features
     return bool(problem.dropouts) or any(size % QUAD or (size > _MOST_HELD and not is_decoding) for size in sizes)
+
+
+def suits_tiles(problem: Problem) -> bool:
+    """They keep scores in the matrix units' registers. Only NVIDIA's were timed, and short rows gain nothing."""
+    is_long = problem.query.length >= _ROWS and problem.key.length >= _MANY_KEYS
+    return is_long and limits_of(cast(Dense, problem.out)).hardware.vendor == "NVIDIA" and _on_matrix_units(problem)
 
 
 def _most_sums(problem: Problem) -> int:
@@ -51,8 +59,8 @@ def _on_matrix_units(problem: Problem) -> bool:
     return problem.out.dtype in machine_of(cast(Dense, problem.out).stream.queue).fragments
 
 
-def blocks(problem: Problem, features: int, results: int = 1) -> Blocks:
-    """For a tile kernel with so many results of that many features. None of these choices was timed."""
+def blocks(problem: Problem, features: int, is_backward: bool = True) -> Blocks:
+    """For a tile kernel with results of that many features."""
     most = _most_sums(problem)
     parts = -(-features // min(_WIDEST, 2 * most // _ROWS))
     width = features if parts == 1 else -(-features // (16 * parts)) * 16
@@ -63,7 +71,8 @@ def blocks(problem: Problem, features: int, results: int = 1) -> Blocks:
         return Blocks(rows, side, width)
     if most == _FEWEST_SUMS:  # as for a software driver, which takes most of a minute to compile more fragments
         return Blocks(16, 16, width)
-    return Blocks(rows, 64 if 2 * results * depth * _ROWS <= most else 32, width)  # a unit holds its operands too
+    # A short step lets twice as many cubes share a core, unless the sums alone take too many registers for that.
+    return Blocks(rows, 64 if not is_backward and depth * _ROWS == most else 32, width)
 
 
 def choose(problem: Problem, cube_size: int, limits: Limits) -> Method:

@@ -67,6 +67,9 @@ LEAN_FRAGMENT_SHAPES = {
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SPLITS_TO_TRY = 3  # of each tiling, when tuning
 _PACKED_TO_TRY = 6
+_MANY_WEIGHTS = 1 << 23  # from which matrix units beat a packed GEMV of more than a few rows
+# Two large cubes of packed weights share a core. One alone takes this much longer, since nothing hides its unpacking.
+_LONE_CUBE = 0.55
 _MOST_PARTIAL_SUMS = 1 << 23
 # Planes wider than those that were timed thin out a tiling. Of this many multiply-adds, each unit keeps this many sums.
 _LARGE_PRODUCT, _FEWEST_SUMS = 1 << 28, 16
@@ -104,9 +107,11 @@ def choices(problem: Problem, limits: Limits, within: Range | None = None) -> li
     rows = within.rows
     is_plain = problem.sizes.batches == 1 and isinstance(problem.a, Matrices) and problem.dtype.size <= F32.size
     if is_plain and rows <= gemv.MAX_PACKED_ROWS and isinstance(b := problem.b, Packed) and has_whole_blocks(b, depth):
-        methods = gemv.packed_methods(rows, columns, depth, b.format, limits)[:_PACKED_TO_TRY]
+        methods = gemv.packed_methods(rows, columns, depth, b, limits)[:_PACKED_TO_TRY]
         tiled = _tiled(problem, limits, within)[:1] if rows > gemv.MAX_ROWS else []
-        return [*(Choice(each, 1) for each in methods), *tiled]
+        is_large = columns * depth >= _MANY_WEIGHTS and limits.hardware.vendor == "NVIDIA" and problem.dtype.is_half
+        gemvs = [Choice(each, 1) for each in methods]
+        return tiled + gemvs if is_large else gemvs + tiled
     is_direct = problem.a.inner is Axis.BATCH or (columns <= gemv.MAX_ROWS < rows and problem.sizes.is_interleaved)
     if not is_direct and rows > gemv.MAX_ROWS:
         return _tiled(problem, limits, within)
@@ -163,7 +168,8 @@ def estimate(problem: Problem, tiling: Tiling, rates: Rates, splits: int, hardwa
     area = tiling.rows * tiling.columns
     cubes = math.ceil(splits * problem.tiles(tiling) / hardware.cores)  # on the busiest core
     steps = math.ceil(problem.sizes.depth / (splits * tiling.depth))
-    work = cubes * area * tiling.depth / rates.multiply_adds
+    lone = _LONE_CUBE * (cubes % 2) if isinstance(problem.b, Packed) and tiling.registers > 128 else 0
+    work = (cubes + lone) * area * tiling.depth / rates.multiply_adds
     sums_per_microsecond = min(hardware.bandwidth, _REDUCTION_BANDWIDTH) * 1e3 / F32.size
     reduction = _REDUCTION_START + splits * problem.size / sums_per_microsecond if splits > 1 else 0
     return steps * math.hypot(work, rates.step) + cubes * area / rates.results + reduction

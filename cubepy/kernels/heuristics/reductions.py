@@ -11,13 +11,14 @@ _SHORT_FORMULA = 6  # steps
 
 _MAX_ROW_GROUP = 512
 _USUAL_HELD, _MAX_HELD = 16, 32  # elements in each unit's registers
-_LONG_ROW = 8192
+_SLOW_ROW, _LONG_ROW = 1024, 8192
 
 _SHORT_CHUNK, _LONG_CHUNK = 16, 256
 SHORTEST_TILED_SCAN = 512
 FIRST_SORTED_RUN, MERGED_PER_UNIT = 32, 8
 # A radix sort takes as many passes as merging does at 256 elements, but rows should fill its tiles.
 SHORTEST_RADIX_SORT, SHORTEST_RADIX_SELECT = 8192, 1024
+FEW_SORTED_TILES = 40  # whose counts each cube adds up itself, sooner than a scan's three kernels would
 KEYS_PER_UNIT, MOST_SELECTED = 16, 512  # a quarter of the smallest tile, so that each pass leaves far fewer
 
 
@@ -51,9 +52,16 @@ def longest_row(limits: Limits) -> int:
     return _MAX_HELD * largest_group(limits, _MAX_ROW_GROUP)
 
 
-def fused_row_group_size(length: int, lanes: int, limits: Limits) -> int:
+def are_few_long_rows(rows: int, length: int, limits: Limits) -> bool:
+    """Their time is that of one unit's instructions and waits, since they leave most cores idle."""
+    return length >= _SLOW_ROW and 4 * rows <= rounded_cores(limits)
+
+
+def fused_row_group_size(length: int, lanes: int, are_few: bool, limits: Limits) -> int:
     """Short rows get a unit for each vector, and only some sizes, so that there are fewer kernels to compile."""
     vectors = length // lanes
+    if are_few:
+        return min(largest_group(limits, _LARGE_CUBE), power_of_two_from(vectors))
     turns = 1 if vectors <= 128 else (_USUAL_HELD if length < _LONG_ROW else _MAX_HELD) // lanes
     wanted = min(largest_group(limits, _MAX_ROW_GROUP), power_of_two_from(-(-vectors // turns)))
     return next((size for size in (2, 8, 32, 128) if size >= wanted), wanted)

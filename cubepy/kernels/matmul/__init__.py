@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from cubepy.backends.driver import Limits
 from cubepy.dsl.types import ScalarType
@@ -56,7 +57,7 @@ def _trial(choice: heuristics.Choice, sizes: Sizes, a: Operand, b: Operand, dtyp
     choice.launch(Problem(sizes, a, b, dtype, writing(out)))
 
 
-def matmul(a: View | fused_gemv.FusedRow, b: View | PackedRows, epilogue: Recipe) -> None:
+def matmul(a: View | fused_gemv.FusedRow, b: Any, epilogue: Recipe) -> None:
     """`(..., M, K) @ (..., K, N)`, for one batch shape. The epilogue is given the result, in `a`'s dtype or f32."""
     if isinstance(a, fused_gemv.FusedRow):
         fused_gemv.multiply(a, b, epilogue)

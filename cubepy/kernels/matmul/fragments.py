@@ -7,6 +7,7 @@ move is 16 bytes; the next tiles are fetched into registers while these are mult
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -31,15 +32,31 @@ from cubepy.dsl.types import F16, F32, ScalarType
 from cubepy.kernels.formula import Fused, writing
 from cubepy.kernels.layout import QUAD, Layout, read_lanes
 from cubepy.kernels.matmul.operands import A, Axis, B
+from cubepy.kernels.matmul.packing import Packed
 from cubepy.kernels.matmul.problem import Problem, Sizes, Tile, own_depths, own_tile, store
-from cubepy.kernels.matmul.shared_tiles import fetch_share, is_in_tile, own_share, shared_tile_shape, vector_positions
+from cubepy.kernels.matmul.shared_tiles import (
+    LANES,
+    fetch_share,
+    is_in_tile,
+    own_share,
+    prefetch_share,
+    shared_tile_shape,
+    unpacked_share,
+    vector_positions,
+)
 from cubepy.kernels.matmul.sliced_k import reduce_slices, slice_sums_shape
+from cubepy.kernels.matmul.weight_formats import BLOCK, HALF_BLOCK, has_runs_of
 from cubepy.runtime.launch.kernel import kernel
 from cubepy.runtime.sizes.symbols import lowest
 
-LANES = 8
 PADDING = LANES  # staggers the lines of a tile over the banks of shared memory
 _MANY_STEPS = 16  # from which fetching one too many costs less than checking every load
+
+
+class Loads(enum.Enum):
+    CHECKED = "each has a condition"
+    WHOLE = "all steps are whole, so none has"
+    PACKED = "each has a condition, and weights are unpacked after the step's products"
 
 
 @dataclass(frozen=True)
@@ -88,23 +105,35 @@ class Tiling:
         sums = math.prod(slice_sums_shape(self)) if self.slices > 1 or is_half else self.strip
         return self.units <= limits.max_units and 2 * max(staged, self.strip) + 4 * sums <= limits.max_shared_bytes
 
+    def packed_run(self, b: Packed, depth: int) -> int:
+        """The longer a unit's run of weights, the fewer times it loads and decodes their scales."""
+        for run in (BLOCK, HALF_BLOCK):
+            is_paired = self.depth == run or self.depth % (2 * run) == 0
+            is_even = is_paired and self.columns * self.depth % (run * self.units) == 0
+            if is_even and depth % run == 0 and has_runs_of(b.format, run):
+                return run
+        return LANES
+
     def launch(self, problem: Problem, splits: int) -> None:
         problem = problem.split_k(splits, self.depth)
         sizes, epilogue, result = problem.sizes, problem.epilogue, problem.result_dtype if self.has_f16_sums else F32
         launcher = fragment_matmul[problem.splits * problem.tiles(self), self.units]
         is_whole = lowest(sizes.depth) >= _MANY_STEPS * self.depth and sizes.depth % self.depth == 0
+        loads = Loads.WHOLE if is_whole else Loads.CHECKED
+        if isinstance(b := problem.b, Packed) and b.run == LANES:
+            loads, problem = Loads.PACKED, problem._replace(b=b._replace(run=self.packed_run(b, sizes.depth)))
         if self.slices > 1:
-            problem.launch(launcher, 1 if sizes.columns % QUAD else QUAD, self, is_whole, False, problem.dtype, result)
+            problem.launch(launcher, 1 if sizes.columns % QUAD else QUAD, self, loads, False, problem.dtype, result)
             return
         if problem.splits == 1:
             most = min(epilogue.lanes_for(problem.size), LANES if result is F16 else QUAD)  # sums are read in 16 bytes
             lanes = next(n for n in (most, QUAD, 1) if sizes.columns % n == 0)
-            problem.launch(launcher, lanes, self, is_whole, False, problem.dtype, result)
+            problem.launch(launcher, lanes, self, loads, False, problem.dtype, result)
             return
         rows, columns = (_rounded_up(n, size) for n, size in zip(sizes[1:3], self.fragment, strict=False))
         partial = problem.partial_sums(sizes.batches * rows * columns)
         launcher = sizes.described(launcher, problem.method)
-        launcher(writing(partial).bind(1), sizes, problem.a, problem.b, self, is_whole, True, problem.dtype, result)
+        launcher(writing(partial).bind(1), sizes, problem.a, problem.b, self, loads, True, problem.dtype, result)
         padded = Layout.dense((problem.splits, sizes.batches, rows, columns))
         real = padded._replace(shape=(problem.splits, *sizes[:3]))
         problem.reduce_splits(partial, real.permuted((0, 2, 1, 3)) if sizes.is_interleaved else real)
@@ -116,11 +145,13 @@ def _rounded_up(count: int, multiple: int) -> int:
 
 
 @func
-def stage_tile(staged: Array[Any], start: int, shape: tuple[int, int], vectors: Any) -> None:
-    lines, width = shape
-    for turn, (line, along) in enumerate(vector_positions(lines, width, LANES)):
-        if is_in_tile(turn, line, lines, width, LANES):
-            staged.vectors(LANES)[start // LANES + line * ((width + PADDING) // LANES) + along // LANES] = vectors[turn]
+def stage_tile(staged: Array[Any], start: int, shape: tuple[int, int], vectors: Any, run: int = LANES) -> None:
+    (lines, width), count = shape, run // LANES
+    for turn, (line, along) in enumerate(vector_positions(lines, width, run)):
+        if is_in_tile(turn, line, lines, width, run):
+            first = start // LANES + line * ((width + PADDING) // LANES) + along // LANES
+            for n, vector in enumerate(vectors[turn * count : (turn + 1) * count]):
+                staged.vectors(LANES)[first + n] = vector
 
 
 @func
@@ -191,7 +222,7 @@ def fragment_matmul(
     a: A,
     b: B,
     tiling: Const[Tiling],
-    is_whole: Const[bool],
+    loads: Const[Loads],
     is_partial: Const[bool],
     half: Const[Any],
     result: Const[Any],
@@ -210,28 +241,33 @@ def fragment_matmul(
     a_staged = staged, 0, a_shape[1], a.inner is Axis.DEPTH
     b_staged = staged, b_start, b_shape[1], b.inner is Axis.DEPTH
     a_share = own_share(a, tile.batch, tile.top, tiling.rows, tiling.depth, LANES)
-    b_share = own_share(b, tile.batch, tile.left, tiling.columns, tiling.depth, LANES)
+    is_packed = loads is Loads.PACKED
+    b_run = b.run if is_packed else LANES
+    b_share = own_share(b, tile.batch, tile.left, tiling.columns, tiling.depth, b_run)
     sums = local(fragment_type("sum", f32, m, n), (down, across))
 
-    a_next, b_next = fetch_share(a, a_share, start, end, LANES, half), fetch_share(b, b_share, start, end, LANES, half)
+    a_next = fetch_share(a, a_share, start, end, LANES, half)
+    fetched = prefetch_share(b, b_share, start, end, b_run, half, is_packed)
+    b_next = unpacked_share(b, b_share, fetched, start, end, half) if is_packed else fetched
     stage_tile(staged, 0, a_shape, a_next)
-    stage_tile(staged, b_start, b_shape, b_next)
+    stage_tile(staged, b_start, b_shape, b_next, b_run)
     sync_cube()
     for first in range(start, end, tiling.depth):
         # Where all steps are whole, the last step fetches its own again, so that no load needs a condition.
-        ahead = min(first + tiling.depth, end - tiling.depth) if is_whole else first + tiling.depth
-        limit = None if is_whole else end
+        ahead = min(first + tiling.depth, end - tiling.depth) if loads is Loads.WHOLE else first + tiling.depth
+        limit = None if loads is Loads.WHOLE else end
         a_next = fetch_share(a, a_share, ahead, limit, LANES, half)
-        b_next = fetch_share(b, b_share, ahead, limit, LANES, half)
+        fetched = prefetch_share(b, b_share, ahead, limit, b_run, half, is_packed)
         for at in tuple((own_slice * deep + step) * k for step in range(deep)):
             b_fragments = tuple(read_fragment(b_type, *b_staged, (own_column + j * n, at), True) for j in range(across))
             for i in unroll(range(down)):
                 a_fragment = read_fragment(a_type, *a_staged, (own_row + i * m, at), False)
                 for j, b_fragment in enumerate(b_fragments):
                     sums[i, j] = mma(a_fragment, b_fragment, sums[i, j])
+        b_next = unpacked_share(b, b_share, fetched, ahead, end, half) if is_packed else fetched
         sync_cube()
         stage_tile(staged, 0, a_shape, a_next)
-        stage_tile(staged, b_start, b_shape, b_next)
+        stage_tile(staged, b_start, b_shape, b_next, b_run)
         sync_cube()
     if tiling.slices > 1:
         store_slices(epilogue, sizes, tile, sums, (own_slice, own_row, own_column), tiling)

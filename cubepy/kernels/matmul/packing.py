@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, cast
 from cubepy.dsl.annotations import Array, Const, f32, i32, u32
 from cubepy.dsl.function import func
 from cubepy.dsl.intrinsics import index
-from cubepy.dsl.mathematics import bitcast
+from cubepy.dsl.mathematics import bitcast, fma
 from cubepy.dsl.polyfills.halves import f16_value
 from cubepy.dsl.types import F16, U8, U32, ScalarType
 from cubepy.kernels.elementwise import contiguous
 from cubepy.kernels.layout import QUAD, View, read_lanes, unravel
 from cubepy.kernels.matmul.operands import Axis, filled, within_edge
-from cubepy.kernels.matmul.weight_formats import ROW, WeightField, WeightFormat, has_runs_of, numbers_for
+from cubepy.kernels.matmul.weight_formats import ROW, WeightField, WeightFormat, code_fields, has_runs_of, numbers_for
 from cubepy.runtime.arrays import Dense
 from cubepy.runtime.launch.kernel import kernel
 
@@ -46,17 +46,19 @@ class Packing(NamedTuple):
 
 
 @func
-def _integer(word: u32, place: int, field: WeightField) -> f32:
+def _integer(word: u32, place: int, field: WeightField, zero: u32) -> f32:
     """The word's number at `place`, made by masking it into a float's fraction, since GPUs convert integers slowly.
 
     One shift serves a window of numbers. It is narrow, so that compilers which reorder sums lose nothing.
+    `zero` is known only at run time, which keeps the exponent in a register. An instruction has room for one constant,
+    so only then can it both mask and merge.
     """
     bits, window = field.bits, max(12, 2 * field.bits)
     first, within = divmod(place * bits, window)
     shift, at = _FRACTION - window - first * window, _FRACTION - window + within
     moved, sign = word << shift if shift >= 0 else word >> -shift, 1 << bits - 1 if field.is_signed else 0
-    biased = bitcast(moved & (1 << bits) - 1 << at ^ (_BIAS + _FRACTION - at << _FRACTION | sign << at), f32)
-    return f32(biased - ((1 << _FRACTION - at) + sign + field.zero))
+    biased = bitcast(moved & (1 << bits) - 1 << at ^ (_BIAS + _FRACTION - at << _FRACTION | sign << at) + zero, f32)
+    return f32(fma(biased, 1, -((1 << _FRACTION - at) + sign + field.zero)))  # `passes.sums` would pin a difference
 
 
 @func
@@ -76,7 +78,7 @@ class Section(NamedTuple):
 
     @func
     def fetch(self, data: Array[Any], row_start: int, k: int, run: int) -> Any:
-        """The words or floats for a run of weights, with its first number in the lowest bits."""
+        """The words or floats for a run of weights. Nothing here waits for them."""
         field = self.field
         count, first = numbers_for(run, field), 0 if field.shared_by == ROW else u32(k) // field.shared_by
         if data.dtype.is_float:
@@ -84,12 +86,20 @@ class Section(NamedTuple):
         per_element = data.dtype.bits // field.bits
         at = row_start + self.start + i32(first // per_element)
         if count < per_element:
-            return (u32(data[at]) >> u32(first % per_element * field.bits),)
+            return (u32(data[at]),)
         lanes = min(self.lanes, count // per_element)
         loads = tuple(
             read_lanes(data, lanes, i32(u32(at) // lanes) + n, u32) for n in range(count // per_element // lanes)
         )
         return tuple(word for load in loads for word in load)
+
+    @func
+    def aligned(self, dtype: Any, fetched: Any, k: int, run: int) -> Any:
+        """With the run's first number in the lowest bits."""
+        field = self.field
+        if dtype.is_float or field.shared_by == ROW or numbers_for(run, field) >= dtype.bits // field.bits:
+            return fetched
+        return (fetched[0] >> u32(k) // field.shared_by % (dtype.bits // field.bits) * field.bits,)
 
     @func
     def number(self, dtype: Any, fetched: Any, n: int) -> f32:
@@ -98,7 +108,9 @@ class Section(NamedTuple):
         if dtype.is_float:
             return f32(fetched[place])
         word, within = divmod(place, dtype.bits // self.field.bits)
-        return (_float if self.field.is_float else _integer)(fetched[word], within, self.field)
+        if self.field.is_float:
+            return _float(fetched[word], within, self.field)
+        return _integer(fetched[word], within, self.field, u32(self.start >> 31))
 
 
 class Packed(NamedTuple):
@@ -109,6 +121,7 @@ class Packed(NamedTuple):
     sections: tuple[Section, ...]
     outer: i32
     format: Const[WeightFormat]
+    dtype: Const[ScalarType]
     inner: Const[Axis]
     run: Const[int]
 
@@ -121,7 +134,7 @@ class Packed(NamedTuple):
     def load(self, line: Any, k: int, is_wanted: bool, dtype: Any) -> Any:
         if not is_wanted:
             return filled(dtype, self.run, (0,))
-        return filled(dtype, self.run, self.weights(self.fetch(line, k, self.run), 0, self.run))
+        return filled(dtype, self.run, self.unpacked(self.fetch(line, k, self.run), k, self.run))
 
     @func
     def fetch(self, line: Any, k: int, run: int) -> Any:
@@ -129,8 +142,41 @@ class Packed(NamedTuple):
         return tuple(each.fetch(self.arrays[each.array], line[each.array], k, run) for each in self.sections)
 
     @func
+    def prefetch(self, lines: Any, k: int, run: int, end: int) -> Any:
+        """That of each line, or zeros from `end` on. With no branch, NVIDIA's compiler would put each load off."""
+        fetched = tuple(tuple(tuple(w.dtype(0) for w in words) for words in self.fetch(line, 0, run)) for line in lines)
+        if k < end:
+            fetched = tuple(self.fetch(line, k, run) for line in lines)
+        return fetched
+
+    @func
+    def aligned(self, fetched: Any, k: int, run: int) -> Any:
+        pairs = tuple(zip(self.sections, fetched, strict=True))
+        return tuple(each.aligned(self.arrays[each.array].dtype, words, k, run) for each, words in pairs)
+
+    @func
+    def unpacked(self, fetched: Any, k: int, run: int) -> Any:
+        return self.weights(self.aligned(fetched, k, run), 0, run)
+
+    @func
+    def numbers(self, aligned: Any, n: int) -> Any:
+        """Each field's, for the run's weight `n`."""
+        pairs = tuple(zip(self.sections, aligned, strict=True))
+        return tuple(each.number(self.arrays[each.array].dtype, words, n) for each, words in pairs)
+
+    @func
+    def code(self, aligned: Any, n: int) -> f32:
+        """That of the run's weight `n`, in an affine format."""
+        pairs = tuple(zip(self.sections, aligned, strict=True))[: len(code_fields(self.format))]
+        code = f32(0)
+        for place, (each, words) in enumerate(pairs[::-1]):
+            number = each.number(self.arrays[each.array].dtype, words, n)
+            code = fma(code, 1 << each.field.bits, number) if place else number
+        return code
+
+    @func
     def weights(self, fetched: Any, first: int, count: int) -> Any:
-        """Some of that run, as f32."""
+        """Some of an aligned run, as f32."""
         sections, fields = self.sections, range(len(self.sections))
         dtypes = tuple(self.arrays[each.array].dtype for each in sections)
         # A number that they all share is made once.
@@ -180,7 +226,7 @@ class PackedRows(NamedTuple):
     is_transposed: bool = False  # whether a product sums over these rows, and not along each
 
     def operand(self, groups: int) -> Packed:
-        depth, form, _ = self.packing
+        depth, form, dtype = self.packing
         arrays, offsets, pitches = zip(*map(_in_rows, self.arrays), strict=True)
         sections = []
         for number, (field, joined) in enumerate(zip(form.fields, self.packing.joined_starts, strict=False)):
@@ -189,7 +235,7 @@ class PackedRows(NamedTuple):
             lanes = math.gcd(start, pitches[k], QUAD) if arrays[k].dtype is U32 and field.shared_by == 1 else 1
             sections.append(Section(start, k, lanes, field))
         run = next(run for run in (8, 4, 1) if depth % run == 0 and has_runs_of(form, run))
-        return Packed(cast("Any", arrays), pitches, tuple(sections), self.rows // groups, form, Axis.DEPTH, run)
+        return Packed(cast("Any", arrays), pitches, tuple(sections), self.rows // groups, form, dtype, Axis.DEPTH, run)
 
     def second_operand(self) -> Packed | PackedColumns:
         matrix = self.operand(groups=1)

@@ -142,12 +142,12 @@ def own_depths(sizes: Sizes, split: int) -> tuple[int, int]:
 
 
 @func
-def store(epilogue: Fused, sizes: Sizes, split: int, batch: int, row: int, column: int, values: Any) -> None:
-    """Pass neighbouring sums through the epilogue, unless they are past the edge."""
+def store(epilogue: Fused, sizes: Sizes, split: int, batch: int, row: int, column: int, *values: Any) -> None:
+    """Pass neighbouring sums of each product through the epilogue, unless they are past the edge."""
     batches, rows, columns = sizes.batches, sizes.rows, sizes.columns
     if row < rows and column < columns:
         if sizes.is_interleaved:
             start, column = (split * rows + row) * batches * columns, batch * columns + column
         else:
             start = ((split * batches + batch) * rows + row) * columns
-        evaluate_and_store(epilogue, (start + column) // epilogue.lanes, (values,), column // epilogue.lanes)
+        evaluate_and_store(epilogue, (start + column) // epilogue.lanes, values, column // epilogue.lanes)

@@ -9,8 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy.dsl.function import func
-from cubepy.dsl.intrinsics import CUBE_DIM, UNIT_POS
+from cubepy.dsl.intrinsics import CUBE_DIM, UNIT_POS, vector_type
 from cubepy.kernels.matmul.operands import Axis, Operand, load_vector, own_lines
+
+LANES = 8  # halves in 16 bytes
 
 
 @func
@@ -26,8 +28,20 @@ def vector_position(turn: int, width: int, lanes: int) -> tuple[int, int]:
 
 
 @func
+def _long_run_position(turn: int, lines: int, width: int, lanes: int) -> tuple[int, int]:
+    """Two neighbours share a line of the cache. The next two take another of the tile, and so other banks."""
+    together = min(2, width // lanes)
+    pair, within = divmod(turn * CUBE_DIM + UNIT_POS, together)
+    return pair % lines, (pair // lines * together + within) * lanes
+
+
+@func
 def vector_positions(lines: int, width: int, lanes: int) -> Any:
-    return tuple(vector_position(turn, width, lanes) for turn in range(-(-lines * width // (lanes * CUBE_DIM))))
+    """Runs of over `LANES` must fill the tile evenly."""
+    turns = range(-(-lines * width // (lanes * CUBE_DIM)))
+    if lanes > LANES:
+        return tuple(_long_run_position(turn, lines, width, lanes) for turn in turns)
+    return tuple(vector_position(turn, width, lanes) for turn in turns)
 
 
 @func
@@ -59,3 +73,28 @@ def own_share(operand: Operand, batch: int, first: int, extent: int, depth: int,
 def fetch_share(operand: Operand, share: Any, start: int, end: Any, lanes: int, dtype: Any) -> Any:
     """`end` is None if the tile is known to lie before it."""
     return tuple(load_vector(operand, lines, start + k, end, lanes, dtype) for lines, k in share)
+
+
+@func
+def prefetch_share(operand: Any, share: Any, start: int, end: Any, lanes: int, dtype: Any, is_packed: bool) -> Any:
+    """The same, but packed weights stay so until `unpacked_share`, so that nothing waits for them meanwhile."""
+    if is_packed:
+        return tuple(operand.prefetch(lines, start + k, lanes, end)[0] for lines, k in share)
+    return fetch_share(operand, share, start, end, lanes, dtype)
+
+
+@func
+def _unpacked_run(operand: Any, run: Any, k: int, end: int, kind: Any) -> Any:
+    firsts = tuple(range(0, operand.run, LANES))
+    vectors = tuple(kind(0) for _ in firsts)
+    if k < end:
+        weights = operand.unpacked(run, k, operand.run)
+        vectors = tuple(kind(*weights[first : first + LANES]) for first in firsts)
+    return vectors
+
+
+@func
+def unpacked_share(operand: Any, share: Any, fetched: Any, start: int, end: int, dtype: Any) -> Any:
+    """As vectors of `LANES`, of which a run may have several."""
+    kind, pairs = vector_type(dtype, LANES), tuple(zip(share, fetched, strict=True))
+    return tuple(each for (_, k), run in pairs for each in _unpacked_run(operand, run, start + k, end, kind))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from cubepy.dsl.annotations import DType
 from cubepy.dsl.function import Function, func
@@ -11,6 +11,8 @@ from cubepy.dsl.types import BF16, F16, F32, ScalarType, find_dtype
 from cubepy.errors import ArgumentError
 
 ROW = 0  # as a field's `shared_by`
+BLOCK = 32  # weights that a unit of a GEMV takes at a time
+HALF_BLOCK = BLOCK // 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class WeightFormat:
     name: str
     fields: tuple[WeightField, ...]
     unpack: Any
+    _is_affine: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         fields = tuple(self.fields) if isinstance(self.fields, list | tuple) else ()
@@ -65,9 +68,33 @@ class WeightFormat:
             ) from None
 
 
+class AffineFormat(WeightFormat):
+    """Its `unpack` is `slope * code + offset` for any number as the code, which makes a product of one row quicker.
+
+    The first fields hold the code, from its lowest bits up. Nothing can check this, so it is not for users' formats.
+    """
+
+    _is_affine = True
+
+
 @func
 def numbers_for(weights: int, of: WeightField) -> int:
     return 1 if of.shared_by == ROW else -(-weights // of.shared_by)
+
+
+@func
+def code_fields(form: WeightFormat) -> Any:
+    return tuple(each for each in form.fields if each.shared_by == 1 and not each.is_float)
+
+
+@func
+def affine_run(form: WeightFormat) -> int:
+    """The weights that share a slope and an offset: a block or half of one, or else 0."""
+    count = len(code_fields(form))
+    others = form.fields[count:]
+    if not (form._is_affine and count and all(each.shared_by % HALF_BLOCK == 0 for each in others)):
+        return 0
+    return BLOCK if all(each.shared_by % BLOCK == 0 for each in others) else HALF_BLOCK
 
 
 def has_runs_of(form: WeightFormat, run: int) -> bool:
@@ -86,14 +113,15 @@ def _from_zero_point(code: Any, scale: Any, zero_point: Any) -> Any:
 
 
 def symmetric(bits: int, block: int) -> WeightFormat:
-    return WeightFormat(f"int{bits}", (WeightField(bits, is_signed=True), WeightField(F32, block)), scaled)
+    return AffineFormat(f"int{bits}", (WeightField(bits, is_signed=True), WeightField(F32, block)), scaled)
 
 
 def offset(bits: int, block: int) -> WeightFormat:
     """The middle code stands for zero."""
-    return WeightFormat("MatMulNBits", (WeightField(bits, zero=1 << bits - 1), WeightField(F32, block)), scaled)
+    return AffineFormat("MatMulNBits", (WeightField(bits, zero=1 << bits - 1), WeightField(F32, block)), scaled)
 
 
 def affine(bits: int, block: int, has_packed_zero_points: bool) -> WeightFormat:
     zero_points = WeightField(bits if has_packed_zero_points else F32, block)
-    return WeightFormat("MatMulNBits", (WeightField(bits), WeightField(F32, block), zero_points), _from_zero_point)
+    fields = WeightField(bits), WeightField(F32, block), zero_points
+    return AffineFormat("MatMulNBits", fields, _from_zero_point)

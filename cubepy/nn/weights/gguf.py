@@ -9,7 +9,7 @@ import numpy as np
 
 from cubepy.dsl.function import func
 from cubepy.dsl.types import F16, HostArray
-from cubepy.kernels.matmul.weight_formats import WeightField, WeightFormat, scaled
+from cubepy.kernels.matmul.weight_formats import AffineFormat, WeightField, WeightFormat, scaled
 
 
 class FileFormat(NamedTuple):
@@ -57,7 +57,7 @@ def _q5_1(low: Any, high: Any, scale: Any, minimum: Any) -> Any:
 
 @func
 def _q4_k(code: Any, scale: Any, minimum: Any, scale_step: Any, minimum_step: Any) -> Any:
-    return code * (scale * scale_step) - minimum * minimum_step
+    return code * (scale * scale_step) + -minimum * minimum_step
 
 
 @func
@@ -75,35 +75,35 @@ _SUB_BLOCKS = WeightField(8, 32), WeightField(8, 32), _STEP, _STEP
 
 _FORMATS = (
     FileFormat(
-        WeightFormat("Q4_0", (WeightField(4, zero=8), _HALF), scaled), 32, 18,
+        AffineFormat("Q4_0", (WeightField(4, zero=8), _HALF), scaled), 32, 18,
         lambda b: (_planes(b[:, 2:], 4, 16), _half(b, 0)),
     ),
     FileFormat(
-        WeightFormat("Q4_1", (_NIBBLE, _HALF, _HALF), _q4_1), 32, 20,
+        AffineFormat("Q4_1", (_NIBBLE, _HALF, _HALF), _q4_1), 32, 20,
         lambda b: (_planes(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2)),
     ),
     FileFormat(
-        WeightFormat("Q5_0", (WeightField(4, zero=16), _BIT, _HALF), _q5_0), 32, 22,
+        AffineFormat("Q5_0", (WeightField(4, zero=16), _BIT, _HALF), _q5_0), 32, 22,
         lambda b: (_planes(b[:, 6:], 4, 16), np.unpackbits(b[:, 2:6], bitorder="little"), _half(b, 0)),
     ),
     FileFormat(
-        WeightFormat("Q5_1", (_NIBBLE, _BIT, _HALF, _HALF), _q5_1), 32, 24,
+        AffineFormat("Q5_1", (_NIBBLE, _BIT, _HALF, _HALF), _q5_1), 32, 24,
         lambda b: (_planes(b[:, 8:], 4, 16), np.unpackbits(b[:, 4:8], bitorder="little"), _half(b, 0), _half(b, 2)),
     ),
     FileFormat(
-        WeightFormat("Q8_0", (WeightField(8, is_signed=True), _HALF), scaled), 32, 34,
+        AffineFormat("Q8_0", (WeightField(8, is_signed=True), _HALF), scaled), 32, 34,
         lambda b: (b[:, 2:], _half(b, 0)),
     ),
     FileFormat(
-        WeightFormat("Q4_K", (_NIBBLE, *_SUB_BLOCKS), _q4_k), 256, 144,
+        AffineFormat("Q4_K", (_NIBBLE, *_SUB_BLOCKS), _q4_k), 256, 144,
         lambda b: (_planes(b[:, 16:], 4, 32), *_six_bit_scales(b)),
     ),
     FileFormat(
-        WeightFormat("Q5_K", (_NIBBLE, _BIT, *_SUB_BLOCKS), _q5_k), 256, 176,
+        AffineFormat("Q5_K", (_NIBBLE, _BIT, *_SUB_BLOCKS), _q5_k), 256, 176,
         lambda b: (_planes(b[:, 48:], 4, 32), _planes(b[:, 16:48], 1, 32), *_six_bit_scales(b)),
     ),
     FileFormat(
-        WeightFormat("Q6_K", (WeightField(4, zero=32), WeightField(2), WeightField(8, 16, True), _STEP), _q6_k),
+        AffineFormat("Q6_K", (WeightField(4, zero=32), WeightField(2), WeightField(8, 16, True), _STEP), _q6_k),
         256, 210,
         lambda b: (_planes(b[:, :128], 4, 64), _planes(b[:, 128:192], 2, 32), b[:, 192:208], _half(b, 208)),
     ),

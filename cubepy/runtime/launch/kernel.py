@@ -34,6 +34,7 @@ from cubepy.runtime.queue import Queue
 from cubepy.runtime.sizes.symbols import Size, Symbols, as_size, highest, maximum, minimum, planning
 
 _MAX_PROGRAMS = 512  # per kernel, in memory
+_MANY_CUBES = 256  # a launch of so many may outlast the next one's Python, so the GPU should not wait for a batch
 
 # What `emit` assumes: any feature may be asked for, and nothing else of the device.
 EMIT_TARGETS = {
@@ -318,6 +319,8 @@ class Launcher:
         transfers.dispatch(definition.name, stream, program, operands, scalars, cubes, finish)
         if has_host_arrays:
             transfers.copy_back(stream, program, arrays, operands)
+        elif program.is_direct and symbols is None and cubes >= _MANY_CUBES:
+            stream.submit_soon()
 
     @overload
     def emit(self, target: Literal["spirv"], /, *args: Any, **keywords: Any) -> bytes: ...

@@ -46,10 +46,6 @@ def machine_of(queue: Destination) -> Machine:
     machine = _machine(queue.label, limits, target.features)
     if not isinstance(queue, Queue):
         return machine
-    # `cpu` takes the paths of NVIDIA's GPUs, in order to test them.
-    is_host, is_strict = queue.driver.is_host, target.strict_floats
-    has_accurate_exp2 = is_host or (is_strict and limits.hardware.vendor == "NVIDIA")
-    machine = replace(machine, rounds_to_even=is_host or is_strict, has_accurate_exp2=has_accurate_exp2)
     if queue.driver.is_software:
         machine = replace(machine, registers=_SOFTWARE_REGISTERS)
     # Metal's language has no documented way to reach a fragment's elements.

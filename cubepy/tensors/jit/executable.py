@@ -164,6 +164,8 @@ class Executable:
             ends = (*trace.before, *trace.results, *trace.after, *trace.kept_values)
             ports = {slot_of(x): x.node.bytes for x in ends if any(map(varies, x.node.shape))}
             sizing = self._sizing = Sizing(self._symbols, self.plan, ports, self._fixed.shapes, cores)
+        self._written_slots = dict.fromkeys(inputs[k] for k in self._written)
+        self._writes_only_state = not (self._written_arguments or trace.kept)
         self._replay = queue and Replay(queue, self.plan, staged, sizing)
         self.plan.memory = sum(part.memory for part in (self._folded, self._replay) if part)
 
@@ -220,7 +222,7 @@ class Executable:
                 result = self._deliver(inputs, made, joint, form)
                 for view in views_written:
                     writes.update_bases(view)
-            if is_awaited and self.writes_state and self.guards.state_fits():
+            if is_awaited and self.writes_state and changes.mark is not self._used_at and self.guards.state_fits():
                 self._use_state(replay)  # now, while the GPU works, and not when it waits for the next call
                 replay.reserve_results()
             return result
@@ -239,7 +241,7 @@ class Executable:
         verdicts = self._faults.verdicts(tainted)
         base = self._faults.start()
         made = replay.run(buffers + self._pages + verdicts, form.sizes)
-        updated = [x._buffer_to_read() for x in overwritten]
+        updated = list(map(_BUFFER, map(NODE, overwritten)))
         for buffer in updated:
             buffer.taint = None
         self._faults.taint(made + updated, tainted, base)
@@ -300,10 +302,17 @@ class Executable:
             else:
                 handles.append(Tensor._of(nodes[number], vertices[number]))
         targets = [*map(inputs.__getitem__, self._written), *self._kept]
+        mark = self._used_at
         for target, node, vertex in zip(targets, nodes[count:], vertices[count:], strict=True):
             if vertex is not target._own_vertex:
                 target._follow(vertex)
-            target._bind(node)
+            is_same = node.buffer is target._own_node.buffer
+            before, after = target._bind(node)
+            mark = after if before is mark and is_same else None
+        if targets and mark and self._writes_only_state:  # each kept its buffer, and nothing else changed
+            self.guards.fitted_at = self._used_at = mark
+            kept = [each for each in self._tainted_state if each[0] not in self._written_slots]
+            self._tainted_state = kept + _tainted([*self._written_slots], [*map(_BUFFER, nodes[count:])])
         for number, stored in self._kept_results.items():  # stored and returned, so it has a result's gradient
             stored._follow(vertices[number])
         results = handles[len(inputs) :]

@@ -120,7 +120,7 @@ def _run(
 def _accumulated(name: str, x: Tensor, dtype: DType) -> Tensor:
     checks.require_tensor(name, x)
     x, dtype = reductions.accumulated(name, x, dtype)
-    return x.astype(dtype)
+    return x if dtype is x.dtype else x.astype(dtype)
 
 
 def cumulative_sum(x: Tensor, axis: int | None = None, *, dtype: DType = None, include_initial: bool = False) -> Tensor:

@@ -147,7 +147,7 @@ def rows_at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
             own = rows_at(part, where((start <= positions) & (positions < stop), positions - start, -1), 0)
             found = own if found is None else where(positions[..., None] >= start, own, found)
         return found  # type: ignore[no-any-return]
-    table, listed = views.folded(x, axis), positions.reshape(1, positions.size, 1)
+    table, listed = views.folded(x, axis), views.with_shape(positions, (1, positions.size, 1))
     rows = None if x._node.buffer is not None or x.requires_grad else _narrow_rows(table._node, listed)
     rows = _gathered(table, listed) if rows is None else rows
     return views.with_shape(rows, x.shape[:axis] + positions.shape + x.shape[axis + 1 :])

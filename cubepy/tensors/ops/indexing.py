@@ -117,6 +117,8 @@ def _positions(queue: Queue, selection: _Selection) -> Tensor:
 
 
 def read(x: Tensor, index: Any) -> Tensor:
+    if isinstance(index, Tensor) and index.dtype.is_integer and x.ndim:  # `_select` would take longer than the kernel
+        return gathering.rows_at(x, gathering.as_positions(x._node.queue, index, x.shape[0]), 0)
     if not _has_arrays(index):
         return views.take(x, index)
     selection = _select(x, index)

@@ -23,7 +23,7 @@ from cubepy.dsl.types import (
     ScalarType,
     widened,
 )
-from cubepy.kernels.formula import Reduction, add
+from cubepy.kernels.formula import Reduction, add, add_in_any_order
 from cubepy.tensors.graph import Elementwise, Saves
 from cubepy.tensors.ops import composite, creation
 
@@ -156,6 +156,6 @@ ROUGH_ERFC = replace(PRIMITIVES["erfc"][0], function=rough_erfc)
 def combination(name: str, dtype: ScalarType) -> Reduction:
     """How a sum, prod, max or min of `dtype` takes in each element, whether or not it is a running one."""
     low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
-    combine = {"sum": add, "prod": composite.multiply, "max": m.maximum, "min": m.minimum}[name]
+    combine = {"sum": add_in_any_order, "prod": composite.multiply, "max": m.maximum, "min": m.minimum}[name]
     neutral = {"sum": 0, "prod": 1, "max": low, "min": high}[name]
     return Reduction(combine, neutral, widened(dtype))

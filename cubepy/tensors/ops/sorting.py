@@ -55,9 +55,12 @@ def _first_in_order(name: str, x: Tensor, axis: int, descending: bool, keep: int
     keep = length if keep is None else keep
     if keep > length:
         raise ShapeError(f"{name} cannot take {keep} elements along axis {axis} of shape {x.shape}")
-    source, shape = views.folded(x, axis), views.with_length(x.shape, axis, keep)
-    results = apply_multiple(SORT, [source.mT.reshape(blocks * columns, length)], keep, bool(descending))
-    values, positions = (views.with_shape(each.reshape(blocks, columns, keep).mT, shape) for each in results)
+    is_last, shape = axis == x.ndim - 1, views.with_length(x.shape, axis, keep)
+    rows = views.with_shape(x if is_last else views.folded(x, axis).mT, (blocks * columns, length))
+    results = apply_multiple(SORT, [rows], keep, bool(descending))
+    values, positions = (
+        views.with_shape(each if is_last else each.reshape(blocks, columns, keep).mT, shape) for each in results
+    )
     return TopK(values.astype(x.dtype), positions.copy())
 
 

@@ -41,7 +41,12 @@ class Group:
     stored: list[Op] = field(default_factory=list)
     anchor: Op | None = None  # the op whose own kernel does the work
     length: int | None = None
+    twin: Op | None = None  # a second product of the anchor's one row, which the same kernel makes
     prologue: Group | None = None  # it computes the one row that is the anchor's first input
+
+    @property
+    def anchors(self) -> list[Op]:
+        return [op for op in (self.anchor, self.twin) if op]
 
     @functools.cached_property
     def inputs(self) -> list[Op]:
@@ -147,23 +152,44 @@ def _fuse_into_gemv(
 
 
 def _gemv_can_take(prologue: Group, home: Group, limits: Limits) -> bool:
-    anchor = home.anchor
-    if anchor is None or not isinstance(anchor.primitive, WithEpilogue) or anchor.primitive.fuses_row is None:
+    if home.anchor is None or not _fuses_row(home.anchor, max(op.dtype.size for op in prologue.stages), limits):
         return False
-    row, weights = anchor.inputs[:2]
+    row = home.anchor.inputs[0]
     reads = [source for op in home.stages for source in op.inputs if source.op in prologue.stages]
-    if reads != [row] or not row.is_whole or row.op.is_constant or row.layout.shape != (1, prologue.length):
-        return False
-    if anchor.packed and anchor.packed.is_transposed:
-        return False
-    layout = Layout.dense((anchor.packed.rows, row.op.size)).permuted((1, 0)) if anchor.packed else weights.layout
-    widest = max(op.dtype.size for op in prologue.stages)
     return (
-        not varies(math.prod(layout.shape))
+        reads == [product.inputs[0] for product in home.anchors]
+        and row.is_whole
+        and not row.op.is_constant
+        and row.layout.shape == (1, prologue.length)
         and prologue.stages[row.op] is Stage.ELEMENT
-        and anchor.primitive.fuses_row(layout, row.op.dtype, widest, limits)
         and _fits(limits, prologue, home)
     )
+
+
+def _fuses_row(product: Op, widest: int, limits: Limits) -> bool:
+    """Whether it has one row, which its kernel could make from values of up to `widest` bytes."""
+    if not isinstance(product.primitive, WithEpilogue) or product.primitive.fuses_row is None:
+        return False
+    (row, weights), packed = product.inputs[:2], product.packed
+    size = math.prod(row.layout.shape)
+    if varies(size) or row.layout.shape != (1, size) or (packed and packed.is_transposed):
+        return False
+    layout = Layout.dense((packed.rows, size)).permuted((1, 0)) if packed else weights.layout
+    return not varies(math.prod(layout.shape)) and product.primitive.fuses_row(
+        layout, packed is not None, row.op.dtype, widest, limits
+    )
+
+
+def _can_pair(home: Group, op: Op, limits: Limits) -> bool:
+    """Two products of one row with weights of one kind, as in a gated layer, share a kernel and its epilogue."""
+
+    def kind(product: Op) -> tuple[object, ...]:
+        weights = [(source.layout, source.op.dtype) for source in product.inputs[1:]]
+        return product.primitive, product.dtype, product.packed, product.inputs[0][:2], weights
+
+    if home.anchor is None or home.twin or op.is_constant or not _fuses_row(op, op.inputs[0].op.dtype.size, limits):
+        return False
+    return bool(_fuses_row(home.anchor, op.inputs[0].op.dtype.size, limits) and kind(op) == kind(home.anchor))
 
 
 def _fits(limits: Limits, *groups: Group) -> bool:
@@ -197,7 +223,7 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
     """What `home` would be with the op in it."""
     if home.anchor and isinstance(home.anchor.primitive, Updating) and not _can_feed(op, home.anchor):
         return None
-    grown = Group(home.order, dict(home.stages), home.stored + [op] * stored, home.anchor, home.length)
+    grown = Group(home.order, dict(home.stages), home.stored + [op] * stored, home.anchor, home.length, home.twin)
     wanted = set()
     for reader, source in reads:
         stage = Stage.BEFORE if isinstance(reader.primitive, Updating) else home.stage_of_inputs(reader)
@@ -219,6 +245,8 @@ def _joined(home: Group, op: Op, reads: list[tuple[Op, Input]], stored: bool, li
         reductions = sum(isinstance(member.primitive, Reducing) for member in grown.stages)
         if stage is not Stage.ROW or grown.length != length or reductions >= rows.MAX_REDUCTIONS:
             return None
+    elif isinstance(op.primitive, WithEpilogue) and _can_pair(grown, op, limits):
+        grown.twin = op
     elif not isinstance(op.primitive, Elementwise):
         if not is_plain or not isinstance(op.primitive, Reducing | WithEpilogue):
             return None

@@ -65,6 +65,8 @@ class _Pending(threading.local):
 def _hoarders(roots: list[Node]) -> tuple[list[Node], int]:
     """Those to compute. If they are not yet worth it, none, and the bytes that they hold."""
     places, structure = in_order(roots)
+    if len(structure) < _MANY_ARRAYS:
+        return [], sum(node.bytes for node in places if node.buffer is not None)
     # A root is in `roots` and in a handle, and every node is in `places`.
     known = Counter(source for *_, sources in structure for source in sources) + Counter(map(places.get, roots * 2))
     is_shared = [count > ALONE + known[place] for place, count in enumerate(references(places))]

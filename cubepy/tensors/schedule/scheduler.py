@@ -8,7 +8,7 @@ from typing import Any
 
 from cubepy.dsl.types import I32
 from cubepy.kernels import elementwise, rows
-from cubepy.kernels.formula import Formula, Operation, Recipe, identity
+from cubepy.kernels.formula import Formula, Operation, Recipe, identity, reading
 from cubepy.kernels.layout import View
 from cubepy.kernels.matmul.fused_gemv import FusedRow
 from cubepy.kernels.matmul.packing import PackedRows
@@ -117,12 +117,10 @@ class _Planner:
             elementwise.apply(after)
         elif isinstance(anchor.primitive, WithEpilogue):
             first = self.first_input(anchor)
-            views: list[Any] = [first, *map(self.view, anchor.inputs[1:])]
-            if anchor.packed:
-                views[1:] = [PackedRows(views[1:], *anchor.packed)]
-            anchor.primitive.launch(*views, *anchor.settings, after)
             if isinstance(first, FusedRow):
+                anchor.primitive.launch(first, [self.weights(op)[0] for op in self.group.anchors], after)
                 return (*first.recipe.outs, *outs)
+            anchor.primitive.launch(first, *self.weights(anchor), *anchor.settings, after)
         else:
             before = self.recipe(self.group, (Stage.BEFORE,), anchor.inputs)
             blocks, length, columns = anchor.settings
@@ -135,9 +133,14 @@ class _Planner:
     def first_input(self, anchor: Op) -> View | FusedRow:
         source, prologue = anchor.inputs[0], self.group.prologue
         if prologue is None:
-            return self.view(source)
+            view = self.view(source)
+            return FusedRow(reading(view), view.layout.shape[1], source.op.dtype) if self.group.twin else view
         recipe = self.recipe(prologue, (Stage.ELEMENT, Stage.ROW), [*prologue.stored, source.op])
         return FusedRow(recipe._replace(outs=self.empty(prologue.stored)), source.op.size, source.op.dtype)
+
+    def weights(self, product: Op) -> list[Any]:
+        views = [*map(self.view, product.inputs[1:])]
+        return [PackedRows(views, *product.packed)] if product.packed else views
 
     def view(self, source: Input) -> View:
         op = source.op
@@ -155,20 +158,20 @@ class _Planner:
         reads = {
             op: [key(source, fused.stage_of_inputs(op) is Stage.ROW) for source in op.inputs]
             for op in members
-            if op is not fused.anchor
+            if op not in fused.anchors
         }
         wanted = [key(result, False) if isinstance(result, Input) else result for result in results]
         keys = list(dict.fromkeys([*(each for read in reads.values() for each in read), *wanted]))
         arrays = [each for each in keys if isinstance(each, tuple) and each[0].op.primitive is not FLAT_INDEX]
         counters = [each for each in keys if isinstance(each, tuple) and each not in arrays]
         constants = [each for each in keys if isinstance(each, Op) and each.primitive is CONSTANT]
-        given = [None] * (fused.anchor in members)
+        given = [(op,) for op in fused.anchors if op in members]
         numbers = {each: number for number, each in enumerate([*arrays, *counters, *constants, *given, *members])}
 
         steps = []
         for op in members:
-            if op is fused.anchor:
-                steps.append(Operation(identity, (numbers[None],), op.dtype))
+            if op in fused.anchors:
+                steps.append(Operation(identity, (numbers[op,],), op.dtype))
             else:
                 steps.append(Operation(_function(op), tuple(numbers[each] for each in reads[op]), op.dtype))
         per_row = [each for each in (*arrays, *counters) if each[1]] + [

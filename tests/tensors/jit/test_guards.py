@@ -361,3 +361,20 @@ def test_a_plan_follows_a_number_wherever_it_is_kept(cpu, where):
     assert [planned(cb.ones(1)).item() for _ in range(2)] == [1, 1]
     change()
     assert planned(cb.ones(1)).item() == 5
+
+
+def test_a_call_that_writes_its_state_in_place_still_sees_other_changes(gpu):
+    total, step = cb.zeros((4, 8)), cb.ones(8)
+
+    @cb.jit
+    def add():
+        total[1] += step
+        return total.sum()
+
+    assert [add().item() for _ in range(4)] == [8, 16, 24, 32]
+    step[:] = 2
+    assert [add().item() for _ in range(2)] == [48, 64]
+    kept = total.copy()
+    assert [add().item() for _ in range(2)] == [80, 96]
+    total[...] = 0
+    assert (add().item(), kept.sum().item()) == (16, 64)

@@ -78,3 +78,14 @@ def test_a_result_among_several_has_a_second_derivative(device):
     slope = cb.grad(lambda x: (cb.top_k(x, 2).values ** 3).sum())
     assert slope(x).tolist() == [27, 0, 12]
     assert cb.grad(lambda x: slope(x).sum())(x).tolist() == [18, 0, 12]
+
+
+def test_products_of_one_input_follow_each_other(vulkan, rng):
+    """So that no barrier parts them."""
+    x, *weights = (cb.tensor(rng.standard_normal((40, 40))) for _ in range(4))
+    heads = cb.jit(lambda x: [cb.cumulative_sum(x @ weight, axis=1) for weight in weights])
+    for found, weight in zip(heads(x), weights, strict=True):
+        np.testing.assert_allclose(found.numpy(), (x.numpy() @ weight.numpy()).cumsum(axis=1), atol=1e-3)
+    with cb.profile() as profile:
+        heads(x)
+    assert "111" in "".join(str(int("matmul" in each.ops)) for each in profile.dispatches)
