@@ -316,7 +316,7 @@ from cubepy.tensors.sharing import wgpu_array as wgpu_array
 from cubepy.tensors.tensor import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
 from cubepy.tensors.tensor import realize as realize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 gather = take_along_axis  # the partner of `scatter`
 
