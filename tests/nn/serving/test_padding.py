@@ -300,11 +300,9 @@ def test_one_plan_serves_every_length_and_tells_the_shapes(cpu, rng, traces, mon
     serving.warm_up(*sentences(rng, [3])[0])
     planned = len(traces)
     monkeypatch.setattr(ModuleRunner, "start", lambda *given: runs.append(len(given[2][0])) or start(*given))
-    requests = sentences(rng, rng.permutation(range(32, 64)))
+    requests = sentences(rng, range(32, 64))  # in order, so that the batches are the same whenever the worker wakes
     require_answers(net, requests, answers(serving, requests))
-    assert len(traces) == planned <= 2
-    # Which requests share a batch depends on when the worker wakes. One that is more padded is checked again.
-    assert sorted(runs) in ([1] * checks + [8] * 4 for checks in range(1, 5))
+    assert len(traces) == planned <= 2 and sorted(runs) == [1, 8, 8, 8, 8]
 
 
 def test_a_jitted_function_brings_its_dims(cpu, rng):
