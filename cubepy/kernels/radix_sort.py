@@ -6,7 +6,7 @@ cube waits for another. A cube sorts its tile before it writes, so that equal di
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 from cubepy.dsl.annotations import Array, Const, i32, u32
 from cubepy.dsl.function import func
@@ -175,7 +175,8 @@ def radix_sort(x: Dense, keep: int, descending: bool) -> tuple[Dense, Dense]:
     """The first `keep` elements of each sorted row, widened, and where they come from."""
     (rows, length), wide, units = x.shape, widened(x.dtype), radix_cube_size(limits_of(x))
     tiles, shifts = -(-length // (units * KEYS_PER_UNIT)), range(_ZERO_BITS.get(x.dtype, 0), 32, 8)
-    most_tiles, origins = FEW_SORTED_TILES * (highest(tiles) <= FEW_SORTED_TILES), cast(Any, None)
+    most_tiles = FEW_SORTED_TILES if highest(tiles) <= FEW_SORTED_TILES else 0
+    origins: Any = None
     for shift in shifts:
         counts = Dense.empty(x.stream, I32, (rows, DIGITS, tiles))
         count_digits[rows * tiles, units](counts, x, shift, wide, descending)

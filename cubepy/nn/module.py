@@ -246,7 +246,8 @@ class Module(Watched):
         Unless `deep`, it does not look inside the other modules. Unless `unsaved`, buffers must be persistent.
         """
         pending: list[tuple[str, Any, bool, tuple[int, ...]]] = [("", self, False, ())]
-        followed = Module, Parameter, dict, list, tuple
+        containers = dict, list, tuple
+        followed = Module, Parameter, *containers
         while pending:
             name, item, is_buffer, ancestors = pending.pop()
             if id(item) in ancestors:
@@ -255,7 +256,7 @@ class Module(Watched):
                 yield name, item
             if is_module and (deep or item is self):
                 children, buffers = item._members().items(), item._buffers
-            elif isinstance(item, followed[2:]):
+            elif isinstance(item, containers):
                 children, buffers = item.items() if isinstance(item, dict) else enumerate(item), {}
             else:
                 continue
